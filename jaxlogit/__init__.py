@@ -1,0 +1,41 @@
+"""Logistic regression as a JAX function."""
+
+from jaxlogit import analytic, optim
+from jaxlogit.costs import cost, cross_entropy, likelihood, log_likelihood
+from jaxlogit.fitting.fit import fit
+from jaxlogit.fitting.minimize import Minimum, minimize
+from jaxlogit.fitting.perceptron import Perceptron, fit_perceptron
+from jaxlogit.fitting.result import Fit
+from jaxlogit.model import Params, predict, predict_proba, scores, sigmoid
+from jaxlogit.optim.loop import History
+from jaxlogit.status import ConvergenceError, ConvergenceWarning, SeparationWarning, Status
+from jaxlogit.verify import GradientReport, check_gradient
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ConvergenceError",
+    "ConvergenceWarning",
+    "Fit",
+    "GradientReport",
+    "History",
+    "Minimum",
+    "Params",
+    "Perceptron",
+    "SeparationWarning",
+    "Status",
+    "analytic",
+    "check_gradient",
+    "cost",
+    "cross_entropy",
+    "fit",
+    "fit_perceptron",
+    "likelihood",
+    "log_likelihood",
+    "minimize",
+    "optim",
+    "predict",
+    "predict_proba",
+    "scores",
+    "sigmoid",
+]

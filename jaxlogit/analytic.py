@@ -1,0 +1,96 @@
+"""The derivatives of `jl.cost`, derived by hand. They exist to check autodiff, and share no code with the cost.
+
+Below, xᵢ = (1, xᵢ) includes the intercept, and pᵢ is the predicted probability f(sᵢ), or the vector softmax(sᵢ).
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+
+def gradient(
+    params: Any,
+    X: ArrayLike,
+    y: ArrayLike,
+    *,
+    alpha: ArrayLike = 0.0,
+    l1_ratio: ArrayLike = 0.0,
+    sample_weight: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
+    penalty_factor: ArrayLike | None = None,
+) -> Any:
+    """∇ = Σᵢ weightᵢ (pᵢ − yᵢ) xᵢ + alpha · penalty_factor · (l1_ratio · sign(w) + (1 − l1_ratio) · w), as `Params`.
+
+    >>> g = jl.analytic.gradient(jl.Params(jnp.zeros(1), 0.0), jnp.array([[2.0]]), jnp.array([1]))
+    >>> g.coef.tolist(), float(g.intercept)
+    ([-1.0], -0.5)
+    """
+    coef, rows = jnp.asarray(params.coef), _rows_with_ones(params, X)
+    p, not_p = _probabilities(params, rows, offset)
+    y = jnp.asarray(y)
+    if coef.ndim == 2 and y.shape != p.shape:
+        y = jax.nn.one_hot(y.reshape(-1).astype(jnp.int32), coef.shape[1])
+    y = y.reshape(p.shape).astype(p.dtype)
+    residual = (1 - y) * p - y * not_p  # p − y, without cancellation where both are near 1
+    total = _einsum("i,ij,i...->j...", _or_ones(sample_weight, len(rows), p), rows, residual)
+    slope = l1_ratio * jnp.sign(coef) + (1 - l1_ratio) * coef
+    penalty = alpha * _einsum("j,j...->j...", _or_ones(penalty_factor, len(coef), p), slope)
+    return params._replace(coef=total[1:] + penalty, intercept=total[0])
+
+
+def hessian(
+    params: Any,
+    X: ArrayLike,
+    y: ArrayLike | None = None,
+    *,
+    alpha: ArrayLike = 0.0,
+    l1_ratio: ArrayLike = 0.0,
+    sample_weight: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
+    penalty_factor: ArrayLike | None = None,
+) -> Array:
+    """H = Σᵢ weightᵢ pᵢ (1 − pᵢ) xᵢ xᵢᵀ + alpha · (1 − l1_ratio) · diag(0, penalty_factor). It does not depend on y.
+
+    The shape is (p + 1, p + 1), intercept first. With K classes, diag(pᵢ) − pᵢ pᵢᵀ stands for pᵢ (1 − pᵢ), the shape
+    is ((p + 1) K, (p + 1) K), and the order is that of `jnp.vstack([intercept, coef]).ravel()`.
+
+    >>> jl.analytic.hessian(jl.Params(jnp.zeros(1), 0.0), jnp.array([[2.0]]), jnp.array([1])).tolist()
+    [[0.25, 0.5], [0.5, 1.0]]
+    """
+    rows = _rows_with_ones(params, X)
+    p, not_p = (values.reshape(len(rows), -1) for values in _probabilities(params, rows, offset))
+    n_scores, width = p.shape[1], rows.shape[1]
+    covariance = p[:, :, None] * jnp.where(jnp.eye(n_scores, dtype=bool)[None], not_p[:, None, :], -p[:, None, :])
+    total = _einsum("i,ij,ikl,im->jkml", _or_ones(sample_weight, len(rows), p), rows, covariance, rows)
+    ridge = alpha * (1 - l1_ratio) * jnp.pad(_or_ones(penalty_factor, width - 1, p), (1, 0))
+    return total.reshape(width * n_scores, -1) + jnp.diag(jnp.repeat(ridge, n_scores))
+
+
+def _rows_with_ones(params: Any, X: ArrayLike) -> Array:
+    X = jnp.atleast_2d(jnp.asarray(X))
+    dtype = jnp.result_type(X.dtype, jnp.asarray(params.coef).dtype, jnp.float32)
+    return jnp.pad(X.astype(dtype), ((0, 0), (1, 0)), constant_values=1)
+
+
+def _probabilities(params: Any, rows: Array, offset: ArrayLike | None) -> tuple[Array, Array]:
+    """p and 1 − p, each accurate when it is tiny."""
+    coef = jnp.asarray(params.coef, rows.dtype)
+    intercept = jnp.broadcast_to(jnp.asarray(params.intercept, rows.dtype), (1, *coef.shape[1:]))
+    s = _einsum("ij,j...->i...", rows, jnp.concatenate([intercept, coef]))
+    s = s if offset is None else s + jnp.asarray(offset)
+    if coef.ndim == 1:
+        return 1 / (1 + jnp.exp(-s)), 1 / (1 + jnp.exp(s))
+    odds = jnp.exp(s - s.max(axis=1, keepdims=True))
+    p = odds / odds.sum(axis=1, keepdims=True)
+    return p, _einsum("il,lk->ik", p, 1 - jnp.eye(coef.shape[1], dtype=p.dtype))
+
+
+def _or_ones(values: ArrayLike | None, length: int, like: Array) -> Array:
+    return jnp.ones(length, like.dtype) if values is None else jnp.asarray(values, like.dtype).reshape(length)
+
+
+def _einsum(subscripts: str, *operands: Array) -> Array:
+    return jnp.einsum(subscripts, *operands, precision="highest")

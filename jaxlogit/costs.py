@@ -1,0 +1,115 @@
+"""How badly parameters fit data: likelihood, cross-entropy, and the penalised cost that a fit minimises.
+
+With two classes, y is (n,) and holds 0, 1 or fractions between them. With K classes it is (n,) and holds 0 to K − 1,
+or (n, K) and holds class probabilities. Any other label, a negative weight or a NaN makes the result NaN.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxlogit.design import Matrix
+from jaxlogit.model import Params, is_binary, log_sigmoids, log_softmax, predict, scores
+from jaxlogit.penalties import elastic_net
+
+ROW_SUM_TOLERANCE = 1e-3  # class probabilities rounded to four decimals, or to float16, still add up to 1 within this
+
+
+def cross_entropy(
+    params: Params, X: Matrix, y: ArrayLike, *, sample_weight: ArrayLike | None = None, offset: ArrayLike | None = None
+) -> Array:
+    """C = −Σᵢ weightᵢ · [yᵢ log f(sᵢ) + (1 − yᵢ) log(1 − f(sᵢ))], or −Σᵢ weightᵢ Σₖ yᵢₖ log softmax(sᵢ)ₖ.
+
+    A sum over the rows of X (n, p), not a mean. `sample_weight` is (n,); `offset` has the shape of the scores.
+
+    >>> round(float(jl.cross_entropy(jl.Params(jnp.zeros(1), 0.0), jnp.ones((2, 1)), jnp.array([0, 1]))), 4)  # 2 log 2
+    1.3863
+    """
+    s = scores(params, X, offset=offset)
+    y = _targets(y, s, is_binary(params))
+    if is_binary(params):
+        log_f, log_one_minus_f = log_sigmoids(s)
+        losses = -(y * log_f + (1 - y) * log_one_minus_f)
+    else:
+        losses = -jnp.sum(y * log_softmax(s), axis=-1)
+    return _weighted_sum(losses, sample_weight)
+
+
+def log_likelihood(
+    params: Params, X: Matrix, y: ArrayLike, *, sample_weight: ArrayLike | None = None, offset: ArrayLike | None = None
+) -> Array:
+    """The logarithm of the likelihood, a scalar: minus the cross-entropy, with the same arguments.
+
+    >>> round(float(jl.log_likelihood(jl.Params(jnp.zeros(1), 0.0), jnp.ones((2, 1)), jnp.array([0, 1]))), 4)
+    -1.3863
+    """
+    return -cross_entropy(params, X, y, sample_weight=sample_weight, offset=offset)
+
+
+def likelihood(
+    params: Params, X: Matrix, y: ArrayLike, *, sample_weight: ArrayLike | None = None, offset: ArrayLike | None = None
+) -> Array:
+    """∏ᵢ f(sᵢ)^yᵢ (1 − f(sᵢ))^(1 − yᵢ), a scalar. It underflows to 0 on more than some hundred rows.
+
+    >>> round(float(jl.likelihood(jl.Params(jnp.zeros(1), 0.0), jnp.ones((2, 1)), jnp.array([0, 1]))), 4)
+    0.25
+    """
+    return jnp.exp(log_likelihood(params, X, y, sample_weight=sample_weight, offset=offset))
+
+
+def cost(
+    params: Params,
+    X: Matrix,
+    y: ArrayLike,
+    *,
+    alpha: ArrayLike = 0.0,
+    l1_ratio: ArrayLike = 0.0,
+    sample_weight: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
+    penalty_factor: ArrayLike | None = None,
+) -> Array:
+    """C + alpha · Σⱼ penalty_factorⱼ · (l1_ratio · |wⱼ| + (1 − l1_ratio) · wⱼ² / 2), a scalar. `penalty_factor` is (p,).
+
+    >>> params, X, y = jl.Params(jnp.array([3.0]), 0.0), jnp.zeros((2, 1)), jnp.array([0, 1])
+    >>> round(float(jl.cost(params, X, y, alpha=2.0)), 4)  # 2 log 2 + 2 · 3² / 2
+    10.3863
+    """
+    misfit = cross_entropy(params, X, y, sample_weight=sample_weight, offset=offset)
+    return misfit + alpha * elastic_net(params.coef, l1_ratio, penalty_factor)
+
+
+def perceptron_cost(params: Params, X: Matrix, y: ArrayLike, *, sample_weight: ArrayLike | None = None) -> Array:
+    """Σᵢ weightᵢ · (ŷᵢ − yᵢ) · sᵢ, with ŷ the hard prediction: its gradient is the cross-entropy's with ŷ for f(s)."""
+    s = scores(params, X)
+    errors = _targets(predict(params, X), s, is_binary(params)) - _targets(y, s, is_binary(params))
+    return _weighted_sum(errors * s if is_binary(params) else jnp.sum(errors * s, axis=-1), sample_weight)
+
+
+def _targets(y: ArrayLike, s: Array, binary: bool) -> Array:
+    """The labels as probabilities in the shape of the scores, with NaN for any that is out of range."""
+    y = jnp.asarray(y)
+    if not binary and y.shape == s.shape:
+        y = y.astype(s.dtype)
+        valid = (y >= 0) & (jnp.abs(jnp.sum(y, axis=-1, keepdims=True) - 1) <= ROW_SUM_TOLERANCE)
+        return jnp.where(valid, y, jnp.nan)
+    y = _one_per_row(y, s.shape if binary else s.shape[:-1], "y").astype(s.dtype)
+    if binary:
+        return jnp.where((y >= 0) & (y <= 1), y, jnp.nan)
+    valid = (y >= 0) & (y < s.shape[-1]) & (y == jnp.floor(y))
+    one_hot = y[..., None] == jax.lax.broadcasted_iota(s.dtype, s.shape, s.ndim - 1)
+    return jnp.where(valid[..., None], one_hot.astype(s.dtype), jnp.nan)
+
+
+def _weighted_sum(losses: Array, sample_weight: ArrayLike | None) -> Array:
+    if sample_weight is None:
+        return jnp.sum(losses)
+    weight = _one_per_row(jnp.asarray(sample_weight), losses.shape, "sample_weight").astype(losses.dtype)
+    return jnp.sum(jnp.where(weight >= 0, weight, jnp.nan) * losses)
+
+
+def _one_per_row(values: Array, shape: tuple[int, ...], name: str) -> Array:
+    # Left to broadcasting, a column vector would silently make an (n, n) sum.
+    if values.shape not in (shape, (*shape, 1)):
+        raise ValueError(f"{name} has shape {values.shape}; expected one value for each row of X, shape {shape}.")
+    return values.reshape(shape)

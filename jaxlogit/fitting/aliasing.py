@@ -1,0 +1,114 @@
+"""Columns that are, or nearly are, linear combinations of earlier ones. Examined only when a fit gives cause."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxlogit.fitting.data import Data
+from jaxlogit.fitting.scaling import Scaling, spread_rows
+
+_ALIASED = 1e-10  # the part of a column that earlier ones do not explain; below this, float64 cannot fit it
+_PANEL = 64
+
+
+class Aliasing(NamedTuple):
+    """Indices are those of theta: 0 is the intercept."""
+
+    aliased: np.ndarray
+    kept: np.ndarray
+    combinations: np.ndarray  # (kept, aliased): the aliased terms, as sums of the kept ones
+
+    def fold(self, theta: np.ndarray) -> np.ndarray:
+        """The same scores, from the kept terms alone."""
+        theta = theta.copy()
+        theta[self.kept] += self.combinations @ theta[self.aliased]
+        theta[self.aliased] = 0
+        return theta
+
+
+def find_aliasing(data: Data, scaling: Scaling) -> Aliasing:
+    """Among the terms that no penalty pins down, the ones that earlier terms explain."""
+    n, p = data.X.shape
+    free = np.flatnonzero(np.concatenate([[data.fit_intercept], _ridge(data, scaling) <= 1e-14 * n]))
+    # What a column's own dtype rounds away cannot tell it apart from the others.
+    rounding = 1.2e-7 if data.X.dtype == np.float32 else 2.3e-16
+    shift = np.concatenate([[0], scaling.centre * scaling.scale])[free]
+    rows = spread_rows(data, 2 * len(free) + 256)
+    while True:
+        terms = _terms(data, scaling, rows)[:, free]
+        noise = _ALIASED * _norms(terms) + rounding * _norms(terms + shift)
+        is_kept, combinations = _independent_columns(terms, noise)
+        found = Aliasing(free[~is_kept], free[is_kept], combinations)
+        # A rare column looks aliased in a sample. Add the rows that prove otherwise, until none is left.
+        witnesses = np.setdiff1d(_witnesses(data, scaling, found, noise[~is_kept]) if len(rows) < n else [], rows)
+        if not len(witnesses):
+            return found
+        rows = np.concatenate([rows, witnesses])
+
+
+def orthogonal_basis(data: Data, scaling: Scaling) -> np.ndarray:
+    """R⁻¹ from the QR factorisation of the terms, with a row for each penalty."""
+    from scipy.linalg import solve_triangular
+
+    ridge = np.where(scaling.scale > 0, _ridge(data, scaling), 1)
+    triangle = np.diag(np.sqrt(np.concatenate([[0 if data.fit_intercept else 1], ridge])))
+    size = max(4 * len(triangle), 2**20 // len(triangle))
+    for start in range(0, data.X.shape[0], size):
+        rows = slice(start, min(start + size, data.X.shape[0]))
+        roots = 1 if data.weight is None else np.sqrt(data.weight[rows, None] / scaling.unit)
+        triangle = np.linalg.qr(np.vstack([triangle, roots * _terms(data, scaling, rows)]), mode="r")
+    np.fill_diagonal(triangle, np.where(np.diagonal(triangle) == 0, 1, np.diagonal(triangle)))
+    return solve_triangular(triangle, np.eye(len(triangle)))
+
+
+def _ridge(data: Data, scaling: Scaling) -> np.ndarray:
+    return data.ridge / scaling.unit * scaling.scale * scaling.scale
+
+
+def _terms(data: Data, scaling: Scaling, rows: slice | np.ndarray) -> np.ndarray:
+    columns = (data.X.rows(rows).astype(np.float64) - scaling.centre) * scaling.scale
+    return np.column_stack([np.full(len(columns), float(data.fit_intercept)), columns])
+
+
+def _norms(columns: np.ndarray) -> np.ndarray:
+    return np.linalg.norm(columns, axis=0)
+
+
+def _independent_columns(terms: np.ndarray, noise: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Gram–Schmidt in the given order, which pivoted QR would not respect."""
+    from scipy.linalg import solve_triangular
+
+    is_kept, basis, rank = np.zeros(terms.shape[1], bool), np.empty((min(terms.shape), len(terms))), 0
+
+    def without(columns: np.ndarray, directions: np.ndarray) -> np.ndarray:
+        for _ in range(2):  # once is not enough in floating point
+            columns = columns - directions.T @ (directions @ columns)
+        return columns
+
+    for start in range(0, terms.shape[1], _PANEL):
+        if rank == len(basis):
+            break
+        panel, rank_before = without(terms[:, start : start + _PANEL], basis[:rank]), rank
+        for at in np.flatnonzero(_norms(panel) > noise[start : start + _PANEL]):
+            rest = without(panel[:, at], basis[rank_before:rank])
+            if (size := np.linalg.norm(rest)) > noise[start + at] and rank < len(basis):
+                is_kept[start + at], basis[rank], rank = True, rest / size, rank + 1
+    coordinates = basis[:rank] @ terms
+    return is_kept, solve_triangular(coordinates[:, is_kept], coordinates[:, ~is_kept])
+
+
+def _witnesses(data: Data, scaling: Scaling, found: Aliasing, noise: np.ndarray) -> np.ndarray:
+    """For each supposed combination that fails somewhere, the row where it fails most."""
+    n, p = data.X.shape
+    witnesses, batch = [], max(2**24 // max(n, p), 1)
+    for start in range(0, len(found.aliased), batch):
+        part = slice(start, start + batch)
+        null = np.zeros((p + 1, len(found.aliased[part])))
+        null[found.aliased[part], np.arange(null.shape[1])] = -1
+        null[found.kept] = found.combinations[:, part]
+        coef = null[1:] * scaling.scale[:, None]
+        errors = np.abs(data.X.product(coef) + (null[0] - scaling.centre @ coef))
+        if data.weight is not None:
+            errors[data.weight == 0] = 0
+        witnesses.extend(errors.argmax(axis=0)[errors.max(axis=0) > noise[part]])
+    return np.array(witnesses, np.intp)

@@ -1,0 +1,76 @@
+"""Any array-like as a NumPy array, with errors that name the argument."""
+
+from decimal import Decimal
+from numbers import Real
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+
+def to_numpy(values: Any, name: str) -> np.ndarray:
+    """A view where possible. Missing values, however they were marked, become NaN or None."""
+    if hasattr(values, "detach"):  # torch, whose bfloat16 NumPy cannot read
+        values = values.detach().cpu()
+        values = values.float() if str(values.dtype) == "torch.bfloat16" else values
+    if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
+        return values.astype(np.float64 if is_numeric(values.dtype) else object).filled(np.nan)
+    try:
+        array = np.asarray(values)
+    except ValueError as error:
+        raise ValueError(f"{name} is not a rectangular array: its rows differ in length.") from error
+    if array.dtype == object and hasattr(values, "isna"):
+        return np.where(np.asarray(values.isna()), None, array)
+    return array
+
+
+def is_numeric(dtype: np.dtype) -> bool:
+    return dtype.kind in "biuf" or jnp.issubdtype(dtype, jnp.floating)
+
+
+def holds_numbers(objects: np.ndarray) -> bool:
+    return all(issubclass(kind, Real | np.bool_ | Decimal | type(None)) for kind in set(map(type, objects.flat)))
+
+
+def as_numbers(array: np.ndarray, name: str) -> np.ndarray:
+    """The array itself if it has a numeric dtype; else in float64, if its objects are numbers."""
+    if is_numeric(array.dtype):
+        return array
+    if array.dtype == object and holds_numbers(array):
+        return array.astype(np.float64)
+    where = next((at for at, value in np.ndenumerate(array) if not _reads_as_number(value)), (0,) * array.ndim)
+    found = f"{array.item(where)!r} in {position(where)}" if array.size and array.ndim else f"{array.tolist()!r}"
+    raise ValueError(f"{name} must hold real numbers, but has {found}. Drop such values, or encode them as numbers.")
+
+
+def _reads_as_number(value: Any) -> bool:
+    # In a list of mixed rows NumPy turns every number into text, and the culprit is the text that is no number.
+    try:
+        float(str(value))
+    except ValueError:
+        return False
+    return True
+
+
+def position(index: Any) -> str:
+    return ", column ".join(f"row {at}" if axis == 0 else str(at) for axis, at in enumerate(index))
+
+
+def read_floats(values: Any, name: str, shape: tuple[int, ...], *, non_negative: bool = False) -> np.ndarray:
+    """Finite float64 numbers of that shape. A column vector passes for a vector, and one number for all."""
+    array = as_numbers(to_numpy(values, name), name).astype(np.float64, copy=False)
+    if array.shape not in (shape, (*shape, 1), ()):
+        raise ValueError(f"{name} has shape {array.shape}; expected {shape or 'one number'}.")
+    array = array.reshape(shape) if array.ndim else array
+    good = np.isfinite(array) & (array >= 0) if non_negative else np.isfinite(array)
+    if not good.all():
+        where = tuple(np.argwhere(~good)[0])
+        found = f"has {array[where]} in {position(where)}" if array.ndim else f"is {array}"
+        raise ValueError(f"{name} must be finite{' and not negative' if non_negative else ''}, but {found}.")
+    return np.broadcast_to(array, shape)
+
+
+def read_count(value: Any, name: str, least: int) -> int:
+    if not isinstance(value, Real) or isinstance(value, bool) or not least <= float(value) < 2**31 or value % 1:
+        raise ValueError(f"{name} must be a whole number from {least} to {2**31 - 1:,}, but is {value!r}.")
+    return int(float(value))

@@ -1,0 +1,104 @@
+"""The checked arguments of a fit."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxlogit.fitting.arrays import read_floats
+from jaxlogit.fitting.features import Features, read_features
+from jaxlogit.fitting.labels import Labels, read_labels
+from jaxlogit.model import Params
+
+MOST_PARAMETERS = 2**25  # the solver keeps about forty float64 arrays of that size
+
+
+@dataclass(frozen=True)
+class Data:
+    X: Features
+    labels: Labels
+    weight: np.ndarray | None
+    offset: np.ndarray | None
+    alpha: float
+    ridge: np.ndarray  # (p,): alpha times the penalty factors
+    fit_intercept: bool
+    device: Any  # where X lies, if it is a JAX array
+
+    @property
+    def theta_shape(self) -> tuple[int, ...]:
+        return (1 + self.X.shape[1], *self.labels.score_shape)
+
+    @property
+    def can_separate(self) -> bool:
+        """Whether some direction escapes the penalty: a free column, or the intercept of a class without rows."""
+        return not self.ridge.all() or (self.fit_intercept and not self.labels.totals.all())
+
+    @property
+    def tolerance(self) -> float:
+        """The promised distance from the optimal cost, relative to it."""
+        return 1e-6 if self.X.dtype.kind in "fV" and self.X.dtype.itemsize <= 4 else 1e-8
+
+
+def read_data(
+    X: Any,
+    y: Any,
+    *,
+    alpha: Any = 0.0,
+    sample_weight: Any = None,
+    offset: Any = None,
+    fit_intercept: Any = True,
+    penalty_factor: Any = None,
+    classes: Any = None,
+    n_classes: Any = None,
+) -> Data:
+    """Check everything but the values in X, which are checked as they are copied."""
+    features = read_features(X)
+    n, p = features.shape
+    if n == 0:
+        raise ValueError("X has no rows. A fit needs rows of at least two classes.")
+    if not isinstance(fit_intercept, bool | np.bool_):
+        raise ValueError(f"fit_intercept must be True or False, but is {fit_intercept!r}.")
+    require_same_row_order(X, y=y, sample_weight=sample_weight, offset=offset)
+    weight = None if sample_weight is None else read_floats(sample_weight, "sample_weight", (n,), non_negative=True)
+    if weight is not None and not weight.any():
+        raise ValueError("sample_weight is 0 for every row. Give a positive weight to rows of at least two classes.")
+    labels = read_labels(y, n, weight, classes, n_classes)
+    if (size := (p + 1) * int(np.prod(labels.score_shape))) > MOST_PARAMETERS:
+        raise ValueError(
+            f"{p:,} columns and {len(labels.classes):,} classes make {size:,} parameters, "
+            f"and the limit is {MOST_PARAMETERS:,}. Use fewer columns or classes."
+        )
+    alpha = float(read_floats(alpha, "alpha", (), non_negative=True))
+    ridge = alpha * (np.ones(p) if penalty_factor is None else _read_factors(penalty_factor, features))
+    offset = None if offset is None else read_floats(offset, "offset", (n, *labels.score_shape))
+    device = min(X.devices(), key=lambda device: device.id) if isinstance(X, jax.Array) else None
+    return Data(features, labels, weight, offset, alpha, ridge, bool(fit_intercept), device)
+
+
+def read_init(init: Any, data: Data) -> Params:
+    """`Params`, or anything else with a coef and an intercept, such as an earlier fit."""
+    if not (hasattr(init, "coef") and hasattr(init, "intercept")):
+        raise ValueError(f"init must be jl.Params or an earlier fit, but is a {type(init).__name__}.")
+    coef = read_floats(init.coef, "init.coef", (data.X.shape[1], *data.labels.score_shape))
+    return Params(coef, data.fit_intercept * read_floats(init.intercept, "init.intercept", data.labels.score_shape))
+
+
+def require_same_row_order(X: Any, **others: Any) -> None:
+    """Rows are paired by position. A pandas index that holds X's labels in another order suggests otherwise."""
+    for name, other in others.items():
+        if hasattr(X, "iloc") and hasattr(other, "iloc") and _is_reordering(X.index, other.index):
+            raise ValueError(
+                f"X and {name} have the same index in different orders. Pass {name}.loc[X.index] to pair rows "
+                f"by index, or {name}.to_numpy() to pair them by position."
+            )
+
+
+def _is_reordering(index: Any, other: Any) -> bool:
+    return len(index) == len(other) and not index.equals(other) and bool(index.isin(other).all())
+
+
+def _read_factors(penalty_factor: Any, features: Features) -> np.ndarray:
+    if hasattr(penalty_factor, "iloc") and features.names and set(penalty_factor.index) == set(features.names):
+        penalty_factor = penalty_factor.loc[list(features.names)]
+    return read_floats(penalty_factor, "penalty_factor", features.shape[1:], non_negative=True)

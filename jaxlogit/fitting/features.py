@@ -1,0 +1,156 @@
+"""X as callers hold it, read a few rows at a time so that no full copy is made on the way."""
+
+import os
+from collections.abc import Callable, Hashable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlogit.design import product
+from jaxlogit.fitting.arrays import as_numbers, is_numeric, to_numpy
+
+_CHUNK_ENTRIES = 2**17  # stays in a core's cache
+_FRAME_CHUNK_ENTRIES = 2**21  # slicing a dataframe has a high fixed cost
+_MOST_THREADS = 8
+
+
+@dataclass(frozen=True)
+class Features:
+    """A table of numbers. `rows(slice or index)` gives part of it as a NumPy array, perhaps a view."""
+
+    shape: tuple[int, int]
+    dtype: np.dtype
+    rows: Callable[[Any], np.ndarray]
+    names: tuple[Hashable, ...] | None = None
+    accelerated: jax.Array | None = None  # the whole table, where it already lies on an accelerator
+    chunk_entries: int = _CHUNK_ENTRIES
+
+    def name(self, column: int) -> Hashable:
+        return int(column) if self.names is None else self.names[column]
+
+    def chunks(self) -> list[slice]:
+        n, p = self.shape
+        size = max(self.chunk_entries // max(p, 1), 16)
+        return [slice(start, min(start + size, n)) for start in range(0, n, size)]
+
+    def map_chunks(self, function: Callable[[slice], Any]) -> list[Any]:
+        """`function` of each chunk, in order, on several threads if there are many."""
+        chunks, n_threads = self.chunks(), min(os.cpu_count() or 1, _MOST_THREADS)
+        if len(chunks) < 4 * n_threads:
+            return [function(chunk) for chunk in chunks]
+        share = -(-len(chunks) // n_threads)
+        with ThreadPoolExecutor(n_threads) as pool:
+            parts = pool.map(lambda at: [function(chunk) for chunk in chunks[at : at + share]], range(0, len(chunks), share))
+            return [result for part in parts for result in part]
+
+    def product(self, coef: np.ndarray) -> np.ndarray:
+        """`X @ coef` in float64, on the host."""
+        if self.accelerated is not None:
+            with jax.enable_x64(True):
+                return np.asarray(_accelerated_product(self.accelerated, coef))
+        result = np.empty((self.shape[0], *coef.shape[1:]))
+        with np.errstate(invalid="ignore", over="ignore"):
+            for chunk in self.chunks():
+                np.matmul(self.rows(chunk).astype(np.float64, copy=False), coef, out=result[chunk])
+        return result
+
+    def require_finite(self) -> None:
+        for chunk in self.chunks():
+            values = self.rows(chunk)
+            if not np.isfinite(values).all():
+                row, column = np.argwhere(~np.isfinite(values))[0]
+                kind = "a missing value (NaN)" if np.isnan(values[row, column]) else "an infinite value"
+                raise ValueError(
+                    f"X has {kind} in row {chunk.start + row}, column {self.name(column)!r}. "
+                    "Drop such rows, or fill the values in."
+                )
+
+
+@jax.jit
+def _accelerated_product(X: jax.Array, coef: jax.Array) -> jax.Array:
+    return jax.lax.map(lambda row: product(row, coef), X, batch_size=max(2**26 // max(X.shape[1], 1), 1))
+
+
+def read_features(X: Any, columns: tuple[Hashable, ...] | None = None) -> Features:
+    """Check the type and shape of X. If X is a dataframe, `columns` picks from it by name."""
+    if hasattr(X, "columns") and hasattr(X, "dtypes"):
+        return _from_frame(X, columns)
+    if hasattr(X, "tocsr"):
+        raise ValueError("X is a sparse matrix, and only dense X is supported. Pass X.toarray().")
+    accelerated = isinstance(X, jax.Array) and next(iter(X.devices())).platform != "cpu"
+    array = X if accelerated else to_numpy(X, "X")
+    if array.ndim != 2:
+        hint = " Use X.reshape(-1, 1) for one column, or X.reshape(1, -1) for one row." if array.ndim == 1 else ""
+        raise ValueError(f"X has shape {array.shape}; expected (rows, columns).{hint}")
+    if accelerated and is_numeric(array.dtype):
+        return Features(array.shape, array.dtype, lambda rows: _download(X, rows), None, X, 2**24)
+    array = as_numbers(np.asarray(array), "X")
+    return Features(array.shape, array.dtype, array.__getitem__)
+
+
+def _download(X: jax.Array, rows: slice | np.ndarray) -> np.ndarray:
+    with jax.enable_x64(True):
+        return np.asarray(_take(X, np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows))
+
+
+_take = jax.jit(lambda X, index: jnp.take(X, index, axis=0, mode="clip"))
+
+
+def _from_frame(frame: Any, columns: tuple[Hashable, ...] | None) -> Features:
+    """pandas and Polars, neither of which is imported."""
+    is_pandas = hasattr(frame, "iloc")
+    if columns is not None and tuple(frame.columns) != columns:
+        frame = _select(frame, columns)
+    names, dtypes = tuple(frame.columns), list(frame.dtypes)
+    kinds = {dtype: _number_type(dtype) for dtype in set(dtypes)}
+    for position in [i for i, dtype in enumerate(dtypes) if kinds[dtype] is None]:
+        if dtypes[position] != np.dtype(object) or not is_pandas:
+            raise ValueError(
+                f"X's column {names[position]!r} holds {dtypes[position]}, not numbers. "
+                "Drop it, or encode it as numbers, for example with pandas.get_dummies or Polars' to_dummies."
+            )
+        as_numbers(to_numpy(frame.iloc[:, position], "X"), f"X's column {names[position]!r}")
+    dtype = np.result_type(np.bool_, *(np.float64 if kind is None else kind for kind in kinds.values()))
+    plain = all(isinstance(kind, np.dtype) and kind.kind != "O" for kind in kinds)
+
+    def convert(part: Any) -> np.ndarray:
+        if not is_pandas:
+            return part.cast(dict.fromkeys(names, float)).to_numpy().astype(dtype, copy=False)
+        return part.to_numpy(dtype) if plain else part.to_numpy(dtype, na_value=np.nan)
+
+    if len(frame) * len(names) <= _FRAME_CHUNK_ENTRIES:
+        return Features(frame.shape, dtype, convert(frame).__getitem__, names)
+    indexer = frame.iloc if is_pandas else frame
+    return Features(frame.shape, dtype, lambda rows: convert(indexer[rows]), names, None, _FRAME_CHUNK_ENTRIES)
+
+
+def _number_type(dtype: Any) -> np.dtype | None:
+    """The NumPy type that holds a dataframe column, missing values included; None if it holds no numbers."""
+    if isinstance(dtype, np.dtype):
+        return dtype if is_numeric(dtype) else None
+    if hasattr(dtype, "is_numeric"):
+        numeric = dtype.is_numeric() or str(dtype) == "Boolean"
+    else:
+        numeric = dtype.kind in "biuf"
+    return np.dtype(np.float32 if str(dtype) == "Float32" else np.float64) if numeric else None
+
+
+def _select(frame: Any, columns: tuple[Hashable, ...]) -> Any:
+    present = set(frame.columns)
+    if missing := [name for name in columns if name not in present]:
+        raise ValueError(f"X lacks columns that the fit used: {listing(missing)}. It has {listing(frame.columns)}.")
+    selected = frame[list(columns)]
+    if selected.shape[1] != len(columns):
+        raise ValueError(f"X's columns cannot be matched by name, as some names repeat. Pass {listing(columns)}.")
+    return selected
+
+
+def listing(items: Iterable[Any], most: int = 10) -> str:
+    """The first few items, for a message."""
+    items = list(items)
+    shown = ", ".join(repr(item.item() if isinstance(item, np.generic) else item) for item in items[:most])
+    return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"

@@ -1,0 +1,121 @@
+"""`jl.fit`."""
+
+import warnings
+from typing import Any
+
+import jax
+import optax
+
+from jaxlogit.fitting import custom, default
+from jaxlogit.fitting.arrays import read_count, read_floats
+from jaxlogit.fitting.data import Data, read_data, read_init
+from jaxlogit.fitting.features import listing
+from jaxlogit.fitting.minimize import read_budget, require_optimizer
+from jaxlogit.fitting.result import Fit, to_fit
+from jaxlogit.status import ConvergenceError, ConvergenceWarning, SeparationWarning, Status
+from jaxlogit.tracing import is_traced
+
+
+def fit(
+    X: Any,
+    y: Any,
+    *,
+    alpha: float = 0.0,
+    l1_ratio: float = 0.0,
+    sample_weight: Any = None,
+    offset: Any = None,
+    fit_intercept: bool = True,
+    penalty_factor: Any = None,
+    classes: Any = None,
+    n_classes: int | None = None,
+    optimizer: optax.GradientTransformation | None = None,
+    batch_size: int | None = None,
+    seed: int = 0,
+    init: Any = None,
+    tol: float | None = None,
+    max_steps: int | None = None,
+    history: bool = False,
+) -> Fit:
+    """Minimise `jl.cost`. The default needs no tuning and no scaling of the columns.
+
+    Args:
+        X: (n, p) numbers: an array, a list, or a pandas or Polars dataframe.
+        y: (n,) labels of any type, (n,) fractions in [0, 1], or (n, K) class probabilities.
+        alpha: The strength of the L2 penalty; scikit-learn's `1 / C`.
+        l1_ratio: Must be 0: only the L2 penalty can be fitted.
+        sample_weight: (n,) weights. An integer weight equals that many repeated rows.
+        offset: A fixed addition to the scores: (n,), or (n, K).
+        fit_intercept: If false, the intercept is 0.
+        penalty_factor: (p,) multipliers of `alpha`; 0 leaves a column unpenalised.
+        classes: The labels in order. Of two, the last is the event.
+        n_classes: Short for `classes=range(n_classes)`.
+        optimizer: Any Optax optimizer, to use in place of the default solver.
+        batch_size: Rows per update of `optimizer`. A step is then a whole shuffled pass over the rows.
+        seed: Seeds that shuffle.
+        init: `Params` to start from, or an earlier fit.
+        tol: The distance from the optimal cost, relative to it: 1e-8 by default, or 1e-6 for float32 X.
+        max_steps: The step budget: 5,000 by default; 10,000 with `optimizer`, or 100 with `batch_size`.
+        history: Whether to record the cost and the gradient's norm at each step.
+
+    Raises:
+        ValueError: For bad input.
+        ConvergenceError: If the default solver fails. Separation, and an `optimizer`, `tol` or `max_steps` that falls
+            short, give a warning and a result instead.
+
+    >>> fit = jl.fit([[0.0], [1.0], [2.0], [3.0]], [0, 1, 0, 1], alpha=1.0)
+    >>> fit.converged, fit.predict([[-5.0], [5.0]]).tolist()
+    (True, [0, 1])
+    """
+    require_concrete("jl.fit", X, y, alpha, sample_weight, offset, penalty_factor, init)
+    if read_floats(l1_ratio, "l1_ratio", ()) != 0:
+        raise ValueError(f"l1_ratio is {l1_ratio}, but jl.fit supports only the L2 penalty, l1_ratio=0.")
+    if optimizer is not None:
+        require_optimizer(optimizer)
+    elif batch_size is not None:
+        raise ValueError("batch_size needs an optimizer, such as optimizer=optax.adam(0.01).")
+    batch_size = None if batch_size is None else read_count(batch_size, "batch_size", 1)
+    usual = default.MAX_STEPS if optimizer is None else custom.MAX_EPOCHS if batch_size else custom.MAX_STEPS
+    tol, budget = read_budget(tol, max_steps, usual, history)
+    data = read_data(
+        X,
+        y,
+        alpha=alpha,
+        sample_weight=sample_weight,
+        offset=offset,
+        fit_intercept=fit_intercept,
+        penalty_factor=penalty_factor,
+        classes=classes,
+        n_classes=n_classes,
+    )
+    init = None if init is None else read_init(init, data)
+    with jax.enable_x64(True):
+        if optimizer is None:
+            answer = default.fit_default(data, init, tol, budget, history)
+        else:
+            seed = read_count(seed, "seed", 0)
+            answer = custom.fit_with_optimizer(data, optimizer, init, tol, budget, history, batch_size, seed)
+    result = to_fit(answer, data)
+    asked_too_much = (tol is not None and tol < data.tolerance) or (max_steps is not None and answer.steps >= budget)
+    _report(result, data, callers_doing=optimizer is not None or asked_too_much)
+    return result
+
+
+def require_concrete(name: str, *arguments: Any) -> None:
+    if is_traced(*arguments):
+        raise ValueError(f"{name} cannot run under jit, vmap or grad. jl.minimize on jl.cost can, under jit and vmap.")
+
+
+def _report(result: Fit, data: Data, callers_doing: bool) -> None:
+    if result.converged:
+        return
+    if result.status is Status.SEPARATED:
+        if len(empty := data.labels.classes[data.labels.totals == 0]):
+            message = f"No row has the class {listing(empty)}, so no finite optimum exists; leave it out of classes."
+        else:
+            message = f"{result.status.message.capitalize()}. Columns involved: {listing(result.separating)}."
+        warnings.warn(message, SeparationWarning, stacklevel=3)
+        return
+    message = f"jl.fit stopped after {result.steps:,} steps, at cost {result.cost:.10g}: {result.status.message}."
+    if not callers_doing:
+        raise ConvergenceError(f"{message} The last iterate is this error's .fit.", result)
+    warnings.warn(message, ConvergenceWarning, stacklevel=3)

@@ -1,0 +1,172 @@
+"""y as callers hold it, turned into the targets that the cost takes."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxlogit.costs import ROW_SUM_TOLERANCE
+from jaxlogit.fitting.arrays import holds_numbers, is_numeric, read_count, read_floats, to_numpy
+from jaxlogit.fitting.features import listing
+
+_MANY_CLASSES = 50  # past this, a label that most rows have to themselves is taken for an identifier
+
+
+class Labels(NamedTuple):
+    targets: np.ndarray  # class indices (n,), the event's share (n,), or class probabilities (n, K)
+    classes: np.ndarray
+    totals: np.ndarray  # the weight of each class
+
+    @property
+    def score_shape(self) -> tuple[int, ...]:
+        return () if len(self.classes) == 2 else (len(self.classes),)
+
+
+def read_labels(y: Any, n_rows: int, weight: np.ndarray | None, classes: Any, n_classes: Any) -> Labels:
+    given = _given_classes(classes, n_classes)
+    values = to_numpy(y, "y")
+    if values.ndim not in (1, 2) or len(values) != n_rows:
+        raise ValueError(f"y has shape {values.shape}, but X has {n_rows} rows. Give one label for each row.")
+    if values.ndim == 2 and values.shape[1] != 1:
+        labels = _from_probabilities(y, values, weight, given, named=classes is not None)
+    else:
+        values = _without_missing(values.reshape(-1))
+        order = _categories(y)
+        if order is None and _are_fractions(values, given):
+            labels = _from_fractions(values, weight, given)
+        else:
+            labels = _from_classes(values, weight, given, order)
+    if np.count_nonzero(labels.totals) < 2:
+        where = "" if weight is None else " among the rows with a positive sample_weight"
+        only = listing(labels.classes[labels.totals > 0])
+        raise ValueError(f"y has only one class{where}: {only}. A fit needs rows of at least two.")
+    return labels
+
+
+def _given_classes(classes: Any, n_classes: Any) -> np.ndarray | None:
+    if classes is None:
+        return None if n_classes is None else np.arange(read_count(n_classes, "n_classes", 2))
+    given = to_numpy(classes, "classes")
+    if given.ndim != 1 or len(given) < 2 or len(set(given.tolist())) != len(given):
+        raise ValueError(f"classes must list two or more different labels in order, but is {classes!r}.")
+    if n_classes is not None and n_classes != len(given):
+        raise ValueError(f"classes lists {len(given)} labels, but n_classes is {n_classes}. Give one of the two.")
+    return given
+
+
+def _categories(y: Any) -> list[Any] | None:
+    """The levels of a pandas categorical or a Polars enum, in their own order."""
+    dtype = y.dtypes.iloc[0] if hasattr(y, "columns") and hasattr(y, "iloc") else getattr(y, "dtype", None)
+    dtype = y.dtypes[0] if dtype is None and hasattr(y, "schema") else dtype
+    categories = getattr(dtype, "categories", None)
+    return categories.to_list() if categories is not None and hasattr(categories, "to_list") else None
+
+
+def _without_missing(values: np.ndarray) -> np.ndarray:
+    if values.dtype == object:
+        missing = np.equal(values, np.array(None)) | (values != values)
+        if not missing.any() and holds_numbers(values):
+            return _without_missing(np.array(values.tolist()) if not isinstance(values[0], str) else values)
+    else:
+        missing = ~np.isfinite(values) if values.dtype.kind in "fVMm" else np.False_
+    if missing.any():
+        row = missing.argmax()
+        raise ValueError(f"y has a missing or infinite label ({values[row]}) in row {row}. Drop such rows.")
+    return values
+
+
+def _are_fractions(values: np.ndarray, given: np.ndarray | None) -> bool:
+    if not is_numeric(values.dtype) or values.dtype.kind in "biu" or (values == np.floor(values)).all():
+        return False
+    return given is None or not np.isin(values, given).all()
+
+
+def _from_fractions(values: np.ndarray, weight: np.ndarray | None, given: np.ndarray | None) -> Labels:
+    if (outside := (values < 0) | (values > 1)).any():
+        raise ValueError(
+            f"y is continuous, and has {values[outside.argmax()]} in row {outside.argmax()}, outside [0, 1]. "
+            "Give class labels or fractions; if these values are the classes, list them in classes=."
+        )
+    if given is not None and len(given) != 2:
+        raise ValueError(f"y holds fractions, which stand for two classes, not {len(given)}.")
+    values = values.astype(np.float64, copy=False)
+    totals = np.array([np.average(share, weights=weight) for share in (1 - values, values)])
+    return Labels(values, np.arange(2) if given is None else given, totals)
+
+
+def _from_probabilities(
+    y: Any, values: np.ndarray, weight: np.ndarray | None, given: np.ndarray | None, named: bool
+) -> Labels:
+    n_columns, names = values.shape[1], list(getattr(y, "columns", ()))
+    if n_columns == 2 and not named:
+        raise ValueError(
+            "y has two columns, and conventions differ on which is the event. Pass the event's column alone, "
+            "or name the columns in order with classes=; the last is then the event."
+        )
+    if given is not None and len(given) != n_columns:
+        raise ValueError(f"y has {n_columns} columns, but {len(given)} classes were given.")
+    values = read_floats(values, "y", values.shape, non_negative=True)
+    if named and given is not None and set(names) == set(given.tolist()):
+        values = values[:, [names.index(name) for name in given.tolist()]]
+    sums = values.sum(axis=1)
+    if (off := np.abs(sums - 1) > ROW_SUM_TOLERANCE).any():
+        raise ValueError(
+            f"y's rows must be class probabilities, but row {off.argmax()} adds up to {sums[off.argmax()]:g}. "
+            "For counts, divide each row by its sum and pass the sums as sample_weight."
+        )
+    values = values / sums[:, None]
+    classes = given if given is not None else np.array(names) if names else np.arange(n_columns)
+    return Labels(values[:, 1] if n_columns == 2 else values, classes, np.average(values, axis=0, weights=weight))
+
+
+def _from_classes(
+    values: np.ndarray, weight: np.ndarray | None, given: np.ndarray | None, order: list[Any] | None
+) -> Labels:
+    found, codes = _factorize(values)
+    totals = _class_totals(codes, weight, len(found))
+    present = np.flatnonzero(totals)  # a class whose rows all have zero weight has been dropped with them
+    if len(present) > max(_MANY_CLASSES, len(values) / 2):
+        raise ValueError(
+            f"y has {len(present):,} different labels in {len(values):,} rows, so it looks like an identifier "
+            "or a measurement. Pass the column that holds the classes."
+        )
+    if given is None and order is not None:
+        rank = {label: at for at, label in enumerate(order)}
+        present = np.array(sorted(present, key=lambda code: rank[found[code]]))
+    classes = found[present] if given is None else given
+    index_of = {label: at for at, label in enumerate(classes.tolist())}
+    recode = np.array([index_of.get(label, -1) for label in found.tolist()], np.int32)
+    if (unknown := (recode < 0) & (totals > 0)).any():
+        row = unknown[codes].argmax()
+        raise ValueError(f"y has {listing(values[[row]])} in row {row}, which is not among the classes {listing(classes)}.")
+    recode = np.maximum(recode, 0)
+    if not np.array_equal(recode, np.arange(len(found))):
+        codes = recode[codes]
+    return Labels(codes, classes, np.bincount(recode, totals, len(classes)))
+
+
+def _class_totals(codes: np.ndarray, weight: np.ndarray | None, n_classes: int) -> np.ndarray:
+    if n_classes == 2 and weight is None:
+        events = np.count_nonzero(codes)
+        return np.array([len(codes) - events, events])
+    return np.bincount(codes, weight, n_classes)
+
+
+def _factorize(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The sorted labels, and each row's index among them. Sorting the rows is avoided, as it can outlast the fit."""
+    if values.dtype == object:
+        rows = values.tolist()
+        try:
+            index_of = {label: at for at, label in enumerate(sorted(set(rows)))}
+        except TypeError as error:
+            kinds = listing(sorted({type(label).__name__ for label in rows}))
+            raise ValueError(f"y mixes labels of the types {kinds}. Convert them to one type.") from error
+        return np.array(list(index_of), object), np.fromiter(map(index_of.__getitem__, rows), np.int32, len(rows))
+    if values.dtype.kind in "biuf":
+        low, high = values.min(), values.max()
+        is_high = values == high
+        if low != high and np.count_nonzero(is_high) + np.count_nonzero(values == low) == len(values):
+            return np.array([low, high]), is_high.view(np.int8)
+    elif is_numeric(values.dtype):
+        values = values.astype(np.float32)
+    found = np.unique(values)
+    return found, np.searchsorted(found, values).astype(np.int32)

@@ -1,0 +1,108 @@
+"""`jl.minimize`: the fitting loop, on a cost of the caller's own."""
+
+import warnings
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from jaxlogit.fitting.arrays import read_count, read_floats
+from jaxlogit.fitting.custom import MAX_STEPS
+from jaxlogit.fitting.result import trimmed
+from jaxlogit.optim.converge import Outcome, converge
+from jaxlogit.optim.loop import History, Loop
+from jaxlogit.status import ConvergenceWarning, Status
+from jaxlogit.tracing import is_traced
+
+_MOST_RECORDED_STEPS = 10**7
+
+
+class Minimum(NamedTuple):
+    """The result of `jl.minimize`. Under `jit` or `vmap` every field is an array, and the history is padded with NaN."""
+
+    params: Any
+    cost: Any
+    steps: Any
+    status: Any
+    history: History | None
+
+    @property
+    def converged(self) -> Any:
+        return self.status == Status.CONVERGED
+
+
+def minimize(
+    cost_fn: Callable[..., Array],
+    params: Any,
+    optimizer: optax.GradientTransformation,
+    *,
+    args: tuple[Any, ...] = (),
+    tol: float | None = None,
+    max_steps: int | None = None,
+    history: bool = False,
+) -> Minimum:
+    """Minimise the scalar `cost_fn(params, *args)` over the pytree `params`, with any Optax optimizer.
+
+    It stops when a Newton step would gain less than `tol` of the cost (1e-8, or 1e-6 in float32), so the cost must be
+    twice differentiable; `tol=0` runs all `max_steps` (10,000). It returns the best iterate, and warns if that is no
+    optimum. JAX parameters keep their dtype. NumPy or Python ones are optimised in float64, and come back as NumPy.
+    It also runs under `jit` and `vmap`, where `status` alone reports trouble.
+
+    >>> result = jl.minimize(lambda w: 1 + (w["a"] - 3) ** 2, {"a": 0.0}, optax.sgd(0.1))
+    >>> result.converged, round(float(result.params["a"]), 4)
+    (True, 3.0)
+    """
+    require_optimizer(optimizer)
+    tol, budget = read_budget(tol, max_steps, MAX_STEPS, history)
+    run = partial(_run, cost_fn=cost_fn, optimizer=optimizer, tol=tol, history_length=budget + 1 if history else 0)
+    if is_traced(params, args):
+        return Minimum(*run(params, args, budget))
+    on_host = not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(params))
+    with jax.enable_x64(True) if on_host else nullcontext():
+        outcome = jax.jit(run)(params, args, budget)
+        end = jax.device_get(outcome.params) if on_host else outcome.params
+    status, steps = Status(int(outcome.status)), int(outcome.steps)
+    if status is Status.INVALID_INPUT:
+        raise ValueError(f"cost_fn is {outcome.value} at the given params. Look for NaN, infinity and labels out of range.")
+    if status is not Status.CONVERGED:
+        warnings.warn(f"jl.minimize stopped after {steps:,} steps: {status.message}.", ConvergenceWarning, stacklevel=2)
+    return Minimum(end, float(outcome.value), steps, status, trimmed(jax.device_get(outcome.history), steps))
+
+
+def _run(
+    params: Any,
+    args: tuple[Any, ...],
+    max_steps: Array | int,
+    *,
+    cost_fn: Callable[..., Array],
+    optimizer: optax.GradientTransformation,
+    tol: float | None,
+    history_length: int,
+) -> Outcome:
+    dtype = jnp.result_type(*jax.tree.leaves(params), float)
+    # Python numbers and integers take the type of the other parameters.
+    params = jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype if _is_typeless(leaf) else jnp.result_type(leaf)), params)
+    tol = (1e-8 if dtype == np.float64 else 1e-6) if tol is None else tol
+    return converge(Loop(lambda params: cost_fn(params, *args), optimizer), params, tol, max_steps, history_length)
+
+
+def _is_typeless(leaf: Any) -> bool:
+    return jax.typeof(leaf).weak_type or not jnp.issubdtype(jnp.result_type(leaf), jnp.inexact)
+
+
+def require_optimizer(optimizer: Any) -> None:
+    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise ValueError(f"optimizer must be an Optax optimizer, such as optax.adam(0.01), but is {optimizer!r}.")
+
+
+def read_budget(tol: Any, max_steps: Any, usual_steps: int, history: bool) -> tuple[float | None, int]:
+    steps = usual_steps if max_steps is None else read_count(max_steps, "max_steps", 0)
+    if history and steps > _MOST_RECORDED_STEPS:
+        raise ValueError(f"history=True can record {_MOST_RECORDED_STEPS:,} steps, but max_steps is {steps:,}.")
+    return None if tol is None else float(read_floats(tol, "tol", (), non_negative=True)), steps

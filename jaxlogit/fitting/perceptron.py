@@ -1,0 +1,126 @@
+"""`jl.fit_perceptron`: the hard classifier."""
+
+import warnings
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from jaxlogit.costs import perceptron_cost
+from jaxlogit.fitting import default
+from jaxlogit.fitting.arrays import read_count
+from jaxlogit.fitting.data import Data, read_data
+from jaxlogit.fitting.fit import require_concrete
+from jaxlogit.fitting.placement import place
+from jaxlogit.fitting.result import Answer, Classifier, classifier_fields
+from jaxlogit.fitting.scaling import robust_scaling
+from jaxlogit.model import predict
+from jaxlogit.optim.loop import Iterate, Loop
+from jaxlogit.optim.minibatch import by_epoch
+from jaxlogit.solver.problem import Problem, Rows
+from jaxlogit.solver.solve import PERFECT_FIT
+from jaxlogit.status import ConvergenceWarning, Status
+
+_UPDATES_PER_PASS = 1000
+_PASSES_BEFORE_ASKING = 50  # whether the data can be separated at all
+_MAX_PASSES = 10_000
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Perceptron(Classifier):
+    """The result of `jl.fit_perceptron`. `mistakes` counts the training rows that it gets wrong."""
+
+    mistakes: int
+
+    @property
+    def separable(self) -> bool:
+        """Whether a linear classifier without mistakes exists, found or not."""
+        return self.status is not Status.NOT_SEPARABLE
+
+    def __repr__(self) -> str:
+        headline = f"Perceptron: {self.status.name} after {self.steps:,} passes, {self.mistakes:,} mistakes"
+        return self._summary(headline, *([] if self.converged else [self.status.message]))
+
+
+def fit_perceptron(
+    X: Any, y: Any, *, fit_intercept: bool = True, classes: Any = None, max_steps: int = _MAX_PASSES, seed: int = 0
+) -> Perceptron:
+    """Train the hard classifier on X (n, p) and labels y (n,) by Rosenblatt's rule, w ← w + (y − ŷ) x.
+
+    A step is a shuffled pass over the standardised rows, one at a time, or in 1,000 batches where there are more. It
+    ends at the first pass that leaves no mistake. Otherwise it warns and returns the weights with the fewest, and
+    `status` tells data that are `NOT_SEPARABLE` from a budget that was too small.
+
+    >>> perceptron = jl.fit_perceptron([[0, 0], [0, 1], [1, 0], [1, 1]], [0, 0, 0, 1])
+    >>> perceptron.separable, perceptron.predict([[1, 1], [1, 0]]).tolist()
+    (True, [1, 0])
+    """
+    require_concrete("jl.fit_perceptron", X, y)
+    max_steps, seed = read_count(max_steps, "max_steps", 1), read_count(seed, "seed", 0)
+    data = read_data(X, y, fit_intercept=fit_intercept, classes=classes)
+    if data.labels.targets.dtype.kind == "f":
+        raise ValueError("y holds probabilities, and the perceptron needs class labels. Use jl.fit.")
+    with jax.enable_x64(True):
+        answer = _train(data, min(max_steps, _PASSES_BEFORE_ASKING), seed)
+        if answer.cost and not _is_separable(data):
+            answer = answer._replace(status=Status.NOT_SEPARABLE)
+        elif answer.cost and answer.steps < max_steps:
+            answer = _train(data, max_steps, seed)
+    result = Perceptron(*classifier_fields(answer, data), int(answer.cost))
+    if not result.converged:
+        cause = "the classes are separable, but " if result.separable else ""
+        message = f"The perceptron still makes {result.mistakes:,} mistakes: {cause}{result.status.message}."
+        warnings.warn(message, ConvergenceWarning, stacklevel=2)
+    return result
+
+
+def _is_separable(data: Data) -> bool:
+    """The cross-entropy can be brought to 0 exactly when some weights make no mistake."""
+    return default.fit_default(data, None, None, default.MAX_STEPS, history=False).cost <= PERFECT_FIT
+
+
+def _train(data: Data, max_passes: int, seed: int) -> Answer:
+    if data.X.accelerated is not None:
+        data.X.require_finite()
+    scaling, theta = robust_scaling(data), np.zeros(data.theta_shape)
+    # On whole numbers scores could tie exactly, and undoing the scaling would then break the tie either way.
+    theta[0] = -data.fit_intercept * 1e-3 / np.pi * (np.arange(theta.shape[1]) if theta.ndim == 2 else 1)
+    problem = place(data, scaling, np.float64, pad=False)
+    batch_size = -(-problem.capacity // _UPDATES_PER_PASS)
+    pocket, passes = jax.device_get(_run(problem, theta, max_passes, seed, batch_size))
+    status = Status.MAX_STEPS if pocket.mistakes else Status.CONVERGED
+    return Answer(scaling.to_params(pocket.theta), float(pocket.mistakes), int(passes), status, None)
+
+
+class _Pocket(NamedTuple):
+    going: Array
+    theta: Array
+    mistakes: Array
+
+
+@partial(jax.jit, static_argnames="batch_size")
+def _run(problem: Problem, theta: Array, max_passes: Array, seed: Array, batch_size: int) -> tuple[_Pocket, Array]:
+    def mistakes(theta: Array) -> Array:
+        def count(rows: Rows) -> Array:
+            return jnp.sum(jnp.where(predict(problem.params(theta), rows.X) == rows.y, 0, rows.weights(theta.dtype)))
+
+        return problem.total(count, jnp.zeros((), theta.dtype))
+
+    def batch_cost(theta: Array, index: Array, real: Array) -> Array:
+        rows = problem.subset(index, real).rows
+        return perceptron_cost(problem.params(theta), rows.X, rows.y, sample_weight=rows.weight)
+
+    def observe(pocket: _Pocket, iterate: Iterate) -> _Pocket:
+        best = optax.tree.where(iterate.value < pocket.mistakes, (iterate.params, iterate.value), pocket[1:])
+        return _Pocket((iterate.value > 0) & (iterate.step < max_passes), *best)
+
+    optimizer = by_epoch(optax.sgd(1.0), batch_cost, problem.capacity, batch_size, seed)
+    loop = Loop(lambda theta: mistakes(jax.lax.stop_gradient(theta)), optimizer)
+    start = loop.start(theta)
+    end, pocket = loop.run(start, _Pocket(start.value > 0, theta, start.value), observe)
+    return pocket, end.step

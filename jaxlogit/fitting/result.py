@@ -1,0 +1,166 @@
+"""What a fit returns."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlogit import model
+from jaxlogit.fitting.arrays import read_floats
+from jaxlogit.fitting.data import Data, require_same_row_order
+from jaxlogit.fitting.features import listing, read_features
+from jaxlogit.model import Params
+from jaxlogit.optim.loop import History
+from jaxlogit.status import Status
+
+_SHOWN_TERMS = 12
+_SHOWN_CLASSES = 6
+
+
+class Answer(NamedTuple):
+    """What a solver found, on the host and in the caller's units."""
+
+    params: Params
+    cost: float
+    steps: int
+    status: Status
+    history: History | None
+    aliased: np.ndarray | None = None
+    separating: np.ndarray | None = None
+
+
+def trimmed(history: History | None, steps: Any) -> History | None:
+    return None if history is None else History(*(series[: int(steps) + 1] for series in history))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Classifier:
+    """Parameters, with what is needed to apply them to the caller's kind of data."""
+
+    params: Params
+    classes: np.ndarray
+    feature_names: tuple[Hashable, ...] | None
+    has_offset: bool
+    steps: int
+    status: Status
+
+    @property
+    def coef(self) -> Any:
+        return self.params.coef
+
+    @property
+    def intercept(self) -> Any:
+        return self.params.intercept
+
+    @property
+    def converged(self) -> bool:
+        return self.status is Status.CONVERGED
+
+    def scores(self, X: Any, *, offset: Any = None) -> Any:
+        """x·w + b + offset for each row: (n,), or (n, K). A dataframe's columns are matched by name."""
+        if self.has_offset and offset is None:
+            raise ValueError("The fit had an offset, so prediction needs offset= too. Pass offset=0 for none.")
+        if isinstance(X, jax.core.Tracer):
+            return model.scores(self.params, X, offset=offset)
+        require_same_row_order(X, offset=offset)
+        features = read_features(X, self.feature_names)
+        if features.shape[1] != len(self.coef):
+            raise ValueError(f"X has {features.shape[1]} columns, but the fit had {len(self.coef)}.")
+        if offset is not None:
+            offset = read_floats(offset, "offset", (features.shape[0], *self.coef.shape[1:]))
+        if isinstance(X, jax.Array):
+            s = _device_scores(self.params, X, offset=offset)
+        else:
+            s = features.product(np.asarray(self.coef, np.float64))
+            s += np.asarray(self.intercept) if offset is None else np.asarray(self.intercept) + offset
+        if not np.isfinite(float(s.sum())):
+            features.require_finite()
+        return s
+
+    def predict(self, X: Any, *, offset: Any = None) -> Any:
+        """The label of each row, one of `classes`: shape (n,)."""
+        s = self.scores(X, offset=offset)
+        index = (s >= 0).astype(np.int32) if self.coef.ndim == 1 else s.argmax(axis=-1)
+        if isinstance(s, jax.Array) and self.classes.dtype.kind in "biuf":
+            labels = jnp.asarray(self.classes)
+            if isinstance(s, jax.core.Tracer) or np.array_equal(labels, self.classes):  # 32 bits may not hold them
+                return labels[index]
+        return self.classes[np.asarray(index)]
+
+    def _summary(self, headline: str, *notes: str) -> str:
+        event = f" (the event is {listing(self.classes[1:])})" if self.coef.ndim == 1 else ""
+        lines = [headline, *notes, f"classes: {listing(self.classes)}{event}"]
+        values = np.concatenate([np.asarray(self.intercept)[None], np.asarray(self.coef[:_SHOWN_TERMS])])
+        names = self.feature_names or [f"x{column}" for column in range(min(len(self.coef), _SHOWN_TERMS))]
+        table = [["", *map(str, self.classes[:_SHOWN_CLASSES])]] if self.coef.ndim == 2 else []
+        for name, row in zip(["intercept", *names], values.reshape(len(values), -1), strict=False):
+            table.append([str(name), *(f"{value:.6g}" for value in row[:_SHOWN_CLASSES])])
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        lines += ["  ".join(["", row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in table]
+        if len(self.coef) > _SHOWN_TERMS or len(self.classes) > _SHOWN_CLASSES:
+            lines.append(f"  ... coef has shape {self.coef.shape}")
+        return "\n".join(lines)
+
+
+_device_scores = jax.jit(model.scores)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Fit(Classifier):
+    """The result of `jl.fit`.
+
+    `coef` is (p,) and `intercept` a scalar for two classes; (p, K) and (K,) for more, in the order of `classes`.
+    `aliased` and `separating` list columns, by name for a dataframe and by position otherwise.
+
+    >>> fit = jl.fit([[0.0], [0.0], [0.0], [1.0], [1.0], [1.0]], ["no", "no", "yes", "no", "yes", "yes"])
+    >>> print(fit)  # doctest: +ELLIPSIS
+    Logistic regression on 6 rows, alpha = 0: CONVERGED after ... steps, cost 3.8190850...
+    classes: 'no', 'yes' (the event is 'yes')
+      intercept  -0.693147
+      x0           1.38629
+    >>> fit.predict([[1.0]]).tolist(), fit.predict_proba([[1.0]]).round(4).tolist()
+    (['yes'], [0.6667])
+    """
+
+    cost: float
+    alpha: float
+    n_rows: int
+    history: History | None
+    aliased: tuple[Hashable, ...]
+    separating: tuple[Hashable, ...]
+
+    def predict_proba(self, X: Any, *, offset: Any = None) -> Any:
+        """The probability of the event, shape (n,); or of each class, shape (n, K)."""
+        s = self.scores(X, offset=offset)
+        if isinstance(s, jax.Array):
+            return model.sigmoid(s) if self.coef.ndim == 1 else jax.nn.softmax(s)
+        from scipy.special import expit, softmax
+
+        return expit(s) if self.coef.ndim == 1 else softmax(s, axis=1)
+
+    def __repr__(self) -> str:
+        notes = [] if self.converged else [self.status.message]
+        notes += [f"separating columns: {listing(self.separating)}"] if self.separating else []
+        notes += [f"aliased columns: {listing(self.aliased)}"] if self.aliased else []
+        return self._summary(
+            f"Logistic regression on {self.n_rows:,} rows, alpha = {self.alpha:g}: "
+            f"{self.status.name} after {self.steps:,} steps, cost {self.cost:.10g}",
+            *notes,
+        )
+
+
+def classifier_fields(answer: Answer, data: Data) -> tuple[Any, ...]:
+    """The fields of `Classifier`. Call it outside the 64-bit scope, so that JAX results get the caller's float type."""
+    params = answer.params if data.device is None else jax.device_put(answer.params, data.device)
+    return params, data.labels.classes.copy(), data.X.names, data.offset is not None, answer.steps, answer.status
+
+
+def to_fit(answer: Answer, data: Data) -> Fit:
+    aliased, separating = (
+        () if columns is None else tuple(map(data.X.name, columns)) for columns in (answer.aliased, answer.separating)
+    )
+    fields = answer.cost, data.alpha, data.X.shape[0], answer.history, aliased, separating
+    return Fit(*classifier_fields(answer, data), *fields)

@@ -1,0 +1,59 @@
+"""The change of units between the caller's columns and the solver's. It alters the route, never the answer."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxlogit.fitting.data import Data
+from jaxlogit.model import Params
+from jaxlogit.solver.problem import centred
+
+_SAMPLE_ROWS = 33  # rough medians are enough: the curvature does the exact scaling
+
+
+class Scaling(NamedTuple):
+    """The solver sees the columns `(x - centre) * scale`, and the weights and the cost divided by `unit`."""
+
+    centre: np.ndarray
+    scale: np.ndarray  # 0 for a column that is left out
+    unit: float
+
+    def to_theta(self, params: Params) -> np.ndarray:
+        coef = (params.coef.T / np.where(self.scale > 0, self.scale, np.inf)).T
+        return np.concatenate([(params.intercept + self.centre @ params.coef)[None], coef])
+
+    def to_params(self, theta: np.ndarray) -> Params:
+        theta = centred(theta)
+        coef = (theta[1:].T * self.scale).T
+        return Params(coef + 0.0, theta[0] - self.centre @ coef)  # adding 0 turns -0.0 into 0.0
+
+
+def no_scaling(data: Data) -> Scaling:
+    return Scaling(np.zeros(data.X.shape[1]), np.ones(data.X.shape[1]), 1.0)
+
+
+def robust_scaling(data: Data) -> Scaling:
+    """Centre on a value from the column and scale by a power of two, so that constant columns become exactly 0."""
+    sample = data.X.rows(spread_rows(data, _SAMPLE_ROWS)).astype(np.float64)
+    if not np.isfinite(sample).all():
+        data.X.require_finite()
+    middle = len(sample) // 2
+    centre = np.sort(sample, axis=0)[middle] if data.fit_intercept else np.zeros(data.X.shape[1])
+    deviations = np.sort(np.abs(sample - centre), axis=0)
+    spread = np.where(deviations[middle] > 0, deviations[middle], np.where(deviations[-1] > 0, deviations[-1], 1))
+    unit = 1.0 if data.weight is None else float(_power_of_two(data.weight.sum() / np.count_nonzero(data.weight)))
+    # Stretching a penalised column multiplies its penalty, which has to stay within the range of float32.
+    spread = np.maximum(spread, np.maximum(1e-8 * np.sqrt(data.ridge / unit), 1e-300))
+    return Scaling(centre, 1 / _power_of_two(spread), unit)
+
+
+def spread_rows(data: Data, count: int) -> np.ndarray:
+    """Up to `count` rows of positive weight. Steps of the golden ratio cover the table and resonate with no period."""
+    live = None if data.weight is None or data.weight.all() else np.flatnonzero(data.weight)
+    n = data.X.shape[0] if live is None else len(live)
+    picks = np.arange(n) if n <= count else (np.arange(count) * 0.6180339887498949 % 1 * n).astype(np.intp)
+    return picks if live is None else live[picks]
+
+
+def _power_of_two(values: np.ndarray) -> np.ndarray:
+    return np.ldexp(0.5, np.frexp(values)[1])

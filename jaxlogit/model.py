@@ -1,0 +1,98 @@
+"""The model: scores, the soft classifier and the hard one.
+
+With two classes `coef` is (p,) and a row has one score. With K classes `coef` is (p, K) and a row has K.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxlogit.design import Matrix, product
+
+
+class Params(NamedTuple):
+    """The weights w and the intercept b: shapes (p,) and () for two classes, (p, K) and (K,) for more.
+
+    >>> params = jl.Params(coef=jnp.array([2.0, -1.0]), intercept=0.5)
+    """
+
+    coef: Any
+    intercept: Any
+
+
+def scores(params: Params, X: Matrix, *, offset: ArrayLike | None = None) -> Array:
+    """The scores s = x·w + b + offset of the rows of X (n, p): shape (n,), or (n, K). `offset` has that shape too.
+
+    >>> jl.scores(jl.Params(jnp.array([2.0, -1.0]), 0.5), jnp.array([[1.0, 1.0], [0.0, 3.0]])).tolist()
+    [1.5, -2.5]
+    """
+    coef = jnp.asarray(params.coef)
+    s = product(X, coef)
+    if jnp.shape(params.intercept) not in ((), (1,), coef.shape[1:]):
+        raise ValueError(f"intercept has shape {jnp.shape(params.intercept)}; expected {coef.shape[1:]}.")
+    s = s + jnp.broadcast_to(jnp.squeeze(jnp.asarray(params.intercept)), s.shape)
+    if offset is None:
+        return s
+    offset = jnp.asarray(offset)
+    if offset.shape not in ((), s.shape):
+        raise ValueError(f"offset has shape {offset.shape}, but the scores have shape {s.shape}.")
+    return s + offset
+
+
+def sigmoid(s: ArrayLike) -> Array:
+    """The logistic function f(s) = 1 / (1 + e⁻ˢ), element by element.
+
+    >>> float(jl.sigmoid(0.0)), float(jax.grad(jl.sigmoid)(0.0))
+    (0.5, 0.25)
+    """
+    s = jnp.asarray(s)
+    small = _exp_minus_abs(s)
+    return jnp.where(s >= 0, 1, small) / (1 + small)
+
+
+def log_sigmoids(s: Array) -> tuple[Array, Array]:
+    """log f(s) and log(1 − f(s)), which is log f(−s)."""
+    shared = jnp.log1p(_exp_minus_abs(s))
+    return jnp.where(s >= 0, 0, s) - shared, jnp.where(s >= 0, -s, 0) - shared
+
+
+def _exp_minus_abs(s: Array) -> Array:
+    # Each formula above has a form for s ≥ 0 and one for s < 0, in which nothing overflows or cancels. All their parts
+    # must switch on the same test: `abs` and `maximum` break the tie differently, which ruins the gradient at s = 0.
+    return jnp.exp(jnp.where(s >= 0, -s, s))
+
+
+def log_softmax(s: Array) -> Array:
+    """log(eˢᵏ / Σⱼ eˢʲ) along the last axis."""
+    # The top score's term is exactly 1. Leaving it to log1p keeps the other terms, however small, and their gradients.
+    classes = jax.lax.broadcasted_iota(jnp.int32, s.shape, s.ndim - 1)
+    is_top = classes == jax.lax.argmax(s, s.ndim - 1, jnp.int32)[..., None]
+    below_top = jnp.where(is_top, 0, s - jnp.sum(jnp.where(is_top, s, 0), axis=-1, keepdims=True))
+    return below_top - jnp.log1p(jnp.sum(jnp.where(is_top, 0, jnp.exp(below_top)), axis=-1, keepdims=True))
+
+
+def is_binary(params: Params) -> bool:
+    return jnp.asarray(params.coef).ndim == 1
+
+
+def predict_proba(params: Params, X: Matrix, *, offset: ArrayLike | None = None) -> Array:
+    """The soft classifier: P(y = 1) = f(s), shape (n,); or the softmax of K scores, shape (n, K).
+
+    >>> jl.predict_proba(jl.Params(jnp.array([1.0]), -2.0), jnp.array([[2.0]])).tolist()
+    [0.5]
+    """
+    s = scores(params, X, offset=offset)
+    return sigmoid(s) if is_binary(params) else jnp.exp(log_softmax(s))
+
+
+def predict(params: Params, X: Matrix, *, offset: ArrayLike | None = None) -> Array:
+    """The hard classifier: 1 where s ≥ 0 and 0 elsewhere, or the class with the top score. Integers of shape (n,).
+
+    >>> jl.predict(jl.Params(jnp.array([1.0]), -2.0), jnp.array([[1.0], [2.0], [3.0]])).tolist()
+    [0, 1, 1]
+    """
+    s = scores(params, X, offset=offset)
+    return (s >= 0 if is_binary(params) else jnp.argmax(s, axis=-1)).astype(jnp.int32)

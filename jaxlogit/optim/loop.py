@@ -1,0 +1,89 @@
+"""The one loop, which drives any Optax optimizer. Its callers decide when it stops."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from jaxlogit.optim.line_search import SearchState
+
+
+class History(NamedTuple):
+    """The cost and the Euclidean norm of its gradient, at the start and after each step: shape (steps + 1,) each."""
+
+    cost: Any
+    gradient_norm: Any
+
+
+class Iterate(NamedTuple):
+    params: Any
+    value: Array
+    grad: Any
+    state: optax.OptState
+    step: Array
+    history: History | None
+
+
+class Watch(Protocol):
+    """What a stopping rule carries from step to step."""
+
+    @property
+    def going(self) -> Array: ...
+
+
+W = TypeVar("W", bound=Watch)
+
+
+class Loop(NamedTuple):
+    cost: Callable[[Any], Array]
+    optimizer: optax.GradientTransformation
+    gradient_norm: Callable[[Any], Array] = optax.tree.norm
+
+    def start(self, params: Any, history_length: int = 0) -> Iterate:
+        value, grad = jax.value_and_grad(self.cost)(params)
+        blank = jnp.full(history_length, jnp.nan, value.dtype)
+        history = History(blank, blank) if history_length else None
+        return self._record(Iterate(params, value, grad, self.optimizer.init(params), jnp.int32(0), history))
+
+    def run(self, iterate: Iterate, watch: W, observe: Callable[[W, Iterate], W]) -> tuple[Iterate, W]:
+        """Step while `watch.going`, and show each new iterate to `observe`."""
+
+        def advance(carry: tuple[Iterate, W]) -> tuple[Iterate, W]:
+            iterate = self._step(carry[0])
+            return iterate, observe(carry[1], iterate)
+
+        return jax.lax.while_loop(lambda carry: carry[1].going, advance, (iterate, watch))
+
+    def _step(self, iterate: Iterate) -> Iterate:
+        params, value, grad, state, step, history = iterate
+        params, state = take_step(self.optimizer, self.cost, params, value, grad, state)
+        # Only a search that had the last word knows the new point: a later link of a chain may have changed its step.
+        if isinstance(state, SearchState):
+            value, grad = state.value.astype(value.dtype), state.grad
+        else:
+            value, grad = jax.value_and_grad(self.cost)(params)
+        return self._record(Iterate(params, value, grad, state, step + 1, history))
+
+    def _record(self, iterate: Iterate) -> Iterate:
+        if iterate.history is None:
+            return iterate
+        latest = History(iterate.value, self.gradient_norm(iterate.grad).astype(iterate.value.dtype))
+        history = jax.tree.map(lambda series, entry: series.at[iterate.step].set(entry), iterate.history, latest)
+        return iterate._replace(history=history)
+
+
+def take_step(
+    optimizer: optax.GradientTransformation,
+    cost: Callable[[Any], Array],
+    params: Any,
+    value: Array,
+    grad: Any,
+    state: optax.OptState,
+) -> tuple[Any, optax.OptState]:
+    """One update, with the extra arguments that line searches and Polyak steps ask for."""
+    update = optax.with_extra_args_support(optimizer).update
+    updates, state = update(grad, state, params, value=value, grad=grad, value_fn=cost)
+    return optax.apply_updates(params, updates), state

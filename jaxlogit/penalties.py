@@ -1,0 +1,29 @@
+"""Penalties on the weights. The intercept is never penalised."""
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+
+def l1(coef: Array) -> Array:
+    """|w| for each weight. Its derivative at 0 is taken as 0, where that of `abs` would be 1."""
+    return jnp.sign(coef) * coef
+
+
+def l2(coef: Array) -> Array:
+    """w² / 2 for each weight."""
+    return coef**2 / 2
+
+
+def elastic_net(coef: ArrayLike, l1_ratio: ArrayLike = 0.0, penalty_factor: ArrayLike | None = None) -> Array:
+    """Σⱼ penalty_factorⱼ · (l1_ratio · |wⱼ| + (1 − l1_ratio) · wⱼ² / 2), summed over the classes too."""
+    coef = jnp.asarray(coef)
+    coef = coef.astype(jnp.result_type(coef.dtype, jnp.float32))
+    terms = l1_ratio * l1(coef) + (1 - l1_ratio) * l2(coef)
+    by_column = terms if coef.ndim == 1 else jnp.sum(terms, axis=1)
+    if penalty_factor is None:
+        return jnp.sum(by_column)
+    penalty_factor = jnp.asarray(penalty_factor)
+    if penalty_factor.shape != by_column.shape:
+        raise ValueError(f"penalty_factor has shape {penalty_factor.shape}; expected {by_column.shape}.")
+    return jnp.sum(penalty_factor * by_column)

@@ -1,0 +1,1 @@
+"""The default solver, as pure JAX functions of checked input."""

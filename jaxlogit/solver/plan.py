@@ -1,0 +1,125 @@
+"""Which methods to try on a problem of a given shape, cheapest first."""
+
+from enum import Enum
+from typing import NamedTuple
+
+SMALL = 2**20  # entries of X times classes, up to which a fit runs in float64 until rounding stops it
+_MOST_JOINT_WIDTH = 4100  # its float32 factor takes 67 MB, and half a second
+_MOST_FACTOR_ENTRIES = 2**24  # in all the classes' blocks together
+_MOST_ROW_SPACE_ENTRIES = 2**24  # that form holds a float64 copy of X
+_MOST_IMPORTANCES = 2**25  # sampling rows for each class takes one number a row and class
+
+
+class Form(Enum):
+    """How much of the Hessian the solver keeps."""
+
+    JOINT = "all of it"
+    PER_CLASS = "a block for each class"
+    SHARED = "one block, scaled for each class"
+    ROW_SPACE = "what PER_CLASS keeps, as matrices with a side of n, for X wider than tall"
+    DIAGONAL = "its diagonal"
+
+
+class Shape(NamedTuple):
+    rows: int
+    terms: int  # columns, and the intercept
+    scores: int  # 1 for two classes, else K
+
+    @property
+    def size(self) -> int:
+        return self.terms * self.scores
+
+    @property
+    def pass_time(self) -> float:
+        """Nanoseconds for a cost and gradient, fitted to timings on two cores. Only ratios of such times are used."""
+        return self.rows * (self.terms * (0.2 + 0.04 * self.scores) + 10 * self.scores)
+
+
+class Method(NamedTuple):
+    """What the solver is compiled for."""
+
+    form: Form
+    sample: int | None  # rows for each block of the Hessian; None for all
+    price: int  # of measuring the curvature, in passes over X
+
+    @property
+    def is_newton(self) -> bool:
+        """Whether the exact Hessian is cheap enough to measure at every step."""
+        return self.form is Form.JOINT and self.sample is None and self.price <= 6
+
+
+class Stage(NamedTuple):
+    method: Method
+    most_steps: int | None = None  # before the next stage takes over
+
+
+def stages(shape: Shape) -> list[Stage]:
+    """The methods to run in turn, each from where the one before stopped, until one converges.
+
+    A cheap method gets about as many passes as the next would spend on its curvature, so neither can waste much.
+    """
+    methods = [method for form in Form if (method := _method(form, shape))]
+    best = min(methods, key=lambda method: _expected_passes(method, shape))
+    richest = min(methods, key=lambda method: (_RANK[method.form], method.price))
+    ladder = [Stage(best)]
+    if best.form not in (richest.form, Form.SHARED):
+        ladder = [Stage(best, 60 + 2 * richest.price), Stage(richest)]
+    if best.price > 40:
+        ladder.insert(0, Stage(Method(Form.DIAGONAL, None, 2), best.price))
+    return ladder
+
+
+def most_exact(shape: Shape) -> Method:
+    """The method that keeps the most of the Hessian."""
+    return _method(Form.JOINT, shape) or stages(shape)[-1].method
+
+
+def pilot_rows(shape: Shape) -> int | None:
+    """How many rows a first, rough fit should use; None where it would not save passes over them all."""
+    rows = _power_of_two(max(100 * shape.size, 8192))
+    rows = max(rows, min(_power_of_two(shape.rows / 64), 4 * rows))
+    return rows if shape.rows >= 8 * rows else None
+
+
+_RANK = {Form.JOINT: 0, Form.PER_CLASS: 1, Form.ROW_SPACE: 1, Form.SHARED: 2, Form.DIAGONAL: 3}
+
+
+def _expected_passes(method: Method, shape: Shape) -> float:
+    """Steps, and about four measurements of the curvature. The weak forms are a last resort: they can take thousands."""
+    exact = method.form is Form.JOINT or shape.scores == 1
+    steps = {Form.SHARED: 1e6, Form.DIAGONAL: 1e7}.get(method.form, 10 if exact else 45)
+    return steps + 4 * method.price
+
+
+def _method(form: Form, shape: Shape) -> Method | None:
+    """The method of that form, if it fits in memory."""
+    n, terms, scores = shape
+    if form is Form.DIAGONAL:
+        return Method(form, None, 2)
+    if form is Form.ROW_SPACE:
+        if terms <= n or n * terms > _MOST_ROW_SPACE_ENTRIES or scores * n * n > _MOST_FACTOR_ENTRIES:
+            return None
+        return Method(form, None, _price(0.02 * n * n * (terms + scores * n / 2) + 5 * n * terms, shape))
+    width = shape.size if form is Form.JOINT else terms
+    blocks = scores if form is Form.PER_CLASS else 1
+    if width > _MOST_JOINT_WIDTH or (form is not Form.JOINT and scores == 1):
+        return None
+    if blocks > 1 and blocks * width**2 > _MOST_FACTOR_ENTRIES:
+        return None
+    row_time = blocks * width * (0.008 * width + 0.5)
+    factor_time = 0.005 * blocks * width**3
+    # A sample of m rows lets each step cut the excess cost by about width / m. Spend two passes' time on it.
+    sample = int(min(max(6 * width, 2 * shape.pass_time / row_time), 512 * width, 2**25 / width))
+    survey_time = 3 * shape.pass_time
+    if row_time * n <= 1.5 * (row_time * sample + survey_time) or (blocks > 1 and n * blocks > _MOST_IMPORTANCES):
+        return Method(form, None, _price(row_time * n + factor_time, shape))
+    return Method(form, sample, _price(row_time * sample + factor_time + survey_time, shape))
+
+
+def _price(time: float, shape: Shape) -> int:
+    fixed_time_of_a_step = 5e4
+    return 1 + int(time / (shape.pass_time + fixed_time_of_a_step))
+
+
+def _power_of_two(at_least: float) -> int:
+    return 1 << max(int(at_least) - 1, 0).bit_length()

@@ -1,0 +1,153 @@
+"""The cost of a fit as a function of one array, evaluated a block of rows at a time."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxlogit.costs import cross_entropy
+from jaxlogit.design import Dense
+from jaxlogit.model import Params, log_softmax, scores, sigmoid
+from jaxlogit.penalties import elastic_net
+
+T = TypeVar("T")
+
+
+class Rows(NamedTuple):
+    """Everything that is known row by row."""
+
+    X: Dense
+    y: Array
+    weight: Array | None
+    offset: Array | None
+
+    def select(self, pick: Callable[[Array], Array]) -> "Rows":
+        return Rows(self.X._replace(values=pick(self.X.values)), *jax.tree.map(pick, self[1:]))
+
+    def times(self, factor: Array) -> "Rows":
+        """The same rows, with their weights multiplied."""
+        return self._replace(weight=factor if self.weight is None else factor * self.weight)
+
+    def weights(self, dtype: Any) -> Array:
+        return jnp.ones(len(self.y), dtype) if self.weight is None else self.weight.astype(dtype)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Problem:
+    """A cost over `theta`: the intercept stacked on the standardised columns' weights, (1 + p,) or (1 + p, K).
+
+    The arrays may be longer than `n_rows`, so that fits of similar size share compiled code. Blocks past it are never
+    read.
+    """
+
+    rows: Rows
+    n_rows: Array
+    ridge: Array  # (1 + p,): each term's L2 strength; its dtype is that of theta and of every sum
+    constant: Array  # what the intercept multiplies: 1, or 0 for a model without one
+    origin: tuple[Array, Array]  # the centre and scale that led from the caller's columns to the standardised ones
+    block: int = field(metadata={"static": True})
+
+    @property
+    def capacity(self) -> int:
+        return len(self.rows.y)
+
+    def params(self, theta: Array) -> Params:
+        return Params(theta[1:], self.constant * theta[0])
+
+    def cost(self, theta: Array) -> Array:
+        """`jl.cost`, except that the penalty ignores a shift across classes, as the softmax does.
+
+        That shift is then no direction of descent, so nothing has to keep a step out of it. The optimum is unchanged,
+        since an L2 penalty is least where the classes' weights add up to zero.
+        """
+        return self.total_misfit(theta) + self.penalty(centred(theta))
+
+    def penalty(self, theta: Array) -> Array:
+        return elastic_net(theta, penalty_factor=self.ridge)
+
+    def total_misfit(self, theta: Array) -> Array:
+        """The cross-entropy of all rows, differentiable in theta alone."""
+        return _misfit(self, theta)
+
+    def misfit(self, theta: Array, rows: Rows) -> Array:
+        return cross_entropy(self.params(theta), rows.X, rows.y, sample_weight=rows.weight, offset=rows.offset)
+
+    def terms(self, rows: Rows) -> Array:
+        """The rows (1, x), standardised, in the dtype of the products."""
+        X = rows.X.standardized()
+        return jax.lax.pad(X, self.constant.astype(X.dtype), ((0, 0, 0), (1, 0, 0)))
+
+    def moments(self, theta: Array, rows: Rows) -> tuple[Array, Array]:
+        """The probabilities p and the curvatures weight · p (1 − p), in the dtype of the products: (n, 1) or (n, K)."""
+        dtype = rows.X.scale.dtype
+        s = scores(self.params(theta), rows.X, offset=rows.offset).astype(dtype)
+        if theta.ndim == 1:
+            p, not_p = sigmoid(s)[:, None], sigmoid(-s)[:, None]
+        else:
+            log_p = log_softmax(s)
+            p, not_p = jnp.exp(log_p), -jnp.expm1(log_p)
+        return p, rows.weights(dtype)[:, None] * p * not_p
+
+    def fold(self, combine: Callable[[T, Rows, Array], T], initial: T) -> T:
+        """Apply `combine(carry, rows, first row's index)` to each block in turn."""
+        dtype, positions = self.ridge.dtype, jnp.arange(self.block, dtype=jnp.int32)
+        if self.block == self.capacity:
+            return combine(initial, self.rows.times((positions < self.n_rows).astype(dtype)), jnp.int32(0))
+
+        def visit(index: Array, carry: T) -> T:
+            # The last block steps back to fit the arrays. Rows that it repeats count for nothing, as padding does.
+            start = jnp.minimum(index * self.block, self.capacity - self.block)
+            rows = self.rows.select(
+                lambda array: jax.lax.dynamic_slice_in_dim(array, start, self.block, allow_negative_indices=False)
+            )
+            counted = (start + positions >= index * self.block) & (start + positions < self.n_rows)
+            return combine(carry, rows.times(counted.astype(dtype)), start)
+
+        return jax.lax.fori_loop(jnp.int32(0), jax.lax.div(self.n_rows - 1, jnp.int32(self.block)) + 1, visit, initial)
+
+    def total(self, function: Callable[[Rows], T], like: T) -> T:
+        """The sum over blocks of `function(rows)`, in the shapes and dtypes of `like`."""
+
+        def add(carry: T, rows: Rows, _: Array) -> T:
+            return jax.tree.map(lambda so_far, part: so_far + part.astype(so_far.dtype), carry, function(rows))
+
+        return self.fold(add, jax.tree.map(jnp.zeros_like, like))
+
+    def subset(self, index: Array, factor: Array) -> "Problem":
+        """The problem on the indexed rows, with their weights multiplied by `factor`."""
+        rows = self.rows.select(lambda array: array.at[index].get(mode="promise_in_bounds"))
+        rows = rows.times(factor.astype(self.ridge.dtype))
+        return replace(self, rows=rows, n_rows=jnp.int32(len(index))).in_blocks_of(self.block)
+
+    def in_blocks_of(self, at_most: int) -> "Problem":
+        n_blocks = -(-self.capacity // at_most)
+        return replace(self, block=-(-self.capacity // n_blocks))
+
+    def raw_gradient_norm(self, grad: Array) -> Array:
+        """The norm of the gradient with respect to the parameters of the columns as they were given."""
+        grad, (centre, scale) = grad.reshape(len(grad), -1), self.origin
+        by_column = grad[1:] / scale[:, None] + centre[:, None] * grad[:1]
+        return jnp.sqrt(jnp.sum(by_column**2) + jnp.sum(grad[0] ** 2))
+
+
+def centred(theta: Any) -> Any:
+    """Remove the shift across classes that the softmax leaves free."""
+    return theta if theta.ndim == 1 else theta - theta.mean(axis=1, keepdims=True)
+
+
+@jax.custom_jvp
+def _misfit(problem: Problem, theta: Array) -> Array:
+    return problem.total(lambda rows: problem.misfit(theta, rows), jnp.zeros((), theta.dtype))
+
+
+@_misfit.defjvp
+def _misfit_jvp(primals: tuple[Problem, Array], tangents: tuple[Problem, Array]) -> tuple[Array, Array]:
+    # Differentiating each block while it is in the cache reads X once, and keeps nothing that grows with the rows.
+    problem, theta = primals
+    like = jnp.zeros((), theta.dtype), theta
+    value, grad = problem.total(lambda rows: jax.value_and_grad(problem.misfit)(theta, rows), like)
+    return value, jnp.sum(grad * tangents[1])

@@ -1,0 +1,65 @@
+"""How a fit ended, and the errors and warnings that say so."""
+
+from enum import IntEnum
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+
+class Status(IntEnum):
+    """How a fit or a minimisation ended. Only `CONVERGED` means that the result is the optimum.
+
+    >>> jl.Status.MAX_STEPS.message
+    'the step budget ran out before the optimum; raise max_steps'
+    """
+
+    CONVERGED = 0
+    MAX_STEPS = 1
+    DIVERGED = 2
+    STALLED = 3
+    SEPARATED = 4
+    NOT_SEPARABLE = 5
+    INVALID_INPUT = 6
+
+    @property
+    def message(self) -> str:
+        """What happened, and what to do about it."""
+        return _MESSAGES[self]
+
+
+RUNNING = -1  # the status inside a loop, never in a result
+
+_MESSAGES = {
+    Status.CONVERGED: "the optimum was reached",
+    Status.MAX_STEPS: "the step budget ran out before the optimum; raise max_steps",
+    Status.DIVERGED: "the optimizer diverged: the cost rose or stopped being finite; lower the learning rate",
+    Status.STALLED: "the steps stopped making progress short of the optimum; rescale extreme values, or raise alpha",
+    Status.SEPARATED: "the classes are separated, so no finite optimum exists; set alpha > 0 to get one",
+    Status.NOT_SEPARABLE: "the classes are not linearly separable, so the perceptron cannot settle; use jl.fit",
+    Status.INVALID_INPUT: "the cost is not finite at the start; look for NaN, infinity and labels out of range",
+}
+
+
+def first_that_holds(*outcomes: tuple[Array, Status]) -> Array:
+    """The status of the first condition that is true, or `RUNNING`."""
+    status = jnp.int32(RUNNING)
+    for holds, outcome in reversed(outcomes):
+        status = jnp.where(holds, jnp.int32(outcome), status)
+    return status
+
+
+class ConvergenceError(RuntimeError):
+    """The default solver failed. `.fit` holds its last iterate."""
+
+    def __init__(self, message: str, fit: Any = None) -> None:
+        super().__init__(message)
+        self.fit = fit
+
+
+class ConvergenceWarning(UserWarning):
+    """The caller's own optimizer, tolerance or step budget fell short of the optimum."""
+
+
+class SeparationWarning(UserWarning):
+    """Some coefficients have no finite optimum, because they separate the classes."""

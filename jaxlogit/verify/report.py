@@ -1,0 +1,69 @@
+"""The result of a gradient check."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Entry(NamedTuple):
+    """One partial derivative, by reverse mode and by another method."""
+
+    method: str
+    path: str
+    reverse: float
+    other: float
+    tolerance: float
+
+    @property
+    def difference(self) -> float:
+        return abs(self.reverse - self.other)
+
+    @property
+    def excess(self) -> float:
+        """The difference in units of the tolerance: over 1 fails, as does anything that is not finite."""
+        if self.difference == 0:
+            return 0.0
+        return self.difference / self.tolerance if self.difference < float("inf") and self.tolerance > 0 else float("inf")
+
+
+@dataclass(frozen=True, repr=False)
+class GradientReport:
+    """The result of `jl.check_gradient`. It is true if the check passed, and prints as a table.
+
+    `entries` holds each method's worst entry, and `skipped` the reason for each method that could not run.
+    """
+
+    entries: dict[str, Entry]
+    skipped: dict[str, str]
+    errors: dict[str, float]  # by method: the largest difference from reverse mode, relative to the entry's scale
+    dtype: str
+    n_checked: int
+    n_parameters: int
+    hint: str = ""
+
+    @property
+    def worst(self) -> Entry:
+        return max(self.entries.values(), key=lambda entry: entry.excess)
+
+    @property
+    def ok(self) -> bool:
+        return self.worst.excess <= 1
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __repr__(self) -> str:
+        count = "all" if self.n_checked == self.n_parameters else f"{self.n_checked:,} of"
+        lines = [
+            f"Gradient check {'passed' if self.ok else 'FAILED'}: {count} {self.n_parameters:,} entries, {self.dtype}",
+            f"  {'reverse mode against':<22}{'error':>9}{'of tolerance':>14}",
+        ]
+        for method, entry in self.entries.items():
+            verdict = "ok" if entry.excess <= 1 else f"FAILED at {entry.path}"
+            lines.append(f"  {method:<22}{self.errors[method]:>9.1e}{entry.excess:>14.2g}  {verdict}")
+        lines += [f"  {method:<22}skipped: {reason}" for method, reason in self.skipped.items()]
+        worst = self.worst
+        lines.append(
+            f"Worst entry: {worst.path} is {worst.reverse:.9g} by reverse mode and {worst.other:.9g} "
+            f"by {worst.method} (tolerance {worst.tolerance:.1e})."
+        )
+        return "\n".join([*lines, self.hint] if self.hint else lines)
