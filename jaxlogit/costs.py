@@ -32,7 +32,7 @@ def cross_entropy(
         log_f, log_one_minus_f = log_sigmoids(s)
         losses = -(y * log_f + (1 - y) * log_one_minus_f)
     else:
-        losses = -jnp.sum(y * log_softmax(s), axis=-1)
+        losses = -jnp.sum(y.T * log_softmax(s.T), axis=0).T
     return _weighted_sum(losses, sample_weight)
 
 
@@ -69,7 +69,7 @@ def cost(
     offset: ArrayLike | None = None,
     penalty_factor: ArrayLike | None = None,
 ) -> Array:
-    """C + alpha · Σⱼ penalty_factorⱼ · (l1_ratio · |wⱼ| + (1 − l1_ratio) · wⱼ² / 2), a scalar. `penalty_factor` is (p,).
+    """C + alpha · Σⱼ penalty_factorⱼ · (l1_ratio · |wⱼ| + (1 − l1_ratio) · wⱼ² / 2). `penalty_factor` is (p,).
 
     >>> params, X, y = jl.Params(jnp.array([3.0]), 0.0), jnp.zeros((2, 1)), jnp.array([0, 1])
     >>> round(float(jl.cost(params, X, y, alpha=2.0)), 4)  # 2 log 2 + 2 · 3² / 2

@@ -66,12 +66,11 @@ def _exp_minus_abs(s: Array) -> Array:
 
 
 def log_softmax(s: Array) -> Array:
-    """log(eˢᵏ / Σⱼ eˢʲ) along the last axis."""
+    """log(eˢᵏ / Σⱼ eˢʲ), with the classes along the first axis: a CPU can then work on many rows at once."""
     # The top score's term is exactly 1. Leaving it to log1p keeps the other terms, however small, and their gradients.
-    classes = jax.lax.broadcasted_iota(jnp.int32, s.shape, s.ndim - 1)
-    is_top = classes == jax.lax.argmax(s, s.ndim - 1, jnp.int32)[..., None]
-    below_top = jnp.where(is_top, 0, s - jnp.sum(jnp.where(is_top, s, 0), axis=-1, keepdims=True))
-    return below_top - jnp.log1p(jnp.sum(jnp.where(is_top, 0, jnp.exp(below_top)), axis=-1, keepdims=True))
+    is_top = jax.lax.broadcasted_iota(jnp.int32, s.shape, 0) == jax.lax.argmax(s, 0, jnp.int32)[None]
+    below_top = jnp.where(is_top, 0, s - jnp.sum(jnp.where(is_top, s, 0), axis=0, keepdims=True))
+    return below_top - jnp.log1p(jnp.sum(jnp.where(is_top, 0, jnp.exp(below_top)), axis=0, keepdims=True))
 
 
 def is_binary(params: Params) -> bool:
@@ -85,7 +84,7 @@ def predict_proba(params: Params, X: Matrix, *, offset: ArrayLike | None = None)
     [0.5]
     """
     s = scores(params, X, offset=offset)
-    return sigmoid(s) if is_binary(params) else jnp.exp(log_softmax(s))
+    return sigmoid(s) if is_binary(params) else jnp.exp(log_softmax(s.T)).T
 
 
 def predict(params: Params, X: Matrix, *, offset: ArrayLike | None = None) -> Array:

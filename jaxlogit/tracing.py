@@ -1,11 +1,12 @@
 """Telling a concrete call from one under `jit`, `vmap` or `grad`."""
 
-from typing import Any
-
 import jax
+from jax.extend.core import get_opaque_trace_state
+
+with jax.core.eval_context():
+    _UNTRACED = get_opaque_trace_state()
 
 
-def is_traced(*trees: Any) -> bool:
-    """Whether any leaf is traced, or `jit` is staging the call although its arguments are constants."""
-    leaves = [*jax.tree.leaves(trees, is_leaf=lambda node: isinstance(node, list) and len(node) > 64), jax.device_put(0)]
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
+def is_tracing() -> bool:
+    """Whether a transformation is under way. Arguments would not tell: a closure can hold the traced value."""
+    return get_opaque_trace_state() != _UNTRACED

@@ -28,7 +28,7 @@ class Aliasing(NamedTuple):
 
 def find_aliasing(data: Data, scaling: Scaling) -> Aliasing:
     """Among the terms that no penalty pins down, the ones that earlier terms explain."""
-    n, p = data.X.shape
+    n = data.X.shape[0]
     free = np.flatnonzero(np.concatenate([[data.fit_intercept], _ridge(data, scaling) <= 1e-14 * n]))
     # What a column's own dtype rounds away cannot tell it apart from the others.
     rounding = 1.2e-7 if data.X.dtype == np.float32 else 2.3e-16
@@ -36,18 +36,19 @@ def find_aliasing(data: Data, scaling: Scaling) -> Aliasing:
     rows = spread_rows(data, 2 * len(free) + 256)
     while True:
         terms = _terms(data, scaling, rows)[:, free]
-        noise = _ALIASED * _norms(terms) + rounding * _norms(terms + shift)
-        is_kept, combinations = _independent_columns(terms, noise)
+        errors = rounding * _norms(terms + shift)
+        is_kept, combinations = _independent_columns(terms, errors)
+        noise = (_ALIASED * _norms(terms) + errors)[~is_kept] + errors[is_kept] @ np.abs(combinations)
         found = Aliasing(free[~is_kept], free[is_kept], combinations)
         # A rare column looks aliased in a sample. Add the rows that prove otherwise, until none is left.
-        witnesses = np.setdiff1d(_witnesses(data, scaling, found, noise[~is_kept]) if len(rows) < n else [], rows)
+        witnesses = np.setdiff1d(_witnesses(data, scaling, found, noise) if len(rows) < n else [], rows)
         if not len(witnesses):
             return found
         rows = np.concatenate([rows, witnesses])
 
 
-def orthogonal_basis(data: Data, scaling: Scaling) -> np.ndarray:
-    """R⁻¹ from the QR factorisation of the terms, with a row for each penalty."""
+def orthogonal_basis(data: Data, scaling: Scaling, curvature: float) -> np.ndarray:
+    """R⁻¹ from the QR factorisation of the terms, all rows with that curvature, and a row for each penalty."""
     from scipy.linalg import solve_triangular
 
     ridge = np.where(scaling.scale > 0, _ridge(data, scaling), 1)
@@ -56,7 +57,7 @@ def orthogonal_basis(data: Data, scaling: Scaling) -> np.ndarray:
     for start in range(0, data.X.shape[0], size):
         rows = slice(start, min(start + size, data.X.shape[0]))
         roots = 1 if data.weight is None else np.sqrt(data.weight[rows, None] / scaling.unit)
-        triangle = np.linalg.qr(np.vstack([triangle, roots * _terms(data, scaling, rows)]), mode="r")
+        triangle = np.linalg.qr(np.vstack([triangle, curvature**0.5 * roots * _terms(data, scaling, rows)]), mode="r")
     np.fill_diagonal(triangle, np.where(np.diagonal(triangle) == 0, 1, np.diagonal(triangle)))
     return solve_triangular(triangle, np.eye(len(triangle)))
 
@@ -74,11 +75,21 @@ def _norms(columns: np.ndarray) -> np.ndarray:
     return np.linalg.norm(columns, axis=0)
 
 
-def _independent_columns(terms: np.ndarray, noise: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Gram–Schmidt in the given order, which pivoted QR would not respect."""
+def _independent_columns(terms: np.ndarray, errors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Gram–Schmidt in the given order, which pivoted QR would not respect. `errors` bounds each column's rounding."""
     from scipy.linalg import solve_triangular
 
     is_kept, basis, rank = np.zeros(terms.shape[1], bool), np.empty((min(terms.shape), len(terms))), 0
+
+    noise = _ALIASED * _norms(terms) + errors
+
+    def combine(columns: np.ndarray) -> np.ndarray:
+        return solve_triangular(basis[:rank] @ terms[:, is_kept], basis[:rank] @ columns)
+
+    def is_new(column: int, rest: float) -> bool:
+        # A sum of columns inherits their rounding. Working out how much is dear, so it is done only in close cases.
+        close = rank > 0 and rest < 100 * errors[is_kept].sum()
+        return rest > noise[column] + (errors[is_kept] @ np.abs(combine(terms[:, column])) if close else 0)
 
     def without(columns: np.ndarray, directions: np.ndarray) -> np.ndarray:
         for _ in range(2):  # once is not enough in floating point
@@ -91,10 +102,9 @@ def _independent_columns(terms: np.ndarray, noise: np.ndarray) -> tuple[np.ndarr
         panel, rank_before = without(terms[:, start : start + _PANEL], basis[:rank]), rank
         for at in np.flatnonzero(_norms(panel) > noise[start : start + _PANEL]):
             rest = without(panel[:, at], basis[rank_before:rank])
-            if (size := np.linalg.norm(rest)) > noise[start + at] and rank < len(basis):
+            if rank < len(basis) and is_new(int(start + at), size := float(np.linalg.norm(rest))):
                 is_kept[start + at], basis[rank], rank = True, rest / size, rank + 1
-    coordinates = basis[:rank] @ terms
-    return is_kept, solve_triangular(coordinates[:, is_kept], coordinates[:, ~is_kept])
+    return is_kept, combine(terms[:, ~is_kept])
 
 
 def _witnesses(data: Data, scaling: Scaling, found: Aliasing, noise: np.ndarray) -> np.ndarray:

@@ -14,13 +14,13 @@ def to_numpy(values: Any, name: str) -> np.ndarray:
         values = values.detach().cpu()
         values = values.float() if str(values.dtype) == "torch.bfloat16" else values
     if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
-        return values.astype(np.float64 if is_numeric(values.dtype) else object).filled(np.nan)
+        return np.ma.filled(values.astype(np.float64 if is_numeric(values.dtype) else object), np.nan)
     try:
         array = np.asarray(values)
     except ValueError as error:
         raise ValueError(f"{name} is not a rectangular array: its rows differ in length.") from error
     if array.dtype == object and hasattr(values, "isna"):
-        return np.where(np.asarray(values.isna()), None, array)
+        return np.where(np.asarray(values.isna()), np.array(None), array)
     return array
 
 

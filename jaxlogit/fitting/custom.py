@@ -18,6 +18,7 @@ from jaxlogit.optim.converge import Outcome, converge
 from jaxlogit.optim.loop import Loop
 from jaxlogit.optim.minibatch import by_epoch
 from jaxlogit.solver.problem import Problem
+from jaxlogit.solver.sampling import Sample
 from jaxlogit.status import Status
 
 MAX_STEPS = 10_000
@@ -53,7 +54,7 @@ def fit_with_optimizer(
 
 
 def _confirmed(answer: Answer, data: Data, tol: float) -> Answer:
-    """The loop's test knows nothing of separation, and can miss a very flat direction. The default solver's does not."""
+    """The loop's test is blind to separation and can miss a very flat direction, so the default solver checks it."""
     best = default.fit_default(data, answer.params, None, default.MAX_STEPS, history=False)
     status = best.status
     if status is Status.CONVERGED and answer.cost - best.cost > max(tol, data.tolerance) * best.cost:
@@ -80,8 +81,10 @@ def _run(
 
     def batch_cost(params: Params, index: Array, real: Array) -> Array:
         """An estimate of the whole cost, so that a learning rate means the same at any batch size."""
-        misfit = problem.misfit(stack(params), problem.subset(index, real).rows)
-        return (problem.capacity * misfit + jnp.sum(real, dtype=misfit.dtype) * problem.penalty(stack(params))) / len(index)
+        misfit = problem.misfit(stack(params), problem.rows.take(Sample(index, real)))
+        return (problem.capacity * misfit + jnp.sum(real, dtype=misfit.dtype) * problem.penalty(stack(params))) / len(
+            index
+        )
 
     if batch_size:
         optimizer = by_epoch(optimizer, batch_cost, problem.capacity, batch_size, seed)

@@ -1,5 +1,6 @@
 """The checked arguments of a fit."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +29,10 @@ class Data:
     @property
     def theta_shape(self) -> tuple[int, ...]:
         return (1 + self.X.shape[1], *self.labels.score_shape)
+
+    @property
+    def n_counted_rows(self) -> int:
+        return self.X.shape[0] if self.weight is None else int(np.count_nonzero(self.weight))
 
     @property
     def can_separate(self) -> bool:
@@ -64,7 +69,7 @@ def read_data(
     if weight is not None and not weight.any():
         raise ValueError("sample_weight is 0 for every row. Give a positive weight to rows of at least two classes.")
     labels = read_labels(y, n, weight, classes, n_classes)
-    if (size := (p + 1) * int(np.prod(labels.score_shape))) > MOST_PARAMETERS:
+    if (size := (p + 1) * math.prod(labels.score_shape)) > MOST_PARAMETERS:
         raise ValueError(
             f"{p:,} columns and {len(labels.classes):,} classes make {size:,} parameters, "
             f"and the limit is {MOST_PARAMETERS:,}. Use fewer columns or classes."

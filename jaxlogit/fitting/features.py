@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -32,10 +33,10 @@ class Features:
     def name(self, column: int) -> Hashable:
         return int(column) if self.names is None else self.names[column]
 
-    def chunks(self) -> list[slice]:
-        n, p = self.shape
-        size = max(self.chunk_entries // max(p, 1), 16)
-        return [slice(start, min(start + size, n)) for start in range(0, n, size)]
+    def chunks(self, within: slice = slice(None)) -> list[slice]:
+        first, stop, _ = within.indices(self.shape[0])
+        size = max(self.chunk_entries // max(self.shape[1], 1), 16)
+        return [slice(start, min(start + size, stop)) for start in range(first, stop, size)]
 
     def map_chunks(self, function: Callable[[slice], Any]) -> list[Any]:
         """`function` of each chunk, in order, on several threads if there are many."""
@@ -44,18 +45,22 @@ class Features:
             return [function(chunk) for chunk in chunks]
         share = -(-len(chunks) // n_threads)
         with ThreadPoolExecutor(n_threads) as pool:
-            parts = pool.map(lambda at: [function(chunk) for chunk in chunks[at : at + share]], range(0, len(chunks), share))
+            parts = pool.map(
+                lambda at: [function(chunk) for chunk in chunks[at : at + share]], range(0, len(chunks), share)
+            )
             return [result for part in parts for result in part]
 
-    def product(self, coef: np.ndarray) -> np.ndarray:
-        """`X @ coef` in float64, on the host."""
+    def product(self, coef: np.ndarray, within: slice = slice(None)) -> np.ndarray:
+        """`X[within] @ coef` in float64, on the host."""
+        first, stop, _ = within.indices(self.shape[0])
         if self.accelerated is not None:
             with jax.enable_x64(True):
-                return np.asarray(_accelerated_product(self.accelerated, coef))
-        result = np.empty((self.shape[0], *coef.shape[1:]))
+                return np.asarray(_accelerated_product(self.accelerated, coef, first, stop - first))
+        result = np.empty((stop - first, *coef.shape[1:]))
         with np.errstate(invalid="ignore", over="ignore"):
-            for chunk in self.chunks():
-                np.matmul(self.rows(chunk).astype(np.float64, copy=False), coef, out=result[chunk])
+            for chunk in self.chunks(within):
+                values = self.rows(chunk).astype(np.float64, copy=False)
+                np.matmul(values, coef, out=result[chunk.start - first : chunk.stop - first])
         return result
 
     def require_finite(self) -> None:
@@ -70,8 +75,9 @@ class Features:
                 )
 
 
-@jax.jit
-def _accelerated_product(X: jax.Array, coef: jax.Array) -> jax.Array:
+@partial(jax.jit, static_argnames="count")
+def _accelerated_product(X: jax.Array, coef: jax.Array, first: int, count: int) -> jax.Array:
+    X = jax.lax.dynamic_slice_in_dim(X, first, count)
     return jax.lax.map(lambda row: product(row, coef), X, batch_size=max(2**26 // max(X.shape[1], 1), 1))
 
 
@@ -132,10 +138,8 @@ def _number_type(dtype: Any) -> np.dtype | None:
     """The NumPy type that holds a dataframe column, missing values included; None if it holds no numbers."""
     if isinstance(dtype, np.dtype):
         return dtype if is_numeric(dtype) else None
-    if hasattr(dtype, "is_numeric"):
-        numeric = dtype.is_numeric() or str(dtype) == "Boolean"
-    else:
-        numeric = dtype.kind in "biuf"
+    is_polars = hasattr(dtype, "is_numeric")
+    numeric = (dtype.is_numeric() or str(dtype) == "Boolean") if is_polars else dtype.kind in "biuf"
     return np.dtype(np.float32 if str(dtype) == "Float32" else np.float64) if numeric else None
 
 

@@ -13,7 +13,7 @@ from jaxlogit.fitting.features import listing
 from jaxlogit.fitting.minimize import read_budget, require_optimizer
 from jaxlogit.fitting.result import Fit, to_fit
 from jaxlogit.status import ConvergenceError, ConvergenceWarning, SeparationWarning, Status
-from jaxlogit.tracing import is_traced
+from jaxlogit.tracing import is_tracing
 
 
 def fit(
@@ -66,7 +66,7 @@ def fit(
     >>> fit.converged, fit.predict([[-5.0], [5.0]]).tolist()
     (True, [0, 1])
     """
-    require_concrete("jl.fit", X, y, alpha, sample_weight, offset, penalty_factor, init)
+    require_concrete("jl.fit")
     if read_floats(l1_ratio, "l1_ratio", ()) != 0:
         raise ValueError(f"l1_ratio is {l1_ratio}, but jl.fit supports only the L2 penalty, l1_ratio=0.")
     if optimizer is not None:
@@ -100,8 +100,8 @@ def fit(
     return result
 
 
-def require_concrete(name: str, *arguments: Any) -> None:
-    if is_traced(*arguments):
+def require_concrete(name: str) -> None:
+    if is_tracing():
         raise ValueError(f"{name} cannot run under jit, vmap or grad. jl.minimize on jl.cost can, under jit and vmap.")
 
 

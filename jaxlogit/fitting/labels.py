@@ -89,7 +89,7 @@ def _from_fractions(values: np.ndarray, weight: np.ndarray | None, given: np.nda
     if given is not None and len(given) != 2:
         raise ValueError(f"y holds fractions, which stand for two classes, not {len(given)}.")
     values = values.astype(np.float64, copy=False)
-    totals = np.array([np.average(share, weights=weight) for share in (1 - values, values)])
+    totals = np.array([_weighted_total(share, weight) for share in (1 - values, values)])
     return Labels(values, np.arange(2) if given is None else given, totals)
 
 
@@ -115,7 +115,7 @@ def _from_probabilities(
         )
     values = values / sums[:, None]
     classes = given if given is not None else np.array(names) if names else np.arange(n_columns)
-    return Labels(values[:, 1] if n_columns == 2 else values, classes, np.average(values, axis=0, weights=weight))
+    return Labels(values[:, 1] if n_columns == 2 else values, classes, _weighted_total(values, weight))
 
 
 def _from_classes(
@@ -137,11 +137,17 @@ def _from_classes(
     recode = np.array([index_of.get(label, -1) for label in found.tolist()], np.int32)
     if (unknown := (recode < 0) & (totals > 0)).any():
         row = unknown[codes].argmax()
-        raise ValueError(f"y has {listing(values[[row]])} in row {row}, which is not among the classes {listing(classes)}.")
+        raise ValueError(
+            f"y has {listing(values[[row]])} in row {row}, which is not among the classes {listing(classes)}."
+        )
     recode = np.maximum(recode, 0)
     if not np.array_equal(recode, np.arange(len(found))):
         codes = recode[codes]
     return Labels(codes, classes, np.bincount(recode, totals, len(classes)))
+
+
+def _weighted_total(shares: np.ndarray, weight: np.ndarray | None) -> np.ndarray:
+    return shares.sum(axis=0) if weight is None else weight @ shares
 
 
 def _class_totals(codes: np.ndarray, weight: np.ndarray | None, n_classes: int) -> np.ndarray:

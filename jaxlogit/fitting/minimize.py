@@ -18,13 +18,13 @@ from jaxlogit.fitting.result import trimmed
 from jaxlogit.optim.converge import Outcome, converge
 from jaxlogit.optim.loop import History, Loop
 from jaxlogit.status import ConvergenceWarning, Status
-from jaxlogit.tracing import is_traced
+from jaxlogit.tracing import is_tracing
 
 _MOST_RECORDED_STEPS = 10**7
 
 
 class Minimum(NamedTuple):
-    """The result of `jl.minimize`. Under `jit` or `vmap` every field is an array, and the history is padded with NaN."""
+    """The result of `jl.minimize`. Under `jit` or `vmap` every field is an array, and NaN pads the history."""
 
     params: Any
     cost: Any
@@ -61,7 +61,7 @@ def minimize(
     require_optimizer(optimizer)
     tol, budget = read_budget(tol, max_steps, MAX_STEPS, history)
     run = partial(_run, cost_fn=cost_fn, optimizer=optimizer, tol=tol, history_length=budget + 1 if history else 0)
-    if is_traced(params, args):
+    if is_tracing():
         return Minimum(*run(params, args, budget))
     on_host = not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(params))
     with jax.enable_x64(True) if on_host else nullcontext():
@@ -69,7 +69,9 @@ def minimize(
         end = jax.device_get(outcome.params) if on_host else outcome.params
     status, steps = Status(int(outcome.status)), int(outcome.steps)
     if status is Status.INVALID_INPUT:
-        raise ValueError(f"cost_fn is {outcome.value} at the given params. Look for NaN, infinity and labels out of range.")
+        raise ValueError(
+            f"cost_fn is {outcome.value} at the given params. Look for NaN, infinity and labels out of range."
+        )
     if status is not Status.CONVERGED:
         warnings.warn(f"jl.minimize stopped after {steps:,} steps: {status.message}.", ConvergenceWarning, stacklevel=2)
     return Minimum(end, float(outcome.value), steps, status, trimmed(jax.device_get(outcome.history), steps))
@@ -87,7 +89,9 @@ def _run(
 ) -> Outcome:
     dtype = jnp.result_type(*jax.tree.leaves(params), float)
     # Python numbers and integers take the type of the other parameters.
-    params = jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype if _is_typeless(leaf) else jnp.result_type(leaf)), params)
+    params = jax.tree.map(
+        lambda leaf: jnp.asarray(leaf, dtype if _is_typeless(leaf) else jnp.result_type(leaf)), params
+    )
     tol = (1e-8 if dtype == np.float64 else 1e-6) if tol is None else tol
     return converge(Loop(lambda params: cost_fn(params, *args), optimizer), params, tol, max_steps, history_length)
 

@@ -23,6 +23,7 @@ from jaxlogit.model import predict
 from jaxlogit.optim.loop import Iterate, Loop
 from jaxlogit.optim.minibatch import by_epoch
 from jaxlogit.solver.problem import Problem, Rows
+from jaxlogit.solver.sampling import Sample
 from jaxlogit.solver.solve import PERFECT_FIT
 from jaxlogit.status import ConvergenceWarning, Status
 
@@ -60,7 +61,7 @@ def fit_perceptron(
     >>> perceptron.separable, perceptron.predict([[1, 1], [1, 0]]).tolist()
     (True, [1, 0])
     """
-    require_concrete("jl.fit_perceptron", X, y)
+    require_concrete("jl.fit_perceptron")
     max_steps, seed = read_count(max_steps, "max_steps", 1), read_count(seed, "seed", 0)
     data = read_data(X, y, fit_intercept=fit_intercept, classes=classes)
     if data.labels.targets.dtype.kind == "f":
@@ -71,7 +72,7 @@ def fit_perceptron(
             answer = answer._replace(status=Status.NOT_SEPARABLE)
         elif answer.cost and answer.steps < max_steps:
             answer = _train(data, max_steps, seed)
-    result = Perceptron(*classifier_fields(answer, data), int(answer.cost))
+    result = Perceptron(**classifier_fields(answer, data), mistakes=int(answer.cost))
     if not result.converged:
         cause = "the classes are separable, but " if result.separable else ""
         message = f"The perceptron still makes {result.mistakes:,} mistakes: {cause}{result.status.message}."
@@ -112,7 +113,7 @@ def _run(problem: Problem, theta: Array, max_passes: Array, seed: Array, batch_s
         return problem.total(count, jnp.zeros((), theta.dtype))
 
     def batch_cost(theta: Array, index: Array, real: Array) -> Array:
-        rows = problem.subset(index, real).rows
+        rows = problem.rows.take(Sample(index, real))
         return perceptron_cost(problem.params(theta), rows.X, rows.y, sample_weight=rows.weight)
 
     def observe(pocket: _Pocket, iterate: Iterate) -> _Pocket:

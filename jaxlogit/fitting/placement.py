@@ -1,5 +1,6 @@
 """Putting checked data on the device, in as few bytes and as few distinct shapes as will do."""
 
+import math
 from typing import Any
 
 import jax
@@ -16,7 +17,7 @@ _ALIGNMENT = 64  # the CPU backend shares a buffer that starts on such a boundar
 
 def padded_shape(data: Data) -> Shape:
     """The shape that the solver is compiled for. Padding is never read, so row counts can be rounded up freely."""
-    (n, p), scores = data.X.shape, int(np.prod(data.labels.score_shape))
+    (n, p), scores = data.X.shape, math.prod(data.labels.score_shape)
     if data.X.accelerated is not None:
         return Shape(n, p + 1, scores)
     rows = max(2 * _floor_power_of_two(n - 1), min(4096, _floor_power_of_two(2**18 // ((p + 1) * scores))))
@@ -26,7 +27,7 @@ def padded_shape(data: Data) -> Shape:
 
 
 def is_small(data: Data) -> bool:
-    return data.X.shape[0] * int(np.prod(data.theta_shape)) <= SMALL
+    return data.X.shape[0] * math.prod(data.theta_shape) <= SMALL
 
 
 def place(data: Data, scaling: Scaling, dtype: type, *, pad: bool = True) -> Problem:
@@ -96,7 +97,7 @@ def _padded(column: np.ndarray, capacity: int) -> np.ndarray:
 
 
 def _aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    size = int(np.prod(shape)) * dtype.itemsize
+    size = math.prod(shape) * dtype.itemsize
     buffer = np.zeros(size + _ALIGNMENT, np.uint8)
     start = -buffer.ctypes.data % _ALIGNMENT
     return buffer[start : start + size].view(dtype).reshape(shape)

@@ -152,15 +152,28 @@ class Fit(Classifier):
         )
 
 
-def classifier_fields(answer: Answer, data: Data) -> tuple[Any, ...]:
-    """The fields of `Classifier`. Call it outside the 64-bit scope, so that JAX results get the caller's float type."""
-    params = answer.params if data.device is None else jax.device_put(answer.params, data.device)
-    return params, data.labels.classes.copy(), data.X.names, data.offset is not None, answer.steps, answer.status
+def classifier_fields(answer: Answer, data: Data) -> dict[str, Any]:
+    """Call it outside the 64-bit scope, so that JAX results get the caller's float type."""
+    return {
+        "params": answer.params if data.device is None else jax.device_put(answer.params, data.device),
+        "classes": data.labels.classes.copy(),
+        "feature_names": data.X.names,
+        "has_offset": data.offset is not None,
+        "steps": answer.steps,
+        "status": answer.status,
+    }
 
 
 def to_fit(answer: Answer, data: Data) -> Fit:
-    aliased, separating = (
-        () if columns is None else tuple(map(data.X.name, columns)) for columns in (answer.aliased, answer.separating)
+    def names(columns: np.ndarray | None) -> tuple[Hashable, ...]:
+        return () if columns is None else tuple(map(data.X.name, columns))
+
+    return Fit(
+        **classifier_fields(answer, data),
+        cost=answer.cost,
+        alpha=data.alpha,
+        n_rows=data.X.shape[0],
+        history=answer.history,
+        aliased=names(answer.aliased),
+        separating=names(answer.separating),
     )
-    fields = answer.cost, data.alpha, data.X.shape[0], answer.history, aliased, separating
-    return Fit(*classifier_fields(answer, data), *fields)

@@ -41,7 +41,7 @@ def robust_scaling(data: Data) -> Scaling:
     centre = np.sort(sample, axis=0)[middle] if data.fit_intercept else np.zeros(data.X.shape[1])
     deviations = np.sort(np.abs(sample - centre), axis=0)
     spread = np.where(deviations[middle] > 0, deviations[middle], np.where(deviations[-1] > 0, deviations[-1], 1))
-    unit = 1.0 if data.weight is None else float(_power_of_two(data.weight.sum() / np.count_nonzero(data.weight)))
+    unit = 1.0 if data.weight is None else float(_power_of_two(data.weight.sum() / data.n_counted_rows))
     # Stretching a penalised column multiplies its penalty, which has to stay within the range of float32.
     spread = np.maximum(spread, np.maximum(1e-8 * np.sqrt(data.ridge / unit), 1e-300))
     return Scaling(centre, 1 / _power_of_two(spread), unit)

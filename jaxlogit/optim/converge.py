@@ -32,7 +32,7 @@ class _Watch(NamedTuple):
 
 
 def converge(loop: Loop, params: Any, tol: ArrayLike, max_steps: ArrayLike, history_length: int) -> Outcome:
-    """Step until the Newton decrement is within `tol` of the cost, relatively. Returns the best iterate after the start."""
+    """Step until the Newton decrement is under `tol` times the cost. Returns the best iterate after the start."""
     start = loop.start(params, history_length)
     rounding = 16 * jnp.finfo(start.value.dtype).eps
     tol, max_steps = jnp.asarray(tol, start.value.dtype), jnp.asarray(max_steps, jnp.int32)
@@ -50,7 +50,9 @@ def converge(loop: Loop, params: Any, tol: ArrayLike, max_steps: ArrayLike, hist
         distance, work = decrement(loop.cost, iterate.params, iterate.grad, allowed, due)
         near = due & (distance <= allowed)
         deadline = jnp.where(near, jnp.minimum(watch.deadline, 2 * iterate.step + 5), watch.deadline)
-        next_check = jnp.where(due, iterate.step + 1 + jnp.minimum(work, iterate.step) // 4 + iterate.step // 16, watch.next_check)
+        next_check = jnp.where(
+            due, iterate.step + 1 + jnp.minimum(work, iterate.step) // 4 + iterate.step // 16, watch.next_check
+        )
         going = finite & (iterate.step < deadline) & ~(near & (distance <= _POLISH * allowed))
         return _Watch(going, best_params, best_value, next_check, deadline, watch.converged | near)
 

@@ -14,7 +14,7 @@ from jaxlogit.optim.line_search import with_line_search
 
 
 class LBFGSState(NamedTuple):
-    count: Array
+    updates: Array
     params: Array  # flat, as of the previous update; so is `grad`
     grad: Array
     moves: Array  # (memory, size): a ring of the latest changes in the parameters
@@ -27,8 +27,7 @@ def preconditioned_lbfgs(
 ) -> optax.GradientTransformationExtraArgs:
     """L-BFGS whose first guess at H⁻¹ is the linear map `precondition`, with steps from `with_line_search`.
 
-    The last `memory` steps correct the guess by Nocedal's two-loop recursion. The state holds nothing that depends on
-    `precondition`, so it can be handed on to a better one. `update` needs `value=` and `value_fn=`.
+    The last `memory` steps correct the guess by Nocedal's two-loop recursion. `update` needs `value=` and `value_fn=`.
 
     >>> curvature = jnp.array([1.0, 1e4])
     >>> optimizer = jl.optim.preconditioned_lbfgs(lambda grad: grad / curvature)
@@ -52,12 +51,12 @@ def preconditioned_lbfgs(
 def _remember(state: LBFGSState, params: Array, grad: Array) -> LBFGSState:
     move, change = params - state.params, grad - state.grad
     curvature = dot(move, change)
-    usable = (state.count > 0) & (curvature > jnp.finfo(curvature.dtype).tiny)
-    slot = state.count % len(state.weights)
+    usable = (state.updates > 0) & (curvature > jnp.finfo(curvature.dtype).tiny)
+    slot = state.updates % len(state.weights)
     # A step that taught nothing, as after a failed search, clears the memory that led to it.
     weights = jnp.where(usable, state.weights.at[slot].set(1 / curvature), 0)
     moves, changes = state.moves.at[slot].set(move), state.changes.at[slot].set(change)
-    return LBFGSState(state.count + 1, params, grad, moves, changes, weights)
+    return LBFGSState(state.updates + 1, params, grad, moves, changes, weights)
 
 
 def _two_loops(state: LBFGSState, precondition: Callable[[Array], Array]) -> Array:
@@ -65,7 +64,7 @@ def _two_loops(state: LBFGSState, precondition: Callable[[Array], Array]) -> Arr
     used = jnp.sum(state.weights > 0, dtype=jnp.int32)
 
     def pair(age: Array | int) -> tuple[Array, Array, Array]:
-        slot = (state.count - 1 - age) % memory
+        slot = (state.updates - 1 - age) % memory
         return state.moves[slot], state.changes[slot], state.weights[slot]
 
     def strip(age: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:

@@ -5,6 +5,7 @@ xᵀH⁻¹x, the row's looseness; that times the row's curvature is its leverage
 number of parameters, and rows that alone determine some direction have at least 1 between them.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -15,36 +16,76 @@ from jax import Array
 from jaxlogit.model import scores
 from jaxlogit.solver.curvature import Curvature
 from jaxlogit.solver.problem import Problem, Rows
+from jaxlogit.solver.sampling import Sample, draw
 
-_FADED = 0.25  # a row's curvature has fallen to this fraction
+_FADED = 0.4  # of a row's curvature; one Newton step along a separating direction leaves 1 / e
 _UNSETTLED = 0.05  # the square of how far a row's score could still move
+_OUTLYING = 1e-7  # the same, for a row of length 1
 
 
 def white_noise(theta: Array) -> Array:
-    """Random signs, the same on every call: eight arrays shaped like theta, or two where that is large."""
-    count = 8 if theta.size < 2**16 else 2
-    return jnp.asarray(np.random.default_rng(0).integers(2, size=(count, *theta.shape), dtype=np.int8) * 2 - 1, theta.dtype)
+    """Random signs, the same on every call: eight arrays shaped like theta, or fewer with many classes."""
+    count = 8 if theta.ndim == 1 or theta.size < 1024 else 4 if theta.size < 2**16 else 2
+    return jnp.asarray(
+        np.random.default_rng(0).integers(2, size=(count, *theta.shape), dtype=np.int8) * 2 - 1, theta.dtype
+    )
 
 
 def make_probes(curvature: Curvature, theta: Array) -> Array:
     return jax.vmap(curvature.unwhiten)(white_noise(theta))
 
 
-def importance(problem: Problem, theta: Array, probes: Array, per_class: bool) -> Array:
-    """How much each row matters to the Hessian, or to each class's block of it: (1, n) or (K, n)."""
-    dtype = problem.rows.X.scale.dtype
+def sample_rows(problem: Problem, theta: Array, probes: Array, size: int) -> Sample:
+    """The rows that matter most to the whole Hessian."""
+
+    def importance(rows: Rows) -> Array:
+        return jnp.sum(_importance(problem, theta, probes, rows, per_class=False)[0], axis=1)
+
+    return draw(_tabulate(problem, importance, ()), size)
+
+
+def sample_for_each_class(problem: Problem, theta: Array, probes: Array, size: int, blind: Array | bool) -> Sample:
+    """The rows that matter most to each class's block, (K, size), with their curvatures folded into the factors.
+
+    If `blind`, rows go by their weight alone and have the curvature of equal odds, which saves reading X.
+    """
+    n_classes = theta.shape[1]
+
+    def draw_weighted(table: Array) -> Sample:
+        index, factor = draw(table[0], size)
+        return Sample(index, factor * table[1, index])
+
+    def by_leverage() -> Sample:
+        def both(rows: Rows) -> Array:
+            return jnp.stack([part.T for part in _importance(problem, theta, probes, rows, per_class=True)], axis=1)
+
+        return jax.lax.map(draw_weighted, _tabulate(problem, both, (n_classes, 2)))
+
+    def by_weight() -> Sample:
+        curvatures = (problem.weights() * (1 - 1 / n_classes) / n_classes).astype(problem.rows.X.scale.dtype)
+        sample = draw_weighted(jnp.stack([curvatures, curvatures]))
+        return jax.tree.map(lambda array: jnp.broadcast_to(array, (n_classes, size)), sample)
+
+    return by_leverage() if blind is False else jax.lax.cond(blind, by_weight, by_leverage)
+
+
+def _importance(problem: Problem, theta: Array, probes: Array, rows: Rows, per_class: bool) -> tuple[Array, Array]:
+    """The rows' leverages, steadied, and their curvatures."""
+    p, curvatures = problem.moments(theta, rows)
+    looseness = _looseness(problem, probes, rows, p, per_class)
+    # The estimates are noisy, so no row is taken to be much less loose than the typical one in its block.
+    typical = jnp.sum(jnp.minimum(curvatures * looseness, 0.1), axis=0) / (jnp.sum(curvatures, axis=0) + 1e-30)
+    return jnp.minimum(curvatures * (looseness + typical[None] / 2), 1), curvatures
+
+
+def _tabulate(problem: Problem, function: Callable[[Rows], Array], shape: tuple[int, ...]) -> Array:
+    """`function` of every block, side by side along the last axis. It must give 0 for rows of no weight."""
 
     def fill(table: Array, rows: Rows, start: Array) -> Array:
-        p, curvatures = problem.moments(theta, rows)
-        looseness = _looseness(problem, probes, rows, p, per_class)
-        # The estimates are noisy, so no row is taken to be much less loose than the typical one in its block.
-        typical = jnp.sum(jnp.minimum(curvatures * looseness, 0.1), axis=0) / (jnp.sum(curvatures, axis=0) + 1e-30)
-        part = jnp.minimum(curvatures * (looseness + typical[None] / 2), 1)
-        part = part.T if per_class else jnp.sum(part, axis=1)[None]
-        corner = (jnp.int32(0), start)
-        return jax.lax.dynamic_update_slice(table, part + jax.lax.dynamic_slice(table, corner, part.shape), corner)
+        so_far = jax.lax.dynamic_slice_in_dim(table, start, problem.block, axis=-1)
+        return jax.lax.dynamic_update_slice_in_dim(table, so_far + function(rows), start, axis=table.ndim - 1)
 
-    return problem.fold(fill, jnp.zeros((theta.shape[1] if per_class else 1, problem.capacity), dtype))
+    return problem.fold(fill, jnp.zeros((*shape, problem.capacity), problem.rows.X.scale.dtype))
 
 
 class Doubt(NamedTuple):
@@ -52,6 +93,7 @@ class Doubt(NamedTuple):
 
     faded: Array  # their curvature has fallen since it was measured
     unsettled: Array  # the optimum could be so far off, in their scores, that it would fall
+    outlying: Array  # unsettled by a huge value in the row, and not by coefficients that are free to run away
 
 
 def audit(problem: Problem, measured_at: Array, theta: Array, probes: Array, distance: Array, per_class: bool) -> Doubt:
@@ -60,16 +102,18 @@ def audit(problem: Problem, measured_at: Array, theta: Array, probes: Array, dis
     def part(rows: Rows) -> Doubt:
         (p, then), (_, now) = problem.moments(measured_at, rows), problem.moments(theta, rows)
         looseness = _looseness(problem, probes, rows, p, per_class)
+        reach = looseness * (2 * distance).astype(then.dtype)
+        unsettled = reach > _UNSETTLED
+        outlying = unsettled & (reach < _OUTLYING * jnp.sum(rows.X.standardized() ** 2, axis=1, keepdims=True))
         leverage = jnp.where(then > 0, then * looseness, 0)
-        unsettled = looseness * (2 * distance).astype(then.dtype) > _UNSETTLED
-        return Doubt(jnp.sum(jnp.where(now < _FADED * then, leverage, 0)), jnp.sum(jnp.where(unsettled, leverage, 0)))
+        return Doubt(*(jnp.sum(jnp.where(kind, leverage, 0)) for kind in (now < _FADED * then, unsettled, outlying)))
 
-    return problem.total(part, Doubt(distance, distance))
+    return problem.total(part, Doubt(distance, distance, distance))
 
 
 def _looseness(problem: Problem, probes: Array, rows: Rows, p: Array, per_class: bool) -> Array:
-    stacked = jnp.moveaxis(probes, 0, 1).reshape(probes.shape[1], -1).astype(p.dtype)
-    moves = scores(problem.params(stacked), rows.X).astype(p.dtype).reshape(len(p), len(probes), -1)
+    stacked = jnp.moveaxis(probes, 0, 1).reshape(probes.shape[1], -1)
+    moves = scores(problem.params(stacked), rows.X).T.reshape(len(probes), -1, len(p))
     if p.shape[1] > 1 and not per_class:
-        moves = moves - jnp.sum(p[:, None] * moves, axis=2, keepdims=True)  # only scores relative to the others count
-    return jnp.minimum(jnp.mean(moves**2, axis=1), 1e30)
+        moves = moves - jnp.sum(p.T[None] * moves, axis=1, keepdims=True)  # only scores relative to the others count
+    return jnp.minimum(sum(move**2 for move in moves) / len(probes), 1e30).T  # XLA sums so short an axis slowly

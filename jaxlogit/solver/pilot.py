@@ -23,12 +23,15 @@ def pilot(problem: Problem, theta: Array, class_totals: Array, size: int) -> tup
         importance = jnp.sum(y.astype(dtype) * rarity[None], axis=1)
     else:
         importance = rarity[0] + y.astype(dtype) * (rarity[1] - rarity[0]) if theta.ndim == 1 else rarity[y]
-    importance = jnp.where(jnp.arange(problem.capacity) < problem.n_rows, importance * problem.rows.weights(dtype), 0)
-    part = problem.subset(*draw(importance, size))
+    sample = draw(importance * problem.weights().astype(dtype), size)
+    rows = problem.rows.take(sample._replace(factor=sample.factor.astype(theta.dtype)))
     # A sample separates where the whole does not. A penalty worth a fraction of one of its rows keeps it finite.
-    part = replace(part, ridge=part.ridge.at[1:].add(0.1 * jnp.min(jnp.where(part.rows.weight > 0, part.rows.weight, jnp.inf))))
+    lightest = jnp.min(jnp.where(sample.factor > 0, rows.weights(theta.dtype), jnp.inf))
+    part = replace(problem, rows=rows, n_rows=jnp.int32(size), ridge=problem.ridge.at[1:].add(0.1 * lightest))
+    part = part.in_blocks_of(problem.block)
     # Its optimum is itself off by about (parameters / rows) of the cost, so there is no use in getting much nearer.
     rough = jnp.asarray(theta.size / size, theta.dtype)
     method = plan.stages(plan.Shape(size, len(theta), theta.size // len(theta)))[0].method
-    solution = solve(part, theta, Goal(rough, rough, rough, jnp.int32(30), jnp.bool_(False)), method, certify=False)
+    goal = Goal(rough, rough, rough, jnp.int32(30), jnp.bool_(False), jnp.bool_(False), rough + jnp.inf)
+    solution = solve(part, theta, goal, method, certify=False)
     return solution.theta, solution.probes

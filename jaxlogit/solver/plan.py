@@ -7,7 +7,7 @@ SMALL = 2**20  # entries of X times classes, up to which a fit runs in float64 u
 _MOST_JOINT_WIDTH = 4100  # its float32 factor takes 67 MB, and half a second
 _MOST_FACTOR_ENTRIES = 2**24  # in all the classes' blocks together
 _MOST_ROW_SPACE_ENTRIES = 2**24  # that form holds a float64 copy of X
-_MOST_IMPORTANCES = 2**25  # sampling rows for each class takes one number a row and class
+_MOST_IMPORTANCES = 2**24  # sampling rows for each class takes two numbers a row and class
 
 
 class Form(Enum):
@@ -45,7 +45,7 @@ class Method(NamedTuple):
     @property
     def is_newton(self) -> bool:
         """Whether the exact Hessian is cheap enough to measure at every step."""
-        return self.form is Form.JOINT and self.sample is None and self.price <= 6
+        return self.form is Form.JOINT and self.sample is None and self.price == 0
 
 
 class Stage(NamedTuple):
@@ -64,8 +64,10 @@ def stages(shape: Shape) -> list[Stage]:
     ladder = [Stage(best)]
     if best.form not in (richest.form, Form.SHARED):
         ladder = [Stage(best, 60 + 2 * richest.price), Stage(richest)]
-    if best.price > 40:
-        ladder.insert(0, Stage(Method(Form.DIAGONAL, None, 2), best.price))
+    if best.price > 40 or best.form is Form.ROW_SPACE:
+        # A step in the row space reads X eight times, in float64.
+        patience = 3 * best.price + 150 * (best.form is Form.ROW_SPACE)
+        ladder.insert(0, Stage(Method(Form.DIAGONAL, None, 3), patience))
     return ladder
 
 
@@ -85,7 +87,7 @@ _RANK = {Form.JOINT: 0, Form.PER_CLASS: 1, Form.ROW_SPACE: 1, Form.SHARED: 2, Fo
 
 
 def _expected_passes(method: Method, shape: Shape) -> float:
-    """Steps, and about four measurements of the curvature. The weak forms are a last resort: they can take thousands."""
+    """Steps, and about four measurements of the curvature. The weak forms can take thousands of steps."""
     exact = method.form is Form.JOINT or shape.scores == 1
     steps = {Form.SHARED: 1e6, Form.DIAGONAL: 1e7}.get(method.form, 10 if exact else 45)
     return steps + 4 * method.price
@@ -95,30 +97,30 @@ def _method(form: Form, shape: Shape) -> Method | None:
     """The method of that form, if it fits in memory."""
     n, terms, scores = shape
     if form is Form.DIAGONAL:
-        return Method(form, None, 2)
+        return Method(form, None, 3)
     if form is Form.ROW_SPACE:
         if terms <= n or n * terms > _MOST_ROW_SPACE_ENTRIES or scores * n * n > _MOST_FACTOR_ENTRIES:
             return None
-        return Method(form, None, _price(0.02 * n * n * (terms + scores * n / 2) + 5 * n * terms, shape))
+        return Method(form, None, _price(0.015 * n * n * (terms + scores * n / 2) + 5 * n * terms, shape))
     width = shape.size if form is Form.JOINT else terms
     blocks = scores if form is Form.PER_CLASS else 1
     if width > _MOST_JOINT_WIDTH or (form is not Form.JOINT and scores == 1):
         return None
     if blocks > 1 and blocks * width**2 > _MOST_FACTOR_ENTRIES:
         return None
-    row_time = blocks * width * (0.008 * width + 0.5)
+    row_time = blocks * (width * (0.008 * width + 2) + 10)
     factor_time = 0.005 * blocks * width**3
     # A sample of m rows lets each step cut the excess cost by about width / m. Spend two passes' time on it.
     sample = int(min(max(6 * width, 2 * shape.pass_time / row_time), 512 * width, 2**25 / width))
-    survey_time = 3 * shape.pass_time
+    survey_time = 2.5 * shape.pass_time + 15 * blocks * n
     if row_time * n <= 1.5 * (row_time * sample + survey_time) or (blocks > 1 and n * blocks > _MOST_IMPORTANCES):
         return Method(form, None, _price(row_time * n + factor_time, shape))
     return Method(form, sample, _price(row_time * sample + factor_time + survey_time, shape))
 
 
 def _price(time: float, shape: Shape) -> int:
-    fixed_time_of_a_step = 5e4
-    return 1 + int(time / (shape.pass_time + fixed_time_of_a_step))
+    """In passes; under a quarter of a millisecond counts as free."""
+    return 0 if time < 2.5e5 else 1 + int(time / shape.pass_time)
 
 
 def _power_of_two(at_least: float) -> int:

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxlogit.costs import cross_entropy
-from jaxlogit.design import Dense
+from jaxlogit.design import Buffer, Dense
 from jaxlogit.model import Params, log_softmax, scores, sigmoid
 from jaxlogit.penalties import elastic_net
+from jaxlogit.solver.sampling import Sample
 
 T = TypeVar("T")
 
@@ -20,12 +21,15 @@ class Rows(NamedTuple):
     """Everything that is known row by row."""
 
     X: Dense
-    y: Array
-    weight: Array | None
-    offset: Array | None
+    y: Buffer
+    weight: Buffer | None
+    offset: Buffer | None
 
     def select(self, pick: Callable[[Array], Array]) -> "Rows":
         return Rows(self.X._replace(values=pick(self.X.values)), *jax.tree.map(pick, self[1:]))
+
+    def take(self, sample: Sample) -> "Rows":
+        return self.select(lambda array: array.at[sample.rows].get(mode="promise_in_bounds")).times(sample.factor)
 
     def times(self, factor: Array) -> "Rows":
         """The same rows, with their weights multiplied."""
@@ -45,18 +49,24 @@ class Problem:
     """
 
     rows: Rows
-    n_rows: Array
-    ridge: Array  # (1 + p,): each term's L2 strength; its dtype is that of theta and of every sum
-    constant: Array  # what the intercept multiplies: 1, or 0 for a model without one
-    origin: tuple[Array, Array]  # the centre and scale that led from the caller's columns to the standardised ones
+    n_rows: Buffer
+    ridge: Buffer  # (1 + p,): each term's L2 strength; its dtype is that of theta and of every sum
+    constant: Buffer  # what the intercept multiplies: 1, or 0 for a model without one
+    origin: tuple[Buffer, Buffer]  # the centre and scale that led from the caller's columns to the standardised ones
     block: int = field(metadata={"static": True})
+    sample: Sample | None = None  # if given, the problem is on these rows alone, which are gathered block by block
 
     @property
     def capacity(self) -> int:
-        return len(self.rows.y)
+        return len(self.rows.y if self.sample is None else self.sample.rows)
+
+    def weights(self) -> Array:
+        """Every row's weight, with 0 for padding."""
+        return jnp.where(jnp.arange(self.capacity) < self.n_rows, self.rows.weights(self.ridge.dtype), 0)
 
     def params(self, theta: Array) -> Params:
-        return Params(theta[1:], self.constant * theta[0])
+        dtype = self.rows.X.scale.dtype
+        return Params(theta[1:].astype(dtype), (self.constant * theta[0]).astype(dtype))
 
     def cost(self, theta: Array) -> Array:
         """`jl.cost`, except that the penalty ignores a shift across classes, as the softmax does.
@@ -88,25 +98,27 @@ class Problem:
         if theta.ndim == 1:
             p, not_p = sigmoid(s)[:, None], sigmoid(-s)[:, None]
         else:
-            log_p = log_softmax(s)
+            log_p = log_softmax(s.T).T
             p, not_p = jnp.exp(log_p), -jnp.expm1(log_p)
         return p, rows.weights(dtype)[:, None] * p * not_p
 
     def fold(self, combine: Callable[[T, Rows, Array], T], initial: T) -> T:
         """Apply `combine(carry, rows, first row's index)` to each block in turn."""
-        dtype, positions = self.ridge.dtype, jnp.arange(self.block, dtype=jnp.int32)
-        if self.block == self.capacity:
-            return combine(initial, self.rows.times((positions < self.n_rows).astype(dtype)), jnp.int32(0))
 
         def visit(index: Array, carry: T) -> T:
             # The last block steps back to fit the arrays. Rows that it repeats count for nothing, as padding does.
-            start = jnp.minimum(index * self.block, self.capacity - self.block)
-            rows = self.rows.select(
-                lambda array: jax.lax.dynamic_slice_in_dim(array, start, self.block, allow_negative_indices=False)
-            )
-            counted = (start + positions >= index * self.block) & (start + positions < self.n_rows)
-            return combine(carry, rows.times(counted.astype(dtype)), start)
+            start = jax.lax.min(index * self.block, jnp.int32(self.capacity - self.block))
+            positions = start + jax.lax.iota(jnp.int32, self.block)
+            counted = (positions >= index * self.block) & (positions < self.n_rows)
 
+            def cut(array: Array) -> Array:
+                return jax.lax.dynamic_slice_in_dim(array, start, self.block, allow_negative_indices=False)
+
+            rows = self.rows.select(cut) if self.sample is None else self.rows.take(jax.tree.map(cut, self.sample))
+            return combine(carry, rows.times(counted.astype(rows.X.scale.dtype)), start)
+
+        if self.block == self.capacity:
+            return visit(jnp.int32(0), initial)
         return jax.lax.fori_loop(jnp.int32(0), jax.lax.div(self.n_rows - 1, jnp.int32(self.block)) + 1, visit, initial)
 
     def total(self, function: Callable[[Rows], T], like: T) -> T:
@@ -115,13 +127,16 @@ class Problem:
         def add(carry: T, rows: Rows, _: Array) -> T:
             return jax.tree.map(lambda so_far, part: so_far + part.astype(so_far.dtype), carry, function(rows))
 
-        return self.fold(add, jax.tree.map(jnp.zeros_like, like))
+        return self.fold(add, jax.tree.map(lambda part: jnp.zeros(part.shape, part.dtype), like))
 
-    def subset(self, index: Array, factor: Array) -> "Problem":
-        """The problem on the indexed rows, with their weights multiplied by `factor`."""
-        rows = self.rows.select(lambda array: array.at[index].get(mode="promise_in_bounds"))
-        rows = rows.times(factor.astype(self.ridge.dtype))
-        return replace(self, rows=rows, n_rows=jnp.int32(len(index))).in_blocks_of(self.block)
+    def on(self, sample: Sample | None) -> "Problem":
+        """The problem on a sample of the rows."""
+        if sample is None:
+            return self
+        return replace(self, sample=sample, n_rows=jnp.int32(len(sample.rows))).in_blocks_of(self.block)
+
+    def unweighted(self) -> "Problem":
+        return replace(self, rows=self.rows._replace(weight=None))
 
     def in_blocks_of(self, at_most: int) -> "Problem":
         n_blocks = -(-self.capacity // at_most)

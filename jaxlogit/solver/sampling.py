@@ -8,9 +8,9 @@ from jax import Array
 
 
 class Sample(NamedTuple):
-    """Sums over the indexed rows, each times its factor, estimate sums over all rows."""
+    """Sums over these rows, each times its factor, estimate sums over all rows."""
 
-    index: Array
+    rows: Array
     factor: Array
 
 

@@ -8,38 +8,41 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from jaxlogit.design import Buffer
 from jaxlogit.optim import newton, preconditioned_lbfgs
 from jaxlogit.optim.loop import History, Iterate, Loop
 from jaxlogit.solver import leverage
-from jaxlogit.solver.curvature import Curvature, measure
+from jaxlogit.solver.curvature import Curvature, diagonal, measure
 from jaxlogit.solver.plan import Form, Method
 from jaxlogit.solver.problem import Problem
-from jaxlogit.solver.sampling import draw
 from jaxlogit.status import RUNNING, Status, first_that_holds
 
 PERFECT_FIT = 1e-11  # a cost this low, with weights of about 1, means that a hyperplane separates the classes
 _DOUBTFUL = 0.1  # of the leverage of 1 that a direction takes, allowing for the noise in its estimate
+HIDDEN = 0.3  # where damping is this much of a direction's curvature, rounding could be all the rest
 _MEMORY = 12
 
 
 class Goal(NamedTuple):
     """When to stop. The three tolerances bound the distance from the optimal cost, relative to the cost."""
 
-    aim: Array  # stop here,
-    accept: Array  # or here, if rounding or the step budget allows no more
-    limit: Array  # how near to its infimum the cost of separated data is taken
-    max_steps: Array
-    can_separate: Array  # whether some direction escapes the penalty
+    aim: Buffer  # stop here,
+    accept: Buffer  # or here, if rounding or the step budget allows no more
+    limit: Buffer  # how near to its infimum the cost of separated data is taken
+    max_steps: Buffer
+    can_separate: Buffer  # whether some direction escapes the penalty
+    stop_if_hidden: Buffer  # whether the caller has a better way to deal with hidden directions than many steps
+    ceiling: Buffer  # a start that costs more is refused, as DIVERGED
 
 
 class Solution(NamedTuple):
-    theta: Array
-    value: Array
-    steps: Array
-    status: Array
-    distance: Array  # estimated cost above the optimum
-    hidden: Array  # near 1 if some direction has too little curvature to be seen in this precision
-    probes: Array  # random steps with covariance H⁻¹
+    theta: Buffer
+    value: Buffer
+    steps: Buffer
+    status: Buffer
+    distance: Buffer  # estimated cost above the optimum
+    hidden: Buffer  # near 1 if some direction has too little curvature to be seen in this precision
+    probes: Buffer  # random steps with covariance H⁻¹
     history: History | None
 
 
@@ -72,68 +75,84 @@ def solve(
     """Minimise `problem.cost` from theta. The `probes` of an earlier solution guide the first sample of rows."""
     per_class = method.form is Form.PER_CLASS
     relative_scores = method.form is Form.JOINT
+    rough_start = per_class and method.sample and probes is None
 
-    def loop(curvature: Curvature | None) -> Loop:
+    def loop(curvature: Curvature) -> Loop:
         return Loop(problem.cost, _optimizer(method, curvature), problem.raw_gradient_norm)
 
     def play(last: _Round) -> _Round:
         start, sample = last.iterate, None
-        if method.sample:
-            importance = leverage.importance(problem, start.params, last.probes, per_class)
-            sample = jax.lax.map(partial(draw, size=method.sample), importance)
-        curvature = measure(problem, start.params, method.form, sample, basis)
+        rough = jnp.isinf(last.distance) if rough_start else False
+        if method.sample and per_class:
+            sample = leverage.sample_for_each_class(problem, start.params, last.probes, method.sample, rough)
+        elif method.sample:
+            sample = leverage.sample_rows(problem, start.params, last.probes, method.sample)
+        curvature = measure(problem, start.params, start.value, method.form, sample, basis, rough)
         end, first_distance, distance = _descend(loop(curvature), curvature, start, goal, method, last.unsettled)
         probes = leverage.make_probes(curvature, theta)
 
-        def inspect() -> tuple[leverage.Doubt, Array]:
-            measured = problem if sample is None or per_class else problem.subset(sample.index[0], sample.factor[0])
-            doubt = leverage.audit(measured, start.params, end.params, probes, distance, not relative_scores)
-            return doubt, curvature.hidden(leverage.white_noise(theta)[0])
+        def audit() -> leverage.Doubt:
+            measured = problem if per_class else problem.on(sample)
+            return leverage.audit(measured, start.params, end.params, probes, distance, not relative_scores)
 
         # Neither the cost nor the distance fell by enough to count.
         idle = (start.value - end.value <= goal.accept * end.value) & ~(distance < last.distance / 2)
-        stalls = jnp.where(idle, last.stalls + 1, 0)
         spent = end.step >= goal.max_steps
-        near = distance <= goal.accept * end.value
-        zero = jnp.zeros_like(distance)
-        doubt, hidden = trusting = leverage.Doubt(zero, zero), zero
+        near = (distance <= goal.accept * end.value) & jnp.logical_not(rough)
+        hidden = jnp.zeros_like(distance)
+        doubt = leverage.Doubt(hidden, hidden, hidden)
         if certify:
-            doubt, hidden = jax.lax.cond(near | (stalls >= 3), inspect, lambda: trusting)
+            doubt = jax.lax.cond(near | idle, audit, lambda: doubt)
+            hidden = curvature.hidden(leverage.white_noise(theta)[0])
+        # While an outlier's curvature fades, which takes dozens of rounds, neither cost nor distance shows progress.
+        stalls = jnp.where(idle, last.stalls + jnp.where(doubt.faded > _DOUBTFUL, 1, 15), 0)
+        blind = goal.stop_if_hidden & (hidden > HIDDEN) & (last.hidden > HIDDEN) & (end.step >= 15)
         unsettled = doubt.unsettled > _DOUBTFUL
         sound = near & (doubt.faded + doubt.unsettled <= _DOUBTFUL)
-        # One huge value in a column unsettles its row too, but only separation sends coefficients away.
-        runaway = jnp.max(jnp.mean(probes**2, axis=0)) * first_distance > 1e-6
-        at_limit = unsettled & runaway & (first_distance <= goal.limit * end.value)
+        # An outlier can hide a lower cost until its curvature has faded, so wait for that while float64 can tell.
+        limit = jnp.where(doubt.outlying > _DOUBTFUL, 1e-20, goal.limit)
+        at_limit = unsettled & (first_distance <= limit * end.value)
         status = first_that_holds(
             (~jnp.isfinite(end.value), Status.INVALID_INPUT),
             (goal.can_separate & (at_limit | (end.value <= PERFECT_FIT)), Status.SEPARATED),
             (sound & ((distance <= goal.aim * end.value) | idle | spent), Status.CONVERGED),
             (spent, Status.MAX_STEPS),
-            (stalls >= 3, Status.STALLED),
+            ((stalls >= 45) | blind, Status.STALLED),
         )
         return _Round(end, status, distance, hidden, probes, unsettled, stalls)
 
-    if probes is None and method.sample:
-        probes = leverage.make_probes(measure(problem, theta, Form.DIAGONAL), theta)
+    if probes is None and method.sample and not rough_start:
+        probes = leverage.make_probes(diagonal(problem, theta), theta)
     elif probes is None:
         probes = jnp.zeros_like(leverage.white_noise(theta))
     far = jnp.asarray(jnp.inf, theta.dtype)
-    start = loop(None).start(theta, history_length)
-    first = _Round(start, jnp.int32(RUNNING), far, far, probes, jnp.bool_(False), jnp.int32(0))
+    start = (
+        Loop(problem.cost, optax.identity(), problem.raw_gradient_norm)
+        .start(theta, history_length)
+        ._replace(state=None)
+    )
+    first = _Round(
+        start,
+        first_that_holds((start.value > goal.ceiling, Status.DIVERGED)),
+        far,
+        jnp.zeros_like(far),
+        probes,
+        jnp.bool_(False),
+        jnp.int32(0),
+    )
     last = jax.lax.while_loop(lambda state: state.status == RUNNING, play, first)
     end = last.iterate
     return Solution(end.params, end.value, end.step, last.status, last.distance, last.hidden, last.probes, end.history)
 
 
-def _optimizer(method: Method, curvature: Curvature | None) -> optax.GradientTransformation:
-    precondition = curvature.solve if curvature else lambda grad: grad
-    return newton(precondition) if method.is_newton else preconditioned_lbfgs(precondition, memory=_MEMORY)
+def _optimizer(method: Method, curvature: Curvature) -> optax.GradientTransformation:
+    return newton(curvature.solve) if method.is_newton else preconditioned_lbfgs(curvature.solve, memory=_MEMORY)
 
 
 def _descend(
     loop: Loop, curvature: Curvature, start: Iterate, goal: Goal, method: Method, unsettled: Array
 ) -> tuple[Iterate, Array, Array]:
-    """Step until the goal is met or new curvature would pay. Returns the iterate, and the distances before and after."""
+    """Step until the goal is met or new curvature would pay. Also returns the distances before and after."""
 
     def distance_at(iterate: Iterate) -> Array:
         # The decrement can understate the distance by the condition number κ that the preconditioner leaves, and κ
@@ -158,8 +177,13 @@ def _descend(
         # The fall in cost is about the mean square change in the scores, which is what dates the curvature.
         dated = start.value - iterate.value > 0.01 * iterate.value
         due = steps >= jnp.where(dated, 2 + method.price // 3, 4 + 2 * method.price)
+        if method.form in (Form.SHARED, Form.DIAGONAL):
+            due = steps >= 6 + jnp.where(dated, 1, 10) * start.step  # what L-BFGS has learnt is then worth more
         renew = (due & (steps_to_go > method.price + 2)) | (iterate.state.step_size == 0)
         return _Pace(unfinished(iterate, distance) & ~renew, distance)
 
-    end, pace = loop.run(start, _Pace(unfinished(start, first), first), observe)
-    return end, first, pace.distance
+    # L-BFGS starts afresh: what it learnt was a correction to the old curvature.
+    end, pace = loop.run(
+        start._replace(state=loop.optimizer.init(start.params)), _Pace(unfinished(start, first), first), observe
+    )
+    return end._replace(state=None), first, pace.distance

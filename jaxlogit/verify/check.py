@@ -56,8 +56,9 @@ def check_gradient(
     others["finite differences"] = slopes
     reverse, dtype = reverse[checked], _coarsest(params, value)
     # An entry is a sum whose terms can cancel. Their size shows in the cost and in its curvature, in any units.
+    size = abs(float(value)) if np.isfinite(value) else 0
     bend = np.sqrt(np.nan_to_num(curvature, posinf=0))
-    scale = np.abs(np.nan_to_num(slopes)) + bend * (np.sqrt(abs(float(value))) + np.linalg.norm(bend * point[checked]))
+    scale = np.abs(np.nan_to_num(slopes)) + bend * (np.sqrt(size) + np.linalg.norm(bend * point[checked]))
     eps = float(jnp.finfo(dtype).eps)
     tolerance = min(_ROUNDINGS * eps, 0.05) * scale + _MARGIN * np.nan_to_num(uncertainty, posinf=0)
 
@@ -68,7 +69,9 @@ def check_gradient(
         entries[method] = max(compared, key=lambda entry: entry.excess)
         with np.errstate(all="ignore"):
             differences = np.abs(reverse - others[method])
-            errors[method] = float(np.max(np.where(differences == 0, 0, differences / np.maximum(scale, np.abs(reverse)))))
+            errors[method] = float(
+                np.max(np.where(differences == 0, 0, differences / np.maximum(scale, np.abs(reverse))))
+            )
     report = GradientReport(entries, skipped, errors, dtype.name, len(checked), len(point))
     return report if report.ok else replace(report, hint=_hint(report, reverse, others[report.worst.method], tolerance))
 
@@ -102,11 +105,15 @@ class _Layout:
 
     def unflatten(self, vector: Array, dtype: Any = None) -> Any:
         parts = zip(jnp.split(vector, self.edges[1:-1]), self.leaves, strict=True)
-        return self.structure.unflatten([part.reshape(leaf.shape).astype(dtype or leaf.dtype) for part, leaf in parts])
+        return jax.tree.unflatten(
+            self.structure, [part.reshape(leaf.shape).astype(dtype or leaf.dtype) for part, leaf in parts]
+        )
 
     def read(self, reference: Any) -> np.ndarray:
         found, expected = ([np.shape(leaf) for leaf in jax.tree.leaves(tree)] for tree in (reference, self.leaves))
-        if [tuple(np.atleast_1d(np.empty(shape, bool)).shape) for shape in found] != [shape or (1,) for shape in expected]:
+        if [tuple(np.atleast_1d(np.empty(shape, bool)).shape) for shape in found] != [
+            shape or (1,) for shape in expected
+        ]:
             raise ValueError(f"reference has leaves of shapes {found}, but params has {expected}.")
         return self.flatten(reference)
 
@@ -145,7 +152,9 @@ def _split(args: tuple[Any, ...]) -> tuple[list[Any], Callable[[list[Any]], tupl
 
     def merge(arrays: list[Any]) -> tuple[Any, ...]:
         supply = iter(arrays)
-        return structure.unflatten([next(supply) if taken else leaf for leaf, taken in zip(leaves, is_array, strict=True)])
+        return jax.tree.unflatten(
+            structure, [next(supply) if taken else leaf for leaf, taken in zip(leaves, is_array, strict=True)]
+        )
 
     return [jnp.asarray(leaf) for leaf, taken in zip(leaves, is_array, strict=True) if taken], merge
 

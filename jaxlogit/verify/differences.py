@@ -40,13 +40,16 @@ def _first_step(along: Callable[[float], float], point: float, value: float, eps
     size = abs(value) or 1
     least, most = eps**0.4 * size, 0.02 * size
     shortest = 1e3 * eps * abs(point)
+    shorter_change = 0.0
     for _ in range(16):
         change = abs(along(point + step) - value) + abs(along(point - step) - value)
         if not math.isfinite(change) or change > most:
             step = max(step / 10, shortest)
-            least = 0  # never grow again, or the search could swing across the window for ever
+            least = shorter_change = 0  # never grow again, or the search could swing across the window for ever
+        elif change < 3 * shorter_change and shorter_change > 100 * eps * size:
+            return step / 10  # the cost levels out, so a longer step shows no more of its slope
         elif change < least and step < 1e12 * max(abs(point), 1):
-            step *= 10
+            step, shorter_change = 10 * step, change
         else:
             break
     return step

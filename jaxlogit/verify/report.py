@@ -22,7 +22,9 @@ class Entry(NamedTuple):
         """The difference in units of the tolerance: over 1 fails, as does anything that is not finite."""
         if self.difference == 0:
             return 0.0
-        return self.difference / self.tolerance if self.difference < float("inf") and self.tolerance > 0 else float("inf")
+        return (
+            self.difference / self.tolerance if self.difference < float("inf") and self.tolerance > 0 else float("inf")
+        )
 
 
 @dataclass(frozen=True, repr=False)

@@ -1,0 +1,1 @@
+"""Programs that measure jaxlogit. They are not part of the installed package."""

@@ -1,0 +1,37 @@
+"""Time jaxlogit beside its peers. Run nothing else meanwhile."""
+
+import argparse
+import os
+
+from experiments.benchmark import footprint
+from experiments.benchmark.problems import PROBLEMS
+from experiments.benchmark.race import race
+from experiments.benchmark.solvers import SOLVERS
+
+USUAL = ["small", "medium", "tall", "flights", "broad", "wide", "probe", "round", "fashion"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m experiments.benchmark", description=__doc__)
+    parser.add_argument("problems", nargs="*", default=USUAL, help=f"any of: {', '.join(PROBLEMS)}")
+    parser.add_argument("--peers", nargs="*", choices=SOLVERS, help="by default, all that suit the problem")
+    parser.add_argument("--patience", type=float, default=60, help="seconds after which a peer gets no tighter try")
+    parser.add_argument("--gpu", action="store_true", help="put X on the GPU first, and race PyTorch's L-BFGS")
+    parser.add_argument("--memory", action="store_true", help="measure peak memory instead")
+    parser.add_argument("--startup", action="store_true", help="time a new process's first small fit instead")
+    options = parser.parse_args()
+    if unknown := set(options.problems) - set(PROBLEMS):
+        parser.error(f"no such problem: {', '.join(unknown)}")
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # leave PyTorch some of the card
+    if options.startup:
+        print(footprint.startup())
+    elif options.memory:
+        for name in options.problems:
+            print(f"{name}: {footprint.memory(PROBLEMS[name]())}", flush=True)
+    else:
+        print("| problem | size | jaxlogit | first call | fastest peer | ratio | excess |\n" + "|---" * 7 + "|")
+        for name in options.problems:
+            print(race(name, PROBLEMS[name](), options.gpu, options.peers, options.patience), flush=True)
+
+
+main()

@@ -1,0 +1,48 @@
+"""What a fit costs a new process: time to the first result, and peak memory."""
+
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+from experiments.benchmark.problems import Problem
+
+_SMALL_DATA = "import numpy as np; r = np.random.default_rng(0); X = r.normal(size=(500, 10)); y = r.random(500) < 0.5"
+_FIRST_FITS = {
+    "jaxlogit": "import jaxlogit as jl; jl.fit(X, y)",
+    "statsmodels": "import statsmodels.api as sm; sm.Logit(y, sm.add_constant(X)).fit(disp=0)",
+}
+_MEMORY = """
+import sys, time, numpy as np, jaxlogit as jl
+def megabytes(field):
+    return next(int(line.split()[1]) for line in open("/proc/self/status") if line.startswith(field)) * 1024 / 1e6
+X, y = np.load(sys.argv[1] + "/X.npy"), np.load(sys.argv[1] + "/y.npy")
+start = time.perf_counter()
+fit = jl.fit(X, y, alpha=1.0)
+size = X.nbytes / 1e6
+print(f"X is {size:,.0f} MB, and the process peaked {megabytes('VmHWM') - size:,.0f} MB above that;",
+      f"{fit.status.name} in {fit.steps} steps and {time.perf_counter() - start:.1f} s")
+"""
+
+
+def startup() -> str:
+    """The median of seven whole processes each, run in turn."""
+    times: dict[str, list[float]] = {name: [] for name in _FIRST_FITS}
+    for _ in range(7):
+        for name, program in _FIRST_FITS.items():
+            start = time.perf_counter()
+            subprocess.run([sys.executable, "-c", f"{_SMALL_DATA}; {program}"], check=True)
+            times[name].append(time.perf_counter() - start)
+    return ", ".join(f"{name} {statistics.median(seconds):.2f} s" for name, seconds in times.items())
+
+
+def memory(problem: Problem) -> str:
+    """Peak resident memory, with Python and JAX themselves included. Linux only."""
+    with tempfile.TemporaryDirectory() as folder:
+        np.save(Path(folder, "X.npy"), problem.X)
+        np.save(Path(folder, "y.npy"), problem.y)
+        return subprocess.check_output([sys.executable, "-c", _MEMORY, folder], text=True).strip()

@@ -1,0 +1,123 @@
+"""Running solvers one after another on a single step budget."""
+
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jaxlogit.design import Buffer
+from jaxlogit.fitting.data import Data
+from jaxlogit.fitting.placement import is_small, padded_shape, place
+from jaxlogit.fitting.scaling import Scaling
+from jaxlogit.optim.loop import History
+from jaxlogit.solver import plan
+from jaxlogit.solver.pilot import pilot
+from jaxlogit.solver.plan import Form, Method, Stage
+from jaxlogit.solver.solve import HIDDEN, PERFECT_FIT, Goal, Solution, solve
+from jaxlogit.status import Status
+
+_QUICK_STEPS = 20  # Newton's method needs more only on data that deserve an audit
+_STEPS_IN_FLOAT32 = 200  # with the whole Hessian, more steps than this mean that rounding is in the way
+
+
+class Route(NamedTuple):
+    stages: list[Stage]
+    dtype: type  # of the products
+    basis: np.ndarray | None = None
+    last_resort: bool = False
+
+
+class Journey:
+    """Counts the steps, and keeps the history, of every route that a fit takes."""
+
+    def __init__(self, data: Data, tol: float, max_steps: int, history: bool) -> None:
+        self.data, self.tol, self.max_steps = data, tol, max_steps
+        self.steps, self.form = 0, Form.JOINT
+        self.records: list[History] | None = [] if history else None
+
+    def travel(self, route: Route, scaling: Scaling, theta: Buffer | None) -> Solution:
+        """Run the route's stages until one ends the fit. A start that is worse than no weights at all is dropped."""
+        data, probes = self.data, None
+        problem, (null, ceiling) = place(data, scaling, route.dtype), _null_model(data)
+        if theta is None and self.max_steps and (size := plan.pilot_rows(padded_shape(data))):
+            theta, probes = pilot(problem, null, data.labels.totals.astype(np.float64), size)
+
+        def run(method: Method, most_steps: int | None, certify: bool = True) -> Solution:
+            if route.dtype is np.float32 and method.form is Form.JOINT:
+                most_steps = most_steps or _STEPS_IN_FLOAT32
+            length = 0 if self.records is None else self.max_steps + 1
+            for start, highest in [(theta, ceiling / scaling.unit), (null, np.inf)][theta is None :]:
+                goal = self._goal(route, most_steps, highest)
+                solution = jax.tree.map(
+                    np.asarray, solve(problem, start, goal, method, probes, route.basis, length, certify)
+                )
+                if solution.status not in (Status.DIVERGED, Status.INVALID_INPUT):
+                    break
+            self._record(solution, method, scaling.unit)
+            return solution
+
+        if route.stages[0].method.is_newton and is_small(data) and not self.steps:
+            # Most small fits need no audit, and leaving it out saves a third of the time to compile.
+            solution = run(route.stages[0].method, _QUICK_STEPS, certify=False)
+            if _is_self_evident(solution):
+                return solution
+            theta = solution.theta
+        for method, most_steps in route.stages:
+            if method.form is Form.ROW_SPACE and route.dtype is np.float32:
+                problem = place(data, scaling, np.float64)  # this form magnifies rounding in the gradient
+            solution = run(method, most_steps)
+            theta, probes = solution.theta, None
+            # A diagonal is blind to most kinds of separation, so it has the last word only where nothing else fits.
+            unproven = method.form is Form.DIAGONAL and data.can_separate and solution.value > PERFECT_FIT
+            unfinished = solution.status in (Status.MAX_STEPS, Status.STALLED) and solution.hidden <= HIDDEN
+            if self.steps >= self.max_steps or not (unproven or unfinished):
+                break
+        return solution
+
+    def in_doubt(self, solution: Solution) -> bool:
+        """Whether a more careful route could end differently."""
+        if solution.status == Status.MAX_STEPS:
+            return self.steps < self.max_steps
+        if solution.status == Status.SEPARATED and solution.value <= PERFECT_FIT:
+            return False
+        return solution.status in (Status.STALLED, Status.INVALID_INPUT) or bool(solution.hidden > HIDDEN)
+
+    def history(self) -> History | None:
+        return None if self.records is None else History(*map(np.concatenate, zip(*self.records, strict=True)))
+
+    def _goal(self, route: Route, most_steps: int | None, ceiling: float) -> Goal:
+        until_rounding = is_small(self.data) and self.tol <= self.data.tolerance
+        return Goal(
+            aim=np.float64(1e-21 if until_rounding else self.tol / 2),
+            accept=np.float64(self.tol),
+            limit=np.float64(1e-11 if route.dtype is np.float64 else self.data.tolerance / 4),
+            max_steps=np.int32(min(self.max_steps - self.steps, most_steps or self.max_steps)),
+            can_separate=np.bool_(self.data.can_separate),
+            stop_if_hidden=np.bool_(not route.last_resort),
+            ceiling=np.float64(ceiling),
+        )
+
+    def _record(self, solution: Solution, method: Method, unit: float) -> None:
+        if self.records is not None and solution.history is not None:
+            new = slice(1 if self.records else 0, int(solution.steps) + 1)
+            self.records.append(History(*(unit * series[new] for series in solution.history)))
+        self.steps, self.form = self.steps + int(solution.steps), method.form
+
+
+def _is_self_evident(solution: Solution) -> bool:
+    """Under separation the curvature vanishes with the gradient. Here the gradient has, and the curvature has not."""
+    at_rest = solution.status == Status.CONVERGED and solution.distance <= 1e-18 * solution.value
+    return at_rest and bool(np.abs(solution.probes).max() < 1e3)
+
+
+def _null_model(data: Data) -> tuple[np.ndarray, float]:
+    """No weights and the intercept that gives each class its share; and a generous bound on the cost of that."""
+    theta, totals = np.zeros(data.theta_shape), data.labels.totals
+    odds = np.where(totals > 0, totals, totals[totals > 0].min() * 1e-3) if data.fit_intercept else np.ones(len(totals))
+    logs = np.log(odds / odds.sum())
+    theta[0], cost = logs[1] - logs[0] if theta.ndim == 1 else logs - logs.mean(), -totals @ logs
+    if data.offset is not None:
+        theta[0] -= data.fit_intercept * np.average(data.offset, axis=0, weights=data.weight)
+        rest = np.abs(data.offset + theta[0]).reshape(len(data.offset), -1).max(axis=1)
+        cost += 2 * totals.sum() * np.average(rest, weights=data.weight)
+    return theta, 2 * cost

@@ -1,0 +1,51 @@
+"""What every form of the curvature offers."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxlogit.design import matmul
+
+triangular_solve = partial(jax.lax.linalg.triangular_solve, left_side=True, lower=True)
+
+
+class Curvature(NamedTuple):
+    """Linear maps on arrays shaped like theta, with W Wᵀ ≈ H⁻¹.
+
+    `hidden` takes white noise to the largest share that numerical damping has in any direction's curvature.
+    """
+
+    unwhiten: Callable[[Array], Array]  # W
+    whiten: Callable[[Array], Array]  # Wᵀ
+    hidden: Callable[[Array], Array] = lambda noise: jnp.zeros((), noise.dtype)
+    precondition: Callable[[Array], Array] | None = None  # where something other than W Wᵀ makes better steps
+
+    def solve(self, grad: Array) -> Array:
+        return self.precondition(grad) if self.precondition else self.unwhiten(self.whiten(grad))
+
+    def decrement(self, grad: Array) -> Array:
+        """gᵀ H⁻¹ g / 2: what a Newton step would gain. It does not depend on the columns' units."""
+        return jnp.sum(self.whiten(grad) ** 2) / 2
+
+    def scaled(self, scale: Array) -> "Curvature":
+        return Curvature(
+            lambda white: scale * self.unwhiten(white), lambda grad: self.whiten(scale * grad), self.hidden
+        )
+
+    def via(self, basis: Array | None) -> "Curvature":
+        """For theta, from the curvature for the coordinates u with theta = basis u."""
+        if basis is None:
+            return self
+        return Curvature(
+            lambda white: matmul(basis, self.unwhiten(white)),
+            lambda grad: self.whiten(matmul(basis.T, grad)),
+            self.hidden,
+        )
+
+
+def inverse_root(curvature: Array) -> Array:
+    return jax.lax.rsqrt(jnp.where(curvature > 0, curvature, 1))

@@ -1,0 +1,74 @@
+"""Curvature from the Cholesky factors of dense blocks."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxlogit.solver.curvature.base import Curvature, inverse_root, triangular_solve
+
+
+class _Factors(NamedTuple):
+    """lower lowerᵀ = scale H scale + damping I, where `scale` gives H a unit diagonal."""
+
+    lower: Array
+    scale: Array
+    damping: Array
+
+
+def factored(
+    block: Callable[[Array], Array], count: int, theta: Array, cost: Array, alike: Array | bool = False
+) -> Curvature:
+    """`block(i)` is for class i. A single block is for all of theta or, if it is narrower, for every class."""
+    factorize = jax.jit(lambda index: _factorize(block(index), cost))
+    if count == 1:
+        lower, scale, damping = (array[None] for array in factorize(jnp.int32(0)))
+    else:
+        lower, scale, damping = _factorize_each(factorize, count, alike)
+    width = lower.shape[-1]
+
+    def to_blocks(array: Array) -> Array:
+        return array.T.reshape(count, -1, width).mT.astype(lower.dtype)
+
+    def from_blocks(blocks: Array) -> Array:
+        return blocks.mT.reshape(theta.shape[::-1]).T.astype(theta.dtype)
+
+    def hidden(noise: Array) -> Array:
+        # Power iteration on damping · (H + damping)⁻¹.
+        def iterate(_: Array, vector: Array) -> Array:
+            half = triangular_solve(lower, vector * jax.lax.rsqrt(jnp.sum(vector**2)))
+            return damping[:, None, None] * triangular_solve(lower, half, transpose_a=True)
+
+        return jnp.sqrt(jnp.sum(jax.lax.fori_loop(0, 4, iterate, to_blocks(noise)) ** 2)).astype(theta.dtype)
+
+    return Curvature(
+        unwhiten=lambda white: from_blocks(scale * triangular_solve(lower, to_blocks(white), transpose_a=True)),
+        whiten=lambda grad: from_blocks(triangular_solve(lower, scale * to_blocks(grad))),
+        hidden=hidden,
+    )
+
+
+def _factorize_each(factorize: Callable[[Array], _Factors], count: int, alike: Array | bool) -> _Factors:
+    def step(last: _Factors, index: Array) -> tuple[_Factors, _Factors]:
+        factors = jax.lax.cond(alike & (index > 0), lambda: last, lambda: factorize(index))
+        return factors, factors
+
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(factorize, jnp.int32(0)))
+    return jax.lax.scan(step, blank, jnp.arange(count, dtype=jnp.int32))[1]
+
+
+def _factorize(hessian: Array, cost: Array) -> _Factors:
+    """With the least damping that rounding allows. A Cholesky factorisation that fails gives NaN."""
+    identity = jnp.eye(len(hessian), dtype=hessian.dtype)
+    # A term whose curvature has all but vanished must not be scaled up without bound: so would its rounding errors be.
+    scale = inverse_root(jnp.sum(hessian * identity, axis=1, keepdims=True) + 1e-9 * cost.astype(hessian.dtype))
+    least = 1e-6 if hessian.dtype == jnp.float32 else 1e-14
+
+    def attempt(last: _Factors) -> _Factors:
+        damped = scale * hessian * scale.T + 10 * last.damping * identity
+        return _Factors(jax.lax.linalg.cholesky(damped, symmetrize_input=False), scale, 10 * last.damping)
+
+    untried = _Factors(jnp.full_like(hessian, jnp.nan), scale, jnp.asarray(least / 10, hessian.dtype))
+    return jax.lax.while_loop(lambda last: jnp.isnan(last.lower[-1, -1]) & (last.damping < 1), attempt, untried)

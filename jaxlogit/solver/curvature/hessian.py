@@ -1,0 +1,97 @@
+"""Dense blocks of the Hessian, in the dtype of the products."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxlogit.design import gram_strips, matmul, symmetric
+from jaxlogit.solver.curvature.base import inverse_root
+from jaxlogit.solver.problem import Problem, Rows
+from jaxlogit.solver.sampling import Sample
+
+_LEAST_ROWS = 1280  # with fewer in a block, adding its Gram matrix to the total costs as much as forming it
+
+
+def joint_hessian(problem: Problem, theta: Array, basis: Array | None) -> Array:
+    """All of it. With K classes the terms are in order of class."""
+    if theta.ndim == 1:
+        return _weighted_gram(problem, lambda rows: problem.moments(theta, rows)[1][:, 0], basis)
+
+    def spread_over_classes(rows: Rows) -> Array:
+        p = problem.moments(theta, rows)[0]
+        roots = jnp.sqrt(rows.weights(p.dtype))[:, None] * p
+        return (roots[:, :, None] * _terms(problem, rows, basis)[:, None, :]).reshape(len(p), -1)
+
+    return _couple(_gram(problem, spread_over_classes, theta.size), _penalty(problem, basis), theta.shape[1])
+
+
+def shared_block(problem: Problem, theta: Array) -> Array:
+    """The mean of the classes' blocks."""
+    return _weighted_gram(problem, lambda rows: jnp.mean(problem.moments(theta, rows)[1], axis=1), None)
+
+
+def class_scales(problem: Problem, theta: Array) -> Array:
+    """Longer steps for the classes with less than the mean curvature."""
+    masses = problem.total(lambda rows: jnp.sum(problem.moments(theta, rows)[1], axis=0), theta[0])
+    return inverse_root(masses / jnp.mean(masses))[None]
+
+
+def class_blocks(
+    problem: Problem, theta: Array, samples: Sample | None, basis: Array | None, blind: Array | bool
+) -> Callable[[Array], Array]:
+    """The block of each class, by its index. The factors of `samples`, one for each class, include the curvatures."""
+    dtype = problem.rows.X.scale.dtype
+    if samples is not None:
+
+        def sampled(index: Array) -> Array:
+            part = problem.unweighted().on(Sample(samples.rows[index], samples.factor[index]))
+            # A sample drawn without leverages misses rare columns. Give each a little of a row's curvature instead.
+            prior = blind * 0.1 * jnp.max(samples.factor[index]) * jnp.eye(len(theta), dtype=dtype)
+            return _weighted_gram(part, lambda rows: rows.weights(dtype), basis) + prior
+
+        return sampled
+
+    def grams(rows: Rows) -> list[Array]:
+        terms, curvatures = _terms(problem, rows, basis), problem.moments(theta, rows)[1]
+        return jax.lax.map(lambda root: gram_strips(root[:, None] * terms), jnp.sqrt(curvatures.T))
+
+    like = jax.eval_shape(jax.vmap(gram_strips), jax.ShapeDtypeStruct((theta.shape[1], 1, len(theta)), dtype))
+    strips = problem.in_blocks_of(max(problem.block, _LEAST_ROWS)).total(grams, like)
+    return lambda index: symmetric([strip[index] for strip in strips]) + _penalty(problem, basis)
+
+
+def _weighted_gram(problem: Problem, mass: Callable[[Rows], Array], basis: Array | None) -> Array:
+    gram = _gram(problem, lambda rows: jnp.sqrt(mass(rows))[:, None] * _terms(problem, rows, basis), len(problem.ridge))
+    return gram + _penalty(problem, basis)
+
+
+def _gram(problem: Problem, expand: Callable[[Rows], Array], width: int) -> Array:
+    if width > len(problem.ridge) or problem.block < min(_LEAST_ROWS, 8 * width):
+        problem = problem.in_blocks_of(max(problem.block * len(problem.ridge) // width, min(_LEAST_ROWS, 8 * width)))
+    like = jax.eval_shape(gram_strips, jax.ShapeDtypeStruct((1, width), problem.rows.X.scale.dtype))
+    return symmetric(problem.total(lambda rows: gram_strips(expand(rows)), like))
+
+
+def _terms(problem: Problem, rows: Rows, basis: Array | None) -> Array:
+    return problem.terms(rows) if basis is None else matmul(problem.terms(rows), basis)
+
+
+def _penalty(problem: Problem, basis: Array | None) -> Array:
+    penalty = jnp.diag(problem.ridge) if basis is None else matmul(basis.T * problem.ridge[None], basis)
+    return penalty.astype(problem.rows.X.scale.dtype)
+
+
+def _couple(outer: Array, penalty: Array, n_classes: int) -> Array:
+    """The softmax's Hessian from the blocks Σ pₖ pₗ x xᵀ."""
+    n_terms = len(penalty)
+    same = jnp.eye(n_classes, dtype=bool)[:, None, :, None]
+    links = outer.reshape(n_classes, n_terms, n_classes, n_terms) + penalty[None, :, None] / n_classes
+    links = jnp.where(same, 0, links)
+    # Summing a class's links to the others, unlike p − p², does not cancel where p is near 1.
+    hessian = jnp.where(same, jnp.sum(links, axis=2, keepdims=True), -links).reshape(outer.shape)
+    # The cost ignores a shift across classes. For each term, hold still the class that is best determined.
+    diagonal = jnp.diagonal(hessian).reshape(n_classes, n_terms)
+    held = jnp.arange(n_classes)[:, None] == jnp.argmax(diagonal, axis=0)[None]
+    return hessian + jnp.diag(jnp.where(held, diagonal, 0).ravel())

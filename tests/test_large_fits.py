@@ -1,0 +1,141 @@
+"""Each of the solver's methods, on problems big or hard enough to need it."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from oracle import assert_optimal, objective, simulate
+from scipy.special import expit, softmax
+
+import jaxlogit as jl
+from jaxlogit.fitting import journey
+from jaxlogit.solver import plan
+from jaxlogit.solver.plan import Form
+
+
+@pytest.fixture(scope="module")
+def million():
+    return simulate(1_050_000, 4)
+
+
+@pytest.fixture
+def forms(monkeypatch):
+    """The forms of curvature that a test's fits use."""
+    used, solve = [], journey.solve
+    monkeypatch.setattr(journey, "solve", lambda *arguments: used.append(arguments[3].form) or solve(*arguments))
+    return used
+
+
+def test_float32_with_a_nearly_constant_dummy(million, either_precision):
+    X, y = million[0].astype(np.float32), million[1]
+    X[:, 0] = 1
+    X[::50_000, 0] = 0
+    X[:, 1] += 2000
+    assert_optimal(jl.fit(X, y), X, y, tolerance=1e-6)
+
+
+def test_a_dummy_in_three_rows_of_a_million(million, either_precision):
+    X, y = million[0].copy(), million[1].copy()
+    rows = [11, 500_003, 999_999]
+    X[:, 0], X[rows], y[rows] = 0, [1, 0, 0, 0], [1, 1, 0]
+    fit = jl.fit(X, y)
+    assert_optimal(fit, X, y)
+    assert_allclose(fit.predict_proba(X[rows]), 2 / 3, atol=0.03)
+
+
+def test_twenty_positives_in_a_million_sorted_by_label(million, either_precision):
+    y = (np.arange(len(million[0])) < 20).astype(int)
+    assert_optimal(jl.fit(million[0], y), million[0], y)
+
+
+def test_a_rare_column_that_separates_is_named(million):
+    X, y = million[0].copy(), million[1].copy()
+    X[:, 2] = 0
+    X[[5, 77], 2], y[[5, 77]] = 1, 1
+    with pytest.warns(jl.SeparationWarning):
+        fit = jl.fit(X, y)
+    assert fit.separating == (2,)
+    rest = np.delete(np.arange(len(y)), [5, 77])
+    assert_allclose(fit.cost, jl.fit(X[rest], y[rest], alpha=1e-9).cost, rtol=1e-8)
+
+
+def test_a_timestamp_and_a_sentinel_that_the_pilot_misses(million):
+    X, y = million[0].copy(), million[1]
+    clean = jl.fit(X[1:], y[1:])
+    X[:, 0] += 1.7e9
+    X[0, 1] = 999_999_999 * np.sign(clean.coef[1]) * (2 * y[0] - 1)
+    fit = jl.fit(X, y)
+    assert fit.converged
+    assert_allclose(fit.cost, clean.cost, rtol=1e-8)
+
+
+def test_columns_too_collinear_for_float32(million):
+    X, y = million
+    nearly = np.column_stack([X[:, :3], X[:, 0] + 1e-6 * X[:, 3]])
+    assert_allclose(objective(jl.fit(nearly, y), nearly, y), jl.fit(X, y).cost, rtol=1e-8)
+
+
+def test_rare_levels_in_raw_units_with_weights():
+    X, y = simulate(150_000, 30)
+    rng = np.random.default_rng(1)
+    shares = 0.8 ** np.arange(40)
+    X = np.column_stack(
+        [X * 10.0 ** rng.integers(-3, 6, 30), np.eye(40)[rng.choice(40, len(y), p=shares / shares.sum())]]
+    )
+    weight = rng.exponential(size=len(y)) * 1e3
+    assert_optimal(jl.fit(X, y, alpha=1e3, sample_weight=weight), X, y, alpha=1e3, sample_weight=weight)
+
+
+def test_all_dummies_of_a_factor_in_small_integers():
+    rng = np.random.default_rng(0)
+    level = rng.integers(0, 30, 50_000)
+    y = rng.random(len(level)) < expit(level / 15 - 1)
+    fit = jl.fit(np.eye(30, dtype=np.int8)[level], y)
+    assert fit.aliased == (29,) and fit.converged
+    assert_allclose(fit.predict_proba(np.eye(30)), np.bincount(level, y) / np.bincount(level), atol=1e-3)
+
+
+@pytest.mark.parametrize(("n", "p"), [(9000, 120), (700, 90)], ids=["sampled", "all rows"])
+def test_a_block_for_each_class(forms, n, p):
+    X, y = simulate(n, p, classes=10, signal=4)
+    X = np.maximum(X + X[:, :1], 0)
+    assert_optimal(jl.fit(X, y, alpha=1.0), X, y, alpha=1.0)
+    assert forms == [Form.PER_CLASS]
+
+
+def test_groups_of_classes_that_separate_do_not_read_as_converged(forms):
+    X, y = simulate(9000, 120, classes=10, signal=0.5)
+    X[:, 0] += 12 * (y < 5)
+    with pytest.warns(jl.SeparationWarning):
+        assert jl.fit(X, y).status == jl.Status.SEPARATED
+    assert forms[0] == Form.PER_CLASS
+
+
+def test_one_block_for_many_classes(forms, monkeypatch):
+    monkeypatch.setattr(plan, "_MOST_FACTOR_ENTRIES", 1000)
+    monkeypatch.setattr(plan, "_MOST_JOINT_WIDTH", 100)
+    X, y = simulate(3000, 20, classes=25, signal=3)
+    assert_optimal(jl.fit(X, y, alpha=1.0), X, y, alpha=1.0)
+    assert forms == [Form.SHARED]
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_wide_and_badly_conditioned(forms, classes):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(60, 60)) * np.geomspace(1e3, 1e-2, 60) @ rng.normal(size=(60, 2000))
+    y = np.arange(60) % classes
+    fit = jl.fit(X, y, alpha=1.0)
+    # The weights lie in the span of the rows, where an exact Newton step is affordable.
+    span = np.linalg.qr(X.T)[0]
+    reduced = jl.Params(span.T @ fit.coef, fit.intercept)
+    assert_allclose(span @ reduced.coef, fit.coef, atol=1e-8)
+    assert_allclose(fit.cost, jl.fit(X @ span, y, alpha=1.0).cost, rtol=1e-8)
+    assert Form.ROW_SPACE in forms
+
+
+def test_200_000_columns_need_no_hessian(forms):
+    rng = np.random.default_rng(0)
+    X, y = rng.standard_normal((30, 200_000), np.float32), np.arange(30) % 3
+    fit = jl.fit(X, y, alpha=1e3)
+    gradient = X.T @ (softmax(fit.scores(X), axis=1) - np.eye(3)[y]) + 1e3 * fit.coef
+    assert fit.converged and np.sum(gradient**2) / 2e3 < 1e-6 * fit.cost
+    assert Form.JOINT not in forms

@@ -1,0 +1,148 @@
+"""Optax optimizers in `jl.fit` and `jl.minimize`, and the project's own transformations."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from numpy.testing import assert_allclose
+from oracle import assert_optimal, objective, simulate
+from scipy.special import expit
+
+import jaxlogit as jl
+
+X, Y = simulate()
+ROWS = np.column_stack([np.ones(300), X])
+OPTIMIZERS = {
+    "sgd": optax.sgd(0.01),
+    "adam": optax.adam(0.05),
+    "lbfgs": optax.lbfgs(),
+    "chain": optax.chain(optax.clip_by_global_norm(50.0), optax.sgd(optax.linear_schedule(0, 0.005, 9), momentum=0.5)),
+    "backtracking": optax.chain(optax.sgd(1.0), optax.scale_by_backtracking_linesearch(30)),
+    "by leaf": optax.partition({"w": optax.adam(0.05), "b": optax.sgd(0.01)}, jl.Params("w", "b")),
+    "newton": jl.optim.newton(),
+    "damped newton": optax.chain(jl.optim.newton(), optax.scale(0.5)),
+    "own lbfgs": jl.optim.preconditioned_lbfgs(),
+}
+
+
+def rosenbrock(w):
+    return 100 * (w[1] - w[0] ** 2) ** 2 + (1 - w[0]) ** 2
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_any_optimizer_reaches_the_optimum(name):
+    assert_optimal(jl.fit(X, Y, alpha=1.0, optimizer=OPTIMIZERS[name]), X, Y, alpha=1.0)
+
+
+@pytest.mark.parametrize("name", ["adam", "newton"])
+def test_many_classes_end_centred(name, either_precision):
+    rows, y = simulate(classes=3)
+    fit = jl.fit(rows, y, optimizer=OPTIMIZERS[name])
+    assert_optimal(fit, rows, y)
+    assert_allclose(fit.coef.sum(axis=1), 0, atol=1e-12)
+
+
+def test_sgd_is_the_textbooks_gradient_descent(either_precision):
+    with pytest.warns(jl.ConvergenceWarning, match="max_steps"):
+        fit = jl.fit(X, Y, optimizer=OPTIMIZERS["sgd"], max_steps=3, history=True)
+    w, costs, norms = np.zeros(5), [], []
+    for _ in range(4):
+        gradient, last = (expit(ROWS @ w) - Y) @ ROWS, w
+        costs.append(objective(jl.Params(w[1:], w[0]), X, Y))
+        norms.append(np.linalg.norm(gradient))
+        w = w - 0.01 * gradient
+    assert (fit.status, fit.steps) == (jl.Status.MAX_STEPS, 3)
+    assert_allclose(np.r_[fit.intercept, fit.coef], last, rtol=1e-12)
+    assert_allclose(fit.history, [costs, norms], rtol=1e-12)
+
+
+@pytest.mark.parametrize(("rate", "alpha"), [(10.0, 0.0), (10.0, 1.0)], ids=["oscillates", "overflows"])
+def test_a_step_size_that_diverges(rate, alpha, either_precision):
+    with pytest.warns(jl.ConvergenceWarning, match="learning rate"):
+        fit = jl.fit(X, Y, alpha=alpha, optimizer=optax.sgd(rate), max_steps=1000)
+    assert fit.status == jl.Status.DIVERGED and np.isfinite(fit.coef).all()
+    assert_allclose(fit.cost, objective(fit, X, Y, alpha=alpha))
+
+
+@pytest.mark.parametrize(("rate", "units"), [(1e-18, 1), (0.01, np.array([1, 1, 1e-8, 1]))])
+def test_small_steps_are_not_convergence(rate, units):
+    with pytest.warns(jl.ConvergenceWarning):
+        assert not jl.fit(X * units, Y, optimizer=optax.sgd(rate), max_steps=500).converged
+
+
+def test_separable_data_never_read_as_converged():
+    with pytest.warns((jl.SeparationWarning, jl.ConvergenceWarning)):
+        assert not jl.fit(X, X[:, 0] > 0, optimizer=OPTIMIZERS["lbfgs"], max_steps=300).converged
+
+
+def test_mini_batches_are_seeded_and_approach_the_optimum():
+    options = {"alpha": 30.0, "sample_weight": np.arange(300) % 3, "offset": X[:, 0]}
+    optimizer = optax.sgd(optax.exponential_decay(2e-3, 100, 0.5))
+    fits = [
+        jl.fit(X, Y, optimizer=optimizer, batch_size=32, seed=seed, tol=1e-4, history=True, **options)
+        for seed in (0, 0, 1)
+    ]
+    assert_optimal(fits[0], X, Y, tolerance=1e-4, **options)
+    assert np.array_equal(fits[0].coef, fits[1].coef) and not np.array_equal(fits[0].coef, fits[2].coef)
+    assert len(fits[0].history.cost) == fits[0].steps + 1
+
+
+def test_one_batch_of_all_rows_is_the_full_gradient():
+    batched, full = (jl.fit(X, Y, alpha=5.0, optimizer=OPTIMIZERS["sgd"], batch_size=size) for size in (999, None))
+    assert batched.steps == full.steps
+    assert_allclose(batched.coef, full.coef)
+
+
+@pytest.mark.parametrize("name", ["newton", "own lbfgs", "lbfgs"])
+def test_minimize_a_cost_that_is_not_convex(name):
+    result = jl.minimize(rosenbrock, np.array([-1.2, 1.0]), OPTIMIZERS[name])
+    assert result.converged and result.params.dtype == np.float64
+    assert_allclose(result.params, 1, atol=1e-7)
+
+
+@pytest.mark.parametrize("shape", [(), (3,)])
+def test_minimize_keeps_float32_parameters(shape, either_precision):
+    X, Y = simulate(classes=3 if shape else 2)
+    start = jl.Params(jnp.zeros((4, *shape), jnp.float32), np.zeros(shape, int))
+    result = jl.minimize(jl.cost, start, OPTIMIZERS["own lbfgs"], args=(X.astype(np.float32), Y))
+    assert result.converged and result.params.coef.dtype == np.float32
+    assert_allclose(objective(result.params, X, Y), jl.fit(X, Y).cost, rtol=1e-6)
+
+
+def test_minimize_sweeps_learning_rates_under_vmap():
+    def run(rate):
+        return jl.minimize(jl.cost, jl.Params(jnp.zeros(4), 0.0), optax.sgd(rate), args=(X, Y), max_steps=200)
+
+    statuses = jax.vmap(run)(jnp.array([1e-6, 1e-2, 10])).status
+    assert statuses.tolist() == [jl.Status.MAX_STEPS, jl.Status.CONVERGED, jl.Status.DIVERGED]
+
+
+def test_minimize_refuses_a_start_that_is_not_finite():
+    with pytest.raises(ValueError, match="nan"):
+        jl.minimize(jnp.log, -1.0, OPTIMIZERS["sgd"])
+
+
+def test_newton_is_an_ordinary_optax_transformation(x64):
+    def cost(w):
+        return jl.cost(jl.Params(w[1:], w[0]), X, Y)
+
+    optimizer, w = jl.optim.newton(), jnp.zeros(5)
+    updates, _ = optimizer.update(jax.grad(cost)(w), optimizer.init(w), w, value=cost(w), value_fn=cost)
+    assert_allclose(updates, np.linalg.solve(ROWS.T @ ROWS / 4, (Y - 0.5) @ ROWS))
+
+
+@pytest.mark.parametrize("scale", [1e-4, 1, 1e9])
+def test_the_line_search_meets_wolfes_conditions_from_any_length(scale, x64):
+    def cost(w):
+        return jnp.logaddexp(0, 1 - w) + jnp.logaddexp(0, w - 5)
+
+    search, w = jl.optim.with_line_search(optax.scale(scale)), jnp.zeros(())
+    slope = jax.grad(cost)(w)
+    step, _ = search.update(slope, search.init(w), w, value=cost(w), value_fn=cost)
+    assert cost(step) <= cost(w) + 0.1 * step * slope and jax.grad(cost)(step) >= 0.9 * slope
+
+
+def test_newton_refuses_a_hessian_that_is_too_large():
+    with pytest.raises(ValueError, match="6,000 x 6,000"):
+        jl.minimize(jnp.sum, jnp.zeros(6000), jl.optim.newton())
