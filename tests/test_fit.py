@@ -146,10 +146,14 @@ def test_float32_products_are_never_left_to_tf32(monkeypatch):
     class Lowered(Exception):
         pass
 
-    def lower(*arguments, solve=journey.solve):
-        raise Lowered(solve.trace(*arguments).lower(lowering_platforms=("cuda",)).as_text())
+    def lowering(function, static, _):
+        def lower(*arguments):
+            traced = jax.jit(function, static_argnames=static).trace(*arguments)
+            raise Lowered(traced.lower(lowering_platforms=("cuda",)).as_text())
 
-    monkeypatch.setattr(journey, "solve", lower)
+        return lower
+
+    monkeypatch.setattr(journey, "_compiled", lowering)
     with pytest.raises(Lowered) as caught:
         jl.fit(*simulate(4000, 100, classes=5))
     products = [line for line in str(caught.value).splitlines() if "dot_general" in line and "xf32>" in line]

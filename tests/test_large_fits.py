@@ -20,8 +20,10 @@ def million():
 @pytest.fixture
 def forms(monkeypatch):
     """The forms of curvature that a test's fits use."""
-    used, solve = [], journey.solve
-    monkeypatch.setattr(journey, "solve", lambda *arguments: used.append(arguments[3].form) or solve(*arguments))
+    used, record = [], journey.Journey._record
+    monkeypatch.setattr(
+        journey.Journey, "_record", lambda *arguments: used.append(arguments[2].form) or record(*arguments)
+    )
     return used
 
 
@@ -110,7 +112,7 @@ def test_groups_of_classes_that_separate_do_not_read_as_converged(forms):
     assert forms[0] == Form.PER_CLASS
 
 
-def test_one_block_for_many_classes(forms, monkeypatch):
+def test_shared_axes_for_many_classes(forms, monkeypatch):
     monkeypatch.setattr(plan, "_MOST_FACTOR_ENTRIES", 1000)
     monkeypatch.setattr(plan, "_MOST_JOINT_WIDTH", 100)
     X, y = simulate(3000, 20, classes=25, signal=3)

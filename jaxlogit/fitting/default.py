@@ -31,7 +31,7 @@ def fit_default(data: Data, init: Params | None, tol: float | None, max_steps: i
 
     aliased = np.zeros(0, np.intp)
     perfect = solution.status == Status.SEPARATED and solution.value <= PERFECT_FIT
-    unseen = journey.form in (Form.ROW_SPACE, Form.DIAGONAL) and data.can_separate
+    unseen = journey.form not in (Form.JOINT, Form.PER_CLASS) and data.can_separate
     if perfect or unseen or journey.in_doubt(solution):
         aliasing = find_aliasing(data, scaling)
         aliased = aliasing.aliased - 1

@@ -1,13 +1,15 @@
 """Running solvers one after another on a single step budget."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxlogit.design import Buffer
 from jaxlogit.fitting.data import Data
-from jaxlogit.fitting.placement import is_small, padded_shape, place
+from jaxlogit.fitting.placement import is_small, padded_shape, place, platform
 from jaxlogit.fitting.scaling import Scaling
 from jaxlogit.optim.loop import History
 from jaxlogit.solver import plan
@@ -38,9 +40,12 @@ class Journey:
     def travel(self, route: Route, scaling: Scaling, theta: Buffer | None) -> Solution:
         """Run the route's stages until one ends the fit. A start that is worse than no weights at all is dropped."""
         data, probes = self.data, None
+        compiled_solve = _compiled(solve, ("method", "history_length", "certify"), platform(data))
         problem, (null, ceiling) = place(data, scaling, route.dtype), _null_model(data)
         if theta is None and self.max_steps and (size := plan.pilot_rows(padded_shape(data))):
-            theta, probes = pilot(problem, null, data.labels.totals.astype(np.float64), size)
+            theta, probes = _compiled(pilot, ("size",), platform(data))(
+                problem, null, data.labels.totals.astype(np.float64), size
+            )
 
         def run(method: Method, most_steps: int | None, certify: bool = True) -> Solution:
             if route.dtype is np.float32 and method.form is Form.JOINT:
@@ -49,7 +54,7 @@ class Journey:
             for start, highest in [(theta, ceiling / scaling.unit), (null, np.inf)][theta is None :]:
                 goal = self._goal(route, most_steps, highest)
                 solution = jax.tree.map(
-                    np.asarray, solve(problem, start, goal, method, probes, route.basis, length, certify)
+                    np.asarray, compiled_solve(problem, start, goal, method, probes, route.basis, length, certify)
                 )
                 if solution.status not in (Status.DIVERGED, Status.INVALID_INPUT):
                     break
@@ -102,6 +107,13 @@ class Journey:
             new = slice(1 if self.records else 0, int(solution.steps) + 1)
             self.records.append(History(*(unit * series[new] for series in solution.history)))
         self.steps, self.form = self.steps + int(solution.steps), method.form
+
+
+@cache
+def _compiled(function: Callable[..., Any], static: tuple[str, ...], platform: str) -> Callable[..., Any]:
+    # Tuning a Triton kernel for each product makes the first call ten times slower, and later calls no faster.
+    options = {"xla_gpu_enable_triton_gemm": False} if platform in ("gpu", "cuda") else None
+    return jax.jit(function, static_argnames=static, compiler_options=options)
 
 
 def _is_self_evident(solution: Solution) -> bool:

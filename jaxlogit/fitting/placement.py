@@ -1,7 +1,6 @@
 """Putting checked data on the device, in as few bytes and as few distinct shapes as will do."""
 
 import math
-from typing import Any
 
 import jax
 import numpy as np
@@ -78,15 +77,16 @@ def _design(data: Data, scaling: Scaling, dtype: np.dtype, capacity: int) -> Den
 def _block(shape: Shape, data: Data) -> int:
     """Rows per block: what a CPU's cache holds, or enough to keep an accelerator busy."""
     row_entries = shape.terms + 8 * shape.scores
-    if _platform(data.device) != "cpu":
+    if platform(data) != "cpu":
         return -(-shape.rows // -(-shape.rows * row_entries // 2**30))
     cached = min(_floor_power_of_two(1_700_000 // row_entries), 16384)
-    worth_the_sum = min(_floor_power_of_two(4 * shape.scores), 2048)  # each block adds a gradient to the total
+    worth_the_sum = min(_floor_power_of_two(4 * shape.scores), 1024)  # each block adds a gradient to the total
     return min(max(cached, worth_the_sum), max(shape.rows // 8, 512), shape.rows)
 
 
-def _platform(device: Any) -> str:
-    device = device or jax.config.jax_default_device or jax.default_backend()
+def platform(data: Data) -> str:
+    """The kind of device that the fit runs on."""
+    device = data.device or jax.config.jax_default_device or jax.default_backend()
     return getattr(device, "platform", device)
 
 

@@ -40,7 +40,8 @@ def robust_scaling(data: Data) -> Scaling:
     middle = len(sample) // 2
     centre = np.sort(sample, axis=0)[middle] if data.fit_intercept else np.zeros(data.X.shape[1])
     deviations = np.sort(np.abs(sample - centre), axis=0)
-    spread = np.where(deviations[middle] > 0, deviations[middle], np.where(deviations[-1] > 0, deviations[-1], 1))
+    usual = deviations[len(sample) * 7 // 8]  # not the median, which is tiny where half the values are equal
+    spread = np.where(usual > 0, usual, np.where(deviations[-1] > 0, deviations[-1], 1))
     unit = 1.0 if data.weight is None else float(_power_of_two(data.weight.sum() / data.n_counted_rows))
     # Stretching a penalised column multiplies its penalty, which has to stay within the range of float32.
     spread = np.maximum(spread, np.maximum(1e-8 * np.sqrt(data.ridge / unit), 1e-300))

@@ -20,7 +20,7 @@ from jaxlogit.solver.sampling import Sample, draw
 
 _FADED = 0.4  # of a row's curvature; one Newton step along a separating direction leaves 1 / e
 _UNSETTLED = 0.05  # the square of how far a row's score could still move
-_OUTLYING = 1e-7  # the same, for a row of length 1
+_OUTLYING = 1e-5  # the same, if the row were scaled so that its largest value is 1
 
 
 def white_noise(theta: Array) -> Array:
@@ -104,7 +104,9 @@ def audit(problem: Problem, measured_at: Array, theta: Array, probes: Array, dis
         looseness = _looseness(problem, probes, rows, p, per_class)
         reach = looseness * (2 * distance).astype(then.dtype)
         unsettled = reach > _UNSETTLED
-        outlying = unsettled & (reach < _OUTLYING * jnp.sum(rows.X.standardized() ** 2, axis=1, keepdims=True))
+        outlying = unsettled & (
+            reach < _OUTLYING * jnp.max(rows.X.standardized() ** 2, axis=1, keepdims=True, initial=0)
+        )
         leverage = jnp.where(then > 0, then * looseness, 0)
         return Doubt(*(jnp.sum(jnp.where(kind, leverage, 0)) for kind in (now < _FADED * then, unsettled, outlying)))
 

@@ -1,7 +1,6 @@
 """A rough fit to a sample of the rows, which saves the first and most wasteful passes over all of them."""
 
 from dataclasses import replace
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +12,6 @@ from jaxlogit.solver.sampling import draw
 from jaxlogit.solver.solve import Goal, solve
 
 
-@partial(jax.jit, static_argnames="size")
 def pilot(problem: Problem, theta: Array, class_totals: Array, size: int) -> tuple[Array, Array]:
     """Where the full fit should start, and the probes that guide its first sample."""
     y, dtype = problem.rows.y, problem.rows.X.scale.dtype

@@ -15,7 +15,7 @@ class Form(Enum):
 
     JOINT = "all of it"
     PER_CLASS = "a block for each class"
-    SHARED = "one block, scaled for each class"
+    SHARED = "a diagonal for each class, along principal axes that they share"
     ROW_SPACE = "what PER_CLASS keeps, as matrices with a side of n, for X wider than tall"
     DIAGONAL = "its diagonal"
 
@@ -62,9 +62,9 @@ def stages(shape: Shape) -> list[Stage]:
     best = min(methods, key=lambda method: _expected_passes(method, shape))
     richest = min(methods, key=lambda method: (_RANK[method.form], method.price))
     ladder = [Stage(best)]
-    if best.form not in (richest.form, Form.SHARED):
+    if _RANK[best.form] > _RANK[richest.form]:
         ladder = [Stage(best, 60 + 2 * richest.price), Stage(richest)]
-    if best.price > 40 or best.form is Form.ROW_SPACE:
+    if (best.price > 40 and best.form is not Form.SHARED) or best.form is Form.ROW_SPACE:
         # A step in the row space reads X eight times, in float64.
         patience = 3 * best.price + 150 * (best.form is Form.ROW_SPACE)
         ladder.insert(0, Stage(Method(Form.DIAGONAL, None, 3), patience))
@@ -87,9 +87,9 @@ _RANK = {Form.JOINT: 0, Form.PER_CLASS: 1, Form.ROW_SPACE: 1, Form.SHARED: 2, Fo
 
 
 def _expected_passes(method: Method, shape: Shape) -> float:
-    """Steps, and about four measurements of the curvature. The weak forms can take thousands of steps."""
+    """Steps, and about four measurements of the curvature. The diagonal can take thousands of steps."""
     exact = method.form is Form.JOINT or shape.scores == 1
-    steps = {Form.SHARED: 1e6, Form.DIAGONAL: 1e7}.get(method.form, 10 if exact else 45)
+    steps = {Form.SHARED: 150, Form.DIAGONAL: 1e7}.get(method.form, 10 if exact else 45)
     return steps + 4 * method.price
 
 
@@ -112,6 +112,9 @@ def _method(form: Form, shape: Shape) -> Method | None:
     factor_time = 0.005 * blocks * width**3
     # A sample of m rows lets each step cut the excess cost by about width / m. Spend two passes' time on it.
     sample = int(min(max(6 * width, 2 * shape.pass_time / row_time), 512 * width, 2**25 / width))
+    if form is Form.SHARED:
+        row_time = 4 * row_time + 2 * shape.pass_time / n
+        factor_time, sample = 0.15 * width**3, max(6 * width, 200 * scores)
     survey_time = 2.5 * shape.pass_time + 15 * blocks * n
     if row_time * n <= 1.5 * (row_time * sample + survey_time) or (blocks > 1 and n * blocks > _MOST_IMPORTANCES):
         return Method(form, None, _price(row_time * n + factor_time, shape))

@@ -1,6 +1,6 @@
 """The default solver: measure the curvature, descend while it serves, and repeat until the optimum is certain."""
 
-from functools import partial
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -14,13 +14,12 @@ from jaxlogit.optim.loop import History, Iterate, Loop
 from jaxlogit.solver import leverage
 from jaxlogit.solver.curvature import Curvature, diagonal, measure
 from jaxlogit.solver.plan import Form, Method
-from jaxlogit.solver.problem import Problem
+from jaxlogit.solver.problem import Problem, centred
 from jaxlogit.status import RUNNING, Status, first_that_holds
 
 PERFECT_FIT = 1e-11  # a cost this low, with weights of about 1, means that a hyperplane separates the classes
 _DOUBTFUL = 0.1  # of the leverage of 1 that a direction takes, allowing for the noise in its estimate
 HIDDEN = 0.3  # where damping is this much of a direction's curvature, rounding could be all the rest
-_MEMORY = 12
 
 
 class Goal(NamedTuple):
@@ -59,9 +58,10 @@ class _Round(NamedTuple):
 class _Pace(NamedTuple):
     going: Array
     distance: Array
+    least_distance: Array
+    steps_since_least: Array
 
 
-@partial(jax.jit, static_argnames=("method", "history_length", "certify"))
 def solve(
     problem: Problem,
     theta: Array,
@@ -72,13 +72,23 @@ def solve(
     history_length: int = 0,
     certify: bool = True,
 ) -> Solution:
-    """Minimise `problem.cost` from theta. The `probes` of an earlier solution guide the first sample of rows."""
+    """Minimise `problem.cost` from theta. The `probes` of an earlier solution guide the first sample of rows.
+
+    Without `certify` nothing checks that a small Newton decrement proves a small distance.
+    """
     per_class = method.form is Form.PER_CLASS
     relative_scores = method.form is Form.JOINT
     rough_start = per_class and method.sample and probes is None
 
+    # JOINT holds one class still. The other forms must be kept from drifting along a shift across classes.
+    confine = (lambda array: array) if method.form is Form.JOINT else centred
+
+    def cost(theta: Array) -> Array:
+        return problem.cost(confine(theta))
+
     def loop(curvature: Curvature) -> Loop:
-        return Loop(problem.cost, _optimizer(method, curvature), problem.raw_gradient_norm)
+        optimizer = _optimizer(method, lambda grad: confine(curvature.solve(grad)), theta.size)
+        return Loop(cost, optimizer, problem.raw_gradient_norm)
 
     def play(last: _Round) -> _Round:
         start, sample = last.iterate, None
@@ -107,8 +117,10 @@ def solve(
         # While an outlier's curvature fades, which takes dozens of rounds, neither cost nor distance shows progress.
         stalls = jnp.where(idle, last.stalls + jnp.where(doubt.faded > _DOUBTFUL, 1, 15), 0)
         blind = goal.stop_if_hidden & (hidden > HIDDEN) & (last.hidden > HIDDEN) & (end.step >= 15)
-        unsettled = doubt.unsettled > _DOUBTFUL
-        sound = near & (doubt.faded + doubt.unsettled <= _DOUBTFUL)
+        # Under a penalty an optimum exists, and only an outlier can hide it.
+        open_leverage = jnp.where(goal.can_separate, doubt.unsettled, doubt.outlying)
+        unsettled = open_leverage > _DOUBTFUL
+        sound = near & (doubt.faded + open_leverage <= _DOUBTFUL)
         # An outlier can hide a lower cost until its curvature has faded, so wait for that while float64 can tell.
         limit = jnp.where(doubt.outlying > _DOUBTFUL, 1e-20, goal.limit)
         at_limit = unsettled & (first_distance <= limit * end.value)
@@ -126,11 +138,7 @@ def solve(
     elif probes is None:
         probes = jnp.zeros_like(leverage.white_noise(theta))
     far = jnp.asarray(jnp.inf, theta.dtype)
-    start = (
-        Loop(problem.cost, optax.identity(), problem.raw_gradient_norm)
-        .start(theta, history_length)
-        ._replace(state=None)
-    )
+    start = Loop(cost, optax.identity(), problem.raw_gradient_norm).start(theta, history_length)._replace(state=None)
     first = _Round(
         start,
         first_that_holds((start.value > goal.ceiling, Status.DIVERGED)),
@@ -145,8 +153,9 @@ def solve(
     return Solution(end.params, end.value, end.step, last.status, last.distance, last.hidden, last.probes, end.history)
 
 
-def _optimizer(method: Method, curvature: Curvature) -> optax.GradientTransformation:
-    return newton(curvature.solve) if method.is_newton else preconditioned_lbfgs(curvature.solve, memory=_MEMORY)
+def _optimizer(method: Method, solve: Callable[[Array], Array], size: int) -> optax.GradientTransformation:
+    memory = 12 if size < 2**18 else 6
+    return newton(solve) if method.is_newton else preconditioned_lbfgs(solve, memory=memory)
 
 
 def _descend(
@@ -157,7 +166,9 @@ def _descend(
     def distance_at(iterate: Iterate) -> Array:
         # The decrement can understate the distance by the condition number κ that the preconditioner leaves, and κ
         # shows in the step count, which is about 5√κ. The 4 allows for a sample's error and for drift.
-        return curvature.decrement(iterate.grad) * (4 + (iterate.step.astype(start.value.dtype) / 8) ** 2)
+        return curvature.decrement(iterate.grad) * (
+            4 + (jnp.minimum(iterate.step, 250).astype(start.value.dtype) / 8) ** 2
+        )
 
     first = distance_at(start)
 
@@ -168,22 +179,28 @@ def _descend(
         perfect = goal.can_separate & (iterate.value <= PERFECT_FIT)
         return (distance > target(iterate)) & (iterate.step < goal.max_steps) & ~perfect
 
-    def observe(_: _Pace, iterate: Iterate) -> _Pace:
+    def observe(last: _Pace, iterate: Iterate) -> _Pace:
         distance = distance_at(iterate)
         if method.is_newton:
-            return _Pace(jnp.bool_(False), distance)
+            return last._replace(going=jnp.bool_(False), distance=distance)
+        since = jnp.where(distance < last.least_distance, 0, last.steps_since_least + 1)
         steps = (iterate.step - start.step).astype(distance.dtype)
         steps_to_go = steps * jnp.log(distance / target(iterate)) / jnp.log(jnp.maximum(first / distance, 1.01))
         # The fall in cost is about the mean square change in the scores, which is what dates the curvature.
         dated = start.value - iterate.value > 0.01 * iterate.value
         due = steps >= jnp.where(dated, 2 + method.price // 3, 4 + 2 * method.price)
         if method.form in (Form.SHARED, Form.DIAGONAL):
-            due = steps >= 6 + jnp.where(dated, 1, 10) * start.step  # what L-BFGS has learnt is then worth more
-        renew = (due & (steps_to_go > method.price + 2)) | (iterate.state.step_size == 0)
-        return _Pace(unfinished(iterate, distance) & ~renew, distance)
+            # With a weak form, what L-BFGS has learnt is worth more.
+            due = steps >= jnp.where(dated, 5 + method.price // 2 + start.step // 2, 100 + 2 * method.price)
+        renew = (due & (steps_to_go > method.price + 2)) | (iterate.state.step_size == 0) | (since > 20)
+        return _Pace(
+            unfinished(iterate, distance) & ~renew, distance, jnp.minimum(distance, last.least_distance), since
+        )
 
     # L-BFGS starts afresh: what it learnt was a correction to the old curvature.
     end, pace = loop.run(
-        start._replace(state=loop.optimizer.init(start.params)), _Pace(unfinished(start, first), first), observe
+        start._replace(state=loop.optimizer.init(start.params)),
+        _Pace(unfinished(start, first), first, first, jnp.int32(0)),
+        observe,
     )
     return end._replace(state=None), first, pace.distance

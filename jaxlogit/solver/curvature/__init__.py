@@ -4,8 +4,8 @@ from jax import Array
 
 from jaxlogit.solver.curvature.base import Curvature
 from jaxlogit.solver.curvature.cholesky import factored
-from jaxlogit.solver.curvature.diagonal import diagonal
-from jaxlogit.solver.curvature.hessian import class_blocks, class_scales, joint_hessian, shared_block
+from jaxlogit.solver.curvature.diagonal import diagonal, shared_axes
+from jaxlogit.solver.curvature.hessian import class_blocks, joint_hessian
 from jaxlogit.solver.curvature.row_space import row_space
 from jaxlogit.solver.plan import Form
 from jaxlogit.solver.problem import Problem
@@ -37,6 +37,5 @@ def measure(
             basis
         )
     if form is Form.SHARED:
-        shared = factored(lambda _: shared_block(problem.on(sample), theta), 1, theta, cost)
-        return shared.scaled(class_scales(problem, theta))
+        return shared_axes(problem.on(sample), theta)
     return factored(lambda _: joint_hessian(problem.on(sample), theta, basis), 1, theta, cost).via(basis)

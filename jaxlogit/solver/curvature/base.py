@@ -31,20 +31,24 @@ class Curvature(NamedTuple):
         """gᵀ H⁻¹ g / 2: what a Newton step would gain. It does not depend on the columns' units."""
         return jnp.sum(self.whiten(grad) ** 2) / 2
 
-    def scaled(self, scale: Array) -> "Curvature":
-        return Curvature(
-            lambda white: scale * self.unwhiten(white), lambda grad: self.whiten(scale * grad), self.hidden
-        )
-
     def via(self, basis: Array | None) -> "Curvature":
         """For theta, from the curvature for the coordinates u with theta = basis u."""
         if basis is None:
             return self
+
+        def times(matrix: Array, array: Array) -> Array:
+            return matmul(matrix, array.astype(matrix.dtype)).astype(array.dtype)
+
         return Curvature(
-            lambda white: matmul(basis, self.unwhiten(white)),
-            lambda grad: self.whiten(matmul(basis.T, grad)),
+            lambda white: times(basis, self.unwhiten(white)),
+            lambda grad: self.whiten(times(basis.T, grad)),
             self.hidden,
         )
+
+
+def least_damping(dtype: jnp.dtype) -> float:
+    """What rounding can do to the eigenvalues of a Gram matrix with a unit diagonal."""
+    return 1e-6 if dtype == jnp.float32 else 1e-14
 
 
 def inverse_root(curvature: Array) -> Array:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlogit.solver.curvature.base import Curvature, inverse_root, triangular_solve
+from jaxlogit.solver.curvature.base import Curvature, inverse_root, least_damping, triangular_solve
 
 
 class _Factors(NamedTuple):
@@ -21,7 +21,7 @@ class _Factors(NamedTuple):
 def factored(
     block: Callable[[Array], Array], count: int, theta: Array, cost: Array, alike: Array | bool = False
 ) -> Curvature:
-    """`block(i)` is for class i. A single block is for all of theta or, if it is narrower, for every class."""
+    """`block(i)` is the Hessian's block for class i or, if `count` is 1, all of it."""
     factorize = jax.jit(lambda index: _factorize(block(index), cost))
     if count == 1:
         lower, scale, damping = (array[None] for array in factorize(jnp.int32(0)))
@@ -30,10 +30,10 @@ def factored(
     width = lower.shape[-1]
 
     def to_blocks(array: Array) -> Array:
-        return array.T.reshape(count, -1, width).mT.astype(lower.dtype)
+        return array.T.reshape(count, width, 1).astype(lower.dtype)
 
     def from_blocks(blocks: Array) -> Array:
-        return blocks.mT.reshape(theta.shape[::-1]).T.astype(theta.dtype)
+        return blocks.reshape(theta.shape[::-1]).T.astype(theta.dtype)
 
     def hidden(noise: Array) -> Array:
         # Power iteration on damping · (H + damping)⁻¹.
@@ -64,11 +64,12 @@ def _factorize(hessian: Array, cost: Array) -> _Factors:
     identity = jnp.eye(len(hessian), dtype=hessian.dtype)
     # A term whose curvature has all but vanished must not be scaled up without bound: so would its rounding errors be.
     scale = inverse_root(jnp.sum(hessian * identity, axis=1, keepdims=True) + 1e-9 * cost.astype(hessian.dtype))
-    least = 1e-6 if hessian.dtype == jnp.float32 else 1e-14
 
     def attempt(last: _Factors) -> _Factors:
         damped = scale * hessian * scale.T + 10 * last.damping * identity
         return _Factors(jax.lax.linalg.cholesky(damped, symmetrize_input=False), scale, 10 * last.damping)
 
-    untried = _Factors(jnp.full_like(hessian, jnp.nan), scale, jnp.asarray(least / 10, hessian.dtype))
+    untried = _Factors(
+        jnp.full_like(hessian, jnp.nan), scale, jnp.asarray(least_damping(hessian.dtype) / 10, hessian.dtype)
+    )
     return jax.lax.while_loop(lambda last: jnp.isnan(last.lower[-1, -1]) & (last.damping < 1), attempt, untried)

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxlogit.design import gram_strips, matmul, symmetric
-from jaxlogit.solver.curvature.base import inverse_root
 from jaxlogit.solver.problem import Problem, Rows
 from jaxlogit.solver.sampling import Sample
 
@@ -17,7 +16,7 @@ _LEAST_ROWS = 1280  # with fewer in a block, adding its Gram matrix to the total
 def joint_hessian(problem: Problem, theta: Array, basis: Array | None) -> Array:
     """All of it. With K classes the terms are in order of class."""
     if theta.ndim == 1:
-        return _weighted_gram(problem, lambda rows: problem.moments(theta, rows)[1][:, 0], basis)
+        return weighted_gram(problem, lambda rows: problem.moments(theta, rows)[1][:, 0], basis)
 
     def spread_over_classes(rows: Rows) -> Array:
         p = problem.moments(theta, rows)[0]
@@ -25,17 +24,6 @@ def joint_hessian(problem: Problem, theta: Array, basis: Array | None) -> Array:
         return (roots[:, :, None] * _terms(problem, rows, basis)[:, None, :]).reshape(len(p), -1)
 
     return _couple(_gram(problem, spread_over_classes, theta.size), _penalty(problem, basis), theta.shape[1])
-
-
-def shared_block(problem: Problem, theta: Array) -> Array:
-    """The mean of the classes' blocks."""
-    return _weighted_gram(problem, lambda rows: jnp.mean(problem.moments(theta, rows)[1], axis=1), None)
-
-
-def class_scales(problem: Problem, theta: Array) -> Array:
-    """Longer steps for the classes with less than the mean curvature."""
-    masses = problem.total(lambda rows: jnp.sum(problem.moments(theta, rows)[1], axis=0), theta[0])
-    return inverse_root(masses / jnp.mean(masses))[None]
 
 
 def class_blocks(
@@ -49,7 +37,7 @@ def class_blocks(
             part = problem.unweighted().on(Sample(samples.rows[index], samples.factor[index]))
             # A sample drawn without leverages misses rare columns. Give each a little of a row's curvature instead.
             prior = blind * 0.1 * jnp.max(samples.factor[index]) * jnp.eye(len(theta), dtype=dtype)
-            return _weighted_gram(part, lambda rows: rows.weights(dtype), basis) + prior
+            return weighted_gram(part, lambda rows: rows.weights(dtype), basis) + prior
 
         return sampled
 
@@ -62,7 +50,8 @@ def class_blocks(
     return lambda index: symmetric([strip[index] for strip in strips]) + _penalty(problem, basis)
 
 
-def _weighted_gram(problem: Problem, mass: Callable[[Rows], Array], basis: Array | None) -> Array:
+def weighted_gram(problem: Problem, mass: Callable[[Rows], Array], basis: Array | None = None) -> Array:
+    """Σ mass · x xᵀ, and the penalty."""
     gram = _gram(problem, lambda rows: jnp.sqrt(mass(rows))[:, None] * _terms(problem, rows, basis), len(problem.ridge))
     return gram + _penalty(problem, basis)
 
