@@ -29,7 +29,7 @@ class Aliasing(NamedTuple):
 def find_aliasing(data: Data, scaling: Scaling) -> Aliasing:
     """Among the terms that no penalty pins down, the ones that earlier terms explain."""
     n = data.X.shape[0]
-    free = np.flatnonzero(np.concatenate([[data.fit_intercept], _ridge(data, scaling) <= 1e-14 * n]))
+    free = np.flatnonzero(scaling.ridge(data) <= 1e-14 * n)
     # What a column's own dtype rounds away cannot tell it apart from the others.
     rounding = 1.2e-7 if data.X.dtype == np.float32 else 2.3e-16
     shift = np.concatenate([[0], scaling.centre * scaling.scale])[free]
@@ -51,8 +51,7 @@ def orthogonal_basis(data: Data, scaling: Scaling, curvature: float) -> np.ndarr
     """R⁻¹ from the QR factorisation of the terms, all rows with that curvature, and a row for each penalty."""
     from scipy.linalg import solve_triangular
 
-    ridge = np.where(scaling.scale > 0, _ridge(data, scaling), 1)
-    triangle = np.diag(np.sqrt(np.concatenate([[0 if data.fit_intercept else 1], ridge])))
+    triangle = np.diag(np.sqrt(scaling.ridge(data)))
     size = max(4 * len(triangle), 2**20 // len(triangle))
     for start in range(0, data.X.shape[0], size):
         rows = slice(start, min(start + size, data.X.shape[0]))
@@ -60,10 +59,6 @@ def orthogonal_basis(data: Data, scaling: Scaling, curvature: float) -> np.ndarr
         triangle = np.linalg.qr(np.vstack([triangle, curvature**0.5 * roots * _terms(data, scaling, rows)]), mode="r")
     np.fill_diagonal(triangle, np.where(np.diagonal(triangle) == 0, 1, np.diagonal(triangle)))
     return solve_triangular(triangle, np.eye(len(triangle)))
-
-
-def _ridge(data: Data, scaling: Scaling) -> np.ndarray:
-    return data.ridge / scaling.unit * scaling.scale * scaling.scale
 
 
 def _terms(data: Data, scaling: Scaling, rows: slice | np.ndarray) -> np.ndarray:

@@ -15,7 +15,8 @@ from jaxlogit.optim.loop import History
 from jaxlogit.solver import plan
 from jaxlogit.solver.pilot import pilot
 from jaxlogit.solver.plan import Form, Method, Stage
-from jaxlogit.solver.solve import HIDDEN, PERFECT_FIT, Goal, Solution, solve
+from jaxlogit.solver.solve import Solution, solve
+from jaxlogit.solver.stopping import HIDDEN, PERFECT_FIT, Goal
 from jaxlogit.status import Status
 
 _QUICK_STEPS = 20  # Newton's method needs more only on data that deserve an audit
@@ -34,12 +35,14 @@ class Journey:
 
     def __init__(self, data: Data, tol: float, max_steps: int, history: bool) -> None:
         self.data, self.tol, self.max_steps = data, tol, max_steps
-        self.steps, self.form = 0, Form.JOINT
+        self.steps = 0
+        self.route: Route  # the latest, and the form of curvature that it ended with
+        self.form: Form
         self.records: list[History] | None = [] if history else None
 
     def travel(self, route: Route, scaling: Scaling, theta: Buffer | None) -> Solution:
         """Run the route's stages until one ends the fit. A start that is worse than no weights at all is dropped."""
-        data, probes = self.data, None
+        data, probes, self.route = self.data, None, route
         compiled_solve = _compiled(solve, ("method", "history_length", "certify"), platform(data))
         problem, (null, ceiling) = place(data, scaling, route.dtype), _null_model(data)
         if theta is None and self.max_steps and (size := plan.pilot_rows(padded_shape(data))):

@@ -24,7 +24,6 @@ from jaxlogit.optim.loop import Iterate, Loop
 from jaxlogit.optim.minibatch import by_epoch
 from jaxlogit.solver.problem import Problem, Rows
 from jaxlogit.solver.sampling import Sample
-from jaxlogit.solver.solve import PERFECT_FIT
 from jaxlogit.status import ConvergenceWarning, Status
 
 _UPDATES_PER_PASS = 1000
@@ -81,8 +80,8 @@ def fit_perceptron(
 
 
 def _is_separable(data: Data) -> bool:
-    """The cross-entropy can be brought to 0 exactly when some weights make no mistake."""
-    return default.fit_default(data, None, None, default.MAX_STEPS, history=False).cost <= PERFECT_FIT
+    """The cross-entropy of separable data can be brought to 0, while any mistake costs at least log 2."""
+    return default.fit_default(data, None, None, default.MAX_STEPS, history=False).cost < 0.5
 
 
 def _train(data: Data, max_passes: int, seed: int) -> Answer:

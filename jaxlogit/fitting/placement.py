@@ -43,9 +43,7 @@ def place(data: Data, scaling: Scaling, dtype: type, *, pad: bool = True) -> Pro
         y[len(targets) :, 0] = 1  # a row of zeros is no valid label
     weight, offset = (None if column is None else _padded(column, shape.rows) for column in (weight, data.offset))
     rows = Rows(_design(data, scaling, np.dtype(dtype), shape.rows), y, weight, offset)
-    # A term that is left out has no data, and any penalty holds it at 0.
-    ridge = np.where(scaling.scale > 0, data.ridge / scaling.unit * scaling.scale * scaling.scale, 1)
-    ridge = np.concatenate([[0.0 if data.fit_intercept else 1.0], ridge])
+    ridge = scaling.ridge(data)
     origin = scaling.centre, np.where(scaling.scale > 0, scaling.scale, 1)
     problem = Problem(rows, np.int32(len(targets)), ridge, np.float64(data.fit_intercept), origin, _block(shape, data))
     return problem if small and data.device is None else jax.device_put(problem, data.device)

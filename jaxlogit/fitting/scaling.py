@@ -18,6 +18,14 @@ class Scaling(NamedTuple):
     scale: np.ndarray  # 0 for a column that is left out
     unit: float
 
+    def without(self, columns: np.ndarray) -> "Scaling":
+        return self._replace(scale=np.where(np.isin(np.arange(len(self.scale)), columns), 0, self.scale))
+
+    def ridge(self, data: Data) -> np.ndarray:
+        """The L2 strength of each term, intercept first. One that is left out gets 1, to hold it at 0."""
+        by_column = np.where(self.scale > 0, data.ridge / self.unit * self.scale * self.scale, 1)
+        return np.concatenate([[0.0 if data.fit_intercept else 1.0], by_column])
+
     def to_theta(self, params: Params) -> np.ndarray:
         coef = (params.coef.T / np.where(self.scale > 0, self.scale, np.inf)).T
         return np.concatenate([(params.intercept + self.centre @ params.coef)[None], coef])

@@ -6,7 +6,8 @@ from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.scaling import Scaling
 from jaxlogit.model import Params
 from jaxlogit.solver.problem import centred
-from jaxlogit.solver.solve import PERFECT_FIT, Solution
+from jaxlogit.solver.solve import Solution
+from jaxlogit.solver.stopping import PERFECT_FIT
 
 
 def runaway_columns(solution: Solution) -> np.ndarray:

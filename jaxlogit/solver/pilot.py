@@ -9,7 +9,8 @@ from jax import Array
 from jaxlogit.solver import plan
 from jaxlogit.solver.problem import Problem
 from jaxlogit.solver.sampling import draw
-from jaxlogit.solver.solve import Goal, solve
+from jaxlogit.solver.solve import solve
+from jaxlogit.solver.stopping import Goal
 
 
 def pilot(problem: Problem, theta: Array, class_totals: Array, size: int) -> tuple[Array, Array]:

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxlogit.verify.differences import differentiate
+from jaxlogit.verify.layout import Layout
 from jaxlogit.verify.report import Entry, GradientReport
 
 _ROUNDINGS = 50  # units in the last place that a gradient may be off, at its natural scale
@@ -38,7 +39,7 @@ def check_gradient(
     wide = any(getattr(leaf, "dtype", None) == np.float64 for leaf in jax.tree.leaves(params))
     with jax.enable_x64(wide or jax.config.jax_enable_x64):
         params = _as_floats(params)
-        layout = _Layout(params)
+        layout = Layout(params)
         value, gradient = jax.value_and_grad(cost_fn)(params, *args)
         point, reverse = layout.flatten(params), layout.flatten(gradient)
         others = {}
@@ -92,53 +93,6 @@ def _coarsest(params: Any, value: Array) -> np.dtype:
     return max((leaf.dtype for leaf in jax.tree.leaves((params, value))), key=lambda dtype: float(jnp.finfo(dtype).eps))
 
 
-class _Layout:
-    """The correspondence between a pytree and one float64 vector."""
-
-    def __init__(self, params: Any) -> None:
-        with_paths, self.structure = jax.tree.flatten_with_path(params)
-        self.keys, self.leaves = zip(*with_paths, strict=True)
-        self.edges = np.cumsum([0, *(leaf.size for leaf in self.leaves)])
-
-    def flatten(self, tree: Any) -> np.ndarray:
-        return np.concatenate([np.asarray(leaf, np.float64).ravel() for leaf in jax.tree.leaves(tree)])
-
-    def unflatten(self, vector: Array, dtype: Any = None) -> Any:
-        parts = zip(jnp.split(vector, self.edges[1:-1]), self.leaves, strict=True)
-        return jax.tree.unflatten(
-            self.structure, [part.reshape(leaf.shape).astype(dtype or leaf.dtype) for part, leaf in parts]
-        )
-
-    def read(self, reference: Any) -> np.ndarray:
-        found, expected = ([np.shape(leaf) for leaf in jax.tree.leaves(tree)] for tree in (reference, self.leaves))
-        if [tuple(np.atleast_1d(np.empty(shape, bool)).shape) for shape in found] != [
-            shape or (1,) for shape in expected
-        ]:
-            raise ValueError(f"reference has leaves of shapes {found}, but params has {expected}.")
-        return self.flatten(reference)
-
-    def path(self, index: int) -> str:
-        leaf = int(np.searchsorted(self.edges, index, side="right")) - 1
-        within = np.unravel_index(index - self.edges[leaf], self.leaves[leaf].shape)
-        return f"params{jax.tree_util.keystr(self.keys[leaf])}{list(map(int, within)) or ''}"
-
-    def choose(self, most: int, reverse: np.ndarray, reference: np.ndarray | None) -> np.ndarray:
-        if len(reverse) <= most:
-            return np.arange(len(reverse))
-        rng, share = np.random.default_rng(0), max(most // len(self.leaves), 1)
-        chosen = [
-            start + rng.choice(leaf.size, min(share, leaf.size), replace=False)
-            for start, leaf in zip(self.edges, self.leaves, strict=False)
-        ]
-        chosen.append(np.flatnonzero(~np.isfinite(reverse))[:10])
-        if reference is not None:
-            with np.errstate(all="ignore"):
-                gap = np.nan_to_num(np.abs(reverse - reference), nan=np.inf)
-                relative = np.nan_to_num(gap / (np.abs(reverse) + np.abs(reference)))
-            chosen += [np.argsort(gap)[-10:], np.argsort(relative)[-10:]]
-        return np.unique(np.concatenate(chosen))
-
-
 def _compiled_if_possible(function: Callable[..., Array], *example: Any) -> Callable[..., Array]:
     with suppress(jax.errors.JAXTypeError, jax.errors.JAXIndexError):  # Python control flow on the values
         return jax.jit(function).lower(*example).compile()
@@ -160,7 +114,7 @@ def _split(args: tuple[Any, ...]) -> tuple[list[Any], Callable[[list[Any]], tupl
 
 
 def _forward_mode(
-    cost_fn: Callable[..., Any], layout: _Layout, point: np.ndarray, args: tuple[Any, ...], checked: np.ndarray
+    cost_fn: Callable[..., Any], layout: Layout, point: np.ndarray, args: tuple[Any, ...], checked: np.ndarray
 ) -> np.ndarray:
     arrays, merge = _split(args)
 
@@ -174,7 +128,7 @@ def _forward_mode(
 
 
 def _finite_differences(
-    cost_fn: Callable[..., Any], layout: _Layout, point: np.ndarray, args: tuple[Any, ...], checked: np.ndarray
+    cost_fn: Callable[..., Any], layout: Layout, point: np.ndarray, args: tuple[Any, ...], checked: np.ndarray
 ) -> np.ndarray:
     """A row of `Estimate` for each checked entry. In float64 if the cost allows, whatever its usual dtype."""
 

@@ -1,0 +1,64 @@
+"""One round of steps, for as long as one measurement of the curvature serves."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxlogit.optim.loop import Iterate, Loop
+from jaxlogit.solver.curvature import Curvature
+from jaxlogit.solver.plan import Form, Method
+from jaxlogit.solver.stopping import Goal, Round
+
+_PATIENCE = 20  # steps without a new least distance, after which L-BFGS is only following rounding errors
+
+
+class _Pace(NamedTuple):
+    going: Array
+    distance: Array
+    least_distance: Array
+    steps_since_least: Array
+
+
+def descend(loop: Loop, curvature: Curvature, start: Iterate, goal: Goal, method: Method, unsettled: Array) -> Round:
+    """Step until the goal is met or new curvature would pay. If `unsettled`, go well past the goal."""
+    first = _distance(curvature, start)
+
+    def target(iterate: Iterate) -> Array:
+        return jnp.minimum(goal.aim * iterate.value, jnp.where(unsettled, first / 1000, jnp.inf))
+
+    def unfinished(iterate: Iterate, distance: Array) -> Array:
+        return (distance > target(iterate)) & (iterate.step < goal.max_steps) & ~goal.is_perfect(iterate)
+
+    def observe(last: _Pace, iterate: Iterate) -> _Pace:
+        distance = _distance(curvature, iterate)
+        if method.is_newton:
+            return last._replace(going=jnp.bool_(False), distance=distance)
+        steps = (iterate.step - start.step).astype(distance.dtype)
+        steps_to_go = steps * jnp.log(distance / target(iterate)) / jnp.log(jnp.maximum(first / distance, 1.01))
+        renewal_pays = (steps >= _shortest_round(method, start, iterate)) & (steps_to_go > method.price + 2)
+        since_least = jnp.where(distance < last.least_distance, 0, last.steps_since_least + 1)
+        stuck = (iterate.state.step_size == 0) | (since_least > _PATIENCE)
+        going = unfinished(iterate, distance) & ~renewal_pays & ~stuck
+        return _Pace(going, distance, jnp.minimum(distance, last.least_distance), since_least)
+
+    # L-BFGS starts afresh: what it learnt was a correction to the old curvature.
+    fresh = start._replace(state=loop.optimizer.init(start.params))
+    end, pace = loop.run(fresh, _Pace(unfinished(start, first), first, first, jnp.int32(0)), observe)
+    return Round(start, end._replace(state=None), first, pace.distance)
+
+
+def _distance(curvature: Curvature, iterate: Iterate) -> Array:
+    """A cautious estimate of the cost above the optimum."""
+    # The decrement can understate it by the condition number κ that the preconditioner leaves, and κ shows in the
+    # step count, which is several times √κ. The 4 allows for a sample's error and for drift.
+    steps = jnp.minimum(iterate.step, 250).astype(iterate.value.dtype)
+    return curvature.decrement(iterate.grad) * (4 + (steps / 8) ** 2)
+
+
+def _shortest_round(method: Method, start: Iterate, iterate: Iterate) -> Array:
+    # The fall in cost is about the mean square change in the scores, which is what dates the curvature.
+    dated = start.value - iterate.value > 0.01 * iterate.value
+    if method.form in (Form.SHARED, Form.DIAGONAL):  # with a weak form, what L-BFGS has learnt is worth more
+        return jnp.where(dated, 5 + method.price // 2 + start.step // 2, 100 + 2 * method.price)
+    return jnp.where(dated, 2 + method.price // 3, 4 + 2 * method.price)
