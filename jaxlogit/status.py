@@ -22,6 +22,9 @@ class Status(IntEnum):
     NOT_SEPARABLE = 5
     INVALID_INPUT = 6
 
+    def __str__(self) -> str:
+        return self.name
+
     @property
     def message(self) -> str:
         """What happened, and what to do about it."""
@@ -33,9 +36,9 @@ RUNNING = -1  # the status inside a loop, never in a result
 _MESSAGES = {
     Status.CONVERGED: "the optimum was reached",
     Status.MAX_STEPS: "the step budget ran out before the optimum; raise max_steps",
-    Status.DIVERGED: "the optimizer diverged: the cost rose or stopped being finite; lower the learning rate",
+    Status.DIVERGED: "the optimizer diverged: its last cost is above its first, or not finite; lower the learning rate",
     Status.STALLED: "the steps stopped making progress short of the optimum; rescale extreme values, or raise alpha",
-    Status.SEPARATED: "the classes are separated, so no finite optimum exists; set or raise alpha to get one",
+    Status.SEPARATED: "the classes are separated, so no finite optimum exists; penalise the columns involved, with a larger alpha",
     Status.NOT_SEPARABLE: "the classes are not linearly separable, so the perceptron cannot settle; use jl.fit",
     Status.INVALID_INPUT: "the cost is not finite at the start; look for NaN, infinity and labels out of range",
 }

@@ -120,3 +120,9 @@ def test_awkward_but_correct_costs_pass(function, point):
 def test_a_reference_of_the_wrong_shape_is_refused():
     with pytest.raises(ValueError, match="shapes"):
         jl.check_gradient(jl.cost, PARAMS, X, Y, reference=np.zeros(4))
+
+
+def test_a_float32_reference_is_held_to_float32():
+    assert jl.check_gradient(
+        jl.cost, PARAMS, X, Y, reference=jl.analytic.gradient(*cast((PARAMS, X, Y), np.float32))
+    ).ok

@@ -172,3 +172,14 @@ def test_more_columns_than_rows():
     assert_allclose(fit.predict_proba(X), y, atol=1e-10)
     fractions = np.linspace(0.1, 0.9, 12)
     assert_allclose(jl.fit(X, fractions).predict_proba(X), fractions, atol=1e-8)
+
+
+def test_a_separating_level_is_named_although_it_is_also_the_aliased_one():
+    X, y = simulate(3000)
+    level = np.where(np.arange(3000) < 9, 4, np.arange(3000) % 4)
+    y[level == 4] = 0
+    X = np.column_stack([X, np.eye(5)[level]])
+    with pytest.warns(jl.SeparationWarning):
+        fit = jl.fit(X, y)
+    assert fit.aliased == fit.separating == (8,)
+    assert_allclose(jl.predict_proba(fit.params, X), fit.predict_proba(X), atol=1e-5)

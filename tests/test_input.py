@@ -126,6 +126,11 @@ def test_penalty_factors_are_matched_by_name():
     assert_same_fit(by_name, jl.fit(X, Y, alpha=9.0, penalty_factor=[0, 1, 2, 3]))
 
 
+def test_an_earlier_fit_is_matched_by_name():
+    frame = TABLES["pandas"]
+    assert jl.fit(frame[NAMES[::-1]], Y, init=jl.fit(frame, Y), max_steps=1).converged
+
+
 def test_prediction_checks_its_input():
     fit = jl.fit(X, Y)
     with pytest.raises(ValueError, match="row 3, column 1"):
@@ -157,6 +162,8 @@ BAD = [
     ({"y": changed(Y, 5, np.nan)}, "y has a missing .* row 5"),
     ({"y": pd.Series(changed(WORDS, 5, None), dtype="string")}, "y has a missing .* row 5"),
     ({"y": changed(Y, 5, "one")}, "mixes"),
+    ({"y": ["yes"] * 5 + [np.nan] * 295}, "y has a missing .* row 5"),
+    ({"X": TABLES["Polars"].lazy()}, "collect"),
     ({"y": changed(Y, 5, 1.5)}, "1.5 in row 5, outside"),
     ({"y": np.arange(300)}, "300 different labels"),
     ({"y": np.column_stack([Y, 1 - Y])}, "classes="),

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from oracle import assert_optimal, objective, simulate
@@ -146,3 +147,11 @@ def test_the_line_search_meets_wolfes_conditions_from_any_length(scale, x64):
 def test_newton_refuses_a_hessian_that_is_too_large():
     with pytest.raises(ValueError, match="6,000 x 6,000"):
         jl.minimize(jnp.sum, jnp.zeros(6000), jl.optim.newton())
+
+
+def test_no_tolerance_runs_the_whole_budget_without_a_warning():
+    start, frame = jl.Params(np.zeros(4), 0.0), pd.DataFrame(X)
+    own = jl.minimize(jl.cost, start, OPTIMIZERS["sgd"], args=(frame, pd.Series(Y)), tol=0, max_steps=200)
+    fit = jl.fit(frame, Y, optimizer=OPTIMIZERS["sgd"], tol=0, max_steps=200)
+    assert own.steps == fit.steps == 200
+    assert_allclose(own.params.coef, fit.coef)

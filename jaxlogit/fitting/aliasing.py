@@ -25,6 +25,17 @@ class Aliasing(NamedTuple):
         theta[self.aliased] = 0
         return theta
 
+    def sparsest(self, direction: np.ndarray) -> np.ndarray:
+        """The same change in scores, by fewer terms: a factor's last dummy, say, in place of all its others."""
+        direction = direction.copy()
+        direction[self.aliased] = 0
+        for term, combination in zip(self.aliased, self.combinations.T, strict=True):
+            used = np.abs(combination) > 1e-8 * np.abs(combination).max(initial=0)
+            terms, null = np.append(self.kept[used], term), np.append(combination[used], -1)
+            shares = (direction[terms].T / null).T
+            direction[terms] -= np.multiply.outer(null, np.median(shares, axis=0))
+        return direction
+
 
 def find_aliasing(data: Data, scaling: Scaling) -> Aliasing:
     """Among the terms that no penalty pins down, the ones that earlier terms explain."""

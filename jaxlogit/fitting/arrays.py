@@ -19,6 +19,9 @@ def to_numpy(values: Any, name: str) -> np.ndarray:
         array = np.asarray(values)
     except ValueError as error:
         raise ValueError(f"{name} is not a rectangular array: its rows differ in length.") from error
+    if array.dtype.kind == "U" and isinstance(values, list | tuple):
+        objects = np.array(values, object)  # beside text, NumPy turns numbers and NaN into text too
+        return array if all(isinstance(value, str) for value in objects.flat) else objects
     if array.dtype == object and hasattr(values, "isna"):
         return np.where(np.asarray(values.isna()), np.array(None), array)
     return array
@@ -39,12 +42,14 @@ def as_numbers(array: np.ndarray, name: str) -> np.ndarray:
     if array.dtype == object and holds_numbers(array):
         return array.astype(np.float64)
     where = next((at for at, value in np.ndenumerate(array) if not _reads_as_number(value)), (0,) * array.ndim)
-    found = f"{array.item(where)!r} in {position(where)}" if array.size and array.ndim else f"{array.tolist()!r}"
+    if not array.size or not array.ndim:
+        raise ValueError(f"{name} must be a number or an array of numbers, but is {array.tolist()!r}.")
+    found = f"{array.item(where)!r} in {position(where)}"
     raise ValueError(f"{name} must hold real numbers, but has {found}. Drop such values, or encode them as numbers.")
 
 
 def _reads_as_number(value: Any) -> bool:
-    # In a list of mixed rows NumPy turns every number into text, and the culprit is the text that is no number.
+    # Where a reader has left a whole table as text, the culprit is the text that is no number.
     try:
         float(str(value))
     except ValueError:

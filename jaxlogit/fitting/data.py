@@ -86,6 +86,10 @@ def read_init(init: Any, data: Data) -> Params:
     if not (hasattr(init, "coef") and hasattr(init, "intercept")):
         raise ValueError(f"init must be jl.Params or an earlier fit, but is a {type(init).__name__}.")
     coef = read_floats(init.coef, "init.coef", (data.X.shape[1], *data.labels.score_shape))
+    names = getattr(init, "feature_names", None)
+    if names and data.X.names and names != data.X.names and set(names) == set(data.X.names):
+        position = {name: at for at, name in enumerate(names)}
+        coef = coef[[position[name] for name in data.X.names]]
     return Params(coef, data.fit_intercept * read_floats(init.intercept, "init.intercept", data.labels.score_shape))
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxlogit.fitting.aliasing import find_aliasing, orthogonal_basis
+from jaxlogit.fitting.aliasing import Aliasing, find_aliasing, orthogonal_basis
 from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.evaluation import exact_cost
 from jaxlogit.fitting.journey import Journey, Route
@@ -28,37 +28,39 @@ def fit_default(data: Data, init: Params | None, tol: float | None, max_steps: i
     solution = journey.travel(route, scaling, None if init is None else scaling.to_theta(init))
     if solution.status == Status.INVALID_INPUT:
         data.X.require_finite()
-    solution, scaling, aliased = _without_aliasing(journey, solution, scaling)
+    solution, scaling, aliasing = _without_aliasing(journey, solution, scaling)
     solution = _with_more_care(journey, solution, scaling)
     if solution.status == Status.INVALID_INPUT:
         raise ValueError("The cost overflows float64. Rescale X, sample_weight or offset, whichever is extreme.")
 
     status, params = Status(int(solution.status)), scaling.to_params(solution.theta)
-    if (separating := _separating_columns(journey, solution, scaling)) is not None:
+    if (separating := _separating_columns(journey, solution, scaling, aliasing)) is not None:
         free = (data.ridge[separating] == 0) | (not data.can_separate)
-        status, separating = Status.SEPARATED, separating[free & ~np.isin(separating, aliased)]
+        status, separating = Status.SEPARATED, separating[free]
     is_coarse = journey.route.dtype is np.float32 and data.tolerance < 1e-6
     cost = exact_cost(data, params) if is_coarse else scaling.unit * float(solution.value)
+    aliased = None if aliasing is None else aliasing.aliased - 1
     return Answer(params, cost, journey.steps, status, journey.history(), aliased, separating)
 
 
-def _without_aliasing(journey: Journey, solution: Solution, scaling: Scaling) -> tuple[Solution, Scaling, np.ndarray]:
+def _without_aliasing(
+    journey: Journey, solution: Solution, scaling: Scaling
+) -> tuple[Solution, Scaling, Aliasing | None]:
     """If the fit gives cause, find the aliased columns and finish without them."""
     data = journey.data
     would_show = solution.value > PERFECT_FIT and journey.form in (Form.JOINT, Form.PER_CLASS)
     if not journey.in_doubt(solution) and (would_show or not data.can_separate):
-        return solution, scaling, np.zeros(0, np.intp)
+        return solution, scaling, None
     aliasing = find_aliasing(data, scaling)
-    aliased = aliasing.aliased - 1
     if len(aliasing.kept) == data.n_counted_rows:
         # With more columns than rows, a fit is better spread over all of them than over the first few.
         if journey.in_doubt(solution):
             route = Route(journey.route.stages[-1:], np.float64, last_resort=True)
             solution = journey.travel(route, scaling, solution.theta)
-    elif len(aliased):
-        scaling = scaling.without(aliased)
+    elif len(aliasing.aliased):
+        scaling = scaling.without(aliasing.aliased - 1)
         solution = journey.travel(journey.route, scaling, aliasing.fold(solution.theta))
-    return solution, scaling, aliased
+    return solution, scaling, aliasing
 
 
 def _with_more_care(journey: Journey, solution: Solution, scaling: Scaling) -> Solution:
@@ -77,16 +79,18 @@ def _with_more_care(journey: Journey, solution: Solution, scaling: Scaling) -> S
     return journey.travel(Route([Stage(method)], np.float64, basis, last_resort=True), scaling, solution.theta)
 
 
-def _separating_columns(journey: Journey, solution: Solution, scaling: Scaling) -> np.ndarray | None:
+def _separating_columns(
+    journey: Journey, solution: Solution, scaling: Scaling, aliasing: Aliasing | None
+) -> np.ndarray | None:
     """None if the classes are not separated."""
     data = journey.data
     # A perfect fit that does not converge has a penalty too weak for float64 to feel, in these columns' units.
     if solution.status == Status.SEPARATED or (solution.status != Status.CONVERGED and solution.value <= PERFECT_FIT):
-        return runaway_columns(solution)
+        return runaway_columns(solution, aliasing)
     if solution.status != Status.CONVERGED or not data.can_separate:
         return None
     if journey.route.basis is not None and solution.hidden > HIDDEN:
-        return runaway_columns(solution)  # the columns are orthogonal, so it is the curvature that vanished
+        return runaway_columns(solution, aliasing)  # the columns are orthogonal, so it is the curvature that vanished
     if journey.form is Form.JOINT:
         return None
     return overlooked_separation(

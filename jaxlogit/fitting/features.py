@@ -83,6 +83,8 @@ def _accelerated_product(X: jax.Array, coef: jax.Array, first: int, count: int) 
 
 def read_features(X: Any, columns: tuple[Hashable, ...] | None = None) -> Features:
     """Check the type and shape of X. If X is a dataframe, `columns` picks from it by name."""
+    if hasattr(type(X), "collect"):
+        raise ValueError("X is a lazy frame. Pass X.collect().")
     if hasattr(X, "columns") and hasattr(X, "dtypes"):
         return _from_frame(X, columns)
     if hasattr(X, "tocsr"):
@@ -90,7 +92,7 @@ def read_features(X: Any, columns: tuple[Hashable, ...] | None = None) -> Featur
     accelerated = isinstance(X, jax.Array) and next(iter(X.devices())).platform != "cpu"
     array = X if accelerated else to_numpy(X, "X")
     if array.ndim != 2:
-        hint = " Use X.reshape(-1, 1) for one column, or X.reshape(1, -1) for one row." if array.ndim == 1 else ""
+        hint = " Use np.reshape(X, (-1, 1)) for one column, or (1, -1) for one row." if array.ndim == 1 else ""
         raise ValueError(f"X has shape {array.shape}; expected (rows, columns).{hint}")
     if accelerated and is_numeric(array.dtype):
         return Features(array.shape, array.dtype, lambda rows: _download(X, rows), None, X, 2**24)

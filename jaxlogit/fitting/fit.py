@@ -10,7 +10,7 @@ from jaxlogit.fitting import custom, default
 from jaxlogit.fitting.arrays import read_count, read_floats
 from jaxlogit.fitting.data import Data, read_data, read_init
 from jaxlogit.fitting.features import listing
-from jaxlogit.fitting.minimize import read_budget, require_optimizer
+from jaxlogit.fitting.minimize import falls_short, read_budget, require_optimizer
 from jaxlogit.fitting.result import Fit, to_fit
 from jaxlogit.status import ConvergenceError, ConvergenceWarning, SeparationWarning, Status
 from jaxlogit.tracing import is_tracing
@@ -95,8 +95,15 @@ def fit(
             seed = read_count(seed, "seed", 0)
             answer = custom.fit_with_optimizer(data, optimizer, init, tol, budget, history, batch_size, seed)
     result = to_fit(answer, data)
-    asked_too_much = (tol is not None and tol < data.tolerance) or (max_steps is not None and answer.steps >= budget)
-    _report(result, data, callers_doing=optimizer is not None or asked_too_much)
+    if result.status is Status.SEPARATED:
+        warnings.warn(_separation_message(result, data), SeparationWarning, stacklevel=2)
+    elif falls_short(result.status, tol):
+        too_tight = tol is not None and tol < data.tolerance
+        message = f"jl.fit stopped after {result.steps:,} steps, at a best cost of {result.cost:.10g}: "
+        message += _cause(result, data, too_tight, optimizer is not None, batch_size is not None)
+        if optimizer is None and not too_tight and (max_steps is None or result.steps < budget):
+            raise ConvergenceError(f"{message} The last iterate is this error's .fit.", result)
+        warnings.warn(message, ConvergenceWarning, stacklevel=2)
     return result
 
 
@@ -105,17 +112,17 @@ def require_concrete(name: str) -> None:
         raise ValueError(f"{name} cannot run under jit, vmap or grad. jl.minimize on jl.cost can, under jit and vmap.")
 
 
-def _report(result: Fit, data: Data, callers_doing: bool) -> None:
-    if result.converged:
-        return
-    if result.status is Status.SEPARATED:
-        if len(empty := data.labels.classes[data.labels.totals == 0]):
-            message = f"No row has the class {listing(empty)}, so no finite optimum exists; leave it out of classes."
-        else:
-            message = f"{result.status.message.capitalize()}. Columns involved: {listing(result.separating)}."
-        warnings.warn(message, SeparationWarning, stacklevel=3)
-        return
-    message = f"jl.fit stopped after {result.steps:,} steps, at cost {result.cost:.10g}: {result.status.message}."
-    if not callers_doing:
-        raise ConvergenceError(f"{message} The last iterate is this error's .fit.", result)
-    warnings.warn(message, ConvergenceWarning, stacklevel=3)
+def _separation_message(result: Fit, data: Data) -> str:
+    if len(empty := data.labels.classes[data.labels.totals == 0]):
+        return f"No row has the class {listing(empty)}, so no finite optimum exists; leave it out of classes."
+    return f"{result.status.message.capitalize()}. Columns involved: {listing(result.separating)}."
+
+
+def _cause(result: Fit, data: Data, too_tight: bool, own_optimizer: bool, batched: bool) -> str:
+    if result.status is Status.STALLED and too_tight:
+        return "rounding allows no more progress; loosen tol."
+    if result.status is not Status.MAX_STEPS or not own_optimizer:
+        return f"{result.status.message}."
+    noise = " On mini-batches a constant learning rate never settles: let it decay, or loosen tol." * batched
+    separation = " If the classes are separated there is no optimum, and the default solver will say so."
+    return f"{result.status.message}.{noise}{separation * data.can_separate}"

@@ -100,7 +100,7 @@ def _from_probabilities(
     if n_columns == 2 and not named:
         raise ValueError(
             "y has two columns, and conventions differ on which is the event. Pass the event's column alone, "
-            "or name the columns in order with classes=; the last is then the event."
+            "or list the two classes in classes=, with the event last."
         )
     if given is not None and len(given) != n_columns:
         raise ValueError(f"y has {n_columns} columns, but {len(given)} classes were given.")

@@ -61,6 +61,7 @@ def minimize(
     require_optimizer(optimizer)
     tol, budget = read_budget(tol, max_steps, MAX_STEPS, history)
     run = partial(_run, cost_fn=cost_fn, optimizer=optimizer, tol=tol, history_length=budget + 1 if history else 0)
+    args = jax.tree.map(lambda leaf: np.asarray(leaf) if hasattr(leaf, "to_numpy") else leaf, args)
     if is_tracing():
         return Minimum(*run(params, args, budget))
     on_host = not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(params))
@@ -72,7 +73,7 @@ def minimize(
         raise ValueError(
             f"cost_fn is {outcome.value} at the given params. Look for NaN, infinity and labels out of range."
         )
-    if status is not Status.CONVERGED:
+    if falls_short(status, tol):
         warnings.warn(f"jl.minimize stopped after {steps:,} steps: {status.message}.", ConvergenceWarning, stacklevel=2)
     return Minimum(end, float(outcome.value), steps, status, trimmed(jax.device_get(outcome.history), steps))
 
@@ -98,6 +99,11 @@ def _run(
 
 def _is_typeless(leaf: Any) -> bool:
     return jax.typeof(leaf).weak_type or not jnp.issubdtype(jnp.result_type(leaf), jnp.inexact)
+
+
+def falls_short(status: Status, tol: float | None) -> bool:
+    """Whether to warn. With `tol=0` the caller has asked for the whole budget to be spent."""
+    return status is not Status.CONVERGED and not (tol == 0 and status is Status.MAX_STEPS)
 
 
 def require_optimizer(optimizer: Any) -> None:

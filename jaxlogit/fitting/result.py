@@ -143,6 +143,8 @@ class Fit(Classifier):
 
     def __repr__(self) -> str:
         notes = [] if self.converged else [self.status.message]
+        if self.status is Status.SEPARATED and not self.separating:
+            notes = ["an intercept has no finite optimum, as when a listed class has no rows"]
         notes += [f"separating columns: {listing(self.separating)}"] if self.separating else []
         notes += [f"aliased columns: {listing(self.aliased)}"] if self.aliased else []
         return self._summary(

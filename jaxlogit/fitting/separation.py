@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from jaxlogit.fitting.aliasing import Aliasing
 from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.scaling import Scaling
 from jaxlogit.model import Params
@@ -10,19 +11,21 @@ from jaxlogit.solver.solve import Solution
 from jaxlogit.solver.stopping import PERFECT_FIT
 
 
-def runaway_columns(solution: Solution) -> np.ndarray:
+def runaway_columns(solution: Solution, aliasing: Aliasing | None) -> np.ndarray:
     """The columns whose coefficients the cost no longer holds in place, the most prominent first."""
-    if solution.value <= PERFECT_FIT:
-        size = np.abs(centred(solution.theta)).reshape(len(solution.theta), -1).max(axis=1)[1:]
-        named = size > 0
-    else:
-        probes = solution.probes.reshape(*solution.probes.shape[:2], -1)
-        probes = probes if solution.theta.ndim == 1 else probes - probes.mean(axis=2, keepdims=True)
-        size = np.mean(probes**2, axis=0).max(axis=1)
-        named = ((size * solution.distance > 0.05) | (size > 1e-2 * size.max()))[1:]
-        size = size[1:]
-    order = np.argsort(-size, kind="stable")
-    return order[named[order]]
+    perfect = solution.value <= PERFECT_FIT
+    directions = np.array([centred(direction) for direction in ([solution.theta] if perfect else solution.probes)])
+    directions = np.moveaxis(directions.reshape(*directions.shape[:2], -1), 1, 0)
+    if aliasing is not None and not perfect:
+        directions = aliasing.sparsest(directions)
+    size = np.mean(directions**2, axis=1).max(axis=1)
+    named = (
+        size > 0
+        if perfect
+        else (size * min(solution.probed_distance, 1e-8 * solution.value) > 0.05) | (size > 1e-2 * size.max())
+    )
+    order = np.argsort(-size[1:], kind="stable")
+    return order[named[1:][order]]
 
 
 def overlooked_separation(data: Data, scaling: Scaling, params: Params, negligible: float) -> np.ndarray | None:

@@ -35,16 +35,24 @@ def make_probes(curvature: Curvature, theta: Array) -> Array:
     return jax.vmap(curvature.unwhiten)(white_noise(theta))
 
 
-def sample_rows(problem: Problem, theta: Array, probes: Array, size: int) -> Sample:
+class Survey(NamedTuple):
+    """What the last measurement of the curvature leaves behind to guide the next."""
+
+    probes: Array
+    theta: Array  # where it was made
+    may_fade: Array  # whether some direction's curvature could have vanished since
+
+
+def sample_rows(problem: Problem, theta: Array, survey: Survey, size: int) -> Sample:
     """The rows that matter most to the whole Hessian."""
 
     def importance(rows: Rows) -> Array:
-        return jnp.sum(_importance(problem, theta, probes, rows, per_class=False)[0], axis=1)
+        return jnp.sum(_importance(problem, theta, survey, rows, per_class=False)[0], axis=1)
 
     return draw(_tabulate(problem, importance, ()), size)
 
 
-def sample_for_each_class(problem: Problem, theta: Array, probes: Array, size: int, blind: Array | bool) -> Sample:
+def sample_for_each_class(problem: Problem, theta: Array, survey: Survey, size: int, blind: Array | bool) -> Sample:
     """The rows that matter most to each class's block, (K, size), with their curvatures folded into the factors.
 
     If `blind`, rows go by their weight alone and have the curvature of equal odds, which saves reading X.
@@ -57,7 +65,7 @@ def sample_for_each_class(problem: Problem, theta: Array, probes: Array, size: i
 
     def by_leverage() -> Sample:
         def both(rows: Rows) -> Array:
-            return jnp.stack([part.T for part in _importance(problem, theta, probes, rows, per_class=True)], axis=1)
+            return jnp.stack([part.T for part in _importance(problem, theta, survey, rows, per_class=True)], axis=1)
 
         return jax.lax.map(draw_weighted, _tabulate(problem, both, (n_classes, 2)))
 
@@ -69,13 +77,18 @@ def sample_for_each_class(problem: Problem, theta: Array, probes: Array, size: i
     return by_leverage() if blind is False else jax.lax.cond(blind, by_weight, by_leverage)
 
 
-def _importance(problem: Problem, theta: Array, probes: Array, rows: Rows, per_class: bool) -> tuple[Array, Array]:
+def _importance(problem: Problem, theta: Array, survey: Survey, rows: Rows, per_class: bool) -> tuple[Array, Array]:
     """The rows' leverages, steadied, and their curvatures."""
     p, curvatures = problem.moments(theta, rows)
-    looseness = _looseness(problem, probes, rows, p, per_class)
+    looseness = _looseness(problem, survey.probes, rows, p, per_class)
     # The estimates are noisy, so no row is taken to be much less loose than the typical one in its block.
     typical = jnp.sum(jnp.minimum(curvatures * looseness, 0.1), axis=0) / (jnp.sum(curvatures, axis=0) + 1e-30)
-    return jnp.minimum(curvatures * (looseness + typical[None] / 2), 1), curvatures
+    # A row that carried a direction by itself still does, however little curvature it has left.
+    before = looseness * jax.lax.cond(
+        survey.may_fade, lambda: problem.moments(survey.theta, rows)[1], lambda: curvatures
+    )
+    importance = jnp.maximum(curvatures * (looseness + typical[None] / 2), jnp.where(before > 0.1, before, 0))
+    return jnp.minimum(importance, 1), curvatures
 
 
 def _tabulate(problem: Problem, function: Callable[[Rows], Array], shape: tuple[int, ...]) -> Array:

@@ -26,6 +26,7 @@ class Solution(NamedTuple):
     steps: Buffer
     status: Buffer
     distance: Buffer  # estimated cost above the optimum
+    probed_distance: Buffer  # the same, at the point where the probes were made
     hidden: Buffer  # near 1 if some direction has too little curvature to be seen in this precision
     probes: Buffer  # random steps with covariance H⁻¹
     history: History | None
@@ -54,13 +55,13 @@ def solve(
     def loop(optimizer: optax.GradientTransformation) -> Loop:
         return Loop(lambda theta: problem.cost(confine(theta)), optimizer, problem.raw_gradient_norm)
 
-    def play(carry: tuple[Iterate, Verdict, Array]) -> tuple[Iterate, Verdict, Array]:
-        (start, last, old_probes), sample = carry, None
+    def play(carry: tuple[Iterate, Verdict, leverage.Survey]) -> tuple[Iterate, Verdict, leverage.Survey]:
+        (start, last, survey), sample = carry, None
         rough = jnp.isinf(last.distance) if rough_start else False
         if method.sample and per_class:
-            sample = leverage.sample_for_each_class(problem, start.params, old_probes, method.sample, rough)
+            sample = leverage.sample_for_each_class(problem, start.params, survey, method.sample, rough)
         elif method.sample:
-            sample = leverage.sample_rows(problem, start.params, old_probes, method.sample)
+            sample = leverage.sample_rows(problem, start.params, survey, method.sample)
         curvature = measure(problem, start.params, start.value, method.form, sample, basis, rough)
         optimizer = _optimizer(method, lambda grad: confine(curvature.solve(grad)), theta.size)
         played = descend(loop(optimizer), curvature, start, goal, method, last.unsettled)
@@ -71,17 +72,26 @@ def solve(
             return leverage.audit(measured, start.params, played.end.params, probes, played.end_distance, not joint)
 
         hidden = curvature.hidden(leverage.white_noise(theta)[0]) if certify else last.hidden
-        return played.end, judge(last, played, goal, hidden, audit if certify else None, rough), probes
+        verdict = judge(last, played, goal, hidden, audit if certify else None, rough)
+        return played.end, verdict, leverage.Survey(probes, start.params, goal.can_separate)
 
     if probes is None and method.sample and not rough_start:
         probes = leverage.make_probes(diagonal(problem, theta), theta)
     elif probes is None:
         probes = jnp.zeros_like(leverage.white_noise(theta))
     start = loop(optax.identity()).start(theta, history_length)._replace(state=None)
-    first = start, first_verdict(start, goal), probes
-    end, verdict, probes = jax.lax.while_loop(lambda carry: carry[1].status == RUNNING, play, first)
+    first = start, first_verdict(start, goal), leverage.Survey(probes, theta, jnp.bool_(False))
+    end, verdict, (probes, *_) = jax.lax.while_loop(lambda carry: carry[1].status == RUNNING, play, first)
     return Solution(
-        end.params, end.value, end.step, verdict.status, verdict.distance, verdict.hidden, probes, end.history
+        end.params,
+        end.value,
+        end.step,
+        verdict.status,
+        verdict.distance,
+        verdict.start_distance,
+        verdict.hidden,
+        probes,
+        end.history,
     )
 
 

@@ -47,6 +47,7 @@ class Round(NamedTuple):
 class Verdict(NamedTuple):
     status: Array
     distance: Array
+    start_distance: Array
     hidden: Array
     unsettled: Array  # the distance is small, but must be smaller to prove anything
     stalls: Array
@@ -54,7 +55,7 @@ class Verdict(NamedTuple):
 
 def first_verdict(start: Iterate, goal: Goal) -> Verdict:
     status, zero = first_that_holds((start.value > goal.ceiling, Status.DIVERGED)), jnp.zeros_like(start.value)
-    return Verdict(status, zero + jnp.inf, zero, jnp.bool_(False), jnp.int32(0))
+    return Verdict(status, zero + jnp.inf, zero + jnp.inf, zero, jnp.bool_(False), jnp.int32(0))
 
 
 def judge(
@@ -83,4 +84,4 @@ def judge(
         (spent, Status.MAX_STEPS),
         ((stalls >= _FADING_ROUNDS) | blind, Status.STALLED),
     )
-    return Verdict(status, distance, hidden, unsettled, stalls)
+    return Verdict(status, distance, start_distance, hidden, unsettled, stalls)

@@ -44,7 +44,8 @@ def check_gradient(
         point, reverse = layout.flatten(params), layout.flatten(gradient)
         others = {}
         if reference is not None:
-            others["reference"] = layout.read(reference(params, *args) if callable(reference) else reference)
+            reference = reference(params, *args) if callable(reference) else reference
+            others["reference"] = layout.read(reference)
         checked = layout.choose(max_entries, reverse, others.get("reference"))
         others = {name: values[checked] for name, values in others.items()}
         skipped = {}
@@ -60,12 +61,14 @@ def check_gradient(
     size = abs(float(value)) if np.isfinite(value) else 0
     bend = np.sqrt(np.nan_to_num(curvature, posinf=0))
     scale = np.abs(np.nan_to_num(slopes)) + bend * (np.sqrt(size) + np.linalg.norm(bend * point[checked]))
-    eps = float(jnp.finfo(dtype).eps)
-    tolerance = min(_ROUNDINGS * eps, 0.05) * scale + _MARGIN * np.nan_to_num(uncertainty, posinf=0)
+
+    def tolerance(method: str) -> np.ndarray:
+        eps = float(jnp.finfo(_coarsest(params, value, reference) if method == "reference" else dtype).eps)
+        return min(_ROUNDINGS * eps, 0.05) * scale + _MARGIN * np.nan_to_num(uncertainty, posinf=0)
 
     entries, errors = {}, {}
     for method in sorted(others, key=["forward mode", "finite differences", "reference"].index):
-        rows = zip(checked, reverse.tolist(), others[method].tolist(), tolerance.tolist(), strict=True)
+        rows = zip(checked, reverse.tolist(), others[method].tolist(), tolerance(method).tolist(), strict=True)
         compared = [Entry(method, layout.path(index), *numbers) for index, *numbers in rows]
         entries[method] = max(compared, key=lambda entry: entry.excess)
         with np.errstate(all="ignore"):
@@ -74,7 +77,8 @@ def check_gradient(
                 np.max(np.where(differences == 0, 0, differences / np.maximum(scale, np.abs(reverse))))
             )
     report = GradientReport(entries, skipped, errors, dtype.name, len(checked), len(point))
-    return report if report.ok else replace(report, hint=_hint(report, reverse, others[report.worst.method], tolerance))
+    suspect = report.worst.method
+    return report if report.ok else replace(report, hint=_hint(report, reverse, others[suspect], tolerance(suspect)))
 
 
 def _as_floats(params: Any) -> Any:
@@ -89,8 +93,12 @@ def _as_floats(params: Any) -> Any:
     return jax.tree.map(convert, params)
 
 
-def _coarsest(params: Any, value: Array) -> np.dtype:
-    return max((leaf.dtype for leaf in jax.tree.leaves((params, value))), key=lambda dtype: float(jnp.finfo(dtype).eps))
+def _coarsest(*trees: Any) -> np.dtype:
+    dtypes = [np.dtype(getattr(leaf, "dtype", float)) for leaf in jax.tree.leaves(trees)]
+    return max(
+        (dtype for dtype in dtypes if jnp.issubdtype(dtype, jnp.floating)),
+        key=lambda dtype: float(jnp.finfo(dtype).eps),
+    )
 
 
 def _compiled_if_possible(function: Callable[..., Array], *example: Any) -> Callable[..., Array]:
@@ -168,6 +176,8 @@ def _hint(report: GradientReport, reverse: np.ndarray, other: np.ndarray, tolera
     elif len(reverse) > 1 and worst.reverse != 0:
         ratio = worst.reverse / worst.other
         if np.all(np.abs(reverse - ratio * other) <= tolerance * (1 + abs(ratio)) + 1e-4 * np.abs(reverse)):
-            cause = "is a sign flipped?" if ratio < 0 else "is a mean taken for a sum?"
-            hints.append(f"Every entry differs by the factor {ratio:.5g}: {cause}")
+            cause = (
+                ": is a sign flipped?" if ratio < 0 else "." if 0.4 < ratio < 2.5 else ": is a mean taken for a sum?"
+            )
+            hints.append(f"Every entry differs by the factor {ratio:.5g}{cause}")
     return " ".join(hints)
