@@ -22,8 +22,8 @@ def to_numpy(values: Any, name: str) -> np.ndarray:
     if array.dtype.kind == "U" and isinstance(values, list | tuple):
         objects = np.array(values, object)  # beside text, NumPy turns numbers and NaN into text too
         return array if all(isinstance(value, str) for value in objects.flat) else objects
-    if array.dtype == object and hasattr(values, "isna"):
-        return np.where(np.asarray(values.isna()), np.array(None), array)
+    if array.dtype == object and hasattr(values, "isna") and (missing := np.asarray(values.isna())).any():
+        return np.where(missing, np.array(None), array)
     return array
 
 

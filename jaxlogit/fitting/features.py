@@ -125,9 +125,11 @@ def _from_frame(frame: Any, columns: tuple[Hashable, ...] | None) -> Features:
     dtype = np.result_type(np.bool_, *(np.float64 if kind is None else kind for kind in kinds.values()))
     plain = all(isinstance(kind, np.dtype) and kind.kind != "O" for kind in kinds)
 
+    to_cast = {name: float for name, kind in zip(names, dtypes, strict=True) if not is_pandas and not kind.is_float()}
+
     def convert(part: Any) -> np.ndarray:
         if not is_pandas:
-            return part.cast(dict.fromkeys(names, float)).to_numpy().astype(dtype, copy=False)
+            return (part.cast(to_cast) if to_cast else part).to_numpy().astype(dtype, copy=False)
         return part.to_numpy(dtype) if plain else part.to_numpy(dtype, na_value=np.nan)
 
     if len(frame) * len(names) <= _FRAME_CHUNK_ENTRIES:

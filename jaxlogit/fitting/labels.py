@@ -63,15 +63,20 @@ def _categories(y: Any) -> list[Any] | None:
 
 def _without_missing(values: np.ndarray) -> np.ndarray:
     if values.dtype == object:
-        missing = np.equal(values, np.array(None)) | (values != values)
-        if not missing.any() and holds_numbers(values):
-            return _without_missing(np.array(values.tolist()) if not isinstance(values[0], str) else values)
+        distinct = np.fromiter(set(values.tolist()), object)
+        missing = _is_missing(values) if _is_missing(distinct).any() else np.False_
+        if not missing.any() and holds_numbers(distinct) and (numbers := np.array(values.tolist())).dtype != object:
+            return _without_missing(numbers)
     else:
         missing = ~np.isfinite(values) if values.dtype.kind in "fVMm" else np.False_
     if missing.any():
         row = missing.argmax()
         raise ValueError(f"y has a missing or infinite label ({values[row]}) in row {row}. Drop such rows.")
     return values
+
+
+def _is_missing(objects: np.ndarray) -> np.ndarray:
+    return np.equal(objects, np.array(None)) | (objects != objects)
 
 
 def _are_fractions(values: np.ndarray, given: np.ndarray | None) -> bool:
