@@ -64,7 +64,7 @@ class Journey:
             self._record(solution, method, scaling.unit)
             return solution
 
-        if route.stages[0].method.is_newton and is_small(data) and not self.steps:
+        if route.stages[0].method.is_newton and is_small(data) and theta is None:
             # Most small fits need no audit, and leaving it out saves a third of the time to compile.
             solution = run(route.stages[0].method, _QUICK_STEPS, certify=False)
             if _is_self_evident(solution):

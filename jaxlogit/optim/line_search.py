@@ -67,7 +67,7 @@ def with_line_search(direction: optax.GradientTransformation) -> optax.GradientT
             return _narrow(search, start, point(search.size, new_value, grad), grad)
 
         start = point(0.0, value, updates)
-        trials = jnp.where(start[2] < 0, jnp.int32(_MOST_TRIALS), 0)
+        trials = jnp.where(start[2] <= 0, jnp.int32(_MOST_TRIALS), 0)
         first = _Search(trials, jnp.ones_like(state.value), start, jnp.full_like(start, jnp.inf), updates)
         last = jax.lax.while_loop(lambda search: search.trials_left > 0, attempt, first)
         return step(last.low[0]), SearchState(inner, last.low[0], last.low[1], last.grad)

@@ -44,9 +44,13 @@ class Loop(NamedTuple):
 
     def start(self, params: Any, history_length: int = 0) -> Iterate:
         value, grad = jax.value_and_grad(self.cost)(params)
-        blank = jnp.full(history_length, jnp.nan, value.dtype)
-        history = History(blank, blank) if history_length else None
-        return self._record(Iterate(params, value, grad, self.optimizer.init(params), jnp.int32(0), history))
+        state, history = self.optimizer.init(params), _blank_history(history_length, value.dtype)
+        return self._record(Iterate(params, value, grad, state, jnp.int32(0), history))
+
+    def before_start(self, params: Array, history_length: int = 0) -> Iterate:
+        """Step −1, from which a line search reaches the start without moving. The cost is then compiled only once."""
+        unknown, history = jnp.array(jnp.inf, params.dtype), _blank_history(history_length, params.dtype)
+        return Iterate(params, unknown, jnp.zeros_like(params), self.optimizer.init(params), jnp.int32(-1), history)
 
     def run(self, iterate: Iterate, watch: W, observe: Callable[[W, Iterate], W]) -> tuple[Iterate, W]:
         """Step while `watch.going`, and show each new iterate to `observe`."""
@@ -73,6 +77,10 @@ class Loop(NamedTuple):
         latest = History(iterate.value, self.gradient_norm(iterate.grad).astype(iterate.value.dtype))
         history = jax.tree.map(lambda series, entry: series.at[iterate.step].set(entry), iterate.history, latest)
         return iterate._replace(history=history)
+
+
+def _blank_history(length: int, dtype: Any) -> History | None:
+    return History(*[jnp.full(length, jnp.nan, dtype)] * 2) if length else None
 
 
 def take_step(

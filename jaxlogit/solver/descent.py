@@ -44,7 +44,7 @@ def descend(loop: Loop, curvature: Curvature, start: Iterate, goal: Goal, method
 
     # L-BFGS starts afresh: what it learnt was a correction to the old curvature.
     fresh = start._replace(state=loop.optimizer.init(start.params))
-    end, pace = loop.run(fresh, _Pace(unfinished(start, first), first, first, jnp.int32(0)), observe)
+    end, pace = loop.run(fresh, _Pace(unfinished(start, first) | (start.step < 0), first, first, jnp.int32(0)), observe)
     return Round(start, end._replace(state=None), first, pace.distance)
 
 

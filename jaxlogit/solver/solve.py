@@ -44,11 +44,13 @@ def solve(
 ) -> Solution:
     """Minimise `problem.cost` from theta. The `probes` of an earlier solution guide the first sample of rows.
 
-    Without `certify` nothing checks that a small Newton decrement proves a small distance.
+    Without `certify` nothing checks that a small Newton decrement proves a small distance, or that theta is a
+    sensible start.
     """
     per_class, joint = method.form is Form.PER_CLASS, method.form is Form.JOINT
     # While their weights are 0 the classes are alike, so the first round gives them all one block.
     rough_start = per_class and method.sample and probes is None
+    lazy_start = method.is_newton and not certify  # one wasted Hessian is nothing beside the time to compile
     # JOINT holds one class still. The other forms must be kept from drifting along a shift across classes.
     confine = (lambda array: array) if joint else centred
 
@@ -57,7 +59,7 @@ def solve(
 
     def play(carry: tuple[Iterate, Verdict, leverage.Survey]) -> tuple[Iterate, Verdict, leverage.Survey]:
         (start, last, survey), sample = carry, None
-        rough = jnp.isinf(last.distance) if rough_start else False
+        rough = jnp.isinf(last.distance) if rough_start or lazy_start else False
         if method.sample and per_class:
             sample = leverage.sample_for_each_class(problem, start.params, survey, method.sample, rough)
         elif method.sample:
@@ -79,7 +81,8 @@ def solve(
         probes = leverage.make_probes(diagonal(problem, theta), theta)
     elif probes is None:
         probes = jnp.zeros_like(leverage.white_noise(theta))
-    start = loop(optax.identity()).start(theta, history_length)._replace(state=None)
+    begin = Loop.before_start if lazy_start else Loop.start
+    start = begin(loop(optax.identity()), theta, history_length)._replace(state=None)
     first = start, first_verdict(start, goal), leverage.Survey(probes, theta, jnp.bool_(False))
     end, verdict, (probes, *_) = jax.lax.while_loop(lambda carry: carry[1].status == RUNNING, play, first)
     return Solution(
