@@ -30,7 +30,7 @@ class Features:
     accelerated: jax.Array | None = None  # the whole table, where it already lies on an accelerator
     chunk_entries: int = _CHUNK_ENTRIES
 
-    def name(self, column: int) -> Hashable:
+    def name(self, column: int | np.integer) -> Hashable:
         return int(column) if self.names is None else self.names[column]
 
     def chunks(self, within: slice = slice(None)) -> list[slice]:

@@ -18,6 +18,7 @@ _ROUNDINGS = 50  # units in the last place that a gradient may be off, at its na
 _MARGIN = 10  # on the finite differences' estimate of their own error
 
 
+@jax.default_matmul_precision("highest")  # on a GPU, TF32 in the caller's products would pass for a wrong gradient
 def check_gradient(
     cost_fn: Callable[..., Any], params: Any, *args: Any, reference: Any = None, max_entries: int = 200
 ) -> GradientReport:
