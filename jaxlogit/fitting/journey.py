@@ -54,7 +54,8 @@ class Journey:
             if route.dtype is np.float32 and method.form is Form.JOINT:
                 most_steps = most_steps or _STEPS_IN_FLOAT32
             length = 0 if self.records is None else self.max_steps + 1
-            for start, highest in [(theta, ceiling / scaling.unit), (null, np.inf)][theta is None :]:
+            proposed = [] if theta is None else [(theta, ceiling / scaling.unit)]
+            for start, highest in [*proposed, (null, np.inf)]:
                 goal = self._goal(route, most_steps, highest)
                 solution = jax.tree.map(
                     np.asarray, compiled_solve(problem, start, goal, method, probes, route.basis, length, certify)

@@ -53,9 +53,8 @@ def factored(
 def _factorize_each(factorize: Callable[[Array], _Factors], count: int, alike: Array | bool) -> _Factors:
     def step(last: _Factors, index: Array) -> tuple[_Factors, _Factors]:
         factors = jax.lax.cond(alike & (index > 0), lambda: last, lambda: factorize(index))
-        return factors, factors._replace(
-            lower=factors.lower.T
-        )  # LAPACK wants columns contiguous, and this saves a copy
+        # LAPACK wants columns contiguous, and stacking the transposes saves a copy.
+        return factors, factors._replace(lower=factors.lower.T)
 
     blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(factorize, jnp.int32(0)))
     stacked = jax.lax.scan(step, blank, jnp.arange(count, dtype=jnp.int32))[1]
