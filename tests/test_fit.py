@@ -14,7 +14,7 @@ from sklearn.datasets import load_breast_cancer, load_wine
 from sklearn.linear_model import LogisticRegression
 
 import jaxlogit as jl
-from jaxlogit.fitting import journey
+from jaxlogit.fitting import compiling
 
 R = json.loads(Path(__file__).with_name("reference_values.json").read_text())
 pytestmark = pytest.mark.usefixtures("either_precision")
@@ -153,7 +153,7 @@ def test_float32_products_are_never_left_to_tf32(monkeypatch):
 
         return lower
 
-    monkeypatch.setattr(journey, "_compiled", lowering)
+    monkeypatch.setattr(compiling, "_jit", lowering)
     with pytest.raises(Lowered) as caught:
         jl.fit(*simulate(4000, 100, classes=5))
     products = [line for line in str(caught.value).splitlines() if "dot_general" in line and "xf32>" in line]

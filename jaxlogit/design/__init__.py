@@ -1,6 +1,24 @@
 """X as a linear map. Every product with X is made here, so this package owns matmul precision."""
 
-from jaxlogit.design.dense import Buffer, Dense
-from jaxlogit.design.products import Matrix, dot, gram_strips, matmul, product, symmetric
+from jaxlogit.design.buffers import Buffer, aligned_zeros
+from jaxlogit.design.chunks import pack
+from jaxlogit.design.dense import Dense
+from jaxlogit.design.kernels import dot, dot_from_left, gram_strips, matmul, symmetric
+from jaxlogit.design.products import Design, Matrix, product
+from jaxlogit.design.sparse import Sparse
 
-__all__ = ["Buffer", "Dense", "Matrix", "dot", "gram_strips", "matmul", "product", "symmetric"]
+__all__ = [
+    "Buffer",
+    "Dense",
+    "Design",
+    "Matrix",
+    "Sparse",
+    "aligned_zeros",
+    "dot",
+    "dot_from_left",
+    "gram_strips",
+    "matmul",
+    "pack",
+    "product",
+    "symmetric",
+]

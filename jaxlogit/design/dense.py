@@ -1,10 +1,13 @@
 """A dense matrix whose columns are standardised as they are read."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
+import jax.numpy as jnp
 from jax import Array
 
-Buffer = Any  # an array that crosses `jit`: JAX's inside, and often NumPy's outside
+from jaxlogit.design.buffers import Buffer
+from jaxlogit.design.kernels import block_matmul, dot, matmul
 
 
 class Dense(NamedTuple):
@@ -19,3 +22,24 @@ class Dense(NamedTuple):
 
     def standardized(self) -> Array:
         return (self.values.astype(self.scale.dtype) - self.centre[None]) * self.scale[None]
+
+    def times(self, coef: Array) -> Array:
+        return dot(self.standardized(), coef) if coef.ndim == 1 else block_matmul(self.standardized(), coef).T
+
+    def rows(self, pick: Callable[[Array], Array]) -> "Dense":
+        """The rows that `pick` takes from the first axis of an array."""
+        return self._replace(values=pick(self.values))
+
+    def columns(self, index: Array) -> "Dense":
+        return Dense(*(jnp.take(part, index, axis=-1, mode="clip") for part in self))
+
+    def power_sums(self, weights: Array) -> list[Array]:
+        """Σ weight · x and Σ weight · x² down each column, for each column of `weights` (n, K): (p, K) each."""
+        X = self.standardized()
+        if weights.shape[1] == 1:
+            return [jnp.sum(power * weights, axis=0)[:, None] for power in (X, X**2)]
+        return [matmul(weights.T, power).T for power in (X, X**2)]
+
+    def largest_squares(self) -> Array:
+        """The largest x² in each row."""
+        return jnp.max(self.standardized() ** 2, axis=1, initial=0)

@@ -18,7 +18,7 @@ _CHUNK_SCORES = 2**16
 def exact_cost(data: Data, params: Params) -> float:
     """Float32 products find the optimum far better than they tell its cost. Call it with 64-bit types enabled."""
     n, shape = data.X.shape[0], data.labels.score_shape
-    size = max(_CHUNK_SCORES // math.prod(shape), 1)
+    size = min(max(_CHUNK_SCORES // math.prod(shape), 1), 1 << n.bit_length())
     parts = []
     for start in range(0, n, 16 * size):
         scores = data.X.product(params.coef, slice(start, min(start + 16 * size, n))) + params.intercept

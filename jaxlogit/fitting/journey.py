@@ -1,15 +1,14 @@
 """Running solvers one after another on a single step budget."""
 
-from collections.abc import Callable
-from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from jaxlogit.design import Buffer
+from jaxlogit.fitting.compiling import compiled
 from jaxlogit.fitting.data import Data
-from jaxlogit.fitting.placement import is_small, padded_shape, place, platform
+from jaxlogit.fitting.placement import is_small, padded_shape, place
 from jaxlogit.fitting.scaling import Scaling
 from jaxlogit.optim.loop import History
 from jaxlogit.solver import plan
@@ -43,12 +42,10 @@ class Journey:
     def travel(self, route: Route, scaling: Scaling, theta: Buffer | None) -> Solution:
         """Run the route's stages until one ends the fit. A start that is worse than no weights at all is dropped."""
         data, probes, self.route = self.data, None, route
-        compiled_solve = _compiled(solve, ("method", "history_length", "certify"), platform(data))
+        compiled_solve = compiled(solve, data, "method", "history_length", "certify")
         problem, (null, ceiling) = place(data, scaling, route.dtype), _null_model(data)
         if theta is None and self.max_steps and (size := plan.pilot_rows(padded_shape(data))):
-            theta, probes = _compiled(pilot, ("size",), platform(data))(
-                problem, null, data.labels.totals.astype(np.float64), size
-            )
+            theta, probes = compiled(pilot, data, "size")(problem, null, data.labels.totals.astype(np.float64), size)
 
         def run(method: Method, most_steps: int | None, certify: bool = True) -> Solution:
             if route.dtype is np.float32 and method.form is Form.JOINT:
@@ -111,13 +108,6 @@ class Journey:
             new = slice(1 if self.records else 0, int(solution.steps) + 1)
             self.records.append(History(*(unit * series[new] for series in solution.history)))
         self.steps, self.form = self.steps + int(solution.steps), method.form
-
-
-@cache
-def _compiled(function: Callable[..., Any], static: tuple[str, ...], platform: str) -> Callable[..., Any]:
-    # Tuning a Triton kernel for each product makes the first call ten times slower, and later calls no faster.
-    options = {"xla_gpu_enable_triton_gemm": False} if platform in ("gpu", "cuda") else None
-    return jax.jit(function, static_argnames=static, compiler_options=options)
 
 
 def _is_self_evident(solution: Solution) -> bool:

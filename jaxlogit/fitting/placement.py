@@ -1,24 +1,26 @@
 """Putting checked data on the device, in as few bytes and as few distinct shapes as will do."""
 
 import math
+from typing import Any
 
 import jax
 import numpy as np
 
-from jaxlogit.design import Dense
+from jaxlogit.design import Dense, Design, Sparse, aligned_zeros, pack
 from jaxlogit.fitting.data import Data
+from jaxlogit.fitting.features import SparseFeatures
 from jaxlogit.fitting.scaling import Scaling
 from jaxlogit.solver.plan import SMALL, Shape
 from jaxlogit.solver.problem import Problem, Rows
 
-_ALIGNMENT = 64  # the CPU backend shares a buffer that starts on such a boundary, and copies any other slowly
-
 
 def padded_shape(data: Data) -> Shape:
-    """The shape that the solver is compiled for. Padding is never read, so row counts can be rounded up freely."""
+    """The shape that the solver is compiled for. Dense padding is never read, so it can be generous."""
     (n, p), scores = data.X.shape, math.prod(data.labels.score_shape)
     if data.X.accelerated is not None:
         return Shape(n, p + 1, scores)
+    if isinstance(data.X, SparseFeatures):
+        return Shape(_rounded_up(n, 256), p + 1, scores, _rounded_up(data.X.matrix.nnz, 4096))
     rows = max(2 * _floor_power_of_two(n - 1), min(4096, _floor_power_of_two(2**18 // ((p + 1) * scores))))
     if rows * p > 2**22:
         rows = -(-n // max(rows // 16, 1)) * max(rows // 16, 1)
@@ -49,16 +51,18 @@ def place(data: Data, scaling: Scaling, dtype: type, *, pad: bool = True) -> Pro
     return problem if small and data.device is None else jax.device_put(problem, data.device)
 
 
-def _design(data: Data, scaling: Scaling, dtype: np.dtype, capacity: int) -> Dense:
+def _design(data: Data, scaling: Scaling, dtype: np.dtype, capacity: int) -> Design:
     source, (centre, scale, _) = data.X, scaling
+    if isinstance(source, SparseFeatures):
+        return _sparse_design(source, scaling, dtype, capacity)
     if source.accelerated is not None:
         return Dense(source.accelerated, centre.astype(dtype), scale.astype(dtype))
     exact = np.can_cast(source.dtype, dtype)
     stored = source.dtype.newbyteorder("=") if exact and not is_small(data) else dtype
     # Rounding to float32 first would wipe out a column such as a timestamp, or one in extreme units.
-    risky = (np.abs(centre) * scale > 16) | (np.abs(np.frexp(scale)[1]) > 60)
+    risky = (np.abs(centre) * scale > 16) | _is_extreme(scale)
     standardize_here = not exact and bool(risky.any())
-    values = _aligned_zeros((capacity, source.shape[1]), stored)
+    values = aligned_zeros((capacity, source.shape[1]), stored)
 
     def copy(chunk: slice) -> bool:
         with np.errstate(all="ignore"):
@@ -72,8 +76,31 @@ def _design(data: Data, scaling: Scaling, dtype: np.dtype, capacity: int) -> Den
     return Dense(values, centre.astype(dtype), scale.astype(dtype))
 
 
+def _sparse_design(source: SparseFeatures, scaling: Scaling, dtype: np.dtype, capacity: int) -> Sparse:
+    from scipy.sparse import csr_array, diags_array
+
+    source.require_finite()
+    by_row, by_column, scale = source.by_row, source.by_column, scaling.scale
+    if scaling.centre.any() or _is_extreme(scale).any():  # only columns that are mostly filled have a centre
+        shift = csr_array(np.ones((source.shape[0], 1))) @ csr_array(scaling.centre[None])
+        by_row = ((by_row - shift) @ diags_array(scale)).tocsr()
+        by_column, scale = by_row.tocsc(), np.ones_like(scale)
+
+    def packed(matrix: Any, n_rows: int) -> Any:
+        with np.errstate(over="ignore"):  # the solver reports it
+            return pack(matrix, dtype, n_rows, lambda n_chunks: _rounded_up(n_chunks, 1024))
+
+    return Sparse(packed(by_row, capacity), packed(by_column.T, source.shape[1]), scale.astype(dtype))
+
+
+def _is_extreme(scale: np.ndarray) -> np.ndarray:
+    return np.abs(np.frexp(scale)[1]) > 40
+
+
 def _block(shape: Shape, data: Data) -> int:
     """Rows per block: what a CPU's cache holds, or enough to keep an accelerator busy."""
+    if shape.entries is not None:
+        return shape.rows
     row_entries = shape.terms + 8 * shape.scores
     if platform(data) != "cpu":
         return -(-shape.rows // -(-shape.rows * row_entries // 2**30))
@@ -89,16 +116,15 @@ def platform(data: Data) -> str:
 
 
 def _padded(column: np.ndarray, capacity: int) -> np.ndarray:
-    padded = _aligned_zeros((capacity, *column.shape[1:]), column.dtype)
+    padded = aligned_zeros((capacity, *column.shape[1:]), column.dtype)
     padded[: len(column)] = column
     return padded
 
 
-def _aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    size = math.prod(shape) * dtype.itemsize
-    buffer = np.zeros(size + _ALIGNMENT, np.uint8)
-    start = -buffer.ctypes.data % _ALIGNMENT
-    return buffer[start : start + size].view(dtype).reshape(shape)
+def _rounded_up(count: int, least: int) -> int:
+    """To a multiple of `least`, and to one of eight sizes in each doubling."""
+    step = max(_floor_power_of_two(count) // 8, least)
+    return max(-(-count // step), 1) * step
 
 
 def _floor_power_of_two(at_most: int) -> int:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxlogit.fitting.data import Data
+from jaxlogit.fitting.features import Features, SparseFeatures
 from jaxlogit.model import Params
 from jaxlogit.solver.problem import centred
 
@@ -42,18 +43,40 @@ def no_scaling(data: Data) -> Scaling:
 
 def robust_scaling(data: Data) -> Scaling:
     """Centre on a value from the column and scale by a power of two, so that constant columns become exactly 0."""
-    sample = data.X.rows(spread_rows(data, _SAMPLE_ROWS)).astype(np.float64)
-    if not np.isfinite(sample).all():
-        data.X.require_finite()
-    middle = len(sample) // 2
-    centre = np.sort(sample, axis=0)[middle] if data.fit_intercept else np.zeros(data.X.shape[1])
-    deviations = np.sort(np.abs(sample - centre), axis=0)
-    usual = deviations[len(sample) * 7 // 8]  # not the median, which is tiny where half the values are equal
-    spread = np.where(usual > 0, usual, np.where(deviations[-1] > 0, deviations[-1], 1))
+    rows = spread_rows(data, _SAMPLE_ROWS)
+    if isinstance(data.X, SparseFeatures):
+        centre, spread = _sparse_units(data.X, rows, data.fit_intercept)
+    else:
+        centre, spread = _units(data.X, data.X.rows(rows), data.fit_intercept)
     unit = 1.0 if data.weight is None else float(_power_of_two(data.weight.sum() / data.n_counted_rows))
     # Stretching a penalised column multiplies its penalty, which has to stay within the range of float32.
     spread = np.maximum(spread, np.maximum(1e-8 * np.sqrt(data.ridge / unit), 1e-300))
     return Scaling(centre, 1 / _power_of_two(spread), unit)
+
+
+def _units(X: Features, sample: np.ndarray, centring: bool) -> tuple[np.ndarray, np.ndarray]:
+    sample = sample.astype(np.float64, copy=False)
+    if not np.isfinite(sample).all():
+        X.require_finite()
+    centre = np.sort(sample, axis=0)[len(sample) // 2] if centring else np.zeros(sample.shape[1])
+    deviations = np.sort(np.abs(sample - centre), axis=0)
+    usual = deviations[len(sample) * 7 // 8]  # not the median, which is tiny where half the values are equal
+    return centre, np.where(usual > 0, usual, np.where(deviations[-1] > 0, deviations[-1], 1))
+
+
+def _sparse_units(X: SparseFeatures, rows: np.ndarray, centring: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Each column goes by the median of three entries. It is centred only if it is filled, and far from 0."""
+    entries, edges = X.by_column.data, X.by_column.indptr
+    counts, centre, spread = np.diff(edges), np.zeros(X.shape[1]), np.ones(X.shape[1])
+    used = np.flatnonzero(counts)
+    a, b, c = (np.abs(entries[edges[used] + (counts[used] - 1) * at // 2], dtype=np.float64) for at in range(3))
+    median = np.maximum(np.minimum(a, b), np.minimum(np.maximum(a, b), c))
+    spread[used] = np.where(median > 0, median, 1)
+    if len(filled := np.flatnonzero(counts > 0.8 * X.shape[0])) and centring:
+        middle, usual = _units(X, X.by_row[rows][:, filled].toarray(), centring)
+        far = np.abs(middle) > 8 * usual
+        centre[filled[far]], spread[filled[far]] = middle[far], usual[far]
+    return centre, spread
 
 
 def spread_rows(data: Data, count: int) -> np.ndarray:

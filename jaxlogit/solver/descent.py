@@ -53,7 +53,7 @@ def _distance(curvature: Curvature, iterate: Iterate) -> Array:
     # The decrement can understate it by the condition number κ that the preconditioner leaves, and κ shows in the
     # step count, which is several times √κ. The 4 allows for a sample's error and for drift.
     steps = jnp.minimum(iterate.step, 250).astype(iterate.value.dtype)
-    return curvature.decrement(iterate.grad) * (4 + (steps / 8) ** 2)
+    return curvature.decrement(iterate.grad) * jnp.where(curvature.is_floor, 1, 4 + (steps / 8) ** 2)
 
 
 def _shortest_round(method: Method, start: Iterate, iterate: Iterate) -> Array:

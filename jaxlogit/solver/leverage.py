@@ -117,9 +117,7 @@ def audit(problem: Problem, measured_at: Array, theta: Array, probes: Array, dis
         looseness = _looseness(problem, probes, rows, p, per_class)
         reach = looseness * (2 * distance).astype(then.dtype)
         unsettled = reach > _UNSETTLED
-        outlying = unsettled & (
-            reach < _OUTLYING * jnp.max(rows.X.standardized() ** 2, axis=1, keepdims=True, initial=0)
-        )
+        outlying = unsettled & (reach < _OUTLYING * rows.X.largest_squares()[:, None])
         leverage = jnp.where(then > 0, then * looseness, 0)
         return Doubt(*(jnp.sum(jnp.where(kind, leverage, 0)) for kind in (now < _FADED * then, unsettled, outlying)))
 

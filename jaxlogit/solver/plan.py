@@ -24,6 +24,7 @@ class Shape(NamedTuple):
     rows: int
     terms: int  # columns, and the intercept
     scores: int  # 1 for two classes, else K
+    entries: int | None = None  # of a sparse X
 
     @property
     def size(self) -> int:
@@ -32,6 +33,8 @@ class Shape(NamedTuple):
     @property
     def pass_time(self) -> float:
         """Nanoseconds for a cost and gradient, fitted to timings on two cores. Only ratios of such times are used."""
+        if self.entries is not None:
+            return self.entries * (1 + 0.3 * self.scores) + 10 * (self.rows + self.terms) * self.scores
         return self.rows * (self.terms * (0.2 + 0.04 * self.scores) + 10 * self.scores)
 
 
@@ -80,7 +83,7 @@ def pilot_rows(shape: Shape) -> int | None:
     """How many rows a first, rough fit should use; None where it would not save passes over them all."""
     rows = _power_of_two(max(100 * shape.size, 8192))
     rows = max(rows, min(_power_of_two(shape.rows / 64), 4 * rows))
-    return rows if shape.rows >= 8 * rows else None
+    return rows if shape.rows >= 8 * rows and shape.entries is None else None  # a sample is dense
 
 
 _RANK = {Form.JOINT: 0, Form.PER_CLASS: 1, Form.ROW_SPACE: 1, Form.SHARED: 2, Form.DIAGONAL: 3}
@@ -95,11 +98,12 @@ def _expected_passes(method: Method, shape: Shape) -> float:
 
 def _method(form: Form, shape: Shape) -> Method | None:
     """The method of that form, if it fits in memory."""
-    n, terms, scores = shape
+    n, terms, scores, entries = shape
     if form is Form.DIAGONAL:
         return Method(form, None, 3)
     if form is Form.ROW_SPACE:
-        if terms <= n or n * terms > _MOST_ROW_SPACE_ENTRIES or scores * n * n > _MOST_FACTOR_ENTRIES:
+        most_entries = _MOST_ROW_SPACE_ENTRIES if entries is None else min(max(SMALL, 4 * entries), 2**24)
+        if terms <= n or n * terms > most_entries or scores * n * n > _MOST_FACTOR_ENTRIES:
             return None
         return Method(form, None, _price(0.015 * n * n * (terms + scores * n / 2) + 5 * n * terms, shape))
     width = shape.size if form is Form.JOINT else terms

@@ -9,24 +9,27 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxlogit.costs import cross_entropy
-from jaxlogit.design import Buffer, Dense
+from jaxlogit.design import Buffer, Design, Sparse
 from jaxlogit.model import Params, log_softmax, scores, sigmoid
 from jaxlogit.penalties import elastic_net
 from jaxlogit.solver.sampling import Sample
 
 T = TypeVar("T")
 
+LEAST_GRAM_ROWS = 1280  # with fewer in a block, adding its Gram matrix to the total costs as much as forming it
+_WRITTEN_ENTRIES = 2**20
+
 
 class Rows(NamedTuple):
     """Everything that is known row by row."""
 
-    X: Dense
+    X: Design
     y: Buffer
     weight: Buffer | None
     offset: Buffer | None
 
     def select(self, pick: Callable[[Array], Array]) -> "Rows":
-        return Rows(self.X._replace(values=pick(self.X.values)), *jax.tree.map(pick, self[1:]))
+        return Rows(self.X.rows(pick), *jax.tree.map(pick, self[1:]))
 
     def take(self, sample: Sample) -> "Rows":
         return self.select(lambda array: array.at[sample.rows].get(mode="promise_in_bounds")).times(sample.factor)
@@ -45,7 +48,7 @@ class Problem:
     """A cost over `theta`: the intercept stacked on the standardised columns' weights, (1 + p,) or (1 + p, K).
 
     The arrays may be longer than `n_rows`, so that fits of similar size share compiled code. Blocks past it are never
-    read.
+    read. A sparse X is one block.
     """
 
     rows: Rows
@@ -114,7 +117,10 @@ class Problem:
             def cut(array: Array) -> Array:
                 return jax.lax.dynamic_slice_in_dim(array, start, self.block, allow_negative_indices=False)
 
-            rows = self.rows.select(cut) if self.sample is None else self.rows.take(jax.tree.map(cut, self.sample))
+            if self.sample is not None:
+                rows = self.rows.take(jax.tree.map(cut, self.sample))
+            else:
+                rows = self.rows if self.block == self.capacity else self.rows.select(cut)
             return combine(carry, rows.times(counted.astype(rows.X.scale.dtype)), start)
 
         if self.block == self.capacity:
@@ -139,6 +145,9 @@ class Problem:
         return replace(self, rows=self.rows._replace(weight=None))
 
     def in_blocks_of(self, at_most: int) -> "Problem":
+        """The blocks of a sparse X are then written out in full, so they are kept small."""
+        if isinstance(self.rows.X, Sparse):
+            at_most = min(at_most, max(_WRITTEN_ENTRIES // len(self.ridge), LEAST_GRAM_ROWS))
         n_blocks = -(-self.capacity // at_most)
         return replace(self, block=-(-self.capacity // n_blocks))
 

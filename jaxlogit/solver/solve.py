@@ -65,7 +65,7 @@ def solve(
         elif method.sample:
             sample = leverage.sample_rows(problem, start.params, survey, method.sample)
         curvature = measure(problem, start.params, start.value, method.form, sample, basis, rough)
-        optimizer = _optimizer(method, lambda grad: confine(curvature.solve(grad)), theta.size)
+        optimizer = _optimizer(method, lambda grad: confine(curvature.solve(grad)), problem, theta.size)
         played = descend(loop(optimizer), curvature, start, goal, method, last.unsettled)
         probes = leverage.make_probes(curvature, theta)
 
@@ -74,7 +74,7 @@ def solve(
             return leverage.audit(measured, start.params, played.end.params, probes, played.end_distance, not joint)
 
         hidden = curvature.hidden(leverage.white_noise(theta)[0]) if certify else last.hidden
-        verdict = judge(last, played, goal, hidden, audit if certify else None, rough)
+        verdict = judge(last, played, goal, hidden, audit if certify else None, rough, curvature.is_floor)
         return played.end, verdict, leverage.Survey(probes, start.params, goal.can_separate)
 
     if probes is None and method.sample and not rough_start:
@@ -98,6 +98,10 @@ def solve(
     )
 
 
-def _optimizer(method: Method, precondition: Callable[[Array], Array], size: int) -> optax.GradientTransformation:
+def _optimizer(
+    method: Method, precondition: Callable[[Array], Array], problem: Problem, size: int
+) -> optax.GradientTransformation:
+    if method.is_newton:
+        return newton(precondition)
     memory = 12 if size < 2**18 else 6  # each remembered step takes two arrays of that size
-    return newton(precondition) if method.is_newton else preconditioned_lbfgs(precondition, memory=memory)
+    return preconditioned_lbfgs(precondition, memory=memory, memory_dtype=problem.rows.X.scale.dtype)

@@ -59,15 +59,24 @@ def first_verdict(start: Iterate, goal: Goal) -> Verdict:
 
 
 def judge(
-    last: Verdict, played: Round, goal: Goal, hidden: Array, audit: Callable[[], Doubt] | None, rough: Array | bool
+    last: Verdict,
+    played: Round,
+    goal: Goal,
+    hidden: Array,
+    audit: Callable[[], Doubt] | None,
+    rough: Array | bool,
+    sure: Array | bool,
 ) -> Verdict:
-    """Without an `audit` a small distance is taken on trust. From a `rough` curvature it never is."""
+    """Without an `audit` a small distance is taken on trust. From a `rough` curvature it never is.
+
+    A curvature that is `sure` cannot fade, and needs no audit.
+    """
     start, end, start_distance, distance = played
     idle = (start.value - end.value <= goal.accept * end.value) & ~(distance < last.distance / 2)
     spent = end.step >= goal.max_steps
     near = (distance <= goal.accept * end.value) & jnp.logical_not(rough)
     no_doubt = Doubt(*[jnp.zeros_like(distance)] * 3)
-    doubt = no_doubt if audit is None else jax.lax.cond(near | idle, audit, lambda: no_doubt)
+    doubt = no_doubt if audit is None else jax.lax.cond((near | idle) & jnp.logical_not(sure), audit, lambda: no_doubt)
 
     # Under a penalty an optimum exists, and only an outlier can hide it.
     open_leverage = jnp.where(goal.can_separate, doubt.unsettled, doubt.outlying)

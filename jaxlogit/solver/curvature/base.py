@@ -23,6 +23,7 @@ class Curvature(NamedTuple):
     whiten: Callable[[Array], Array]  # Wᵀ
     hidden: Callable[[Array], Array] = lambda noise: jnp.zeros((), noise.dtype)
     precondition: Callable[[Array], Array] | None = None  # where something other than W Wᵀ makes better steps
+    is_floor: Array | bool = False  # whether no direction can have less curvature than this, at any theta
 
     def solve(self, grad: Array) -> Array:
         return self.precondition(grad) if self.precondition else self.unwhiten(self.whiten(grad))

@@ -3,15 +3,15 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlogit.design import matmul
+from jaxlogit.design import Dense, matmul
 from jaxlogit.solver.curvature.base import Curvature, inverse_root, least_damping
-from jaxlogit.solver.curvature.hessian import weighted_gram
+from jaxlogit.solver.curvature.hessian import in_gram_blocks, weighted_gram
 from jaxlogit.solver.problem import Problem, Rows
 
 
 def diagonal(problem: Problem, theta: Array) -> Curvature:
     """It takes one pass, and no more memory than theta."""
-    mass, mean, spread = _column_moments(problem, theta)
+    mass, mean, spread = column_moments(problem, theta)
     ridge = problem.ridge[1:, None]
     # With more columns than rows, most directions have the penalty's curvature alone, so that measures the distance.
     # Steps in proportion to the penalty never stray into those directions: only outsize columns get their own scale.
@@ -20,39 +20,37 @@ def diagonal(problem: Problem, theta: Array) -> Curvature:
     log_ratios = jnp.log1p(jnp.where(ridge > 0, spread * inverse_root(ridge) ** 2, 0))
     typical_ratio = jnp.expm1(jnp.sum(log_ratios, axis=0, keepdims=True) / jnp.maximum(n_penalised, 1))
     wide, level = (ridge > 0) & (columns_per_row > 1), ridge * (1 + typical_ratio * columns_per_row)
-    steps = _centred(theta, mass, mean, jnp.where(wide, jnp.maximum(level, spread), spread + level))
-    return _centred(theta, mass, mean, jnp.where(wide, ridge, spread + ridge))._replace(precondition=steps.solve)
+    steps = centred_diagonal(theta, mass, mean, jnp.where(wide, jnp.maximum(level, spread + 5 * ridge), spread + level))
+    distances = centred_diagonal(theta, mass, mean, jnp.where(wide, ridge, spread + ridge))
+    return distances._replace(precondition=steps.solve, is_floor=jnp.all(wide) & jnp.all(mass > 0))
 
 
 def shared_axes(problem: Problem, theta: Array) -> Curvature:
     """For many classes: all have the principal axes of their pooled block, and each its own curvature along them."""
     dtype, ridge = problem.rows.X.scale.dtype, problem.ridge[1:, None]
-    mass, mean, spread = _column_moments(problem, theta)
+    mass, mean, spread = column_moments(problem, theta)
     pooled = weighted_gram(problem, lambda rows: jnp.sum(problem.moments(theta, rows)[1], axis=1))[1:, 1:]
     # In the penalty's units the axes leave it diagonal too. Where it is weak, the columns' own spread sets the units.
     units = inverse_root(ridge + 1e-4 * jnp.mean(spread, axis=1, keepdims=True))
     within_classes = units * (pooled - matmul(mean * mass, mean.T)) * units.T
     axes = (units * jnp.linalg.eigh(within_classes.astype(dtype), symmetrize_input=False)[1]).astype(dtype)
 
-    mass, mean, spread = _column_moments(problem, theta, axes)
+    mass, mean, spread = column_moments(in_gram_blocks(problem, len(theta)), theta, axes)
     damping = least_damping(dtype) * jnp.mean(spread, axis=0, keepdims=True)
     entries = spread + jnp.sum(axes**2 * ridge, axis=0)[:, None] + damping
     basis = jnp.pad(axes, ((1, 0), (1, 0))).at[0, 0].set(1)
     hidden = jnp.max(damping * inverse_root(entries) ** 2)
-    return _centred(theta, mass, mean, entries)._replace(hidden=lambda _: hidden).via(basis)
+    return centred_diagonal(theta, mass, mean, entries)._replace(hidden=lambda _: hidden).via(basis)
 
 
-def _column_moments(problem: Problem, theta: Array, axes: Array | None = None) -> tuple[Array, Array, Array]:
+def column_moments(problem: Problem, theta: Array, axes: Array | None = None) -> tuple[Array, Array, Array]:
     """By class: the total curvature, each column's mean under it, and its sum of squares about that mean."""
 
     def sums(rows: Rows) -> list[Array]:
-        X = rows.X.standardized() if axes is None else matmul(rows.X.standardized(), axes)
-        curvatures = problem.moments(theta, rows)[1]
-        if theta.ndim == 1:
-            powers = [jnp.sum(power * curvatures, axis=0)[:, None] for power in (X, X**2)]
-        else:
-            powers = [matmul(curvatures.T, power).T for power in (X, X**2)]
-        return [jnp.sum(curvatures, axis=0, keepdims=True), *powers]
+        X, curvatures = rows.X, problem.moments(theta, rows)[1]
+        if axes is not None:
+            X = Dense(matmul(X.standardized(), axes), jnp.zeros_like(X.scale), jnp.ones_like(X.scale))
+        return [jnp.sum(curvatures, axis=0, keepdims=True), *X.power_sums(curvatures)]
 
     table = theta.reshape(len(theta), -1)
     mass, first, second = problem.total(sums, [table[:1], table[1:], table[1:]])
@@ -60,7 +58,7 @@ def _column_moments(problem: Problem, theta: Array, axes: Array | None = None) -
     return mass, mean, jnp.maximum(second - mean * first, 1e-5 * second)  # the floor allows for cancellation
 
 
-def _centred(theta: Array, mass: Array, mean: Array, entries: Array) -> Curvature:
+def centred_diagonal(theta: Array, mass: Array, mean: Array, entries: Array) -> Curvature:
     """A diagonal curvature for the centred columns. The intercept takes up what a step does to the mean score."""
     scale = inverse_root(jnp.concatenate([mass, entries]))
 

@@ -6,11 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlogit.design import gram_strips, matmul, symmetric
-from jaxlogit.solver.problem import Problem, Rows
+from jaxlogit.design import Sparse, gram_strips, matmul, symmetric
+from jaxlogit.solver.problem import LEAST_GRAM_ROWS, Problem, Rows
 from jaxlogit.solver.sampling import Sample
-
-_LEAST_ROWS = 1280  # with fewer in a block, adding its Gram matrix to the total costs as much as forming it
 
 
 def joint_hessian(problem: Problem, theta: Array, basis: Array | None) -> Array:
@@ -46,7 +44,7 @@ def class_blocks(
         return jax.lax.map(lambda root: gram_strips(root[:, None] * terms), jnp.sqrt(curvatures.T))
 
     like = jax.eval_shape(jax.vmap(gram_strips), jax.ShapeDtypeStruct((theta.shape[1], 1, len(theta)), dtype))
-    strips = problem.in_blocks_of(max(problem.block, _LEAST_ROWS)).total(grams, like)
+    strips = problem.in_blocks_of(max(problem.block, LEAST_GRAM_ROWS)).total(grams, like)
     return lambda index: symmetric([strip[index] for strip in strips]) + _penalty(problem, basis)
 
 
@@ -56,9 +54,16 @@ def weighted_gram(problem: Problem, mass: Callable[[Rows], Array], basis: Array 
     return gram + _penalty(problem, basis)
 
 
+def in_gram_blocks(problem: Problem, width: int) -> Problem:
+    """In blocks that suit a Gram matrix of that width."""
+    least = min(LEAST_GRAM_ROWS, 8 * width)
+    if width > len(problem.ridge) or problem.block < least or isinstance(problem.rows.X, Sparse):
+        return problem.in_blocks_of(max(problem.block * len(problem.ridge) // max(width, len(problem.ridge)), least))
+    return problem
+
+
 def _gram(problem: Problem, expand: Callable[[Rows], Array], width: int) -> Array:
-    if width > len(problem.ridge) or problem.block < min(_LEAST_ROWS, 8 * width):
-        problem = problem.in_blocks_of(max(problem.block * len(problem.ridge) // width, min(_LEAST_ROWS, 8 * width)))
+    problem = in_gram_blocks(problem, width)
     like = jax.eval_shape(gram_strips, jax.ShapeDtypeStruct((1, width), problem.rows.X.scale.dtype))
     return symmetric(problem.total(lambda rows: gram_strips(expand(rows)), like))
 

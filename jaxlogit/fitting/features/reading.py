@@ -1,84 +1,17 @@
-"""X as callers hold it, read a few rows at a time so that no full copy is made on the way."""
+"""Checking the type and shape of X, whatever holds it."""
 
-import os
-from collections.abc import Callable, Hashable, Iterable
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Hashable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlogit.design import product
 from jaxlogit.fitting.arrays import as_numbers, is_numeric, to_numpy
+from jaxlogit.fitting.features.sparse import read_sparse
+from jaxlogit.fitting.features.table import Features, listing
 
-_CHUNK_ENTRIES = 2**17  # stays in a core's cache
 _FRAME_CHUNK_ENTRIES = 2**21  # slicing a dataframe has a high fixed cost
-_MOST_THREADS = 8
-
-
-@dataclass(frozen=True)
-class Features:
-    """A table of numbers. `rows(slice or index)` gives part of it as a NumPy array, perhaps a view."""
-
-    shape: tuple[int, int]
-    dtype: np.dtype
-    rows: Callable[[Any], np.ndarray]
-    names: tuple[Hashable, ...] | None = None
-    accelerated: jax.Array | None = None  # the whole table, where it already lies on an accelerator
-    chunk_entries: int = _CHUNK_ENTRIES
-
-    def name(self, column: int | np.integer) -> Hashable:
-        return int(column) if self.names is None else self.names[column]
-
-    def chunks(self, within: slice = slice(None)) -> list[slice]:
-        first, stop, _ = within.indices(self.shape[0])
-        size = max(self.chunk_entries // max(self.shape[1], 1), 16)
-        return [slice(start, min(start + size, stop)) for start in range(first, stop, size)]
-
-    def map_chunks(self, function: Callable[[slice], Any]) -> list[Any]:
-        """`function` of each chunk, in order, on several threads if there are many."""
-        chunks, n_threads = self.chunks(), min(os.cpu_count() or 1, _MOST_THREADS)
-        if len(chunks) < 4 * n_threads:
-            return [function(chunk) for chunk in chunks]
-        share = -(-len(chunks) // n_threads)
-        with ThreadPoolExecutor(n_threads) as pool:
-            parts = pool.map(
-                lambda at: [function(chunk) for chunk in chunks[at : at + share]], range(0, len(chunks), share)
-            )
-            return [result for part in parts for result in part]
-
-    def product(self, coef: np.ndarray, within: slice = slice(None)) -> np.ndarray:
-        """`X[within] @ coef` in float64, on the host."""
-        first, stop, _ = within.indices(self.shape[0])
-        if self.accelerated is not None:
-            with jax.enable_x64(True):
-                return np.asarray(_accelerated_product(self.accelerated, coef, first, stop - first))
-        result = np.empty((stop - first, *coef.shape[1:]))
-        with np.errstate(invalid="ignore", over="ignore"):
-            for chunk in self.chunks(within):
-                values = self.rows(chunk).astype(np.float64, copy=False)
-                np.matmul(values, coef, out=result[chunk.start - first : chunk.stop - first])
-        return result
-
-    def require_finite(self) -> None:
-        for chunk in self.chunks():
-            values = self.rows(chunk)
-            if not np.isfinite(values).all():
-                row, column = np.argwhere(~np.isfinite(values))[0]
-                kind = "a missing value (NaN)" if np.isnan(values[row, column]) else "an infinite value"
-                raise ValueError(
-                    f"X has {kind} in row {chunk.start + row}, column {self.name(column)!r}. "
-                    "Drop such rows, or fill the values in."
-                )
-
-
-@partial(jax.jit, static_argnames="count")
-def _accelerated_product(X: jax.Array, coef: jax.Array, first: int, count: int) -> jax.Array:
-    X = jax.lax.dynamic_slice_in_dim(X, first, count)
-    return jax.lax.map(lambda row: product(row, coef), X, batch_size=max(2**26 // max(X.shape[1], 1), 1))
 
 
 def read_features(X: Any, columns: tuple[Hashable, ...] | None = None) -> Features:
@@ -88,7 +21,7 @@ def read_features(X: Any, columns: tuple[Hashable, ...] | None = None) -> Featur
     if hasattr(X, "columns") and hasattr(X, "dtypes"):
         return _from_frame(X, columns)
     if hasattr(X, "tocsr"):
-        raise ValueError("X is a sparse matrix, and only dense X is supported. Pass X.toarray().")
+        return read_sparse(X)
     accelerated = isinstance(X, jax.Array) and next(iter(X.devices())).platform != "cpu"
     array = X if accelerated else to_numpy(X, "X")
     if array.ndim != 2:
@@ -114,6 +47,8 @@ def _from_frame(frame: Any, columns: tuple[Hashable, ...] | None) -> Features:
     if columns is not None and tuple(frame.columns) != columns:
         frame = _select(frame, columns)
     names, dtypes = tuple(frame.columns), list(frame.dtypes)
+    if dtypes and all(getattr(dtype, "fill_value", None) == 0 for dtype in set(dtypes)):  # pandas' sparse columns
+        return read_sparse(frame.sparse.to_coo(), names)
     kinds = {dtype: _number_type(dtype) for dtype in set(dtypes)}
     for position in [i for i, dtype in enumerate(dtypes) if kinds[dtype] is None]:
         if dtypes[position] != np.dtype(object) or not is_pandas:
@@ -155,10 +90,3 @@ def _select(frame: Any, columns: tuple[Hashable, ...]) -> Any:
     if selected.shape[1] != len(columns):
         raise ValueError(f"X's columns cannot be matched by name, as some names repeat. Pass {listing(columns)}.")
     return selected
-
-
-def listing(items: Iterable[Any], most: int = 10) -> str:
-    """The first few items, for a message."""
-    items = list(items)
-    shown = ", ".join(repr(item.item() if isinstance(item, np.generic) else item) for item in items[:most])
-    return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"

@@ -1,0 +1,17 @@
+"""Host arrays that JAX can use without a copy."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+Buffer = Any  # an array that crosses `jit`: JAX's inside, and often NumPy's outside
+
+_ALIGNMENT = 64  # the CPU backend shares a buffer that starts on such a boundary, and copies any other slowly
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    buffer = np.zeros(size + _ALIGNMENT, np.uint8)
+    start = -buffer.ctypes.data % _ALIGNMENT
+    return buffer[start : start + size].view(dtype).reshape(shape)

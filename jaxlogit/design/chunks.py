@@ -1,0 +1,102 @@
+"""A sparse matrix cut into short runs of entries of one length, which XLA multiplies as fast as SciPy does."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxlogit.design.buffers import Buffer, aligned_zeros
+
+_WIDTHS = 4, 8, 16
+_CHUNK_PRICE = 5  # adding a chunk to its row takes as long as this many entries
+_MOST_SUMS = 2**19  # chunks times classes, held at once
+
+
+class Chunks(NamedTuple):
+    """Each row fills whole chunks, padded with zeros, so memory follows the entries however long a row is."""
+
+    values: Buffer  # (chunks, width)
+    columns: Buffer  # (chunks, width)
+    owner: Buffer  # (chunks,): the row, in ascending order
+    first: Buffer  # (rows + 1,): where each row's chunks begin
+
+    @property
+    def n_rows(self) -> int:
+        return len(self.first) - 1
+
+    def times(self, right: Array, power: int = 1) -> Array:
+        """`matrix @ right`, for a vector or a table, with each entry of the matrix raised to `power`."""
+        right = jax.lax.optimization_barrier(right)  # or XLA computes it afresh for every entry that reads it
+
+        def add(total: Array, values: Array, columns: Array, owner: Array) -> Array:
+            values = jax.lax.expand_dims(values.astype(right.dtype), range(2, 1 + right.ndim))
+            sums = sum(  # `jnp.sum` is several times slower
+                math.prod([values[:, at]] * power, start=_take(right, columns[:, at])) for at in range(values.shape[1])
+            )
+            return total.at[owner].add(sums, indices_are_sorted=True, **_UNCHECKED)
+
+        def add_group(index: Array, total: Array) -> Array:
+            return add(total, *(jax.lax.dynamic_slice_in_dim(part, index * size, size) for part in self[:3]))
+
+        total = jnp.zeros((self.n_rows, *right.shape[1:]), right.dtype)
+        size = max(_MOST_SUMS * len(right) // max(right.size, 1), 1)
+        if len(self.owner) <= size:
+            return add(total, *self[:3])
+        n_groups = len(self.owner) // size
+        total = jax.lax.fori_loop(0, n_groups, add_group, total)
+        return add(total, *(part[n_groups * size :] for part in self[:3]))
+
+    def largest(self, scale: Array) -> Array:
+        """The largest size of an entry in each row, with the columns multiplied by `scale`."""
+        sizes = jnp.max(jnp.abs(self.values * _take(scale, self.columns)), axis=1)
+        return jnp.zeros(self.n_rows, sizes.dtype).at[self.owner].max(sizes, indices_are_sorted=True, **_UNCHECKED)
+
+    def dense(self, rows: Array, n_columns: int) -> Array:
+        """Those rows, written out in full."""
+        begin = _take(self.first, rows)
+        lengths = _take(self.first, rows + 1) - begin
+        ends, group = jnp.cumsum(lengths), min(len(self.owner), 2048)
+
+        def add_group(index: Array, block: Array) -> Array:
+            position = index * group + jnp.arange(group, dtype=ends.dtype)
+            row = jnp.minimum(jnp.searchsorted(ends, position, side="right"), len(rows) - 1)
+            real = position < ends[-1]
+            chunk = jnp.where(real, _take(begin + lengths - ends, row) + position, 0)
+            values = jnp.where(real[:, None], _take(self.values, chunk), 0)
+            return block.at[row[:, None], _take(self.columns, chunk).astype(jnp.int32)].add(values, **_UNCHECKED)
+
+        blank = jnp.zeros((len(rows), n_columns), self.values.dtype)
+        return jax.lax.fori_loop(jnp.zeros_like(ends[-1]), -(-ends[-1] // group), add_group, blank)
+
+
+def pack(matrix: Any, dtype: Any, n_rows: int, capacity: Callable[[int], int] = int) -> Chunks:
+    """From SciPy's CSR form, with empty rows up to `n_rows`. `capacity` may round the number of chunks up."""
+    lengths = np.diff(matrix.indptr)
+    width = min(_WIDTHS, key=lambda width: np.sum(-(-lengths // width), dtype=np.int64) * (width + _CHUNK_PRICE))
+    counts = -(-lengths // width)
+    first = np.zeros(n_rows + 1, np.int32)
+    np.cumsum(counts, out=first[1 : len(counts) + 1])
+    first[len(counts) + 1 :] = used = int(first[len(counts)])
+    size = capacity(max(used, 1))
+    owner = aligned_zeros((size,), np.int32)
+    owner[:used], owner[used:] = np.repeat(np.arange(len(counts), dtype=np.int32), counts), n_rows - 1
+    filled, unfinished = np.ones((used, width), bool), np.flatnonzero(lengths % width)
+    filled[first[unfinished + 1] - 1] = np.tri(width, k=-1, dtype=bool)[lengths[unfinished] % width]
+    values = aligned_zeros((size, width), dtype)
+    columns = aligned_zeros((size, width), np.uint16 if matrix.shape[1] <= 2**16 else np.int32)
+    for packed, entries in ((values, matrix.data), (columns, matrix.indices)):
+        packed[:used].reshape(-1)[filled.reshape(-1)] = entries.astype(packed.dtype, copy=False)
+    return Chunks(values, columns, owner, first)
+
+
+_UNCHECKED: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+
+
+def _take(array: Array, index: Array) -> Array:
+    """`array[index]` for a vector of indices. Indexing would convert short integers, into a copy."""
+    layout = jax.lax.GatherDimensionNumbers(tuple(range(index.ndim, index.ndim + array.ndim - 1)), (0,), (0,))
+    return jax.lax.gather(array, index[..., None], layout, (1, *array.shape[1:]), mode="promise_in_bounds")

@@ -1,0 +1,68 @@
+"""Matrix products at full precision: by default a GPU would round float32 operands to TF32."""
+
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.custom_derivatives import SymbolicZero
+from jax.lax import optimization_barrier
+
+_STRIP = 192  # narrower products lose more in efficiency than symmetry saves
+_MOST_STRIPS = 6
+
+
+def matmul(left: Array, right: Array) -> Array:
+    return jnp.matmul(left, right, precision="highest")
+
+
+def dot(left: Array, vector: Array) -> Array:
+    """`left @ vector`, without asking for the `highest` precision, for which the CPU has only a slow kernel."""
+    if left.dtype == jnp.float64:
+        return jnp.matmul(left, vector, precision="default")  # only float32 is ever rounded
+    return jnp.sum(left * jax.lax.expand_dims(vector, range(left.ndim - 1)), axis=-1)
+
+
+def dot_from_left(vector: Array, rows: Array) -> Array:
+    """`vector @ rows` for a few long rows. XLA reduces over so short an axis slowly."""
+    return sum((vector[at] * rows[at] for at in range(1, len(rows))), vector[0] * rows[0])
+
+
+@jax.custom_jvp
+def block_matmul(block: Array, coef: Array) -> Array:
+    """`(block @ coef).T`. The barriers, here and in the derivative, stop XLA from transposing the whole block."""
+    return optimization_barrier(optimization_barrier(matmul(block, coef)).T)
+
+
+@partial(block_matmul.defjvp, symbolic_zeros=True)
+def _block_matmul_jvp(primals: tuple[Array, Array], tangents: tuple[Any, Any]) -> tuple[Array, Array]:
+    (block, coef), (block_tangent, coef_tangent), parts = primals, tangents, []
+    if not isinstance(block_tangent, SymbolicZero):
+        parts.append(matmul(block_tangent, coef).T)
+    if not isinstance(coef_tangent, SymbolicZero):
+        by_class, contract_columns = optimization_barrier(coef_tangent.T), (((1,), (1,)), ((), ()))
+        parts.append(optimization_barrier(jax.lax.dot_general(by_class, block, contract_columns, precision="highest")))
+    return block_matmul(block, coef), sum(parts[1:], parts[0])
+
+
+def gram_strips(rows: Array) -> list[Array]:
+    """`rowsᵀ rows` as vertical strips that begin at the diagonal, which skips most of its upper half."""
+    width = rows.shape[1]
+    count = max(min(width // _STRIP, _MOST_STRIPS), 1)
+    edges = [width * i // count // 64 * 64 for i in range(count)] + [width]
+    contract_rows = (((0,), (0,)), ((), ()))
+    return [
+        jax.lax.dot_general(rows[:, left:], rows[:, left:right], contract_rows, precision="highest")
+        for left, right in pairwise(edges)
+    ]
+
+
+def symmetric(strips: list[Array]) -> Array:
+    """The matrix that `gram_strips` stands for."""
+    if len(strips) == 1:
+        return strips[0]
+    width = len(strips[0])
+    lower = jnp.concatenate([jnp.pad(strip, ((width - len(strip), 0), (0, 0))) for strip in strips], axis=1)
+    return jnp.where(jnp.tri(width, dtype=bool), lower, lower.T)

@@ -1,0 +1,73 @@
+"""A SciPy sparse matrix as `Features`."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from jaxlogit.fitting.arrays import is_numeric
+from jaxlogit.fitting.features.table import Features
+
+
+@dataclass(frozen=True, kw_only=True)
+class SparseFeatures(Features):
+    """`rows` writes rows out in full, so it suits only a few. The caller's arrays are shared, and never written."""
+
+    matrix: Any  # CSR or CSC, perhaps with unsorted or repeated indices
+
+    @property
+    def by_row(self) -> Any:
+        return self._both[0]
+
+    @property
+    def by_column(self) -> Any:
+        return self._both[1]
+
+    @cached_property
+    def _both(self) -> tuple[Any, Any]:
+        """CSR and CSC without repeated entries. Converting sorts the indices, so repeats then show at no cost."""
+        given = self.matrix
+        other = given.asformat("csc" if given.format == "csr" else "csr")
+        if not other.has_canonical_format:
+            other.sum_duplicates()
+            given = other.asformat(given.format)
+        return (given, other) if given.format == "csr" else (other, given)
+
+    def take(self, rows: np.ndarray | slice = slice(None), columns: np.ndarray | None = None) -> Features:
+        matrix = self.matrix if columns is None else self.by_column[:, columns]
+        return sparse_features(_rows(matrix, rows), self._names_of(columns))
+
+    def product(self, coef: np.ndarray, within: slice = slice(None)) -> np.ndarray:
+        return _rows(self.matrix, within) @ coef
+
+    def transposed_product(self, by_row: np.ndarray) -> np.ndarray:
+        return self.matrix.T @ by_row
+
+    def require_finite(self) -> None:
+        if not np.isfinite(self.matrix.data).all():
+            entries = self.by_row.tocoo()
+            at = np.isfinite(entries.data).argmin()
+            self._refuse(entries.data[at], entries.row[at], entries.col[at])
+
+
+def read_sparse(X: Any, names: tuple[Hashable, ...] | None = None) -> SparseFeatures:
+    from scipy.sparse import csc_array, csr_array
+
+    if len(X.shape) != 2:
+        raise ValueError(f"X has shape {X.shape}; expected (rows, columns).")
+    if not is_numeric(X.dtype):
+        raise ValueError(f"X must hold real numbers, but has the dtype {X.dtype}.")
+    matrix = csc_array(X) if X.format == "csc" else csr_array(X)
+    matrix.check_format()  # compiled code trusts the indices
+    return sparse_features(matrix, names)
+
+
+def sparse_features(matrix: Any, names: tuple[Hashable, ...] | None) -> SparseFeatures:
+    return SparseFeatures(matrix.shape, matrix.dtype, lambda rows: matrix[rows].toarray(), names, matrix=matrix)
+
+
+def _rows(matrix: Any, rows: np.ndarray | slice) -> Any:
+    """SciPy copies even for a slice of everything."""
+    return matrix if isinstance(rows, slice) and len(range(matrix.shape[0])[rows]) == matrix.shape[0] else matrix[rows]

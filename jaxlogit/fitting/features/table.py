@@ -1,0 +1,109 @@
+"""A table of numbers on the host, or on an accelerator, behind one interface."""
+
+import os
+from collections.abc import Callable, Hashable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NoReturn
+
+import jax
+import numpy as np
+
+from jaxlogit.design import product
+
+_CHUNK_ENTRIES = 2**17  # stays in a core's cache
+_MOST_THREADS = 8
+
+
+@dataclass(frozen=True)
+class Features:
+    """A table of numbers. `rows(slice or index)` gives part of it as a NumPy array, perhaps a view."""
+
+    shape: tuple[int, int]
+    dtype: np.dtype
+    rows: Callable[[Any], np.ndarray]
+    names: tuple[Hashable, ...] | None = None
+    accelerated: jax.Array | None = None  # the whole table, where it already lies on an accelerator
+    chunk_entries: int = _CHUNK_ENTRIES
+
+    def name(self, column: int | np.integer) -> Hashable:
+        return int(column) if self.names is None else self.names[column]
+
+    def chunks(self, within: slice = slice(None)) -> list[slice]:
+        first, stop, _ = within.indices(self.shape[0])
+        size = max(self.chunk_entries // max(self.shape[1], 1), 16)
+        return [slice(start, min(start + size, stop)) for start in range(first, stop, size)]
+
+    def map_chunks(self, function: Callable[[slice], Any]) -> list[Any]:
+        """`function` of each chunk, in order, on several threads if there are many."""
+        chunks, n_threads = self.chunks(), min(os.cpu_count() or 1, _MOST_THREADS)
+        if len(chunks) < 4 * n_threads:
+            return [function(chunk) for chunk in chunks]
+        share = -(-len(chunks) // n_threads)
+        with ThreadPoolExecutor(n_threads) as pool:
+            parts = pool.map(
+                lambda at: [function(chunk) for chunk in chunks[at : at + share]], range(0, len(chunks), share)
+            )
+            return [result for part in parts for result in part]
+
+    def take(self, rows: np.ndarray | slice = slice(None), columns: np.ndarray | None = None) -> "Features":
+        """Part of the table, still unread."""
+        index = np.arange(self.shape[0])[rows]
+
+        def read(part: Any) -> np.ndarray:
+            values = self.rows(part if len(index) == self.shape[0] and isinstance(rows, slice) else index[part])
+            return values if columns is None else values[:, columns]
+
+        width = self.shape[1] if columns is None else len(columns)
+        entries = self.chunk_entries * max(width, 1) // max(self.shape[1], 1)  # whole rows are read on the way
+        return Features((len(index), width), self.dtype, read, self._names_of(columns), None, entries)
+
+    def _names_of(self, columns: np.ndarray | None) -> tuple[Hashable, ...] | None:
+        return self.names if columns is None or self.names is None else tuple(map(self.name, columns))
+
+    def product(self, coef: np.ndarray, within: slice = slice(None)) -> np.ndarray:
+        """`X[within] @ coef` in float64, on the host."""
+        first, stop, _ = within.indices(self.shape[0])
+        if self.accelerated is not None:
+            with jax.enable_x64(True):
+                return np.asarray(_accelerated_product(self.accelerated, coef, first, stop - first))
+        result = np.empty((stop - first, *coef.shape[1:]))
+        with np.errstate(invalid="ignore", over="ignore"):
+            for chunk in self.chunks(within):
+                values = self.rows(chunk).astype(np.float64, copy=False)
+                np.matmul(values, coef, out=result[chunk.start - first : chunk.stop - first])
+        return result
+
+    def transposed_product(self, by_row: np.ndarray) -> np.ndarray:
+        """`X.T @ by_row` in float64."""
+        total = np.zeros((*by_row.shape[1:], self.shape[1]))
+        for chunk in self.chunks():
+            total += by_row[chunk].T @ self.rows(chunk).astype(np.float64, copy=False)
+        return total.T
+
+    def require_finite(self) -> None:
+        for chunk in self.chunks():
+            values = self.rows(chunk)
+            if not np.isfinite(values).all():
+                row, column = np.argwhere(~np.isfinite(values))[0]
+                self._refuse(values[row, column], chunk.start + row, column)
+
+    def _refuse(self, value: float, row: int, column: int) -> NoReturn:
+        kind = "a missing value (NaN)" if np.isnan(value) else "an infinite value"
+        raise ValueError(
+            f"X has {kind} in row {row}, column {self.name(column)!r}. Drop such rows, or fill the values in."
+        )
+
+
+@partial(jax.jit, static_argnames="count")
+def _accelerated_product(X: jax.Array, coef: jax.Array, first: int, count: int) -> jax.Array:
+    X = jax.lax.dynamic_slice_in_dim(X, first, count)
+    return jax.lax.map(lambda row: product(row, coef), X, batch_size=max(2**26 // max(X.shape[1], 1), 1))
+
+
+def listing(items: Iterable[Any], most: int = 10) -> str:
+    """The first few items, for a message."""
+    items = list(items)
+    shown = ", ".join(repr(item.item() if isinstance(item, np.generic) else item) for item in items[:most])
+    return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"
