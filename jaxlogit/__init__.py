@@ -4,6 +4,8 @@ from jaxlogit import analytic, optim
 from jaxlogit.costs import cost, cross_entropy, likelihood, log_likelihood
 from jaxlogit.fitting.fit import fit
 from jaxlogit.fitting.minimize import Minimum, minimize
+from jaxlogit.fitting.paths.cross_validation import CrossValidation, cross_validate
+from jaxlogit.fitting.paths.path import Path, fit_path
 from jaxlogit.fitting.perceptron import Perceptron, fit_perceptron
 from jaxlogit.fitting.result import Fit
 from jaxlogit.model import Params, predict, predict_proba, scores, sigmoid
@@ -16,11 +18,13 @@ __version__ = "0.1.0"
 __all__ = [
     "ConvergenceError",
     "ConvergenceWarning",
+    "CrossValidation",
     "Fit",
     "GradientReport",
     "History",
     "Minimum",
     "Params",
+    "Path",
     "Perceptron",
     "SeparationWarning",
     "Status",
@@ -28,7 +32,9 @@ __all__ = [
     "check_gradient",
     "cost",
     "cross_entropy",
+    "cross_validate",
     "fit",
+    "fit_path",
     "fit_perceptron",
     "likelihood",
     "log_likelihood",

@@ -20,11 +20,11 @@ def _as_table(y, n_classes):
     return y if y.ndim == 2 else np.column_stack([1 - y, y]) if n_classes == 2 else np.eye(n_classes)[y]
 
 
-def objective(fit, X, y, alpha=0.0, sample_weight=1.0, offset=0.0, penalty_factor=1.0, **_):
+def objective(fit, X, y, alpha=0.0, sample_weight=1.0, offset=0.0, penalty_factor=1.0, l1_ratio=0.0, **_):
     coef = np.asarray(fit.coef, np.float64)
     logs = _log_probabilities(np.asarray(X, np.float64) @ coef + np.asarray(fit.intercept, np.float64) + offset)
     misfit = -np.sum(sample_weight * np.sum(_as_table(y, logs.shape[1]) * logs, axis=1))
-    return misfit + alpha * np.sum(penalty_factor * coef.T**2) / 2
+    return misfit + alpha * np.sum(penalty_factor * (l1_ratio * np.abs(coef.T) + (1 - l1_ratio) * coef.T**2 / 2))
 
 
 def newton_step(fit, X, y, alpha=0.0, sample_weight=1.0, offset=0.0, penalty_factor=1.0, fit_intercept=True):
@@ -47,6 +47,26 @@ def newton_step(fit, X, y, alpha=0.0, sample_weight=1.0, offset=0.0, penalty_fac
     ]
     step = np.linalg.lstsq(np.block(blocks), gradient.T.ravel(), rcond=1e-14)[0]
     return step.reshape(-1, p + 1), step @ gradient.T.ravel() / 2
+
+
+def kkt_residual(
+    fit, X, y, alpha=0.0, l1_ratio=0.0, sample_weight=1.0, offset=0.0, penalty_factor=1.0, bounds=None, fit_intercept=True
+):
+    """The largest distance of a partial derivative from the values that optimality allows, in standard errors."""
+    X, coef = np.asarray(X, np.float64), np.asarray(fit.coef, np.float64)
+    P = np.exp(_log_probabilities(X @ coef + np.asarray(fit.intercept, np.float64) + offset))
+    weight = np.broadcast_to(sample_weight, len(X))
+    errors = weight[:, None] * (P - _as_table(y, P.shape[1]))
+    errors, coef = (errors[:, 1:].T, coef[None]) if coef.ndim == 1 else (errors.T, coef.T)
+    centred, strength = X - fit_intercept * np.average(X, axis=0, weights=weight), alpha * penalty_factor
+    lower, upper = (side * np.inf if b is None else b for side, b in zip((-1, 1), bounds or (None, None), strict=True))
+    assert np.all((lower <= coef) & (coef <= upper))
+    pull = -(errors @ centred + strength * (1 - l1_ratio) * coef)
+    least = np.where(coef == lower, -np.inf, strength * l1_ratio * np.where(coef > 0, 1, -1))
+    most = np.where(coef == upper, np.inf, strength * l1_ratio * np.where(coef < 0, -1, 1))
+    units = np.sqrt(weight @ centred**2 + strength * (1 - l1_ratio) + 1e-12 * weight @ X**2 + 1e-300)
+    by_intercept = fit_intercept * np.abs(errors.sum(axis=1)).max() / np.sqrt(weight.sum())
+    return max(np.max(np.abs(pull - np.clip(pull, least, most)) / units), by_intercept)
 
 
 def assert_optimal(fit, X, y, tolerance=1e-8, **problem):

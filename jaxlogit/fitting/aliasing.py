@@ -37,16 +37,18 @@ class Aliasing(NamedTuple):
         return direction
 
 
-def find_aliasing(data: Data, scaling: Scaling) -> Aliasing:
-    """Among the terms that no penalty pins down, the ones that earlier terms explain."""
+def find_aliasing(data: Data, scaling: Scaling) -> Aliasing | None:
+    """Among the terms that no penalty pins down, those that earlier ones explain. None if sparse X has too many."""
     n = data.X.shape[0]
     free = np.flatnonzero(scaling.ridge(data) <= 1e-14 * n)
     # What a column's own dtype rounds away cannot tell it apart from the others.
     rounding = 1.2e-7 if data.X.dtype == np.float32 else 2.3e-16
     shift = np.concatenate([[0], scaling.centre * scaling.scale])[free]
     rows = spread_rows(data, 2 * len(free) + 256)
-    while True:
-        terms = _terms(data, scaling, rows)[:, free]
+    columns = free[free > 0] - 1
+    part, units = data.of(columns), Scaling(scaling.centre[columns], scaling.scale[columns], scaling.unit)
+    while data.X.can_write(len(rows), len(free)):
+        terms = _terms(part, units, rows)[:, 1 + len(columns) - len(free) :]
         errors = rounding * _norms(terms + shift)
         is_kept, combinations = _independent_columns(terms, errors)
         noise = (_ALIASED * _norms(terms) + errors)[~is_kept] + errors[is_kept] @ np.abs(combinations)
@@ -56,6 +58,7 @@ def find_aliasing(data: Data, scaling: Scaling) -> Aliasing:
         if not len(witnesses):
             return found
         rows = np.concatenate([rows, witnesses])
+    return None
 
 
 def orthogonal_basis(data: Data, scaling: Scaling, curvature: float) -> np.ndarray:

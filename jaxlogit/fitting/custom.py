@@ -1,5 +1,6 @@
 """A fit by the caller's own optimizer, which sees the cost and the parameters exactly as documented."""
 
+from collections.abc import Callable
 from functools import partial
 
 import jax
@@ -10,12 +11,15 @@ from jax import Array
 
 from jaxlogit.fitting import default
 from jaxlogit.fitting.data import Data
-from jaxlogit.fitting.placement import is_small, place
+from jaxlogit.fitting.evaluation import penalty_value
+from jaxlogit.fitting.placement import Stock, is_small, require_writable_rows
+from jaxlogit.fitting.proximal import centred_coef, fit_any
 from jaxlogit.fitting.result import Answer, trimmed
 from jaxlogit.fitting.scaling import no_scaling
 from jaxlogit.model import Params
+from jaxlogit.optim import Penalty, within_orthant
 from jaxlogit.optim.converge import Outcome, converge
-from jaxlogit.optim.loop import Loop
+from jaxlogit.optim.loop import History, Iterate, Loop
 from jaxlogit.optim.minibatch import by_epoch
 from jaxlogit.solver.problem import Problem
 from jaxlogit.solver.sampling import Sample
@@ -38,24 +42,54 @@ def fit_with_optimizer(
     """Call it with 64-bit types enabled."""
     tol, scaling = data.tolerance if tol is None else tol, no_scaling(data)
     dtype = np.float32 if data.tolerance > 1e-8 and not is_small(data) else np.float64
-    problem = place(data, scaling, dtype, pad=batch_size is None)
+    problem = Stock(data, scaling, pad=batch_size is None).problem(data, dtype)
     theta = np.zeros(data.theta_shape) if init is None else scaling.to_theta(init)
+    start, kinks = Params(theta[1:], theta[0]), None
+    if not data.penalty.is_smooth:
+        _require_first_order(optimizer, start, batch_size)
+        kinks = _kinks(data)
+        start = start._replace(coef=np.clip(start.coef, kinks.lower, kinks.upper))
     length, batch_size = max_steps + 1 if history else 0, batch_size and min(batch_size, data.X.shape[0])
-    outcome = _run(problem, Params(theta[1:], theta[0]), tol, max_steps, seed, optimizer, length, batch_size)
+    require_writable_rows(data, batch_size or 0, "Lower batch_size.")
+    outcome = _run(problem, start, kinks, tol, max_steps, seed, optimizer, length, batch_size)
     del problem
     end, value, steps, status, record = jax.device_get(outcome)
     if status == Status.INVALID_INPUT:
         data.X.require_finite()
         raise ValueError("The cost overflows at the start. Rescale X, sample_weight, offset or init.")
-    params = scaling.to_params(scaling.to_theta(Params(end.coef, data.fit_intercept * end.intercept)))
-    saved_by_centring = data.ridge @ (end.coef**2 - params.coef**2).reshape(len(data.ridge), -1).sum(axis=1) / 2
+    coef, intercept = end.coef, data.fit_intercept * end.intercept
+    if kinks is not None:
+        coef = np.clip(coef, kinks.lower, kinks.upper)
+    params = Params(coef, intercept)
+    if coef.ndim == 2:
+        params = Params(centred_coef(coef, data.penalty), intercept - intercept.mean())
+    saved_by_centring = penalty_value(data, coef) - penalty_value(data, params.coef) if coef.ndim == 2 else 0
     answer = Answer(params, float(value - saved_by_centring), int(steps), Status(int(status)), trimmed(record, steps))
     return _confirmed(answer, data, tol) if answer.status is Status.CONVERGED else answer
 
 
+def _kinks(data: Data) -> Penalty:
+    """The L1 term and the bounds, in the shape of the weights."""
+    alpha, l1_ratio, factors, lower, upper = data.penalty
+    by_column = alpha * l1_ratio * factors, 0 * factors, lower, upper
+    return Penalty(*(np.multiply.outer(array, np.ones(data.labels.score_shape)) for array in by_column))
+
+
+def _require_first_order(optimizer: optax.GradientTransformation, params: Params, batch_size: int | None) -> None:
+    remedy = "With L1 or bounds, use the default solver, or a first-order optimizer such as optax.sgd on all rows."
+    if batch_size:
+        raise ValueError(f"The noise of mini-batches keeps weights from settling at exactly 0 or at a bound. {remedy}")
+    try:
+        jax.eval_shape(lambda params: optimizer.update(params, optimizer.init(params), params), params)
+    except TypeError as error:
+        raise ValueError(
+            f"This optimizer asks for more than gradients, and so needs a smooth cost. {remedy}"
+        ) from error
+
+
 def _confirmed(answer: Answer, data: Data, tol: float) -> Answer:
     """The loop's test is blind to separation and can miss a very flat direction, so the default solver checks it."""
-    best = default.fit_default(data, answer.params, None, default.MAX_STEPS, history=False)
+    best = fit_any(data, answer.params, None, default.MAX_STEPS)
     status = best.status
     if status is Status.CONVERGED and answer.cost - best.cost > max(tol, data.tolerance) * best.cost:
         status = Status.STALLED
@@ -66,6 +100,7 @@ def _confirmed(answer: Answer, data: Data, tol: float) -> Answer:
 def _run(
     problem: Problem,
     params: Params,
+    kinks: Penalty | None,
     tol: Array,
     max_steps: Array,
     seed: Array,
@@ -88,4 +123,21 @@ def _run(
 
     if batch_size:
         optimizer = by_epoch(optimizer, batch_cost, problem.capacity, batch_size, seed)
-    return converge(Loop(cost, optimizer), params, tol, max_steps, history_length)
+    if kinks is None:
+        return converge(Loop(cost, optimizer), params, tol, max_steps, history_length)
+
+    def whole_cost(params: Params) -> Array:
+        """Its gradient is that of the smooth part, to which `within_orthant` adds the rest."""
+        return cost(params) + jax.lax.stop_gradient(kinks.value(params.coef))
+
+    def residual(iterate: Iterate) -> Params:
+        return iterate.grad._replace(coef=kinks.steepest(iterate.params.coef, iterate.grad.coef))
+
+    def on_face(iterate: Iterate) -> tuple[Callable[[Params], Array], Params]:
+        coef, grad = iterate.params.coef, residual(iterate)
+        free = kinks.face(coef, grad.coef).free
+        return lambda params: cost(params._replace(coef=jnp.where(free, params.coef, coef))), grad
+
+    optimizer = within_orthant(optimizer, Params(kinks, Penalty()))
+    loop = Loop(whole_cost, optimizer, lambda iterate: History(iterate.value, optax.tree.norm(residual(iterate))))
+    return converge(loop, params, tol, max_steps, history_length, on_face)

@@ -1,7 +1,7 @@
 """The checked arguments of a fit."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -10,6 +10,7 @@ import numpy as np
 from jaxlogit.fitting.arrays import read_floats
 from jaxlogit.fitting.features import Features, read_features
 from jaxlogit.fitting.labels import Labels, read_labels
+from jaxlogit.fitting.regularization import Regularization, read_regularization
 from jaxlogit.model import Params
 
 MOST_PARAMETERS = 2**25  # the solver keeps about forty float64 arrays of that size
@@ -21,10 +22,18 @@ class Data:
     labels: Labels
     weight: np.ndarray | None
     offset: np.ndarray | None
-    alpha: float
-    ridge: np.ndarray  # (p,): alpha times the penalty factors
+    penalty: Regularization
     fit_intercept: bool
     device: Any  # where X lies, if it is a JAX array
+
+    def at(self, alpha: float) -> "Data":
+        return replace(self, penalty=self.penalty._replace(alpha=float(alpha)))
+
+    def weights(self) -> np.ndarray:
+        return np.ones(self.X.shape[0]) if self.weight is None else self.weight
+
+    def of(self, columns: np.ndarray) -> "Data":
+        return replace(self, X=self.X.take(columns=columns), penalty=self.penalty.of(columns))
 
     @property
     def theta_shape(self) -> tuple[int, ...]:
@@ -37,7 +46,7 @@ class Data:
     @property
     def can_separate(self) -> bool:
         """Whether some direction escapes the penalty: a free column, or the intercept of a class without rows."""
-        return not self.ridge.all() or (self.fit_intercept and not self.labels.totals.all())
+        return bool(self.penalty.is_unpenalised.any()) or (self.fit_intercept and not self.labels.totals.all())
 
     @property
     def tolerance(self) -> float:
@@ -50,10 +59,12 @@ def read_data(
     y: Any,
     *,
     alpha: Any = 0.0,
+    l1_ratio: Any = 0.0,
     sample_weight: Any = None,
     offset: Any = None,
     fit_intercept: Any = True,
     penalty_factor: Any = None,
+    bounds: Any = None,
     classes: Any = None,
     n_classes: Any = None,
 ) -> Data:
@@ -74,11 +85,10 @@ def read_data(
             f"{p:,} columns and {len(labels.classes):,} classes make {size:,} parameters, "
             f"and the limit is {MOST_PARAMETERS:,}. Use fewer columns or classes."
         )
-    alpha = float(read_floats(alpha, "alpha", (), non_negative=True))
-    ridge = alpha * (np.ones(p) if penalty_factor is None else _read_factors(penalty_factor, features))
+    penalty = read_regularization(features, alpha, l1_ratio, penalty_factor, bounds)
     offset = None if offset is None else read_floats(offset, "offset", (n, *labels.score_shape))
     device = min(X.devices(), key=lambda device: device.id) if isinstance(X, jax.Array) else None
-    return Data(features, labels, weight, offset, alpha, ridge, bool(fit_intercept), device)
+    return Data(features, labels, weight, offset, penalty, bool(fit_intercept), device)
 
 
 def read_init(init: Any, data: Data) -> Params:
@@ -105,9 +115,3 @@ def require_same_row_order(X: Any, **others: Any) -> None:
 
 def _is_reordering(index: Any, other: Any) -> bool:
     return len(index) == len(other) and not index.equals(other) and bool(index.isin(other).all())
-
-
-def _read_factors(penalty_factor: Any, features: Features) -> np.ndarray:
-    if hasattr(penalty_factor, "iloc") and features.names and set(penalty_factor.index) == set(features.names):
-        penalty_factor = penalty_factor.loc[list(features.names)]
-    return read_floats(penalty_factor, "penalty_factor", features.shape[1:], non_negative=True)

@@ -6,9 +6,9 @@ from jaxlogit.fitting.aliasing import Aliasing, find_aliasing, orthogonal_basis
 from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.evaluation import exact_cost
 from jaxlogit.fitting.journey import Journey, Route
-from jaxlogit.fitting.placement import is_small, padded_shape
+from jaxlogit.fitting.placement import Stock, float32_suffices, padded_shape
 from jaxlogit.fitting.result import Answer
-from jaxlogit.fitting.scaling import Scaling, robust_scaling
+from jaxlogit.fitting.scaling import Scaling
 from jaxlogit.fitting.separation import overlooked_separation, runaway_columns
 from jaxlogit.model import Params
 from jaxlogit.solver import plan
@@ -20,11 +20,13 @@ from jaxlogit.status import Status
 MAX_STEPS = 5000
 
 
-def fit_default(data: Data, init: Params | None, tol: float | None, max_steps: int, history: bool) -> Answer:
-    """Call it with 64-bit types enabled."""
-    scaling = robust_scaling(data)
-    journey = Journey(data, data.tolerance if tol is None else tol, max_steps, history)
-    route = Route(plan.stages(padded_shape(data)), np.float32 if _float32_suffices(data, tol) else np.float64)
+def fit_default(
+    data: Data, stock: Stock, init: Params | None, tol: float | None, max_steps: int, history: bool, exact: bool = True
+) -> Answer:
+    """For a smooth cost. Unless `exact`, its value may have float32's rounding. Call it with 64-bit types enabled."""
+    scaling = stock.scaling
+    journey = Journey(data, stock, data.tolerance if tol is None else tol, max_steps, history)
+    route = Route(plan.stages(padded_shape(data)), np.float32 if float32_suffices(data, tol) else np.float64)
     solution = journey.travel(route, scaling, None if init is None else scaling.to_theta(init))
     if solution.status == Status.INVALID_INPUT:
         data.X.require_finite()
@@ -35,9 +37,9 @@ def fit_default(data: Data, init: Params | None, tol: float | None, max_steps: i
 
     status, params = Status(int(solution.status)), scaling.to_params(solution.theta)
     if (separating := _separating_columns(journey, solution, scaling, aliasing)) is not None:
-        free = (data.ridge[separating] == 0) | (not data.can_separate)
+        free = data.penalty.is_unpenalised[separating] | (not data.can_separate)
         status, separating = Status.SEPARATED, separating[free]
-    is_coarse = journey.route.dtype is np.float32 and data.tolerance < 1e-6
+    is_coarse = exact and journey.route.dtype is np.float32 and data.tolerance < 1e-6
     cost = exact_cost(data, params) if is_coarse else scaling.unit * float(solution.value)
     aliased = None if aliasing is None else aliasing.aliased - 1
     return Answer(params, cost, journey.steps, status, journey.history(), aliased, separating)
@@ -52,6 +54,8 @@ def _without_aliasing(
     if not journey.in_doubt(solution) and (would_show or not data.can_separate):
         return solution, scaling, None
     aliasing = find_aliasing(data, scaling)
+    if aliasing is None:
+        return solution, scaling, None
     if len(aliasing.kept) == data.n_counted_rows:
         # With more columns than rows, a fit is better spread over all of them than over the first few.
         if journey.in_doubt(solution):
@@ -96,9 +100,3 @@ def _separating_columns(
     return overlooked_separation(
         data, scaling, scaling.to_params(solution.theta), 100 * scaling.unit * solution.distance
     )
-
-
-def _float32_suffices(data: Data, tol: float | None) -> bool:
-    """Rounding X and the products moves the optimum a little, and the cost there only by the square of that."""
-    wide_on_device = data.X.accelerated is not None and not np.can_cast(data.X.dtype, np.float32)
-    return not (is_small(data) or wide_on_device or (tol is not None and tol < 1e-9))

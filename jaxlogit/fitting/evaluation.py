@@ -26,13 +26,24 @@ def exact_cost(data: Data, params: Params) -> float:
             rows = slice(start + at, start + at + size)
             s = scores[at : at + size] + (0 if data.offset is None else data.offset[rows])
             weight = np.ones(len(s)) if data.weight is None else data.weight[rows]
-            y = data.labels.targets[rows]
-            if missing := size - len(s):  # one shape, so one compilation
-                s, y = (np.concatenate([array, np.repeat(array[:1], missing, axis=0)]) for array in (s, y))
-                weight = np.pad(weight, (0, missing))
-            parts.append(_cost_of_scores(s, y, weight))
-    penalty = float(_penalty(params.coef, data.ridge))
-    return math.fsum(map(float, parts)) + penalty
+            parts.append(_cost_of_scores(*_padded(s, data.labels.targets[rows], weight, size - len(s))))
+    return math.fsum(map(float, parts)) + penalty_value(data, params.coef)
+
+
+def penalty_value(data: Data, coef: np.ndarray) -> float:
+    return data.penalty.alpha * float(_elastic_net(coef, data.penalty.l1_ratio, data.penalty.factors))
+
+
+def score_gradient(data: Data, scores: np.ndarray) -> np.ndarray:
+    """Of the cross-entropy, with respect to each score. Call it with 64-bit types enabled."""
+    padding = (1 << len(scores).bit_length()) - len(scores)
+    return np.asarray(_score_gradient(*_padded(scores, data.labels.targets, data.weights(), padding)))[: len(scores)]
+
+
+def _padded(scores: np.ndarray, y: np.ndarray, weight: np.ndarray, count: int) -> tuple[np.ndarray, ...]:
+    """With `count` more rows, of no weight: fewer shapes mean fewer compilations."""
+    repeated = (np.concatenate([array, np.repeat(array[:1], count, axis=0)]) for array in (scores, y))
+    return (*repeated, np.pad(weight, (0, count))) if count else (scores, y, weight)
 
 
 @jax.jit
@@ -41,4 +52,5 @@ def _cost_of_scores(scores: Array, y: Array, weight: Array) -> Array:
     return cross_entropy(nothing, jnp.zeros((len(scores), 0)), y, sample_weight=weight, offset=scores)
 
 
-_penalty = jax.jit(lambda coef, ridge: elastic_net(coef, penalty_factor=ridge))
+_score_gradient = jax.jit(jax.grad(_cost_of_scores))
+_elastic_net = jax.jit(elastic_net)

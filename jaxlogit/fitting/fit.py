@@ -7,10 +7,11 @@ import jax
 import optax
 
 from jaxlogit.fitting import custom, default
-from jaxlogit.fitting.arrays import read_count, read_floats
+from jaxlogit.fitting.arrays import read_count
 from jaxlogit.fitting.data import Data, read_data, read_init
 from jaxlogit.fitting.features import listing
 from jaxlogit.fitting.minimize import falls_short, read_budget, require_optimizer
+from jaxlogit.fitting.proximal import fit_any
 from jaxlogit.fitting.result import Fit, to_fit
 from jaxlogit.status import ConvergenceError, ConvergenceWarning, SeparationWarning, Status
 from jaxlogit.tracing import is_tracing
@@ -26,6 +27,7 @@ def fit(
     offset: Any = None,
     fit_intercept: bool = True,
     penalty_factor: Any = None,
+    bounds: Any = None,
     classes: Any = None,
     n_classes: int | None = None,
     optimizer: optax.GradientTransformation | None = None,
@@ -39,14 +41,15 @@ def fit(
     """Minimise `jl.cost`. The default needs no tuning and no scaling of the columns.
 
     Args:
-        X: (n, p) numbers: an array, a list, or a pandas or Polars dataframe.
+        X: (n, p) numbers: an array, a list, a SciPy sparse matrix, or a pandas or Polars dataframe.
         y: (n,) labels of any type, (n,) fractions in [0, 1], or (n, K) class probabilities.
-        alpha: The strength of the L2 penalty; scikit-learn's `1 / C`.
-        l1_ratio: Must be 0: only the L2 penalty can be fitted.
+        alpha: The strength of the penalty; scikit-learn's `1 / C`.
+        l1_ratio: Its share of L1: 0 is ridge, 1 is the lasso, and the elastic net lies between.
         sample_weight: (n,) weights. An integer weight equals that many repeated rows.
         offset: A fixed addition to the scores: (n,), or (n, K).
         fit_intercept: If false, the intercept is 0.
         penalty_factor: (p,) multipliers of `alpha`; 0 leaves a column unpenalised.
+        bounds: (lower, upper) for the coefficients. Each is None, a number, or (p,) numbers.
         classes: The labels in order. Of two, the last is the event.
         n_classes: Short for `classes=range(n_classes)`.
         optimizer: Any Optax optimizer, to use in place of the default solver.
@@ -67,8 +70,6 @@ def fit(
     (True, [0, 1])
     """
     require_concrete("jl.fit")
-    if read_floats(l1_ratio, "l1_ratio", ()) != 0:
-        raise ValueError(f"l1_ratio is {l1_ratio}, but jl.fit supports only the L2 penalty, l1_ratio=0.")
     if optimizer is not None:
         require_optimizer(optimizer)
     elif batch_size is not None:
@@ -80,23 +81,25 @@ def fit(
         X,
         y,
         alpha=alpha,
+        l1_ratio=l1_ratio,
         sample_weight=sample_weight,
         offset=offset,
         fit_intercept=fit_intercept,
         penalty_factor=penalty_factor,
+        bounds=bounds,
         classes=classes,
         n_classes=n_classes,
     )
     init = None if init is None else read_init(init, data)
     with jax.enable_x64(True):
         if optimizer is None:
-            answer = default.fit_default(data, init, tol, budget, history)
+            answer = fit_any(data, init, tol, budget, history)
         else:
             seed = read_count(seed, "seed", 0)
             answer = custom.fit_with_optimizer(data, optimizer, init, tol, budget, history, batch_size, seed)
     result = to_fit(answer, data)
     if result.status is Status.SEPARATED:
-        warnings.warn(_separation_message(result, data), SeparationWarning, stacklevel=2)
+        warnings.warn(separation_message(result, data), SeparationWarning, stacklevel=2)
     elif falls_short(result.status, tol):
         too_tight = tol is not None and tol < data.tolerance
         message = f"jl.fit stopped after {result.steps:,} steps, at a best cost of {result.cost:.10g}: "
@@ -112,7 +115,7 @@ def require_concrete(name: str) -> None:
         raise ValueError(f"{name} cannot run under jit, vmap or grad. jl.minimize on jl.cost can, under jit and vmap.")
 
 
-def _separation_message(result: Fit, data: Data) -> str:
+def separation_message(result: Fit, data: Data) -> str:
     if len(empty := data.labels.classes[data.labels.totals == 0]):
         return f"No row has the class {listing(empty)}, so no finite optimum exists; leave it out of classes."
     return f"{result.status.message.capitalize()}. Columns involved: {listing(result.separating)}."

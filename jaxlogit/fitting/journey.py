@@ -8,7 +8,7 @@ import numpy as np
 from jaxlogit.design import Buffer
 from jaxlogit.fitting.compiling import compiled
 from jaxlogit.fitting.data import Data
-from jaxlogit.fitting.placement import is_small, padded_shape, place
+from jaxlogit.fitting.placement import Stock, is_small, padded_shape
 from jaxlogit.fitting.scaling import Scaling
 from jaxlogit.optim.loop import History
 from jaxlogit.solver import plan
@@ -32,8 +32,8 @@ class Route(NamedTuple):
 class Journey:
     """Counts the steps, and keeps the history, of every route that a fit takes."""
 
-    def __init__(self, data: Data, tol: float, max_steps: int, history: bool) -> None:
-        self.data, self.tol, self.max_steps = data, tol, max_steps
+    def __init__(self, data: Data, stock: Stock, tol: float, max_steps: int, history: bool) -> None:
+        self.data, self.stock, self.tol, self.max_steps = data, stock, tol, max_steps
         self.steps = 0
         self.route: Route  # the latest, and the form of curvature that it ended with
         self.form: Form
@@ -43,7 +43,7 @@ class Journey:
         """Run the route's stages until one ends the fit. A start that is worse than no weights at all is dropped."""
         data, probes, self.route = self.data, None, route
         compiled_solve = compiled(solve, data, "method", "history_length", "certify")
-        problem, (null, ceiling) = place(data, scaling, route.dtype), _null_model(data)
+        problem, (null, ceiling) = self.stock.problem(data, route.dtype, scaling), null_model(data)
         if theta is None and self.max_steps and (size := plan.pilot_rows(padded_shape(data))):
             theta, probes = compiled(pilot, data, "size")(problem, null, data.labels.totals.astype(np.float64), size)
 
@@ -70,7 +70,7 @@ class Journey:
             theta = solution.theta
         for method, most_steps in route.stages:
             if method.form is Form.ROW_SPACE and route.dtype is np.float32:
-                problem = place(data, scaling, np.float64)  # this form magnifies rounding in the gradient
+                problem = self.stock.problem(data, np.float64, scaling)  # this form magnifies rounding in the gradient
             solution = run(method, most_steps)
             theta, probes = solution.theta, None
             # A diagonal is blind to most kinds of separation, so it has the last word only where nothing else fits.
@@ -116,7 +116,7 @@ def _is_self_evident(solution: Solution) -> bool:
     return at_rest and bool(np.abs(solution.probes).max() < 1e3)
 
 
-def _null_model(data: Data) -> tuple[np.ndarray, float]:
+def null_model(data: Data) -> tuple[np.ndarray, float]:
     """No weights and the intercept that gives each class its share; and a generous bound on the cost of that."""
     theta, totals = np.zeros(data.theta_shape), data.labels.totals
     odds = np.where(totals > 0, totals, totals[totals > 0].min() * 1e-3) if data.fit_intercept else np.ones(len(totals))

@@ -20,6 +20,30 @@ class Labels(NamedTuple):
     def score_shape(self) -> tuple[int, ...]:
         return () if len(self.classes) == 2 else (len(self.classes),)
 
+    def shares(self, rows: np.ndarray) -> np.ndarray:
+        """Those rows' share in each class: (rows, K)."""
+        targets = self.targets[rows]
+        if not self.score_shape:
+            return np.column_stack([1.0 - targets, targets])
+        return targets if targets.ndim == 2 else (targets[:, None] == np.arange(len(self.classes))).astype(np.float64)
+
+    def likeliest(self) -> np.ndarray:
+        """Each row's class, or the one with its largest share."""
+        return self.targets.argmax(axis=1) if self.targets.ndim == 2 else np.rint(self.targets).astype(np.intp)
+
+    def reweighted(self, weight: np.ndarray) -> "Labels":
+        if self.targets.dtype.kind != "f":
+            return self._replace(totals=np.bincount(self.targets, weight, len(self.classes)))
+        return self._replace(totals=weight @ self.shares(np.arange(len(weight))))
+
+
+def read_ids(ids: Any, name: str, n_rows: int) -> np.ndarray:
+    """A label of any type for each row, as its rank among the labels."""
+    values = to_numpy(ids, name)
+    if values.shape not in ((n_rows,), (n_rows, 1)):
+        raise ValueError(f"{name} has shape {values.shape}, but X has {n_rows} rows. Give one label for each row.")
+    return _factorize(_without_missing(values.reshape(-1), name), name)[1].astype(np.intp)
+
 
 def read_labels(y: Any, n_rows: int, weight: np.ndarray | None, classes: Any, n_classes: Any) -> Labels:
     given = _given_classes(classes, n_classes)
@@ -61,17 +85,17 @@ def _categories(y: Any) -> list[Any] | None:
     return categories.to_list() if categories is not None and hasattr(categories, "to_list") else None
 
 
-def _without_missing(values: np.ndarray) -> np.ndarray:
+def _without_missing(values: np.ndarray, name: str = "y") -> np.ndarray:
     if values.dtype == object:
         distinct = np.fromiter(set(values.tolist()), object)
         missing = _is_missing(values) if _is_missing(distinct).any() else np.False_
         if not missing.any() and holds_numbers(distinct) and (numbers := np.array(values.tolist())).dtype != object:
-            return _without_missing(numbers)
+            return _without_missing(numbers, name)
     else:
         missing = ~np.isfinite(values) if values.dtype.kind in "fVMm" else np.False_
     if missing.any():
         row = missing.argmax()
-        raise ValueError(f"y has a missing or infinite label ({values[row]}) in row {row}. Drop such rows.")
+        raise ValueError(f"{name} has a missing or infinite label ({values[row]}) in row {row}. Drop such rows.")
     return values
 
 
@@ -162,7 +186,7 @@ def _class_totals(codes: np.ndarray, weight: np.ndarray | None, n_classes: int) 
     return np.bincount(codes, weight, n_classes)
 
 
-def _factorize(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _factorize(values: np.ndarray, name: str = "y") -> tuple[np.ndarray, np.ndarray]:
     """The sorted labels, and each row's index among them. Sorting the rows is avoided, as it can outlast the fit."""
     if values.dtype == object:
         rows = values.tolist()
@@ -170,7 +194,7 @@ def _factorize(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             index_of = {label: at for at, label in enumerate(sorted(set(rows)))}
         except TypeError as error:
             kinds = listing(sorted({type(label).__name__ for label in rows}))
-            raise ValueError(f"y mixes labels of the types {kinds}. Convert them to one type.") from error
+            raise ValueError(f"{name} mixes labels of the types {kinds}. Convert them to one type.") from error
         return np.array(list(index_of), object), np.fromiter(map(index_of.__getitem__, rows), np.int32, len(rows))
     if values.dtype.kind in "biuf":
         low, high = values.min(), values.max()

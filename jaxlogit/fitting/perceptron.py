@@ -16,9 +16,8 @@ from jaxlogit.fitting import default
 from jaxlogit.fitting.arrays import read_count
 from jaxlogit.fitting.data import Data, read_data
 from jaxlogit.fitting.fit import require_concrete
-from jaxlogit.fitting.placement import place
+from jaxlogit.fitting.placement import Stock, require_writable_rows
 from jaxlogit.fitting.result import Answer, Classifier, classifier_fields
-from jaxlogit.fitting.scaling import robust_scaling
 from jaxlogit.model import predict
 from jaxlogit.optim.loop import Iterate, Loop
 from jaxlogit.optim.minibatch import by_epoch
@@ -81,20 +80,21 @@ def fit_perceptron(
 
 def _is_separable(data: Data) -> bool:
     """The cross-entropy of separable data can be brought to 0, while any mistake costs at least log 2."""
-    return default.fit_default(data, None, None, default.MAX_STEPS, history=False).cost < 0.5
+    return default.fit_default(data, Stock(data), None, None, default.MAX_STEPS, history=False).cost < 0.5
 
 
 def _train(data: Data, max_passes: int, seed: int) -> Answer:
     if data.X.accelerated is not None:
         data.X.require_finite()
-    scaling, theta = robust_scaling(data), np.zeros(data.theta_shape)
+    stock, theta = Stock(data, pad=False), np.zeros(data.theta_shape)
     # On whole numbers scores could tie exactly, and undoing the scaling would then break the tie either way.
     theta[0] = -data.fit_intercept * 1e-3 / np.pi * (np.arange(theta.shape[1]) if theta.ndim == 2 else 1)
-    problem = place(data, scaling, np.float64, pad=False)
+    problem = stock.problem(data, np.float64)
     batch_size = -(-problem.capacity // _UPDATES_PER_PASS)
+    require_writable_rows(data, batch_size, "Use jl.fit.")
     pocket, passes = jax.device_get(_run(problem, theta, max_passes, seed, batch_size))
     status = Status.MAX_STEPS if pocket.mistakes else Status.CONVERGED
-    return Answer(scaling.to_params(pocket.theta), float(pocket.mistakes), int(passes), status, None)
+    return Answer(stock.scaling.to_params(pocket.theta), float(pocket.mistakes), int(passes), status, None)
 
 
 class _Pocket(NamedTuple):

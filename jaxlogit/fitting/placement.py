@@ -1,6 +1,7 @@
 """Putting checked data on the device, in as few bytes and as few distinct shapes as will do."""
 
 import math
+import threading
 from typing import Any
 
 import jax
@@ -9,7 +10,7 @@ import numpy as np
 from jaxlogit.design import Dense, Design, Sparse, aligned_zeros, pack
 from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.features import SparseFeatures
-from jaxlogit.fitting.scaling import Scaling
+from jaxlogit.fitting.scaling import Scaling, robust_scaling
 from jaxlogit.solver.plan import SMALL, Shape
 from jaxlogit.solver.problem import Problem, Rows
 
@@ -31,9 +32,42 @@ def is_small(data: Data) -> bool:
     return data.X.shape[0] * math.prod(data.theta_shape) <= SMALL
 
 
-def place(data: Data, scaling: Scaling, dtype: type, *, pad: bool = True) -> Problem:
-    """The problem, with products in `dtype`. Call it with 64-bit types enabled."""
-    shape = padded_shape(data) if pad else padded_shape(data)._replace(rows=data.X.shape[0])
+def float32_suffices(data: Data, tol: float | None) -> bool:
+    """Rounding X and the products moves the optimum a little, and the cost there only by the square of that."""
+    wide_on_device = data.X.accelerated is not None and not np.can_cast(data.X.dtype, np.float32)
+    return not (is_small(data) or wide_on_device or (tol is not None and tol < 1e-9))
+
+
+def require_writable_rows(data: Data, count: int, remedy: str) -> None:
+    """A batch of a sparse X's rows is written out in full."""
+    if isinstance(data.X, SparseFeatures) and not data.X.can_write(count, data.X.shape[1]):
+        raise ValueError(f"A batch of {count:,} sparse rows of {data.X.shape[1]:,} columns is too large. {remedy}")
+
+
+class Stock:
+    """One copy of X on the device, for problems that differ in their penalty or their weights."""
+
+    def __init__(self, data: Data, scaling: Scaling | None = None, *, pad: bool = True) -> None:
+        self.scaling = robust_scaling(data) if scaling is None else scaling
+        self.shape = padded_shape(data) if pad else padded_shape(data)._replace(rows=data.X.shape[0])
+        self._kept: tuple[type, Scaling, Design] | None = None
+        self._lock = threading.Lock()
+
+    def problem(self, data: Data, dtype: type, scaling: Scaling | None = None) -> Problem:
+        """With products in `dtype`. Call it with 64-bit types enabled."""
+        scaling = self.scaling if scaling is None else scaling
+        with self._lock:
+            if self._kept is None or self._kept[0] is not dtype or self._kept[1] is not scaling:
+                self._kept = None  # frees the old copy first
+                self._kept = dtype, scaling, _placed(_design(data, scaling, np.dtype(dtype), self.shape.rows), data)
+            return _placed(_problem(data, scaling, self._kept[2], self.shape), data)
+
+
+def _placed(arrays: Any, data: Data) -> Any:
+    return arrays if is_small(data) and data.device is None else jax.device_put(arrays, data.device)
+
+
+def _problem(data: Data, scaling: Scaling, X: Design, shape: Shape) -> Problem:
     small = is_small(data)
     targets, weight = data.labels.targets, None if data.weight is None else data.weight / scaling.unit
     if small and not data.labels.score_shape:
@@ -44,11 +78,10 @@ def place(data: Data, scaling: Scaling, dtype: type, *, pad: bool = True) -> Pro
     if y.ndim == 2:
         y[len(targets) :, 0] = 1  # a row of zeros is no valid label
     weight, offset = (None if column is None else _padded(column, shape.rows) for column in (weight, data.offset))
-    rows = Rows(_design(data, scaling, np.dtype(dtype), shape.rows), y, weight, offset)
+    rows = Rows(X, y, weight, offset)
     ridge = scaling.ridge(data)
     origin = scaling.centre, np.where(scaling.scale > 0, scaling.scale, 1)
-    problem = Problem(rows, np.int32(len(targets)), ridge, np.float64(data.fit_intercept), origin, _block(shape, data))
-    return problem if small and data.device is None else jax.device_put(problem, data.device)
+    return Problem(rows, np.int32(len(targets)), ridge, np.float64(data.fit_intercept), origin, block_rows(shape, data))
 
 
 def _design(data: Data, scaling: Scaling, dtype: np.dtype, capacity: int) -> Design:
@@ -97,7 +130,7 @@ def _is_extreme(scale: np.ndarray) -> np.ndarray:
     return np.abs(np.frexp(scale)[1]) > 40
 
 
-def _block(shape: Shape, data: Data) -> int:
+def block_rows(shape: Shape, data: Data) -> int:
     """Rows per block: what a CPU's cache holds, or enough to keep an accelerator busy."""
     if shape.entries is not None:
         return shape.rows

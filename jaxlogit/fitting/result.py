@@ -32,6 +32,40 @@ class Answer(NamedTuple):
     separating: np.ndarray | None = None
 
 
+class Stretch(NamedTuple):
+    """The answers for successive alphas, along the first axis. `coef` has only `columns`: the rest are 0."""
+
+    columns: np.ndarray
+    coef: np.ndarray
+    intercept: np.ndarray
+    cost: np.ndarray
+    steps: np.ndarray
+    status: list[Status]
+    aliased: np.ndarray | None = None
+    separating: np.ndarray | None = None
+
+    @staticmethod
+    def of(answer: Answer) -> "Stretch":
+        coef, intercept, cost, steps = (np.asarray(part)[None] for part in (*answer.params, answer.cost, answer.steps))
+        return Stretch(np.arange(coef.shape[1]), coef, intercept, cost, steps, [answer.status], *answer[-2:])
+
+    def answer(self, index: int, n_columns: int) -> Answer:
+        coef = np.zeros((n_columns, *self.coef.shape[2:]))
+        coef[self.columns] = self.coef[index]
+        ending = float(self.cost[index]), int(self.steps[index]), self.status[index]
+        return Answer(Params(coef, self.intercept[index]), *ending, None, self.aliased, self.separating)
+
+    def diagnosis(self) -> Answer:
+        """What its answers have in common."""
+        return Answer(Params(None, None), np.nan, 0, self.status[0], None, self.aliased, self.separating)
+
+
+def aligned(table: list[list[str]]) -> list[str]:
+    """Indented lines, with the first column to the left and the others to the right."""
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return ["  ".join(["", row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in table]
+
+
 def trimmed(history: History | None, steps: Any) -> History | None:
     return None if history is None else History(*(series[: int(steps) + 1] for series in history))
 
@@ -93,15 +127,17 @@ class Classifier:
     def _summary(self, headline: str, *notes: str) -> str:
         event = f" (the event is {listing(self.classes[1:])})" if self.coef.ndim == 1 else ""
         lines = [headline, *notes, f"classes: {listing(self.classes)}{event}"]
-        values = np.concatenate([np.asarray(self.intercept)[None], np.asarray(self.coef[:_SHOWN_TERMS])])
-        names = self.feature_names or [f"x{column}" for column in range(min(len(self.coef), _SHOWN_TERMS))]
+        coef = np.asarray(self.coef).reshape(len(self.coef), np.size(self.intercept))
+        shown = np.flatnonzero(coef.any(axis=1)) if len(coef) > _SHOWN_TERMS else np.arange(len(coef))
+        n_used, shown = len(shown), shown[:_SHOWN_TERMS]
+        names = [str(self.feature_names[column]) if self.feature_names else f"x{column}" for column in shown]
         table = [["", *map(str, self.classes[:_SHOWN_CLASSES])]] if self.coef.ndim == 2 else []
-        for name, row in zip(["intercept", *names], values.reshape(len(values), -1), strict=False):
-            table.append([str(name), *(f"{value:.6g}" for value in row[:_SHOWN_CLASSES])])
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        lines += ["  ".join(["", row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in table]
-        if len(self.coef) > _SHOWN_TERMS or len(self.classes) > _SHOWN_CLASSES:
-            lines.append(f"  ... coef has shape {self.coef.shape}")
+        for name, row in zip(["intercept", *names], [np.ravel(self.intercept), *coef[shown]], strict=True):
+            table.append([name, *(f"{value:.6g}" for value in row[:_SHOWN_CLASSES])])
+        lines += aligned(table)
+        if len(coef) > _SHOWN_TERMS or len(self.classes) > _SHOWN_CLASSES:
+            used = f", and {n_used:,} columns are not 0" if n_used < len(coef) else ""
+            lines.append(f"  ... coef has shape {self.coef.shape}{used}")
         return "\n".join(lines)
 
 
@@ -127,6 +163,7 @@ class Fit(Classifier):
 
     cost: float
     alpha: float
+    l1_ratio: float
     n_rows: int
     history: History | None
     aliased: tuple[Hashable, ...]
@@ -147,8 +184,9 @@ class Fit(Classifier):
             notes = ["an intercept has no finite optimum, as when a listed class has no rows"]
         notes += [f"separating columns: {listing(self.separating)}"] if self.separating else []
         notes += [f"aliased columns: {listing(self.aliased)}"] if self.aliased else []
+        ratio = f", l1_ratio = {self.l1_ratio:g}" if self.l1_ratio else ""
         return self._summary(
-            f"Logistic regression on {self.n_rows:,} rows, alpha = {self.alpha:g}: "
+            f"Logistic regression on {self.n_rows:,} rows, alpha = {self.alpha:g}{ratio}: "
             f"{self.status.name} after {self.steps:,} steps, cost {self.cost:.10g}",
             *notes,
         )
@@ -173,7 +211,8 @@ def to_fit(answer: Answer, data: Data) -> Fit:
     return Fit(
         **classifier_fields(answer, data),
         cost=answer.cost,
-        alpha=data.alpha,
+        alpha=data.penalty.alpha,
+        l1_ratio=data.penalty.l1_ratio,
         n_rows=data.X.shape[0],
         history=answer.history,
         aliased=names(answer.aliased),

@@ -24,7 +24,7 @@ class Scaling(NamedTuple):
 
     def ridge(self, data: Data) -> np.ndarray:
         """The L2 strength of each term, intercept first. One that is left out gets 1, to hold it at 0."""
-        by_column = np.where(self.scale > 0, data.ridge / self.unit * self.scale * self.scale, 1)
+        by_column = np.where(self.scale > 0, data.penalty.ridge / self.unit * self.scale * self.scale, 1)
         return np.concatenate([[0.0 if data.fit_intercept else 1.0], by_column])
 
     def to_theta(self, params: Params) -> np.ndarray:
@@ -50,7 +50,7 @@ def robust_scaling(data: Data) -> Scaling:
         centre, spread = _units(data.X, data.X.rows(rows), data.fit_intercept)
     unit = 1.0 if data.weight is None else float(_power_of_two(data.weight.sum() / data.n_counted_rows))
     # Stretching a penalised column multiplies its penalty, which has to stay within the range of float32.
-    spread = np.maximum(spread, np.maximum(1e-8 * np.sqrt(data.ridge / unit), 1e-300))
+    spread = np.maximum(spread, np.maximum(1e-8 * np.sqrt(data.penalty.ridge / unit), 1e-300))
     return Scaling(centre, 1 / _power_of_two(spread), unit)
 
 

@@ -1,7 +1,16 @@
-"""Second-order Optax transformations, and the loop that drives any optimizer."""
+"""Second-order and proximal Optax transformations, and the loop that drives any optimizer."""
 
 from jaxlogit.optim.lbfgs import preconditioned_lbfgs
 from jaxlogit.optim.line_search import with_line_search
 from jaxlogit.optim.newton import newton
+from jaxlogit.optim.proximal import Penalty, orthant_lbfgs, proximal_newton, within_orthant
 
-__all__ = ["newton", "preconditioned_lbfgs", "with_line_search"]
+__all__ = [
+    "Penalty",
+    "newton",
+    "orthant_lbfgs",
+    "preconditioned_lbfgs",
+    "proximal_newton",
+    "with_line_search",
+    "within_orthant",
+]

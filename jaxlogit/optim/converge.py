@@ -1,5 +1,6 @@
 """Running an arbitrary optimizer on an arbitrary cost until the optimum, and judging how that ended."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -31,8 +32,18 @@ class _Watch(NamedTuple):
     converged: Array
 
 
-def converge(loop: Loop, params: Any, tol: ArrayLike, max_steps: ArrayLike, history_length: int) -> Outcome:
-    """Step until the Newton decrement is under `tol` times the cost. Returns the best iterate after the start."""
+def converge(
+    loop: Loop,
+    params: Any,
+    tol: ArrayLike,
+    max_steps: ArrayLike,
+    history_length: int,
+    smooth_model: Callable[[Iterate], tuple[Callable[[Any], Array], Any]] | None = None,
+) -> Outcome:
+    """Step until the Newton decrement is under `tol` times the cost. Returns the best iterate after the start.
+
+    For a cost with kinks, `smooth_model` gives the function and the gradient that the decrement is taken from.
+    """
     start = loop.start(params, history_length)
     rounding = 16 * jnp.finfo(start.value.dtype).eps
     tol, max_steps = jnp.asarray(tol, start.value.dtype), jnp.asarray(max_steps, jnp.int32)
@@ -47,7 +58,8 @@ def converge(loop: Loop, params: Any, tol: ArrayLike, max_steps: ArrayLike, hist
         allowed = tol * jnp.maximum(jnp.abs(iterate.value), tol * (start.value - iterate.value))
         not_uphill = iterate.value <= start.value + allowed
         due = (tol > 0) & better & not_uphill & ((iterate.step >= watch.next_check) | (iterate.step >= watch.deadline))
-        distance, work = decrement(loop.cost, iterate.params, iterate.grad, allowed, due)
+        cost, grad = smooth_model(iterate) if smooth_model else (loop.cost, iterate.grad)
+        distance, work = decrement(cost, iterate.params, grad, allowed, due)
         near = due & (distance <= allowed)
         deadline = jnp.where(near, jnp.minimum(watch.deadline, 2 * iterate.step + 5), watch.deadline)
         next_check = jnp.where(

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-_ARMIJO = 0.1  # the usual 1e-4 would let a step run thousands of times too far where the cost levels out
+ARMIJO = 0.1  # the usual 1e-4 would let a step run thousands of times too far where the cost levels out
 _FLATTENED = 0.9  # a step is long enough once the slope is down to this fraction
-_ROUNDING = 1e-5  # a relative change in cost that float32 products can account for
-_MOST_TRIALS = 40
+ROUNDING = 1e-5  # a relative change in cost that float32 products can account for
+MOST_TRIALS = 40
 _MOST_REFINEMENTS = 8  # trials that lower the cost but are too short
 
 
@@ -67,7 +67,7 @@ def with_line_search(direction: optax.GradientTransformation) -> optax.GradientT
             return _narrow(search, start, point(search.size, new_value, grad), grad)
 
         start = point(0.0, value, updates)
-        trials = jnp.where(start[2] <= 0, jnp.int32(_MOST_TRIALS), 0)
+        trials = jnp.where(start[2] <= 0, jnp.int32(MOST_TRIALS), 0)
         first = _Search(trials, jnp.ones_like(state.value), start, jnp.full_like(start, jnp.inf), updates)
         last = jax.lax.while_loop(lambda search: search.trials_left > 0, attempt, first)
         return step(last.low[0]), SearchState(inner, last.low[0], last.low[1], last.grad)
@@ -77,11 +77,11 @@ def with_line_search(direction: optax.GradientTransformation) -> optax.GradientT
 
 def _narrow(search: _Search, start: Array, trial: Array, grad: Any) -> _Search:
     size, value, slope = trial
-    shortfall = value - start[1] - _ARMIJO * size * start[2]
-    level = (shortfall <= _ROUNDING * jnp.abs(start[1])) & (slope <= (2 * _ARMIJO - 1) * start[2])
+    shortfall = value - start[1] - ARMIJO * size * start[2]
+    level = (shortfall <= ROUNDING * jnp.abs(start[1])) & (slope <= (2 * ARMIJO - 1) * start[2])
     lower = ((shortfall < 0) | level) & jnp.isfinite(slope)
     low, high = jnp.where(lower, trial, search.low), jnp.where(lower, search.high, trial)
-    trials_left = search.trials_left - jnp.where(lower, jnp.int32(_MOST_TRIALS // _MOST_REFINEMENTS), 1)
+    trials_left = search.trials_left - jnp.where(lower, jnp.int32(MOST_TRIALS // _MOST_REFINEMENTS), 1)
     trials_left = jnp.where(lower & (slope >= _FLATTENED * start[2]), 0, trials_left)
     next_size = jnp.where(jnp.isinf(high[0]), 8 * size, _between(low, high, undershot=lower))
     return _Search(trials_left, next_size, low, high, optax.tree.where(lower, grad, search.grad))

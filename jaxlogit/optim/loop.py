@@ -40,12 +40,12 @@ W = TypeVar("W", bound=Watch)
 class Loop(NamedTuple):
     cost: Callable[[Any], Array]
     optimizer: optax.GradientTransformation
-    gradient_norm: Callable[[Any], Array] = optax.tree.norm
+    summarize: Callable[[Iterate], History] = lambda iterate: History(iterate.value, optax.tree.norm(iterate.grad))
 
     def start(self, params: Any, history_length: int = 0) -> Iterate:
         value, grad = jax.value_and_grad(self.cost)(params)
         state, history = self.optimizer.init(params), _blank_history(history_length, value.dtype)
-        return self._record(Iterate(params, value, grad, state, jnp.int32(0), history))
+        return self.record(Iterate(params, value, grad, state, jnp.int32(0), history))
 
     def before_start(self, params: Array, history_length: int = 0) -> Iterate:
         """Step −1, from which a line search reaches the start without moving. The cost is then compiled only once."""
@@ -69,12 +69,12 @@ class Loop(NamedTuple):
             value, grad = state.value.astype(value.dtype), state.grad
         else:
             value, grad = jax.value_and_grad(self.cost)(params)
-        return self._record(Iterate(params, value, grad, state, step + 1, history))
+        return self.record(Iterate(params, value, grad, state, step + 1, history))
 
-    def _record(self, iterate: Iterate) -> Iterate:
+    def record(self, iterate: Iterate) -> Iterate:
         if iterate.history is None:
             return iterate
-        latest = History(iterate.value, self.gradient_norm(iterate.grad).astype(iterate.value.dtype))
+        latest = optax.tree.cast(self.summarize(iterate), iterate.value.dtype)
         history = jax.tree.map(lambda series, entry: series.at[iterate.step].set(entry), iterate.history, latest)
         return iterate._replace(history=history)
 

@@ -13,7 +13,7 @@ from jaxlogit.design import dot, dot_from_left
 class Secants(NamedTuple):
     """A ring of the latest moves S and the changes Y in the gradient that they caused."""
 
-    count: Array
+    n_pairs: Array
     moves: Array  # (memory, size)
     changes: Array
     inverse: Array  # of the matrix of sᵢ·yⱼ for i no later than j; 0 in the row and column of an unused slot
@@ -25,17 +25,17 @@ class Secants(NamedTuple):
 
     def remember(self, move: Array, change: Array, keep_others: Array | bool = False) -> "Secants":
         """A pair that teaches nothing, as after a failed search, clears the memory that led to it."""
-        slot, ring = self.count % len(self.moves), self.moves.dtype
+        slot, ring = self.n_pairs % len(self.moves), self.moves.dtype
         moves, changes = self.moves.at[slot].set(move.astype(ring)), self.changes.at[slot].set(change.astype(ring))
         overlaps, is_new = self._times(moves, change), jnp.arange(len(moves)) == slot
         usable = overlaps[slot] > jnp.finfo(ring).tiny
         older = jnp.where(is_new[:, None] | is_new[None] | ~(usable | keep_others), 0, self.inverse)
         column = jnp.where(usable, (is_new - dot(older, overlaps)) / overlaps[slot], 0)
-        return Secants(self.count + usable, moves, changes, jnp.where(is_new[None], column[:, None], older))
+        return Secants(self.n_pairs + usable, moves, changes, jnp.where(is_new[None], column[:, None], older))
 
     def solve(self, grad: Array, precondition: Callable[[Array], Array]) -> Array:
         """H⁻¹ grad, where `precondition`, rescaled to fit the latest pair, is the first guess at H⁻¹."""
-        latest, weights = (self.count - 1) % len(self.moves), jnp.diagonal(self.inverse)
+        latest, weights = (self.n_pairs - 1) % len(self.moves), jnp.diagonal(self.inverse)
         shares, change = dot(self.inverse, self._times(self.moves, grad)), self.changes[latest].astype(grad.dtype)
         step, guessed_move = jax.vmap(precondition)(jnp.stack([grad - self._mix(shares, self.changes), change]))
         stretch = weights[latest] * dot(change, guessed_move)

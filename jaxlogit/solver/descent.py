@@ -50,10 +50,14 @@ def descend(loop: Loop, curvature: Curvature, start: Iterate, goal: Goal, method
 
 def _distance(curvature: Curvature, iterate: Iterate) -> Array:
     """A cautious estimate of the cost above the optimum."""
-    # The decrement can understate it by the condition number κ that the preconditioner leaves, and κ shows in the
-    # step count, which is several times √κ. The 4 allows for a sample's error and for drift.
-    steps = jnp.minimum(iterate.step, 250).astype(iterate.value.dtype)
-    return curvature.decrement(iterate.grad) * jnp.where(curvature.is_floor, 1, 4 + (steps / 8) ** 2)
+    return curvature.decrement(iterate.grad) * jnp.where(curvature.is_floor, 1, caution(iterate.step))
+
+
+def caution(steps: Array) -> Array:
+    """How far a decrement may understate the distance, after that many steps of L-BFGS."""
+    # By the condition number κ that the preconditioner leaves, which shows in the step count: that is several times
+    # √κ. The 4 allows for a sample's error and for drift.
+    return 4 + (jnp.minimum(steps, 250) / 8) ** 2
 
 
 def _shortest_round(method: Method, start: Iterate, iterate: Iterate) -> Array:

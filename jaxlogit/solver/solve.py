@@ -55,7 +55,10 @@ def solve(
     confine = (lambda array: array) if joint else centred
 
     def loop(optimizer: optax.GradientTransformation) -> Loop:
-        return Loop(lambda theta: problem.cost(confine(theta)), optimizer, problem.raw_gradient_norm)
+        return Loop(lambda theta: problem.cost(confine(theta)), optimizer, summarize)
+
+    def summarize(iterate: Iterate) -> History:
+        return History(iterate.value, problem.raw_gradient_norm(iterate.grad))
 
     def play(carry: tuple[Iterate, Verdict, leverage.Survey]) -> tuple[Iterate, Verdict, leverage.Survey]:
         (start, last, survey), sample = carry, None

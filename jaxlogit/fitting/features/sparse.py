@@ -1,6 +1,6 @@
 """A SciPy sparse matrix as `Features`."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -9,6 +9,8 @@ import numpy as np
 
 from jaxlogit.fitting.arrays import is_numeric
 from jaxlogit.fitting.features.table import Features
+
+_MOST_WRITTEN = 2**24  # entries, however few the matrix has
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,11 +41,27 @@ class SparseFeatures(Features):
         matrix = self.matrix if columns is None else self.by_column[:, columns]
         return sparse_features(_rows(matrix, rows), self._names_of(columns))
 
+    def blocks(self, most_rows: int) -> Iterator[tuple[slice, Any]]:
+        """They stay sparse."""
+        chunks = (slice(start, start + most_rows) for start in range(0, self.shape[0], most_rows))
+        return ((chunk, _rows(self.by_row, chunk).astype(np.float64, copy=False)) for chunk in chunks)
+
+    def can_write(self, n_rows: int, n_columns: int) -> bool:
+        return n_rows * n_columns <= max(4 * self.matrix.nnz, _MOST_WRITTEN)
+
     def product(self, coef: np.ndarray, within: slice = slice(None)) -> np.ndarray:
         return _rows(self.matrix, within) @ coef
 
     def transposed_product(self, by_row: np.ndarray) -> np.ndarray:
         return self.matrix.T @ by_row
+
+    def sums_of_squares(self, weight: np.ndarray, about_mean: bool) -> np.ndarray:
+        columns = self.by_column.astype(np.float64)
+        mean = about_mean * (columns.T @ weight) / weight.sum()
+        columns.data = (columns.data - np.repeat(mean, np.diff(columns.indptr))) ** 2
+        stored = columns.T @ weight
+        columns.data[:] = 1
+        return stored + np.maximum(weight.sum() - columns.T @ weight, 0) * mean**2
 
     def require_finite(self) -> None:
         if not np.isfinite(self.matrix.data).all():

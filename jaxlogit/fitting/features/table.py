@@ -1,7 +1,7 @@
 """A table of numbers on the host, or on an accelerator, behind one interface."""
 
 import os
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -30,10 +30,14 @@ class Features:
     def name(self, column: int | np.integer) -> Hashable:
         return int(column) if self.names is None else self.names[column]
 
-    def chunks(self, within: slice = slice(None)) -> list[slice]:
+    def chunks(self, within: slice = slice(None), most_rows: int = 2**31) -> list[slice]:
         first, stop, _ = within.indices(self.shape[0])
-        size = max(self.chunk_entries // max(self.shape[1], 1), 16)
+        size = max(min(self.chunk_entries // max(self.shape[1], 1), most_rows), 16)
         return [slice(start, min(start + size, stop)) for start in range(first, stop, size)]
+
+    def blocks(self, most_rows: int) -> Iterator[tuple[slice, Any]]:
+        """The rows in turn, in float64."""
+        return ((chunk, self.rows(chunk).astype(np.float64, copy=False)) for chunk in self.chunks(most_rows=most_rows))
 
     def map_chunks(self, function: Callable[[slice], Any]) -> list[Any]:
         """`function` of each chunk, in order, on several threads if there are many."""
@@ -59,6 +63,10 @@ class Features:
         entries = self.chunk_entries * max(width, 1) // max(self.shape[1], 1)  # whole rows are read on the way
         return Features((len(index), width), self.dtype, read, self._names_of(columns), None, entries)
 
+    def can_write(self, n_rows: int, n_columns: int) -> bool:
+        """Whether a dense block of that shape is in proportion to the table."""
+        return True
+
     def _names_of(self, columns: np.ndarray | None) -> tuple[Hashable, ...] | None:
         return self.names if columns is None or self.names is None else tuple(map(self.name, columns))
 
@@ -81,6 +89,12 @@ class Features:
         for chunk in self.chunks():
             total += by_row[chunk].T @ self.rows(chunk).astype(np.float64, copy=False)
         return total.T
+
+    def sums_of_squares(self, weight: np.ndarray, about_mean: bool) -> np.ndarray:
+        """Σ weight · x² down each column, in float64."""
+        with np.errstate(all="ignore"):
+            mean = about_mean * self.transposed_product(weight) / weight.sum()
+            return sum((weight[rows] @ (self.rows(rows) - mean) ** 2 for rows in self.chunks()), np.zeros_like(mean))
 
     def require_finite(self) -> None:
         for chunk in self.chunks():

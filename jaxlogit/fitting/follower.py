@@ -1,0 +1,169 @@
+"""Driving the proximal solver from the host: the size of its working set, its method and its precision."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxlogit.fitting.compiling import compiled
+from jaxlogit.fitting.data import Data
+from jaxlogit.fitting.journey import null_model
+from jaxlogit.fitting.placement import Stock, block_rows, float32_suffices, padded_shape
+from jaxlogit.model import Params
+from jaxlogit.optim import Penalty
+from jaxlogit.optim.loop import History
+from jaxlogit.solver.proximal import plan
+from jaxlogit.solver.proximal.follow import Course, Halt, Points, Position, blank_state, follow, locate
+from jaxlogit.solver.proximal.working_set import entry_alphas
+from jaxlogit.solver.stopping import PERFECT_FIT
+from jaxlogit.status import Status
+
+_TURN = 4e8  # nanoseconds in compiled code, which nothing can interrupt
+_LEAST_TURN = 40  # steps: a working set is chosen afresh after each turn
+_MOST_POINTS = 32  # in one turn
+_NEWTON_STEPS_IN_FLOAT32 = 80  # more mean that rounding is in the way
+
+
+class Optima(NamedTuple):
+    """Successive points of a path, in the solver's units."""
+
+    terms: np.ndarray | None  # (points, size), or None for all in order
+    values: np.ndarray
+    cost: np.ndarray
+    steps: np.ndarray
+    status: list[Status]
+
+
+class Follower:
+    """Keeps its place between calls. Make it and call it with 64-bit types enabled."""
+
+    def __init__(
+        self, data: Data, stock: Stock, init: Params | None, tol: float | None, max_steps: int, polish: bool
+    ) -> None:
+        self.data, self.stock, self.max_steps = data, stock, max_steps
+        self.tol = data.tolerance if tol is None else tol
+        self.polish = polish and self.tol <= data.tolerance
+        self.dtype = np.float32 if float32_suffices(data, tol) else np.float64
+        self.problem, self.unit = stock.problem(data, self.dtype), _unit_penalty(data, stock)
+        self.wanted, self.insist, self.steps_before = 0, False, 0
+        self.plan: plan.Plan | None = None
+        self.state: Any = None
+        self.position: Position
+        null, ceiling = null_model(data)
+        self._move_to(null if init is None else stock.scaling.to_theta(init))
+        if init is not None and not self.position.misfit <= ceiling / stock.scaling.unit:
+            self._move_to(null)
+        if not np.isfinite(self.position.grad).all() and self.dtype is np.float32:
+            self._widen()
+        if not (np.isfinite(self.position.grad).all() and np.isfinite(self.position.misfit)):
+            data.X.require_finite()
+            raise ValueError("The cost overflows float64. Rescale X, sample_weight or offset, whichever is extreme.")
+
+    def record_history(self) -> None:
+        self.position = self.position._replace(history=History(*np.full((2, self.max_steps + 2), np.nan)))
+
+    def advance(self, alphas: np.ndarray) -> Optima:
+        """Work for one turn, and return the optima for as many of the descending alphas as that took: perhaps none."""
+        if self.plan is None:
+            self._replan(alphas[0])
+        assert self.plan is not None
+        method, course = self.plan.method, self._course(alphas, self.plan)
+        if method.size is None and self.state is None:
+            self.state = compiled(blank_state, self.data, "method")(self.problem, self.position.theta, course, method)
+        leg = compiled(follow, self.data, "method")(self.problem, self.position, self.state, course, method)
+        self.position, self.state, halt = leg.position, leg.state, int(leg.halt)
+        optima = _converged(leg.points)
+        if optima.status:
+            self.steps_before = 0
+        if halt == Halt.CROWDED:
+            self.wanted, self.plan = method.size or 0, None
+        elif halt != Halt.PAUSED and not self._try_harder():
+            optima = self._give_up(optima, alphas[len(optima.status)], halt)
+        return optima
+
+    def _move_to(self, theta: np.ndarray, steps: Any = 0, history: History | None = None) -> None:
+        theta = np.clip(theta, self.unit.lower.reshape(theta.shape), self.unit.upper.reshape(theta.shape))
+        misfit, grad = map(np.asarray, compiled(locate, self.data)(self.problem, theta))
+        self.position = Position(theta, misfit, grad, np.int32(steps), history)
+
+    def _replan(self, alpha: float) -> None:
+        active = np.asarray(self.position.theta).ravel() != 0
+        n_active, shape = int(active.sum()), padded_shape(self.data)
+        entering = int(np.sum(~active & (np.asarray(_entry_alphas(self.unit, self.position.grad)) > alpha)))
+        # Correlated terms crowd each other out, and the lasso keeps fewer terms than there are rows.
+        most = self.data.n_counted_rows // 2 if self.data.penalty.l1_ratio == 1 else shape.size
+        self.wanted = max(self.wanted, n_active + 1, min(n_active + entering // 2, most))
+        if self.data.penalty.l1_ratio == 0 or alpha == 0:
+            self.wanted = shape.size
+        self.plan = plan.plan(shape, self.wanted, lambda part: block_rows(part, self.data), self.insist)
+        self.state, self.steps_before = None, int(self.position.steps)
+
+    def _course(self, alphas: np.ndarray, current: plan.Plan) -> Course:
+        padded = np.zeros(max(min(_MOST_POINTS, 2**20 // (current.method.size or len(self.unit.l1))), 1))
+        count = min(len(alphas), len(padded))
+        padded[:count] = alphas[:count]
+        in_float32 = current.method.newton and self.dtype is np.float32
+        patience = _NEWTON_STEPS_IN_FLOAT32 + current.method.price if in_float32 else current.patience
+        return Course(
+            self.unit,
+            padded,
+            np.int32(count),
+            aim=np.float64(1e-18 if self.polish else self.tol / 4),
+            accept=np.float64(min(1e-14, self.tol) if self.polish else self.tol / 2),
+            perfect=np.float64(PERFECT_FIT * self.data.can_separate),
+            slack=np.float64(1e-10 if self.polish else min(1e-5, self.tol**0.5)),
+            max_steps=np.int32(min(self.max_steps, self.steps_before + (patience or self.max_steps))),
+            allowance=np.int32(max(_TURN / current.step_time, 4 if current.method.newton else _LEAST_TURN)),
+        )
+
+    def _try_harder(self) -> bool:
+        assert self.plan is not None
+        if self.position.steps >= self.max_steps:
+            return False
+        if self.plan.patience:
+            self.insist = True
+        elif self.dtype is np.float32:
+            self._widen()
+        elif self.polish:
+            self.polish = False
+        else:
+            return False
+        self.plan = None
+        return True
+
+    def _widen(self) -> None:
+        self.dtype = np.float64
+        self.problem = self.stock.problem(self.data, self.dtype)
+        self._move_to(np.asarray(self.position.theta), self.position.steps, self.position.history)
+
+    def _give_up(self, optima: Optima, alpha: float, halt: int) -> Optima:
+        """Add the last iterate as one more point."""
+        theta, steps = np.asarray(self.position.theta).ravel(), int(self.position.steps)
+        values = optima.values
+        if optima.terms is not None:
+            values = np.zeros((len(optima.status), len(theta)))
+            np.put_along_axis(values, optima.terms, optima.values, axis=1)
+        cost = self.position.misfit + self.unit.times(alpha).value(self.position.theta.ravel())
+        status = Status.STALLED if halt == Halt.STUCK else Status.MAX_STEPS
+        self.position, self.plan = self.position._replace(steps=np.int32(0)), None
+        costs, counts = np.append(optima.cost, cost), np.append(optima.steps, steps)
+        return Optima(None, np.vstack([values, theta]), costs, counts, [*optima.status, status])
+
+
+_entry_alphas = jax.jit(entry_alphas)
+
+
+def _converged(points: Points) -> Optima:
+    count = int(points.count)
+    terms, values, cost, steps = jax.tree.map(lambda rows: np.asarray(rows)[:count], points[1:])
+    return Optima(terms, values, cost, steps, [Status.CONVERGED] * count)
+
+
+def _unit_penalty(data: Data, stock: Stock) -> Penalty:
+    """For each term of theta, at an alpha of 1."""
+    (_, ratio, factors, lower, upper), (_, scale, unit) = data.penalty, stock.scaling
+    strength, reach = factors * scale / unit, np.inf if data.fit_intercept else 0
+    with np.errstate(over="ignore"):
+        by_column = ratio * strength, (1 - ratio) * strength * scale, lower / scale, upper / scale
+    n_scores, intercepts = padded_shape(data).scores, (0, 0, -reach, reach)
+    return Penalty(*(np.repeat(np.append(*parts), n_scores) for parts in zip(intercepts, by_column, strict=True)))

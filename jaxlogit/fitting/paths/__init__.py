@@ -1,0 +1,1 @@
+"""Fits along a list of alphas, and cross-validation over them."""

@@ -1,0 +1,36 @@
+"""Running several paths at once. One path seldom keeps more than one core busy."""
+
+import os
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import jax
+
+T = TypeVar("T")
+Count = Callable[[int], Any]
+
+_MOST_THREADS = 4  # each holds its own working set and Hessian
+
+
+def run_together(jobs: Sequence[Callable[[Count], T]], count: Count) -> list[T]:
+    """Each job reports its finished fits to the function that it is given, which also ends it after Ctrl-C."""
+    abandoned, lock, device = threading.Event(), threading.Lock(), jax.config.jax_default_device
+
+    def count_or_stop(n_fits: int) -> None:
+        if abandoned.is_set():
+            raise KeyboardInterrupt
+        with lock:
+            count(n_fits)
+
+    def run(job: Callable[[Count], T]) -> T:
+        with jax.default_device(device):  # the caller's choice holds only in the caller's thread
+            return job(count_or_stop)
+
+    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
+    try:
+        return list(pool.map(run, jobs))
+    finally:
+        abandoned.set()
+        pool.shutdown(wait=False, cancel_futures=True)

@@ -1,0 +1,254 @@
+"""`jl.cross_validate`."""
+
+import warnings
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxlogit.fitting import default
+from jaxlogit.fitting.data import Data, read_data
+from jaxlogit.fitting.features import listing
+from jaxlogit.fitting.fit import require_concrete
+from jaxlogit.fitting.minimize import read_budget
+from jaxlogit.fitting.paths.crew import Count, run_together
+from jaxlogit.fitting.paths.folds import Split, read_splits
+from jaxlogit.fitting.paths.grid import Grid, read_grid
+from jaxlogit.fitting.paths.path import Path, collect, warn_of_failures
+from jaxlogit.fitting.paths.scoring import METRICS, HeldOut, Metric
+from jaxlogit.fitting.paths.walk import counted, walk
+from jaxlogit.fitting.placement import Stock
+from jaxlogit.fitting.progress import progress_bar
+from jaxlogit.fitting.regularization import read_l1_ratio
+from jaxlogit.fitting.result import Fit, aligned
+from jaxlogit.status import ConvergenceWarning, SeparationWarning, Status
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class CrossValidation:
+    """The result of `jl.cross_validate`.
+
+    `alphas`, `scores` and `std_err` are (alphas,), and `fold_scores` and `fold_status` (alphas, folds). For a list of
+    `l1_ratios` each has that axis first. `path` is fitted to all rows at the best `l1_ratio`, and `fit` and `fit_1se`
+    are its points at `alpha` and `alpha_1se`. `missing_classes` maps a fold to the classes that it could not train on.
+
+    >>> X = [[x] for x in range(20)]
+    >>> cv = jl.cross_validate(X, [x + 8 * (x % 2) > 13 for x in range(20)], alphas=[1e6, 1.0], folds=4)
+    >>> cv.alpha, cv.scores.shape, cv.fold_scores.shape
+    (1.0, (2,), (2, 4))
+    """
+
+    scoring: str
+    l1_ratios: np.ndarray
+    alphas: np.ndarray
+    scores: np.ndarray
+    std_err: np.ndarray
+    fold_scores: np.ndarray
+    fold_status: np.ndarray
+    missing_classes: dict[int, tuple[Hashable, ...]]
+    path: Path
+    index: int  # of `alpha` in the path
+    index_1se: int
+
+    @property
+    def l1_ratio(self) -> float:
+        return self.path.l1_ratio
+
+    @property
+    def alpha(self) -> float:
+        """The one with the best score; of equals, the largest."""
+        return float(self.path.alphas[self.index])
+
+    @property
+    def alpha_1se(self) -> float:
+        """The largest whose score is within one standard error of the best."""
+        return float(self.path.alphas[self.index_1se])
+
+    @property
+    def fit(self) -> Fit:
+        return self.path[self.index]
+
+    @property
+    def fit_1se(self) -> Fit:
+        return self.path[self.index_1se]
+
+    def __repr__(self) -> str:
+        row = self.l1_ratios.tolist().index(self.l1_ratio)
+        scores, errors = np.atleast_2d(self.scores)[row], np.atleast_2d(self.std_err)[row]
+        table, counts = [["", "alpha", self.scoring, "std_err", "columns"]], self.path.n_nonzero
+        for name, at in (("best", self.index), ("1 se", self.index_1se)):
+            table.append([name, *(f"{x[at]:.4g}" for x in (self.path.alphas, scores, errors)), f"{counts[at]:,}"])
+        lines = [f"{self.fold_scores.shape[-1]} folds, {len(self.path)} alphas, l1_ratio = {self.l1_ratio:g}"]
+        notes = [f"fold {fold} has no training row of {listing(lost)}" for fold, lost in self.missing_classes.items()]
+        return "\n".join([*lines, *aligned(table), *notes[:5]])
+
+
+def cross_validate(
+    X: Any,
+    y: Any,
+    *,
+    folds: Any = 5,
+    groups: Any = None,
+    seed: int = 0,
+    scoring: str = "log_loss",
+    alphas: Any = None,
+    l1_ratio: Any = 0.0,
+    n_alphas: int = 100,
+    min_ratio: float | None = None,
+    sample_weight: Any = None,
+    offset: Any = None,
+    fit_intercept: bool = True,
+    penalty_factor: Any = None,
+    bounds: Any = None,
+    classes: Any = None,
+    n_classes: int | None = None,
+    tol: float | None = None,
+    max_steps: int | None = None,
+    progress: bool | None = None,
+) -> CrossValidation:
+    """Choose alpha by the score on held-out rows, and refit. Arguments not listed here are as for `jl.fit_path`.
+
+    Args:
+        folds: A number of stratified, shuffled folds; (n,) fold labels; (train, test) pairs of row positions or
+            masks; or a scikit-learn splitter.
+        groups: (n,) labels. Rows with the same one stay in the same fold.
+        seed: Seeds the shuffle.
+        scoring: "log_loss" or "brier", where less is better; "accuracy" or "auc", where more is.
+        l1_ratio: One value, or a list to choose from. By default each has its own alphas.
+
+    Each fold scales alpha by its share of the weight, so that alpha means the same as in the refit.
+
+    >>> X = [[x] for x in range(20)]
+    >>> cv = jl.cross_validate(X, [x + 8 * (x % 2) > 13 for x in range(20)], l1_ratio=1.0, n_alphas=10)
+    >>> cv.alpha <= cv.alpha_1se, cv.fit.predict([[0], [19]]).tolist()
+    (True, [False, True])
+    """
+    require_concrete("jl.cross_validate")
+    if not isinstance(scoring, str) or scoring not in METRICS:
+        raise ValueError(f"scoring must be one of {listing(METRICS)}, but is {scoring!r}.")
+    ratios = [read_l1_ratio(ratio) for ratio in (l1_ratio if np.ndim(l1_ratio) else [l1_ratio])]
+    if not ratios:
+        raise ValueError("l1_ratio is empty. Give one value, or a list of values to choose from.")
+    tol, budget = read_budget(tol, max_steps, default.MAX_STEPS, history=False)
+    data = read_data(
+        X,
+        y,
+        sample_weight=sample_weight,
+        offset=offset,
+        fit_intercept=fit_intercept,
+        penalty_factor=penalty_factor,
+        bounds=bounds,
+        classes=classes,
+        n_classes=n_classes,
+    )
+    data = replace(data, weight=data.weights())  # so that the refit shares the folds' compiled code
+    metric, splits = METRICS[scoring], read_splits(folds, groups, seed, data, X, y)
+    fold_weights, missing = _inspect(data, splits, metric, scoring)
+    usable = np.flatnonzero(fold_weights)
+    tasks = [replace(data, penalty=data.penalty._replace(l1_ratio=ratio)) for ratio in ratios]
+    grids = [read_grid(task, alphas, n_alphas, min_ratio) for task in tasks]
+    table = np.array([grid.alphas for grid in grids])
+    solver = _Solver(Stock(data.at(table.max())), tol, budget)
+
+    shape = (*table.shape, len(splits))
+    fold_scores, fold_status = np.full(shape, np.nan), np.full(shape, int(Status.INVALID_INPUT))
+    with progress_bar(progress, table.size * len(usable) + table.shape[1], "jl.cross_validate") as count:
+        places = [(row, fold) for row in range(len(ratios)) for fold in usable]
+        jobs: list[Any] = [partial(solver.score, tasks[row], grids[row], splits[fold], metric) for row, fold in places]
+        refits = [partial(solver.refit, task, grid) for task, grid in zip(tasks, grids, strict=True)]
+        results = run_together(jobs + refits * (len(ratios) == 1), count)
+        for (row, fold), result in zip(places, results, strict=False):
+            fold_scores[row, :, fold], fold_status[row, :, fold] = result
+        scores, std_err = _pooled(fold_scores[..., usable], fold_weights[usable])
+        row, best, simplest = _choose(table, metric.sign * scores, std_err)
+        path = results[-1] if len(ratios) == 1 else run_together([refits[row]], count)[0]
+    warn_of_failures(path, data)
+    _warn_of_folds(fold_status[..., [fold for fold in usable if fold not in missing]], fold_status[..., usable], path)
+    rows = slice(None) if np.ndim(l1_ratio) else 0
+    return CrossValidation(
+        scoring=scoring,
+        l1_ratios=np.array(ratios),
+        alphas=table[rows],
+        scores=scores[rows],
+        std_err=std_err[rows],
+        fold_scores=fold_scores[rows],
+        fold_status=fold_status[rows],
+        missing_classes=missing,
+        path=path,
+        index=best,
+        index_1se=simplest,
+    )
+
+
+class _Solver(NamedTuple):
+    stock: Stock
+    tol: float | None
+    max_steps: int
+
+    def score(self, data: Data, grid: Grid, split: Split, metric: Metric, count: Count) -> tuple[Any, Any]:
+        """The held-out score and the status at each alpha."""
+        training, scores, status = split.training_data(data), list[float](), list[Status]()
+        held_out = HeldOut(data, split.test, training.labels.totals, metric)
+        alphas = grid.descending * training.labels.totals.sum() / data.labels.totals.sum()
+        for stretch in counted(walk(training, self.stock, alphas, grid.start, self.tol, self.max_steps), count):
+            scores.extend(held_out.score(stretch))
+            status.extend(stretch.status)
+        as_given = np.argsort(grid.order)
+        return np.array(scores)[as_given], np.array(status)[as_given]
+
+    def refit(self, data: Data, grid: Grid, count: Count) -> Path:
+        stretches = walk(data, self.stock, grid.descending, grid.start, self.tol, self.max_steps)
+        return collect(data, grid, counted(stretches, count))
+
+
+def _inspect(
+    data: Data, splits: list[Split], metric: Metric, scoring: str
+) -> tuple[np.ndarray, dict[int, tuple[Hashable, ...]]]:
+    """Each fold's test weight, or 0 if it cannot be scored; and the classes that folds cannot train on."""
+    weights, missing = np.zeros(len(splits)), {}
+    for fold, split in enumerate(splits):
+        totals = split.training_data(data).labels.totals
+        held_out = HeldOut(data, split.test, totals, metric)
+        weights[fold] = held_out.weight * (np.count_nonzero(totals) > 1 and held_out.can_be_scored())
+        if len(lost := data.labels.classes[(totals == 0) & (data.labels.totals > 0)]):
+            missing[fold] = tuple(lost.tolist())
+    needs = f"two classes to train on, and {'two' if scoring == 'auc' else 'a row'} to test on"
+    if not weights.any():
+        raise ValueError(f"No fold can be scored by {scoring}: each needs {needs}. Use other folds.")
+    if missing:
+        lost_anywhere = listing(dict.fromkeys(label for lost in missing.values() for label in lost))
+        message = f"Folds {listing(missing)} have no training row of a class ({lost_anywhere})."
+        warnings.warn(f"{message} Their scores leave that class out; see .missing_classes.", stacklevel=3)
+    if not weights.all():
+        skipped = listing(np.flatnonzero(weights == 0))
+        warnings.warn(f"Folds {skipped} are left out of the scores: each needs {needs}.", stacklevel=3)
+    return weights, missing
+
+
+def _pooled(fold_scores: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The weighted mean over folds and its standard error, as glmnet has them."""
+    mean = np.average(fold_scores, axis=-1, weights=weights)
+    variance = np.average((fold_scores - mean[..., None]) ** 2, axis=-1, weights=weights)
+    return mean, np.sqrt(variance / (len(weights) - 1 or np.nan))
+
+
+def _choose(alphas: np.ndarray, losses: np.ndarray, std_err: np.ndarray) -> tuple[int, int, int]:
+    """The best row, and in it the largest alphas that are best and that are within a standard error of that."""
+    row = int(losses.min(axis=1).argmin())
+
+    def largest_within(margin: float) -> int:
+        return int(np.where(losses[row] <= losses[row].min() + margin + 1e-13, alphas[row], -1).argmax())
+
+    best = largest_within(0)
+    return row, best, largest_within(np.nan_to_num(std_err[row, best]))
+
+
+def _warn_of_folds(with_all_classes: np.ndarray, status: np.ndarray, path: Path) -> None:
+    if (n_separated := np.sum(with_all_classes == Status.SEPARATED)) and Status.SEPARATED not in path.status:
+        message = f"In {n_separated:,} of the folds' fits {Status.SEPARATED.message}. See .fold_status."
+        warnings.warn(message, SeparationWarning, stacklevel=3)
+    for failure in set(map(Status, status.ravel())) - {Status.CONVERGED, Status.SEPARATED}:
+        message = f"In {np.sum(status == failure):,} of the folds' fits {failure.message}. See .fold_status."
+        warnings.warn(message, ConvergenceWarning, stacklevel=3)

@@ -1,0 +1,90 @@
+"""How well a path predicts rows that it has not seen."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxlogit.fitting.data import Data
+from jaxlogit.fitting.result import Stretch
+
+_MOST_SCORES = 2**22  # held at once
+
+
+class Metric(NamedTuple):
+    """`measure` takes log-probabilities (K, alphas, n) and each row's weight in each class (K, n), adding up to 1."""
+
+    measure: Callable[[np.ndarray, np.ndarray], np.ndarray]
+    sign: int  # 1 if less is better
+
+
+def _log_loss(log_p: np.ndarray, mass: np.ndarray) -> np.ndarray:
+    return -np.einsum("kan,kn->a", log_p, mass)
+
+
+def _brier(log_p: np.ndarray, mass: np.ndarray) -> np.ndarray:
+    p = np.exp(log_p)
+    total = 1 - 2 * np.einsum("kan,kn->a", p, mass) + np.einsum("kan,kan,n->a", p, p, mass.sum(axis=0))
+    return total / 2 if len(p) == 2 else total  # with two classes, the convention is to count the event alone
+
+
+def _accuracy(log_p: np.ndarray, mass: np.ndarray) -> np.ndarray:
+    predicted = (log_p[1] >= log_p[0]).astype(np.intp) if len(log_p) == 2 else log_p.argmax(axis=0)
+    return np.take_along_axis(mass, predicted, axis=0).sum(axis=1)
+
+
+def _auc(log_p: np.ndarray, mass: np.ndarray) -> np.ndarray:
+    """With K classes, the mean of each present class against the rest."""
+    present = np.flatnonzero(mass.sum(axis=1))
+    if len(present) < 2:
+        return np.full(log_p.shape[1], np.nan)
+    if len(log_p) == 2:
+        return np.array([_area(odds, mass[1], mass[0]) for odds in log_p[1] - log_p[0]])
+    return np.mean([[_area(row, mass[k], mass.sum(axis=0) - mass[k]) for row in log_p[k]] for k in present], axis=0)
+
+
+def _area(rank: np.ndarray, events: np.ndarray, others: np.ndarray) -> float:
+    """The chance that an event outranks another row, with ties counting half."""
+    level = np.unique(rank, return_inverse=True)[1]
+    events, others = np.bincount(level, events), np.bincount(level, others)
+    return float(events @ (np.cumsum(others) - others / 2) / (events.sum() * others.sum()))
+
+
+METRICS = {
+    "log_loss": Metric(_log_loss, 1),
+    "accuracy": Metric(_accuracy, -1),
+    "auc": Metric(_auc, -1),
+    "brier": Metric(_brier, 1),
+}
+
+
+class HeldOut:
+    """Test rows, without the classes that the training rows lack: no alpha could predict those."""
+
+    def __init__(self, data: Data, rows: np.ndarray, trained_totals: np.ndarray, metric: Metric) -> None:
+        mass = data.labels.shares(rows).T * data.weights()[rows] * (trained_totals > 0)[:, None]
+        self.weight, self.metric, self.X = float(mass.sum()), metric, data.X.take(rows)
+        self.mass = mass / (self.weight or 1)
+        self.offset = None if data.offset is None else data.offset[rows].T.reshape(-1, 1, len(rows))
+
+    def can_be_scored(self) -> bool:
+        return self.weight > 0 and bool(np.isfinite(self.metric.measure(np.zeros_like(self.mass)[:, None], self.mass)))
+
+    def score(self, stretch: Stretch) -> np.ndarray:
+        """The metric at each of its alphas."""
+        X = self.X if len(stretch.columns) == self.X.shape[1] else self.X.take(columns=stretch.columns)
+        n_scores, size, parts = math.prod(stretch.coef.shape[2:]), max(_MOST_SCORES // self.mass.size, 1), []
+        for start in range(0, len(stretch.status), size):
+            coef, intercept = stretch.coef[start : start + size], stretch.intercept[start : start + size]
+            by_column = coef.reshape(len(coef), X.shape[1], n_scores).transpose(1, 2, 0)
+            s = X.product(by_column.reshape(X.shape[1], intercept.size)).T + intercept.T.reshape(-1, 1)
+            s = np.ascontiguousarray(s).reshape(n_scores, len(coef), -1) + (0 if self.offset is None else self.offset)
+            parts.append(self.metric.measure(_log_probabilities(s), self.mass))
+        return np.concatenate(parts)
+
+
+def _log_probabilities(s: np.ndarray) -> np.ndarray:
+    from scipy.special import log_softmax
+
+    return log_softmax(np.concatenate([np.zeros_like(s), s]) if len(s) == 1 else s, axis=0)

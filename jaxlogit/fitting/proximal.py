@@ -1,0 +1,131 @@
+"""Fits and paths with L1 or bounds, in the caller's units."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jaxlogit.fitting import default
+from jaxlogit.fitting.data import Data
+from jaxlogit.fitting.evaluation import exact_cost
+from jaxlogit.fitting.follower import Follower, Optima
+from jaxlogit.fitting.placement import Stock, is_small
+from jaxlogit.fitting.regularization import Regularization
+from jaxlogit.fitting.result import Answer, Stretch, trimmed
+from jaxlogit.fitting.scaling import Scaling
+from jaxlogit.model import Params
+from jaxlogit.status import Status
+
+_MOST_POLISHED_PATH = 2**17  # entries of X times classes, up to which a path's extra steps cost next to nothing
+
+
+def fit_any(data: Data, init: Params | None, tol: float | None, max_steps: int, history: bool = False) -> Answer:
+    """By the default solver for that penalty. Call it with 64-bit types enabled."""
+    stock = Stock(data)
+    if data.penalty.is_smooth:
+        return default.fit_default(data, stock, init, tol, max_steps, history)
+    diagnosis = _diagnose(data)
+    follower = Follower(diagnosis.without_aliased(data), stock, init, tol, max_steps, polish=is_small(data))
+    if history:
+        follower.record_history()
+    (stretch,) = _stretches(follower, np.array([data.penalty.alpha]), diagnosis)
+    answer = stretch.answer(0, data.X.shape[1])
+    answer = answer._replace(history=trimmed(jax.device_get(follower.position.history), answer.steps))
+    if answer.history is not None:
+        answer = answer._replace(history=jax.tree.map(lambda series: stock.scaling.unit * series, answer.history))
+    is_coarse = follower.dtype is np.float32 and data.tolerance < 1e-6
+    return answer._replace(cost=exact_cost(data, answer.params)) if is_coarse else answer
+
+
+def follow_path(
+    data: Data, stock: Stock, alphas: np.ndarray, init: Params | None, tol: float | None, max_steps: int
+) -> Iterator[Stretch]:
+    """For descending alphas, either all positive or all 0. Each `next` needs 64-bit types enabled."""
+    data = data.at(alphas[0])
+    diagnosis, polish = _diagnose(data), data.X.shape[0] * np.prod(data.theta_shape) <= _MOST_POLISHED_PATH
+    follower = Follower(diagnosis.without_aliased(data), stock, init, tol, max_steps, bool(polish))
+    yield from _stretches(follower, alphas, diagnosis)
+
+
+class _Diagnosis(NamedTuple):
+    """Only unpenalised columns can be aliased or can separate the classes, so a smooth fit to them alone tells."""
+
+    aliased: np.ndarray
+    separating: np.ndarray | None
+
+    def without_aliased(self, data: Data) -> Data:
+        if not len(self.aliased):
+            return data
+        lower, upper = data.penalty.lower.copy(), data.penalty.upper.copy()
+        lower[self.aliased] = upper[self.aliased] = 0
+        return replace(data, penalty=data.penalty._replace(lower=lower, upper=upper))
+
+
+def _diagnose(data: Data, unbounded: np.ndarray | None = None) -> _Diagnosis:
+    unbounded = ~data.penalty.is_bounded if unbounded is None else unbounded
+    columns = np.flatnonzero(data.penalty.is_unpenalised & unbounded)
+    if not len(columns):
+        return _Diagnosis(columns, columns if data.fit_intercept and not data.labels.totals.all() else None)
+    part, endless = data.of(columns), np.full(len(columns), np.inf)
+    part = replace(part, penalty=part.penalty._replace(lower=-endless, upper=endless))
+    found = default.fit_default(part, Stock(part), None, None, default.MAX_STEPS, history=False)
+    aliased = columns[:0] if found.aliased is None else columns[found.aliased]
+    return _Diagnosis(aliased, None if found.separating is None else columns[found.separating])
+
+
+def _stretches(follower: Follower, alphas: np.ndarray, diagnosis: _Diagnosis) -> Iterator[Stretch]:
+    data, done = follower.data, 0
+    while done < len(alphas):
+        optima = follower.advance(alphas[done:])
+        if not optima.status:
+            continue
+        done += len(optima.status)
+        stretch, separating = _in_callers_units(optima, data, follower.stock.scaling), diagnosis.separating
+        if separating is None and (data.penalty.is_unpenalised & data.penalty.is_bounded).any():
+            separating = _past_open_bounds(data, stretch.answer(-1, data.X.shape[1]).params.coef)
+        if separating is not None:
+            stopped = Status.CONVERGED, Status.STALLED
+            stretch = stretch._replace(status=[Status.SEPARATED if s in stopped else s for s in stretch.status])
+        yield stretch._replace(aliased=diagnosis.aliased, separating=separating)
+
+
+def _past_open_bounds(data: Data, coef: np.ndarray) -> np.ndarray | None:
+    """The separating columns, counting those that are bounded only on the side that they have moved away from."""
+    _, _, _, lower, upper = data.penalty
+    if coef.ndim == 2:  # a shift across classes gets any weights inside a single bound
+        unbounded = np.isinf(lower) | np.isinf(upper)
+    else:
+        unbounded = (np.isinf(upper) & (coef > lower)) | (np.isinf(lower) & (coef < upper))
+    return _diagnose(data, unbounded).separating
+
+
+def _in_callers_units(optima: Optima, data: Data, scaling: Scaling) -> Stretch:
+    n_points, n_scores = len(optima.status), int(np.prod(data.labels.score_shape))
+    if optima.terms is None:
+        columns, theta = np.arange(data.X.shape[1]), optima.values.reshape(n_points, -1, n_scores)
+    else:
+        used = (optima.values != 0) | (optima.terms < n_scores)
+        rows, position = np.unique(optima.terms[used] // n_scores, return_inverse=True)
+        columns, theta = rows[1:] - 1, np.zeros((n_points, len(rows), n_scores))
+        theta[np.nonzero(used)[0], position, optima.terms[used] % n_scores] = optima.values[used]
+    penalty = data.penalty.of(columns)
+    coef = theta[:, 1:] * scaling.scale[columns, None]
+    intercept = theta[:, 0] - scaling.centre[columns] @ coef
+    if n_scores > 1:
+        coef, intercept = centred_coef(coef, penalty), intercept - intercept.mean(axis=1, keepdims=True)
+    coef = np.clip(coef, penalty.lower[:, None], penalty.upper[:, None]) + 0.0  # adding 0 turns -0.0 into 0.0
+    if n_scores == 1:
+        coef, intercept = coef[..., 0], intercept[..., 0]
+    return Stretch(columns, coef, intercept, scaling.unit * optima.cost, optima.steps, optima.status)
+
+
+def centred_coef(coef: np.ndarray, penalty: Regularization) -> np.ndarray:
+    """Remove what shift across classes, the last axis, the penalty and the bounds leave free."""
+    if penalty.l1_ratio == 1:
+        middle = np.median(coef, axis=-1)
+    else:
+        middle = coef.mean(axis=-1) if penalty.l1_ratio == 0 else np.zeros(coef.shape[:-1])
+    shift = np.where(penalty.is_unpenalised, coef.mean(axis=-1), middle)
+    return coef - np.clip(shift, coef.max(axis=-1) - penalty.upper, coef.min(axis=-1) - penalty.lower)[..., None]

@@ -1,0 +1,60 @@
+"""The proximal Newton method."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from jaxlogit.design import dot
+from jaxlogit.optim.proximal.penalty import Penalty
+from jaxlogit.optim.proximal.quadratic import minimize_quadratic
+from jaxlogit.optim.proximal.stepping import Method, NearEnough, Proposal, proximal_steps
+
+_UNSEEN = 1e3  # how much more there may be to gain where damping, or an unfinished subproblem, held the step back
+
+
+def proximal_newton(
+    penalty: Penalty, hessian: Callable[[Array], Array], *, price: int = 0, near_enough: NearEnough | None = None
+) -> optax.GradientTransformationExtraArgs:
+    """Step towards the minimum of the cost's quadratic model plus the penalty (Lee, Sun and Saunders, 2014).
+
+    The parameters are one vector. `update` takes the gradient, `value=` and `value_fn=` of the smooth cost, without
+    the penalty. If `hessian(w)` takes as long as `price` steps, it is called that much less often, with BFGS updates
+    in between.
+
+    >>> cost = lambda w: jnp.sum((w - jnp.array([3.0, 0.5])) ** 2) / 2
+    >>> optimizer, w = jl.optim.proximal_newton(jl.optim.Penalty(l1=1.0), jax.hessian(cost)), jnp.ones(2)
+    >>> step, state = optimizer.update(jax.grad(cost)(w), optimizer.init(w), w, value=cost(w), value_fn=cost)
+    >>> round(float((w + step)[0]), 3), float((w + step)[1])
+    (2.0, 0.0)
+    """
+
+    def damping(w: Array) -> float:
+        """Of the diagonal: enough to outweigh the Hessian's rounding."""
+        return 1e-5 if jax.eval_shape(hessian, w).dtype == jnp.float32 else 1e-12
+
+    def measure(_: Array, w: Array, cost: Array) -> Array:
+        matrix = hessian(w).astype(w.dtype)
+        return matrix + jnp.diag(damping(w) * jnp.diagonal(matrix) + 1e-15 * cost + jnp.finfo(w.dtype).tiny)
+
+    def propose(matrix: Array, w: Array, grad: Array, cost: Array) -> Proposal:
+        found = minimize_quadratic(matrix, w, grad, penalty, (100 * jnp.finfo(w.dtype).eps) ** 2 * cost)
+        step = found.w - w
+        distance = jnp.abs(found.gain) + _UNSEEN * (found.left + damping(w) * jnp.sum(jnp.diagonal(matrix) * step**2))
+        return Proposal(step, penalty.lower, penalty.upper, distance, found.w)
+
+    def learn(matrix: Array, move: Array, change: Array, _: Array) -> Array:
+        return _bfgs_update(matrix, move, change) if price else matrix
+
+    method = Method(lambda w: jnp.zeros((len(w), len(w)), w.dtype), measure, propose, learn, price, rate=0.01)
+    return proximal_steps(method, penalty, near_enough)
+
+
+def _bfgs_update(matrix: Array, move: Array, change: Array) -> Array:
+    expected = dot(matrix, move)
+    thought, found = dot(move, expected), dot(move, change)
+    usable = (found > 1e-3 * thought) & (found < 1e3 * thought)  # anything else is rounding, or no move at all
+    gained, lost = (jnp.where(usable, v * jax.lax.rsqrt(size), 0) for v, size in ((change, found), (expected, thought)))
+    return matrix + jnp.outer(gained, gained) - jnp.outer(lost, lost)

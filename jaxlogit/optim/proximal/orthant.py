@@ -1,0 +1,83 @@
+"""Methods that treat the penalty as smooth within an orthant, and stop each weight at its edge."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from jaxlogit.optim.proximal.penalty import Penalty
+from jaxlogit.optim.proximal.stepping import Method, NearEnough, Proposal, proximal_steps
+from jaxlogit.optim.secants import Secants
+
+_PRICE = 5  # a preconditioner that is measured more often gains less than it costs
+
+
+class Preconditioner(NamedTuple):
+    """A guess at the inverse Hessian of the whole cost, on the weights that are free."""
+
+    measure: Callable[[Array], Any] = lambda w: None
+    apply: Callable[[Any, Array, Array], Array] = lambda measured, free, vector: vector
+
+
+def orthant_lbfgs(
+    penalty: Penalty,
+    preconditioner: Preconditioner | None = None,
+    *,
+    memory: int = 8,
+    memory_dtype: Any = None,
+    near_enough: NearEnough | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """L-BFGS on the weights that are free to move, after Andrew and Gao's OWL-QN. It forms no matrix.
+
+    The parameters are one vector. `update` takes the gradient, `value=` and `value_fn=` of the smooth cost, without
+    the penalty.
+
+    >>> cost = lambda w: jnp.sum((w - jnp.array([3.0, 0.5])) ** 2) / 2
+    >>> optimizer, w = jl.optim.orthant_lbfgs(jl.optim.Penalty(l1=1.0)), jnp.ones(2)
+    >>> step, state = optimizer.update(jax.grad(cost)(w), optimizer.init(w), w, value=cost(w), value_fn=cost)
+    >>> (w + step).tolist()
+    [2.0, 0.0]
+    """
+    measure, apply = preconditioner or Preconditioner()
+
+    def blank(w: Array) -> tuple[Any, Secants]:
+        return jax.tree.map(jnp.zeros_like, jax.eval_shape(measure, w)), Secants.blank(memory, w, memory_dtype)
+
+    def propose(known: tuple[Any, Secants], w: Array, grad: Array, _: Array) -> Proposal:
+        steepest = penalty.steepest(w, grad)
+        lower, upper, free = penalty.face(w, steepest)
+        step = -jnp.where(free, known[1].solve(steepest, lambda vector: apply(known[0], free, free * vector)), 0)
+        distance = jnp.maximum(-jnp.sum(steepest * step), jnp.sum(steepest * apply(known[0], free, steepest))) / 2
+        return Proposal(step, lower, upper, distance, w)
+
+    def learn(known: tuple[Any, Secants], move: Array, change: Array, failed: Array) -> tuple[Any, Secants]:
+        return known[0], known[1].remember(move, change + penalty.l2 * move, keep_others=~failed)
+
+    method = Method(blank, lambda known, w, _: (measure(w), known[1]), propose, learn, _PRICE, rate=float("inf"))
+    return proximal_steps(method, penalty, near_enough)
+
+
+def within_orthant(optimizer: optax.GradientTransformation, penalties: Any) -> optax.GradientTransformation:
+    """Give a first-order optimizer exact zeros and bounds. `penalties` has a `Penalty` for each array of parameters.
+
+    The optimizer sees the shortest subgradient, and a weight that it would take across 0 or a bound stops there.
+
+    >>> optimizer, w = jl.optim.within_orthant(optax.sgd(1.0), jl.optim.Penalty(l1=1.0)), jnp.ones(2)
+    >>> step, state = optimizer.update(w - jnp.array([3.0, 0.5]), optimizer.init(w), w)
+    >>> (w + step).tolist()
+    [2.0, 0.0]
+    """
+
+    def clipped(w: Array, penalty: Penalty, steepest: Array, step: Array) -> Array:
+        lower, upper, free = penalty.face(w, steepest)
+        return jnp.where(free, jnp.clip(w + step, lower, upper) - w, 0)
+
+    def update(updates: Any, state: optax.OptState, params: Any) -> tuple[Any, optax.OptState]:
+        steepest = jax.tree.map(lambda w, penalty, grad: penalty.steepest(w, grad), params, penalties, updates)
+        steps, state = optimizer.update(steepest, state, params)
+        return jax.tree.map(clipped, params, penalties, steepest, steps), state
+
+    return optax.GradientTransformation(optimizer.init, update)

@@ -1,0 +1,56 @@
+"""The part of a cost that has kinks, and so is handled by its proximal map and not by its gradient."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxlogit import penalties
+
+
+class Penalty(NamedTuple):
+    """Σ l1 · |w| + l2 · w² / 2, with lower ≤ w ≤ upper. Each field is one number, or an array shaped like w.
+
+    >>> penalty = jl.optim.Penalty(l1=1.0, upper=1.5)
+    >>> penalty.prox(jnp.zeros(3), grad=jnp.array([0.5, 3.0, -3.0]), curvature=1.0).tolist()
+    [0.0, -2.0, 1.5]
+    """
+
+    l1: Any = 0.0
+    l2: Any = 0.0
+    lower: Any = -float("inf")
+    upper: Any = float("inf")
+
+    def times(self, alpha: Any) -> "Penalty":
+        return self._replace(l1=alpha * self.l1, l2=alpha * self.l2)
+
+    def value(self, w: Array) -> Array:
+        return jnp.sum(self.l1 * penalties.l1(w) + self.l2 * penalties.l2(w))
+
+    def changes(self, w: Array, new: Array) -> Array:
+        """What moving each weight adds to `value`, without the rounding of a difference of two sums."""
+        return self.l1 * (jnp.abs(new) - jnp.abs(w)) + self.l2 * (new - w) * (new + w) / 2
+
+    def prox(self, w: Array, grad: Array, curvature: Any) -> Array:
+        """Where each weight minimises the penalty plus a parabola with that gradient and curvature at w."""
+        pull = curvature * w - grad
+        return jnp.clip((pull - jnp.clip(pull, -self.l1, self.l1)) / (curvature + self.l2), self.lower, self.upper)
+
+    def steepest(self, w: Array, grad: Array) -> Array:
+        """The shortest subgradient of the whole cost, given its smooth part's gradient: the KKT residual."""
+        smooth = grad + self.l2 * w
+        above, below = smooth + jnp.where(w >= 0, self.l1, -self.l1), smooth + jnp.where(w > 0, self.l1, -self.l1)
+        return jnp.where((above < 0) & (w < self.upper), above, jnp.where((below > 0) & (w > self.lower), below, 0))
+
+    def face(self, w: Array, steepest: Array) -> "Face":
+        """The box around w, on the downhill side of any kink that it sits on, in which the penalty is smooth."""
+        side, kinked = jnp.where(w != 0, w, -steepest), self.l1 > 0
+        lower = jnp.where(kinked & (side >= 0), jnp.maximum(self.lower, 0), self.lower)
+        upper = jnp.where(kinked & (side <= 0), jnp.minimum(self.upper, 0), self.upper)
+        return Face(lower, upper, (steepest != 0) | ((lower < w) & (w < upper)))
+
+
+class Face(NamedTuple):
+    lower: Array
+    upper: Array
+    free: Array  # the weights that can move

@@ -1,0 +1,1 @@
+"""The solver for L1, bounds and paths: proximal steps on a working set of terms."""

@@ -1,0 +1,70 @@
+"""The size of the working set and the method on it, by a model of the time that each takes."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from jaxlogit.solver.plan import Shape
+
+FULL = 0.85  # of a working set: with more terms than this away from 0, it has too little room for newcomers
+_LEAST_SIZE = 64
+_MOST_NEWTON_SIZE = 4200  # its Hessian takes 140 MB
+_OVERHEAD = 4e4  # nanoseconds that any step takes
+_ORTHANT_STEPS = 30  # for one alpha, where the columns are not much correlated
+
+
+class Method(NamedTuple):
+    """What the solver is compiled for."""
+
+    newton: bool  # or else L-BFGS
+    size: int | None  # of the working set; None for all terms
+    block: int | None  # rows in a block of the set's own copy of its columns; None if it has none
+    price: int  # of a Hessian, in steps
+
+
+class Plan(NamedTuple):
+    method: Method
+    step_time: float  # nanoseconds
+    alpha_time: float  # the same, for all the steps at one alpha
+    patience: int | None = None  # steps at one alpha after which Newton's method should take over
+
+
+def plan(shape: Shape, wanted: int, block: Callable[[Shape], int], insist: bool) -> Plan:
+    """For a working set with room for `wanted` terms. `insist` asks for Newton's method wherever it fits in memory."""
+    size = _LEAST_SIZE
+    while FULL * size < max(wanted, 2 * shape.scores):
+        size *= 2
+    # Each size takes a second to compile, so pass over those that would save little.
+    while size < shape.size and _plans(shape, 2 * size, block)[0].alpha_time < shape.pass_time:
+        size *= 2
+    if shape.size <= max(2 * size, min(shape.rows // 8, 512)):
+        size = shape.size
+    *newton, orthant = _plans(shape, size, block)
+    if not newton:
+        return orthant
+    if insist or newton[0].alpha_time <= orthant.alpha_time:
+        return newton[0]
+    return orthant._replace(patience=_ORTHANT_STEPS + int(3 * newton[0].alpha_time / orthant.step_time))
+
+
+def _plans(shape: Shape, size: int, block: Callable[[Shape], int]) -> list[Plan]:
+    """Newton's method, if it fits, and L-BFGS."""
+    size = min(size, shape.size)
+    part = Shape(shape.rows, 1 + size - shape.scores, shape.scores)
+    affordable = shape.entries is None or shape.rows * size <= max(4 * shape.entries, 2**22)
+    copies = part.terms < shape.terms and affordable
+    layout = (size if size < shape.size else None, block(part) if copies else None)
+    pass_time = _OVERHEAD + (part if copies else shape).pass_time
+    check_time = shape.pass_time / 2 if size < shape.size else 0
+
+    if copies and part.pass_time < shape.pass_time:
+        step_time = pass_time + _OVERHEAD + 15 * size
+        orthant = Plan(Method(False, *layout, 0), step_time, _ORTHANT_STEPS * step_time + check_time)
+    else:
+        step_time = shape.pass_time + 2 * _OVERHEAD + 15 * shape.size
+        orthant = Plan(Method(False, None, None, 0), step_time, _ORTHANT_STEPS * step_time)
+    if size > _MOST_NEWTON_SIZE or not (copies or shape.terms <= _MOST_NEWTON_SIZE):
+        return [orthant]
+    step_time = pass_time + size**2 * (4 + 0.01 * size)
+    hessian_time = min(shape.scores, 2) * shape.rows * size * (0.008 * size + 1)
+    price = int(hessian_time / step_time) if hessian_time > 2 * step_time else 0
+    return [Plan(Method(True, *layout, price), step_time, 4 * step_time + hessian_time + check_time), orthant]

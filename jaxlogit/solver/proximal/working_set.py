@@ -1,0 +1,129 @@
+"""The terms that are allowed to move, and the cost and its curvature as functions of those alone."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxlogit.design import gram_strips, symmetric
+from jaxlogit.model import scores
+from jaxlogit.optim import Penalty
+from jaxlogit.optim.proximal.orthant import Preconditioner
+from jaxlogit.solver.curvature.diagonal import centred_diagonal, column_moments
+from jaxlogit.solver.curvature.hessian import in_gram_blocks
+from jaxlogit.solver.problem import Problem, Rows
+
+
+def entry_alphas(unit: Penalty, grad: Array) -> Array:
+    """The alpha under which each term would leave 0. `unit` is the penalty at an alpha of 1."""
+    pull = jnp.maximum(jnp.where(unit.upper > 0, -grad, 0), jnp.where(unit.lower < 0, grad, 0))
+    return jnp.where(pull > 0, pull / unit.l1, 0)
+
+
+class WorkingSet(NamedTuple):
+    """A term is an entry of theta, flattened: an intercept, or one column's weight in one class."""
+
+    whole: Problem
+    whole_shape: tuple[int, ...]  # of its theta
+    terms: Array | None  # the intercepts come first; None for all
+    part: Problem  # on the columns that the terms need
+    shape: tuple[int, ...]
+    places: Array | None  # of the terms in its theta, flattened; None if they are all of it
+
+    @staticmethod
+    def everything(problem: Problem, shape: tuple[int, ...]) -> "WorkingSet":
+        return WorkingSet(problem, shape, None, problem, shape, None)
+
+    @staticmethod
+    def choose(problem: Problem, theta: Array, priority: Array, size: int, block: int | None) -> "WorkingSet":
+        """The terms that are not 0, and those nearest to leaving it. With a `block`, their columns are copied out."""
+        n_scores = theta.size // len(theta)
+        # float32 has the fast kernel.
+        priority = jnp.where(theta.ravel() != 0, jnp.inf, jnp.minimum(priority, 1e38)).astype(jnp.float32)
+        picked = jax.lax.top_k(priority[n_scores:], size - n_scores)[1]
+        intercepts = jnp.arange(n_scores, dtype=jnp.int32)
+        terms = jnp.concatenate([intercepts, n_scores + picked])
+        if block is None:
+            return WorkingSet(problem, theta.shape, terms, problem, theta.shape, terms)
+        rows = problem.rows._replace(X=problem.rows.X.columns(picked // n_scores))
+        part = replace(problem, rows=rows, ridge=jnp.zeros(1 + len(picked), theta.dtype), block=block)
+        places = jnp.concatenate([intercepts, n_scores * jnp.arange(1, len(picked) + 1) + picked % n_scores])
+        shape = (len(part.ridge), *theta.shape[1:])
+        return WorkingSet(problem, theta.shape, terms, part, shape, None if n_scores == 1 else places)
+
+    def select(self, whole: Array) -> Array:
+        """The terms' entries of an array over all terms."""
+        return _gather(whole, self.terms)
+
+    def expand(self, w: Array) -> Array:
+        return _scatter(w, self.terms, self.whole_shape)
+
+    def misfit(self, w: Array) -> Array:
+        return self.part.total_misfit(self._theta(w))
+
+    def whole_gradient(self, w: Array) -> Array:
+        """Of the misfit, for every term. The scores come from the part, so only one product reads all of X."""
+        theta, rows = self._theta(w), self.part.rows._replace(weight=self.part.weights())
+        by_score = jax.grad(lambda offset: self.part.misfit(theta, rows._replace(offset=offset)))(
+            jnp.zeros((len(rows.y), *theta.shape[1:]), rows.X.scale.dtype) if rows.offset is None else rows.offset
+        )
+        zero = jnp.zeros(self.whole_shape, w.dtype)
+
+        def pull_back(rows: Rows) -> Array:
+            s, transpose = jax.vjp(lambda theta: scores(self.whole.params(theta), rows.X), zero)
+            counted = jax.lax.expand_dims(rows.weights(s.dtype), range(1, s.ndim))
+            return transpose(counted * jnp.asarray(rows.offset, s.dtype))[0]
+
+        # Riding in the place of the offsets, the gradient by score is cut into the same blocks as X.
+        carrier = replace(self.whole, rows=self.whole.rows._replace(weight=None, offset=by_score))
+        return carrier.total(pull_back, zero).ravel()
+
+    def hessian(self, w: Array) -> Array:
+        """Of the misfit, in the dtype of the products."""
+        theta = self._theta(w)
+        column, kind = jnp.divmod(jnp.arange(len(w)) if self.places is None else self.places, theta.size // len(theta))
+
+        def grams(rows: Rows) -> list[list[Array]]:
+            terms, (p, curvatures) = self.part.terms(rows), self.part.moments(theta, rows)
+            if theta.ndim == 1:
+                return [gram_strips(jnp.sqrt(curvatures) * terms)]
+            links = jnp.sqrt(rows.weights(p.dtype))[:, None] * p
+            return [gram_strips(terms[:, column] * factor[:, kind]) for factor in (jnp.sqrt(curvatures), links)]
+
+        like = jax.eval_shape(gram_strips, jax.ShapeDtypeStruct((1, len(w)), self.part.rows.X.scale.dtype))
+        within, *between = map(symmetric, in_gram_blocks(self.part, len(w)).total(grams, [like] * theta.ndim))
+        return jnp.where(kind[:, None] == kind[None], within, -between[0]) if between else within
+
+    def hessian_diagonal(self, w: Array) -> Array:
+        mass, mean, spread = column_moments(self.part, self._theta(w))
+        return _gather(jnp.concatenate([mass, spread + mass * mean**2]).ravel(), self.places)
+
+    def preconditioner(self, ridge: Array) -> Preconditioner:
+        """The Hessian's diagonal, for columns centred on their curvature."""
+
+        def measure(w: Array) -> tuple[Array, Array, Array]:
+            mass, mean, spread = column_moments(self.part, self._theta(w))
+            return mass, mean, spread + self._theta(ridge).reshape(self.shape[0], -1)[1:]
+
+        def apply(moments: tuple[Array, Array, Array], free: Array, vector: Array) -> Array:
+            curvature = centred_diagonal(self._theta(vector), *moments)
+            step = curvature.unwhiten(self._theta(free) * curvature.whiten(self._theta(vector)))
+            return _gather(step.ravel(), self.places)
+
+        return Preconditioner(measure, apply)
+
+    def _theta(self, w: Array) -> Array:
+        return _scatter(w, self.places, self.shape)
+
+
+def _gather(flat: Array, index: Array | None) -> Array:
+    return flat if index is None else flat.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _scatter(values: Array, index: Array | None, shape: tuple[int, ...]) -> Array:
+    if index is None:
+        return values.reshape(shape)
+    blank = jnp.zeros(shape, values.dtype).ravel().at[index]
+    return blank.set(values, mode="promise_in_bounds", unique_indices=True, wrap_negative_indices=False).reshape(shape)
