@@ -50,7 +50,16 @@ def newton_step(fit, X, y, alpha=0.0, sample_weight=1.0, offset=0.0, penalty_fac
 
 
 def kkt_residual(
-    fit, X, y, alpha=0.0, l1_ratio=0.0, sample_weight=1.0, offset=0.0, penalty_factor=1.0, bounds=None, fit_intercept=True
+    fit,
+    X,
+    y,
+    alpha=0.0,
+    l1_ratio=0.0,
+    sample_weight=1.0,
+    offset=0.0,
+    penalty_factor=1.0,
+    bounds=None,
+    fit_intercept=True,
 ):
     """The largest distance of a partial derivative from the values that optimality allows, in standard errors."""
     X, coef = np.asarray(X, np.float64), np.asarray(fit.coef, np.float64)

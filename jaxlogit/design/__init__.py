@@ -3,7 +3,7 @@
 from jaxlogit.design.buffers import Buffer, aligned_zeros
 from jaxlogit.design.chunks import pack
 from jaxlogit.design.dense import Dense
-from jaxlogit.design.kernels import dot, dot_from_left, gram_strips, matmul, symmetric
+from jaxlogit.design.kernels import dot, dot_from_left, gram_strips, matmul, symmetric, take
 from jaxlogit.design.products import Design, Matrix, product
 from jaxlogit.design.sparse import Sparse
 
@@ -21,4 +21,5 @@ __all__ = [
     "pack",
     "product",
     "symmetric",
+    "take",
 ]

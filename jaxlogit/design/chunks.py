@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxlogit.design.buffers import Buffer, aligned_zeros
+from jaxlogit.design.kernels import take
 
 _WIDTHS = 4, 8, 16
 _CHUNK_PRICE = 5  # adding a chunk to its row takes as long as this many entries
@@ -35,7 +36,7 @@ class Chunks(NamedTuple):
         def add(total: Array, values: Array, columns: Array, owner: Array) -> Array:
             values = jax.lax.expand_dims(values.astype(right.dtype), range(2, 1 + right.ndim))
             sums = sum(  # `jnp.sum` is several times slower
-                math.prod([values[:, at]] * power, start=_take(right, columns[:, at])) for at in range(values.shape[1])
+                math.prod([values[:, at]] * power, start=take(right, columns[:, at])) for at in range(values.shape[1])
             )
             return total.at[owner].add(sums, indices_are_sorted=True, **_UNCHECKED)
 
@@ -52,22 +53,22 @@ class Chunks(NamedTuple):
 
     def largest(self, scale: Array) -> Array:
         """The largest size of an entry in each row, with the columns multiplied by `scale`."""
-        sizes = jnp.max(jnp.abs(self.values * _take(scale, self.columns)), axis=1)
+        sizes = jnp.max(jnp.abs(self.values * take(scale, self.columns)), axis=1)
         return jnp.zeros(self.n_rows, sizes.dtype).at[self.owner].max(sizes, indices_are_sorted=True, **_UNCHECKED)
 
     def dense(self, rows: Array, n_columns: int) -> Array:
         """Those rows, written out in full."""
-        begin = _take(self.first, rows)
-        lengths = _take(self.first, rows + 1) - begin
+        begin = take(self.first, rows)
+        lengths = take(self.first, rows + 1) - begin
         ends, group = jnp.cumsum(lengths), min(len(self.owner), 2048)
 
         def add_group(index: Array, block: Array) -> Array:
             position = index * group + jnp.arange(group, dtype=ends.dtype)
             row = jnp.minimum(jnp.searchsorted(ends, position, side="right"), len(rows) - 1)
             real = position < ends[-1]
-            chunk = jnp.where(real, _take(begin + lengths - ends, row) + position, 0)
-            values = jnp.where(real[:, None], _take(self.values, chunk), 0)
-            return block.at[row[:, None], _take(self.columns, chunk).astype(jnp.int32)].add(values, **_UNCHECKED)
+            chunk = jnp.where(real, take(begin + lengths - ends, row) + position, 0)
+            values = jnp.where(real[:, None], take(self.values, chunk), 0)
+            return block.at[row[:, None], take(self.columns, chunk).astype(jnp.int32)].add(values, **_UNCHECKED)
 
         blank = jnp.zeros((len(rows), n_columns), self.values.dtype)
         return jax.lax.fori_loop(jnp.zeros_like(ends[-1]), -(-ends[-1] // group), add_group, blank)
@@ -94,9 +95,3 @@ def pack(matrix: Any, dtype: Any, n_rows: int, capacity: Callable[[int], int] = 
 
 
 _UNCHECKED: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
-
-
-def _take(array: Array, index: Array) -> Array:
-    """`array[index]` for a vector of indices. Indexing would convert short integers, into a copy."""
-    layout = jax.lax.GatherDimensionNumbers(tuple(range(index.ndim, index.ndim + array.ndim - 1)), (0,), (0,))
-    return jax.lax.gather(array, index[..., None], layout, (1, *array.shape[1:]), mode="promise_in_bounds")

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -25,6 +26,17 @@ class Dense(NamedTuple):
 
     def times(self, coef: Array) -> Array:
         return dot(self.standardized(), coef) if coef.ndim == 1 else block_matmul(self.standardized(), coef).T
+
+    def transposed_times(self, by_row: Array) -> Array:
+        """`Xᵀ by_row`, (p, K), for a table (n, K)."""
+
+        def on_cpu() -> Array:
+            # Its fast kernel cannot standardise on the way, so columns that would cancel are centred when copied in.
+            left = by_row[:, 0] if by_row.shape[1] == 1 else jax.lax.optimization_barrier(by_row.T)
+            raw = jnp.matmul(left, self.values.astype(by_row.dtype), precision="default").reshape(by_row.shape[1], -1)
+            return ((raw - jnp.outer(by_row.sum(axis=0), self.centre)) * self.scale[None]).T
+
+        return jax.lax.platform_dependent(cpu=on_cpu, default=lambda: matmul(by_row.T, self.standardized()).T)
 
     def rows(self, pick: Callable[[Array], Array]) -> "Dense":
         """The rows that `pick` takes from the first axis of an array."""

@@ -30,6 +30,12 @@ def dot_from_left(vector: Array, rows: Array) -> Array:
     return sum((vector[at] * rows[at] for at in range(1, len(rows))), vector[0] * rows[0])
 
 
+def take(array: Array, index: Array) -> Array:
+    """`array[index]` for indices that are known to be in range. Indexing would also copy short integers to widen them."""
+    layout = jax.lax.GatherDimensionNumbers(tuple(range(index.ndim, index.ndim + array.ndim - 1)), (0,), (0,))
+    return jax.lax.gather(array, index[..., None], layout, (1, *array.shape[1:]), mode="promise_in_bounds")
+
+
 @jax.custom_jvp
 def block_matmul(block: Array, coef: Array) -> Array:
     """`(block @ coef).T`. The barriers, here and in the derivative, stop XLA from transposing the whole block."""

@@ -28,6 +28,9 @@ class Sparse(NamedTuple):
     def times(self, coef: Array) -> Array:
         return _product(self.by_row, self.by_column, coef * jax.lax.expand_dims(self.scale, range(1, coef.ndim)))
 
+    def transposed_times(self, by_row: Array) -> Array:
+        return self._column_sums(by_row, 1)
+
     def rows(self, pick: Callable[[Array], Array]) -> Dense:
         index = pick(jnp.arange(self.by_row.n_rows, dtype=jnp.int32))
         return Dense(self.by_row.dense(index, len(self.scale)), jnp.zeros_like(self.scale), self.scale)
@@ -37,9 +40,11 @@ class Sparse(NamedTuple):
         return Dense(self.by_column.dense(index, self.by_row.n_rows).T, jnp.zeros_like(scale), scale)
 
     def power_sums(self, weights: Array) -> list[Array]:
-        right = weights[:, 0] if weights.shape[1] == 1 else weights
-        sums = (self.by_column.times(right, power).reshape(-1, weights.shape[1]) for power in (1, 2))
-        return [total * self.scale[:, None] ** power for power, total in enumerate(sums, 1)]
+        return [self._column_sums(weights, power) for power in (1, 2)]
+
+    def _column_sums(self, weights: Array, power: int) -> Array:
+        sums = self.by_column.times(weights[:, 0] if weights.shape[1] == 1 else weights, power)
+        return sums.reshape(-1, weights.shape[1]) * self.scale[:, None] ** power
 
     def largest_squares(self) -> Array:
         return self.by_row.largest(self.scale) ** 2

@@ -22,6 +22,8 @@ def padded_shape(data: Data) -> Shape:
         return Shape(n, p + 1, scores)
     if isinstance(data.X, SparseFeatures):
         return Shape(_rounded_up(n, 256), p + 1, scores, _rounded_up(data.X.matrix.nnz, 4096))
+    if p > max(n, 512):
+        return Shape(_rounded_up(n, 16), p + 1, scores)
     rows = max(2 * _floor_power_of_two(n - 1), min(4096, _floor_power_of_two(2**18 // ((p + 1) * scores))))
     if rows * p > 2**22:
         rows = -(-n // max(rows // 16, 1)) * max(rows // 16, 1)
@@ -90,11 +92,10 @@ def _design(data: Data, scaling: Scaling, dtype: np.dtype, capacity: int) -> Des
         return _sparse_design(source, scaling, dtype, capacity)
     if source.accelerated is not None:
         return Dense(source.accelerated, centre.astype(dtype), scale.astype(dtype))
-    exact = np.can_cast(source.dtype, dtype)
-    stored = source.dtype.newbyteorder("=") if exact and not is_small(data) else dtype
-    # Rounding to float32 first would wipe out a column such as a timestamp, or one in extreme units.
-    risky = (np.abs(centre) * scale > 16) | _is_extreme(scale)
-    standardize_here = not exact and bool(risky.any())
+    # Rounding to float32 first, or centring after a product, would wipe out a timestamp or a column in extreme units.
+    standardize_here = bool(((np.abs(centre) * scale > 16) | _is_extreme(scale)).any())
+    narrow = np.can_cast(source.dtype, dtype) and not is_small(data) and not standardize_here
+    stored = source.dtype.newbyteorder("=") if narrow else dtype
     values = aligned_zeros((capacity, source.shape[1]), stored)
 
     def copy(chunk: slice) -> bool:

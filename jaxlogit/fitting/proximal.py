@@ -18,7 +18,7 @@ from jaxlogit.fitting.scaling import Scaling
 from jaxlogit.model import Params
 from jaxlogit.status import Status
 
-_MOST_POLISHED_PATH = 2**17  # entries of X times classes, up to which a path's extra steps cost next to nothing
+_MOST_POLISHED_PATH = 2**15  # entries of X times classes, up to which a path's extra steps cost next to nothing
 
 
 def fit_any(data: Data, init: Params | None, tol: float | None, max_steps: int, history: bool = False) -> Answer:

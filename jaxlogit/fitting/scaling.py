@@ -9,7 +9,7 @@ from jaxlogit.fitting.features import Features, SparseFeatures
 from jaxlogit.model import Params
 from jaxlogit.solver.problem import centred
 
-_SAMPLE_ROWS = 33  # rough medians are enough: the curvature does the exact scaling
+_SAMPLE_ROWS = 27  # rough medians are enough: the curvature does the exact scaling
 
 
 class Scaling(NamedTuple):
@@ -43,7 +43,7 @@ def no_scaling(data: Data) -> Scaling:
 
 def robust_scaling(data: Data) -> Scaling:
     """Centre on a value from the column and scale by a power of two, so that constant columns become exactly 0."""
-    rows = spread_rows(data, _SAMPLE_ROWS)
+    rows = np.resize(spread_rows(data, _SAMPLE_ROWS), _SAMPLE_ROWS)
     if isinstance(data.X, SparseFeatures):
         centre, spread = _sparse_units(data.X, rows, data.fit_intercept)
     else:
@@ -58,10 +58,20 @@ def _units(X: Features, sample: np.ndarray, centring: bool) -> tuple[np.ndarray,
     sample = sample.astype(np.float64, copy=False)
     if not np.isfinite(sample).all():
         X.require_finite()
-    centre = np.sort(sample, axis=0)[len(sample) // 2] if centring else np.zeros(sample.shape[1])
-    deviations = np.sort(np.abs(sample - centre), axis=0)
-    usual = deviations[len(sample) * 7 // 8]  # not the median, which is tiny where half the values are equal
-    return centre, np.where(usual > 0, usual, np.where(deviations[-1] > 0, deviations[-1], 1))
+    centre = _rough_median(sample) if centring else np.zeros(sample.shape[1])
+    deviations = np.abs(sample - centre)
+    # Not their own median, which is tiny where half the values are equal.
+    deviations = deviations.reshape(3, len(sample) // 3, sample.shape[1]).max(axis=0)
+    usual, largest = _rough_median(deviations), deviations.max(axis=0)
+    return centre, np.where(usual > 0, usual, np.where(largest > 0, largest, 1))
+
+
+def _rough_median(sample: np.ndarray) -> np.ndarray:
+    """Medians of medians of three rows, which on a wide table are several times quicker than a sort."""
+    while len(sample) > 1:
+        a, b, c = np.split(sample, 3)
+        sample = np.maximum(np.minimum(a, b), np.minimum(np.maximum(a, b), c))
+    return sample[0]
 
 
 def _sparse_units(X: SparseFeatures, rows: np.ndarray, centring: bool) -> tuple[np.ndarray, np.ndarray]:
@@ -69,8 +79,8 @@ def _sparse_units(X: SparseFeatures, rows: np.ndarray, centring: bool) -> tuple[
     entries, edges = X.by_column.data, X.by_column.indptr
     counts, centre, spread = np.diff(edges), np.zeros(X.shape[1]), np.ones(X.shape[1])
     used = np.flatnonzero(counts)
-    a, b, c = (np.abs(entries[edges[used] + (counts[used] - 1) * at // 2], dtype=np.float64) for at in range(3))
-    median = np.maximum(np.minimum(a, b), np.minimum(np.maximum(a, b), c))
+    places = edges[used] + (counts[used] - 1) * np.arange(3)[:, None] // 2
+    median = _rough_median(np.abs(entries[places], dtype=np.float64))
     spread[used] = np.where(median > 0, median, 1)
     if len(filled := np.flatnonzero(counts > 0.8 * X.shape[0])) and centring:
         middle, usual = _units(X, X.by_row[rows][:, filled].toarray(), centring)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxlogit.design import dot
 from jaxlogit.optim.proximal.penalty import Penalty
@@ -16,13 +17,18 @@ _UNSEEN = 1e3  # how much more there may be to gain where damping, or an unfinis
 
 
 def proximal_newton(
-    penalty: Penalty, hessian: Callable[[Array], Array], *, price: int = 0, near_enough: NearEnough | None = None
+    penalty: Penalty,
+    hessian: Callable[[Array], Array],
+    *,
+    price: int = 0,
+    negligible: ArrayLike = 0.0,
+    near_enough: NearEnough | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Step towards the minimum of the cost's quadratic model plus the penalty (Lee, Sun and Saunders, 2014).
 
     The parameters are one vector. `update` takes the gradient, `value=` and `value_fn=` of the smooth cost, without
     the penalty. If `hessian(w)` takes as long as `price` steps, it is called that much less often, with BFGS updates
-    in between.
+    in between. The model is minimised no further than to a `negligible` share of the cost.
 
     >>> cost = lambda w: jnp.sum((w - jnp.array([3.0, 0.5])) ** 2) / 2
     >>> optimizer, w = jl.optim.proximal_newton(jl.optim.Penalty(l1=1.0), jax.hessian(cost)), jnp.ones(2)
@@ -40,7 +46,7 @@ def proximal_newton(
         return matrix + jnp.diag(damping(w) * jnp.diagonal(matrix) + 1e-15 * cost + jnp.finfo(w.dtype).tiny)
 
     def propose(matrix: Array, w: Array, grad: Array, cost: Array) -> Proposal:
-        found = minimize_quadratic(matrix, w, grad, penalty, (100 * jnp.finfo(w.dtype).eps) ** 2 * cost)
+        found = minimize_quadratic(matrix, w, grad, penalty, ((100 * jnp.finfo(w.dtype).eps) ** 2 + negligible) * cost)
         step = found.w - w
         distance = jnp.abs(found.gain) + _UNSEEN * (found.left + damping(w) * jnp.sum(jnp.diagonal(matrix) * step**2))
         return Proposal(step, penalty.lower, penalty.upper, distance, found.w)

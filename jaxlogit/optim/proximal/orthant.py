@@ -12,7 +12,7 @@ from jaxlogit.optim.proximal.penalty import Penalty
 from jaxlogit.optim.proximal.stepping import Method, NearEnough, Proposal, proximal_steps
 from jaxlogit.optim.secants import Secants
 
-_PRICE = 5  # a preconditioner that is measured more often gains less than it costs
+_PRICE = 2  # of measuring a diagonal, in steps
 
 
 class Preconditioner(NamedTuple):

@@ -4,6 +4,7 @@ Sweeps of coordinate descent find which weights are 0 or at a bound. They are sl
 Newton step on the other weights finishes the job.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -11,11 +12,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.linalg import cho_solve
 
-from jaxlogit.design import matmul
+from jaxlogit.design import matmul, take
 from jaxlogit.optim.proximal.penalty import Penalty
 
-ACCURACY = 1e-6  # of the gain: the error that is left then hardly slows Newton's method
+_ACCURACY = 1e-5  # of the gain: the error that is left then hardly slows Newton's method
 _MOST_ROUNDS = 12
+_BRISK = 0.2  # sweeps go on while each leaves less than this of what was left
 
 
 class Progress(NamedTuple):
@@ -26,23 +28,22 @@ class Progress(NamedTuple):
 
 
 def minimize_quadratic(hessian: Array, start: Array, grad: Array, penalty: Penalty, negligible: Array) -> Progress:
-    """The quadratic has that gradient at `start`. A gain under `negligible` is taken for rounding."""
+    """The quadratic has that gradient at `start`. A gain under `negligible` is of no interest."""
     curvature = jnp.diagonal(hessian)
     table = jnp.stack(jnp.broadcast_arrays(curvature, *penalty), axis=1)
-    most_sweeps = max(len(start) // 24, 2)  # which take about as long as the Newton step
 
     def assess(w: Array, now: Array) -> Progress:
         gain = -jnp.sum((grad + now) / 2 * (w - start) + penalty.changes(start, w))
         return Progress(w, now, gain, jnp.sum((curvature + penalty.l2) * (penalty.prox(w, now, curvature) - w) ** 2))
 
     def unfinished(at: Progress) -> Array:
-        return at.left > ACCURACY * at.gain + negligible
+        return at.left > _ACCURACY * at.gain + negligible
 
     def play(carry: tuple[Progress, Array]) -> tuple[Progress, Array]:
         swept, _ = jax.lax.while_loop(
-            lambda carry: (carry[1] == 0) | (unfinished(carry[0]) & (carry[1] < most_sweeps)),
-            lambda carry: (assess(*_sweep(hessian, table, carry[0].w, carry[0].grad)), carry[1] + 1),
-            (carry[0], jnp.int32(0)),
+            lambda carry: unfinished(carry[0]) & (carry[0].left <= _BRISK * carry[1]),
+            lambda carry: (assess(*_sweep(hessian, table, carry[0].w, carry[0].grad)), carry[0].left),
+            (carry[0], jnp.full_like(negligible, jnp.inf)),
         )
         stepped = jax.lax.cond(
             unfinished(swept), lambda: assess(*_newton_step(hessian, swept.w, swept.grad, penalty)), lambda: swept
@@ -71,14 +72,25 @@ def _newton_step(hessian: Array, w: Array, grad: Array, penalty: Penalty) -> tup
     steepest = penalty.steepest(w, grad)
     lower, upper, _ = penalty.face(w, steepest)
     free = (lower < w) & (w < upper)
-    system = jnp.where(free[:, None] & free[None], hessian, 0) + jnp.diag(jnp.where(free, penalty.l2, 1))
-    factor = jax.lax.linalg.cholesky(system.T, symmetrize_input=False)
-    step = jnp.nan_to_num(cho_solve((factor, True), jnp.where(free, -steepest, 0)))
+    # A factorisation takes time in proportion to the cube of its size, so compile a few and use the least that fits.
+    sizes = sorted({min(max(len(w) * sixteenths // 16, 16), len(w)) for sixteenths in (8, 11, 16)})
+    solvers = [partial(_solve_free, size) for size in sizes]
+    ridge, needed = jnp.broadcast_to(penalty.l2, w.shape), sum(jnp.sum(free) > size for size in sizes)
+    step = jax.lax.switch(needed, solvers, hessian, ridge, -steepest, jnp.argsort(~free, stable=True), free)
     # As far as the first crossing the cost is sure to fall. Longer steps often do better, and settle many at once.
     safe = jnp.min(jnp.where(step != 0, (jnp.where(step < 0, lower, upper) - w) / step * (1 + 1e-14), 1), initial=1)
-    sizes = jnp.stack([safe, safe ** (2 / 3), safe ** (1 / 3), jnp.ones_like(safe)])[:, None]
-    trials = jnp.clip(w[None] + sizes * step[None], lower[None], upper[None])
+    lengths = jnp.stack([safe, safe ** (2 / 3), safe ** (1 / 3), jnp.ones_like(safe)])[:, None]
+    trials = jnp.clip(w[None] + lengths * step[None], lower[None], upper[None])
     grads = grad[None] + matmul(trials - w[None], hessian)
     rises = jax.vmap(lambda new, now: jnp.sum((grad + now) / 2 * (new - w) + penalty.changes(w, new)))(trials, grads)
     best = jax.lax.argmin(rises, 0, jnp.int32)
     return trials[best], grads[best]
+
+
+def _solve_free(size: int, hessian: Array, ridge: Array, right: Array, free_first: Array, free: Array) -> Array:
+    index = free_first[:size]
+    used, ridge, part = (take(array, index) for array in (free, ridge, right))
+    system = jnp.where(used[:, None] & used[None], take(take(hessian, index).T, index), 0)
+    factor = jax.lax.linalg.cholesky((system + jnp.diag(jnp.where(used, ridge, 1))).T, symmetrize_input=False)
+    solution = cho_solve((factor, True), jnp.where(used, part, 0))
+    return jnp.zeros_like(right).at[index].set(jnp.where(jnp.isfinite(solution), solution, 0), unique_indices=True)

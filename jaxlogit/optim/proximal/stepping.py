@@ -12,7 +12,7 @@ from jaxlogit.optim.line_search import ARMIJO, MOST_TRIALS, ROUNDING, SearchStat
 from jaxlogit.optim.proximal.penalty import Penalty
 
 _DATING = 1e-5  # a step that gains this much of the cost changes the scores enough to date the curvature
-_SLIGHT = 0.1  # what any other step adds to its age
+_SLIGHT, _DATED, _WASTED = 0.1, 1, 4  # what a step adds to the curvature's age; the last, if it gained too little
 
 
 class Proposal(NamedTuple):
@@ -63,7 +63,7 @@ def proximal_steps(
         updates: Array, state: SearchState, params: Array, *, value: Array, value_fn: Callable[[Array], Array], **_: Any
     ) -> tuple[Array, SearchState]:
         last, cost = state.inner, jnp.abs(value + penalty.value(params))
-        stale = last.age > method.price + 0.5
+        stale = last.age > _WASTED * method.price + _DATED / 2
         memory = jax.lax.cond(stale, lambda: method.measure(last.memory, params, cost), lambda: last.memory)
         proposal = method.propose(memory, params, updates, cost)
         settled = jnp.bool_(False)
@@ -73,8 +73,9 @@ def proximal_steps(
         moved = found.size > 0
         failed = ~settled & ~moved
         memory = method.learn(memory, found.w - params, found.grad - updates, failed)
-        dated = (proposal.distance > _DATING * cost) | (proposal.distance > method.rate * last.distance)
-        age = jnp.where(failed, jnp.inf, jnp.where(stale, 0, last.age) + moved * jnp.where(dated, 1, _SLIGHT))
+        ageing = jnp.where(proposal.distance > _DATING * cost, _DATED, _SLIGHT)
+        ageing = jnp.where(proposal.distance > method.rate * last.distance, _WASTED, ageing)
+        age = jnp.where(failed, jnp.inf, jnp.where(stale, 0, last.age) + moved * ageing)
         inner = ProximalState(
             memory, age, last.steps + ~settled, proposal.distance, proposal.best, settled, failed & stale
         )

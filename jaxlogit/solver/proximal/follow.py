@@ -69,6 +69,7 @@ class Leg(NamedTuple):
     state: Any  # the optimizer's, which outlives a call only where all terms take part
     spent: Buffer
     choices: Buffer  # of a working set, at the current alpha
+    audited: Buffer  # the latest alpha at which the curvature was found not to have faded
 
 
 def locate(problem: Problem, theta: Array) -> tuple[Array, Array]:
@@ -86,7 +87,7 @@ def follow(problem: Problem, position: Position, state: Any, course: Course, met
     values = jnp.zeros((batch, method.size or theta.size), theta.dtype)
     terms = jnp.zeros(values.shape, jnp.int32) if method.size else None
     points = Points(zero, terms, values, values[:, 0], jnp.zeros(batch, jnp.int32))
-    first = Leg(position, points, jnp.int32(Halt.NOT_YET), state, zero, zero)
+    first = Leg(position, points, jnp.int32(Halt.NOT_YET), state, zero, zero, jnp.array(jnp.inf, theta.dtype))
     if (size := method.size) is None:
         return _work(WorkingSet.everything(problem, theta.shape), first, course, method)
 
@@ -115,7 +116,8 @@ def _work(chosen: WorkingSet, leg: Leg, course: Course, method: Method) -> Leg:
         inner = end.state.inner
         grad = end.grad if outside is None else chosen.whole_gradient(end.params)
         threat = 0.0 if outside is None else jnp.max(jnp.where(outside, entry_alphas(course.unit, grad), 0))
-        faded = inner.settled & _has_faded(chosen, end, method)
+        due = inner.settled & (alpha <= leg.audited / 2)  # a rare column's curvature falls in step with alpha
+        faded = inner.settled & _has_faded(chosen, end, method, due)
         done = inner.settled & ~faded & (threat <= alpha * (1 + course.slack))
 
         best = _without_specks(inner, penalty, course, method)
@@ -139,7 +141,11 @@ def _work(chosen: WorkingSet, leg: Leg, course: Course, method: Method) -> Leg:
         position = Position(leg.position.theta, end.value, grad, jnp.where(done, 0, inner.steps), end.history)
         distance = jnp.where(inner.settled, jnp.inf, inner.distance)
         state = end.state._replace(inner=inner._replace(age=jnp.where(faded, jnp.inf, inner.age), distance=distance))
-        return Leg(position, points, halt, state, spent, choices), end.params, serves
+        return (
+            Leg(position, points, halt, state, spent, choices, jnp.where(due & done, alpha, leg.audited)),
+            end.params,
+            serves,
+        )
 
     w = chosen.select(leg.position.theta.ravel())
     if leg.state is None:
@@ -175,12 +181,14 @@ def _optimizer(chosen: WorkingSet, penalty: Penalty, course: Course, method: Met
         return (cautious <= tolerance * cost) | (cost <= course.perfect)
 
     if method.newton:
-        return proximal_newton(penalty, chosen.hessian, price=method.price, near_enough=near_enough)
+        return proximal_newton(
+            penalty, chosen.hessian, price=method.price, negligible=1e-5 * course.aim, near_enough=near_enough
+        )
     dtype = chosen.part.rows.X.scale.dtype
     return orthant_lbfgs(penalty, chosen.preconditioner(penalty.l2), memory_dtype=dtype, near_enough=near_enough)
 
 
-def _has_faded(chosen: WorkingSet, end: Iterate, method: Method) -> Array:
+def _has_faded(chosen: WorkingSet, end: Iterate, method: Method, due: Array) -> Array:
     """Whether the distance was judged on curvature that may no longer be there, as a rare column's soon is not."""
     inner = end.state.inner
     if not (method.newton and method.price):
@@ -190,7 +198,7 @@ def _has_faded(chosen: WorkingSet, end: Iterate, method: Method) -> Array:
         lost = chosen.hessian_diagonal(end.params) + 1e-12 * end.value < _FADED * jnp.diagonal(inner.memory)
         return jnp.any(lost & (end.params != 0))
 
-    return jax.lax.cond(inner.settled & (inner.age >= 1), compare, lambda: jnp.bool_(False))
+    return jax.lax.cond(due & (inner.age >= 1), compare, lambda: jnp.bool_(False))
 
 
 def _without_specks(inner: ProximalState, penalty: Penalty, course: Course, method: Method) -> Array:

@@ -9,7 +9,7 @@ FULL = 0.85  # of a working set: with more terms than this away from 0, it has t
 _LEAST_SIZE = 64
 _MOST_NEWTON_SIZE = 4200  # its Hessian takes 140 MB
 _OVERHEAD = 4e4  # nanoseconds that any step takes
-_ORTHANT_STEPS = 30  # for one alpha, where the columns are not much correlated
+_DENSE_STEPS, _SPARSE_STEPS = 80, 15  # of L-BFGS for one alpha: sparse columns are seldom much correlated
 
 
 class Method(NamedTuple):
@@ -43,7 +43,7 @@ def plan(shape: Shape, wanted: int, block: Callable[[Shape], int], insist: bool)
         return orthant
     if insist or newton[0].alpha_time <= orthant.alpha_time:
         return newton[0]
-    return orthant._replace(patience=_ORTHANT_STEPS + int(3 * newton[0].alpha_time / orthant.step_time))
+    return orthant._replace(patience=30 + int(3 * newton[0].alpha_time / orthant.step_time))
 
 
 def _plans(shape: Shape, size: int, block: Callable[[Shape], int]) -> list[Plan]:
@@ -55,16 +55,17 @@ def _plans(shape: Shape, size: int, block: Callable[[Shape], int]) -> list[Plan]
     layout = (size if size < shape.size else None, block(part) if copies else None)
     pass_time = _OVERHEAD + (part if copies else shape).pass_time
     check_time = shape.pass_time / 2 if size < shape.size else 0
+    steps = _DENSE_STEPS if shape.entries is None else _SPARSE_STEPS
 
     if copies and part.pass_time < shape.pass_time:
         step_time = pass_time + _OVERHEAD + 15 * size
-        orthant = Plan(Method(False, *layout, 0), step_time, _ORTHANT_STEPS * step_time + check_time)
+        orthant = Plan(Method(False, *layout, 0), step_time, steps * step_time + check_time)
     else:
         step_time = shape.pass_time + 2 * _OVERHEAD + 15 * shape.size
-        orthant = Plan(Method(False, None, None, 0), step_time, _ORTHANT_STEPS * step_time)
+        orthant = Plan(Method(False, None, None, 0), step_time, steps * step_time)
     if size > _MOST_NEWTON_SIZE or not (copies or shape.terms <= _MOST_NEWTON_SIZE):
         return [orthant]
-    step_time = pass_time + size**2 * (4 + 0.01 * size)
+    step_time = pass_time + size**2 * (2 + 0.003 * size)
     hessian_time = min(shape.scores, 2) * shape.rows * size * (0.008 * size + 1)
     price = int(hessian_time / step_time) if hessian_time > 2 * step_time else 0
     return [Plan(Method(True, *layout, price), step_time, 4 * step_time + hessian_time + check_time), orthant]

@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlogit.design import gram_strips, symmetric
-from jaxlogit.model import scores
+from jaxlogit.design import gram_strips, symmetric, take
 from jaxlogit.optim import Penalty
 from jaxlogit.optim.proximal.orthant import Preconditioner
 from jaxlogit.solver.curvature.diagonal import centred_diagonal, column_moments
@@ -69,16 +68,18 @@ class WorkingSet(NamedTuple):
         by_score = jax.grad(lambda offset: self.part.misfit(theta, rows._replace(offset=offset)))(
             jnp.zeros((len(rows.y), *theta.shape[1:]), rows.X.scale.dtype) if rows.offset is None else rows.offset
         )
-        zero = jnp.zeros(self.whole_shape, w.dtype)
 
         def pull_back(rows: Rows) -> Array:
-            s, transpose = jax.vjp(lambda theta: scores(self.whole.params(theta), rows.X), zero)
-            counted = jax.lax.expand_dims(rows.weights(s.dtype), range(1, s.ndim))
-            return transpose(counted * jnp.asarray(rows.offset, s.dtype))[0]
+            counted = rows.weights(by_score.dtype)[:, None] * jnp.asarray(rows.offset)
+            by_intercept = self.whole.constant.astype(counted.dtype) * jnp.sum(counted, axis=0, keepdims=True)
+            return jnp.concatenate([by_intercept, rows.X.transposed_times(counted)])
 
         # Riding in the place of the offsets, the gradient by score is cut into the same blocks as X.
+        by_score = by_score.reshape(len(by_score), -1).astype(rows.X.scale.dtype)
         carrier = replace(self.whole, rows=self.whole.rows._replace(weight=None, offset=by_score))
-        return carrier.total(pull_back, zero).ravel()
+        if getattr(carrier.rows.X, "values", by_score).dtype == by_score.dtype:
+            carrier = replace(carrier, block=carrier.capacity)  # blocks would be copied, for one use each
+        return carrier.total(pull_back, jnp.zeros((self.whole_shape[0], by_score.shape[1]), w.dtype)).ravel()
 
     def hessian(self, w: Array) -> Array:
         """Of the misfit, in the dtype of the products."""
@@ -119,7 +120,7 @@ class WorkingSet(NamedTuple):
 
 
 def _gather(flat: Array, index: Array | None) -> Array:
-    return flat if index is None else flat.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return flat if index is None else take(flat, index)
 
 
 def _scatter(values: Array, index: Array | None, shape: tuple[int, ...]) -> Array:
