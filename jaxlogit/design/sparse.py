@@ -43,8 +43,9 @@ class Sparse(NamedTuple):
         return [self._column_sums(weights, power) for power in (1, 2)]
 
     def _column_sums(self, weights: Array, power: int) -> Array:
-        sums = self.by_column.times(weights[:, 0] if weights.shape[1] == 1 else weights, power)
-        return sums.reshape(-1, weights.shape[1]) * self.scale[:, None] ** power
+        # Were both powers to read the same array, XLA would gather it once, into a copy as large as X.
+        sums = self.by_column.times(power * (weights[:, 0] if weights.shape[1] == 1 else weights), power)
+        return sums.reshape(-1, weights.shape[1]) * (self.scale[:, None] ** power / power)
 
     def largest_squares(self) -> Array:
         return self.by_row.largest(self.scale) ** 2

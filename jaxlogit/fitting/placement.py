@@ -156,8 +156,8 @@ def _padded(column: np.ndarray, capacity: int) -> np.ndarray:
 
 
 def _rounded_up(count: int, least: int) -> int:
-    """To a multiple of `least`, and to one of eight sizes in each doubling."""
-    step = max(_floor_power_of_two(count) // 8, least)
+    """To a multiple of `least`, and to one of eight sizes in each doubling; or more, where time outweighs compiling."""
+    step = max(_floor_power_of_two(count) // (8 if count < 2**17 else 32), least)
     return max(-(-count // step), 1) * step
 
 

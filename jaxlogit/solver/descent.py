@@ -36,7 +36,7 @@ def descend(loop: Loop, curvature: Curvature, start: Iterate, goal: Goal, method
             return last._replace(going=jnp.bool_(False), distance=distance)
         steps = (iterate.step - start.step).astype(distance.dtype)
         steps_to_go = steps * jnp.log(distance / target(iterate)) / jnp.log(jnp.maximum(first / distance, 1.01))
-        renewal_pays = (steps >= _shortest_round(method, start, iterate)) & (steps_to_go > method.price + 2)
+        renewal_pays = (steps >= _shortest_round(method, curvature, start, iterate)) & (steps_to_go > method.price + 2)
         since_least = jnp.where(distance < last.least_distance, 0, last.steps_since_least + 1)
         stuck = (iterate.state.step_size == 0) | (since_least > _PATIENCE)
         going = unfinished(iterate, distance) & ~renewal_pays & ~stuck
@@ -60,9 +60,10 @@ def caution(steps: Array) -> Array:
     return 4 + (jnp.minimum(steps, 250) / 8) ** 2
 
 
-def _shortest_round(method: Method, start: Iterate, iterate: Iterate) -> Array:
+def _shortest_round(method: Method, curvature: Curvature, start: Iterate, iterate: Iterate) -> Array:
     # The fall in cost is about the mean square change in the scores, which is what dates the curvature.
-    dated = start.value - iterate.value > 0.01 * iterate.value
+    # Under a floor the steps go by the penalty, which does not date, so only a great fall matters.
+    dated = start.value - iterate.value > jnp.where(curvature.is_floor, 4, 0.01) * iterate.value
     if method.form in (Form.SHARED, Form.DIAGONAL):  # with a weak form, what L-BFGS has learnt is worth more
         return jnp.where(dated, 5 + method.price // 2 + start.step // 2, 100 + 2 * method.price)
     return jnp.where(dated, 2 + method.price // 3, 4 + 2 * method.price)
