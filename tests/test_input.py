@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 from oracle import assert_same_fit, simulate
 
 import jaxlogit as jl
-from jaxlogit.fitting import features
+from jaxlogit.fitting.features import reading
 
 pytestmark = pytest.mark.usefixtures("either_precision")
 X, Y = simulate()
@@ -60,7 +60,7 @@ def test_any_kind_of_table(name):
 
 @pytest.mark.parametrize("name", ["pandas", "nullable", "Polars"])
 def test_a_frame_that_is_read_in_pieces(name, monkeypatch):
-    monkeypatch.setattr(features, "_FRAME_CHUNK_ENTRIES", 100)
+    monkeypatch.setattr(reading, "_FRAME_CHUNK_ENTRIES", 100)
     assert_same_fit(jl.fit(TABLES[name], Y), jl.fit(X, Y))
 
 
@@ -154,7 +154,7 @@ BAD = [
     ({"X": X[:, 0]}, "reshape"),
     ({"X": [[1, 2], [3]]}, "differ in length"),
     ({"X": X[:0], "y": Y[:0]}, "no rows"),
-    ({"X": scipy.sparse.csr_array(X)}, "sparse"),
+    ({"X": scipy.sparse.csr_array(X * 1j)}, "real numbers, but has the dtype"),
     ({"X": np.broadcast_to(0.0, (300, 2**25))}, "33,554,433 parameters"),
     ({"X": TABLES["pandas"], "y": pd.Series(Y)[::-1]}, "different orders"),
     ({"y": Y[1:]}, "299.*300 rows"),
@@ -176,7 +176,11 @@ BAD = [
     ({"offset": np.ones(3)}, "offset has shape"),
     ({"alpha": -1}, "alpha"),
     ({"alpha": np.nan}, "alpha"),
-    ({"l1_ratio": 0.5}, "l1_ratio"),
+    ({"l1_ratio": 1.5}, "l1_ratio"),
+    ({"bounds": 0}, "pair"),
+    ({"bounds": (1, 0)}, "leave column 0 no value"),
+    ({"bounds": (np.nan, None)}, "lower is nan"),
+    ({"bounds": (None, [1] * 9)}, "upper bound has shape"),
     ({"penalty_factor": [1, 1]}, "penalty_factor"),
     ({"init": jl.Params(np.ones(3), 0)}, "init.coef"),
     ({"max_steps": 1.5}, "max_steps"),

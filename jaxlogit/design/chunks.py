@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -53,7 +54,8 @@ class Chunks(NamedTuple):
 
     def largest(self, scale: Array) -> Array:
         """The largest size of an entry in each row, with the columns multiplied by `scale`."""
-        sizes = jnp.max(jnp.abs(self.values * take(scale, self.columns)), axis=1)
+        places = range(self.values.shape[1])
+        sizes = reduce(jnp.maximum, (jnp.abs(self.values[:, at] * take(scale, self.columns[:, at])) for at in places))
         return jnp.zeros(self.n_rows, sizes.dtype).at[self.owner].max(sizes, indices_are_sorted=True, **_UNCHECKED)
 
     def dense(self, rows: Array, n_columns: int) -> Array:

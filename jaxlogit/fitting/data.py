@@ -29,6 +29,9 @@ class Data:
     def at(self, alpha: float) -> "Data":
         return replace(self, penalty=self.penalty._replace(alpha=float(alpha)))
 
+    def with_l1_ratio(self, l1_ratio: float) -> "Data":
+        return replace(self, penalty=self.penalty._replace(l1_ratio=l1_ratio))
+
     def weights(self) -> np.ndarray:
         return np.ones(self.X.shape[0]) if self.weight is None else self.weight
 

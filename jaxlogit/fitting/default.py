@@ -4,7 +4,6 @@ import numpy as np
 
 from jaxlogit.fitting.aliasing import Aliasing, find_aliasing, orthogonal_basis
 from jaxlogit.fitting.data import Data
-from jaxlogit.fitting.evaluation import exact_cost
 from jaxlogit.fitting.journey import Journey, Route
 from jaxlogit.fitting.placement import Stock, float32_suffices, padded_shape
 from jaxlogit.fitting.result import Answer
@@ -21,9 +20,9 @@ MAX_STEPS = 5000
 
 
 def fit_default(
-    data: Data, stock: Stock, init: Params | None, tol: float | None, max_steps: int, history: bool, exact: bool = True
+    data: Data, stock: Stock, init: Params | None, tol: float | None, max_steps: int, history: bool
 ) -> Answer:
-    """For a smooth cost. Unless `exact`, its value may have float32's rounding. Call it with 64-bit types enabled."""
+    """For a smooth cost. Call it with 64-bit types enabled."""
     scaling = stock.scaling
     journey = Journey(data, stock, data.tolerance if tol is None else tol, max_steps, history)
     route = Route(plan.stages(padded_shape(data)), np.float32 if float32_suffices(data, tol) else np.float64)
@@ -39,8 +38,7 @@ def fit_default(
     if (separating := _separating_columns(journey, solution, scaling, aliasing)) is not None:
         free = data.penalty.is_unpenalised[separating] | (not data.can_separate)
         status, separating = Status.SEPARATED, separating[free]
-    is_coarse = exact and journey.route.dtype is np.float32 and data.tolerance < 1e-6
-    cost = exact_cost(data, params) if is_coarse else scaling.unit * float(solution.value)
+    cost = scaling.unit * float(solution.value)
     aliased = None if aliasing is None else aliasing.aliased - 1
     return Answer(params, cost, journey.steps, status, journey.history(), aliased, separating)
 

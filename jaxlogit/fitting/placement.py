@@ -1,5 +1,6 @@
 """Putting checked data on the device, in as few bytes and as few distinct shapes as will do."""
 
+import gc
 import math
 import threading
 from typing import Any
@@ -54,6 +55,19 @@ class Stock:
         self.shape = padded_shape(data) if pad else padded_shape(data)._replace(rows=data.X.shape[0])
         self._kept: tuple[type, Scaling, Design] | None = None
         self._lock = threading.Lock()
+
+    def __enter__(self) -> "Stock":
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        is_large, self._kept = self.shape.rows * self.shape.size > SMALL, None
+        if is_large:
+            gc.collect(0)  # JAX lets go of a shared NumPy buffer only at a collection, or at its own next call
+
+    @property
+    def dtype(self) -> type | None:
+        """Of the latest problem's products."""
+        return None if self._kept is None else self._kept[0]
 
     def problem(self, data: Data, dtype: type, scaling: Scaling | None = None) -> Problem:
         """With products in `dtype`. Call it with 64-bit types enabled."""

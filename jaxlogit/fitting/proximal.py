@@ -23,20 +23,24 @@ _MOST_POLISHED_PATH = 2**15  # entries of X times classes, up to which a path's 
 
 def fit_any(data: Data, init: Params | None, tol: float | None, max_steps: int, history: bool = False) -> Answer:
     """By the default solver for that penalty. Call it with 64-bit types enabled."""
-    stock = Stock(data)
-    if data.penalty.is_smooth:
-        return default.fit_default(data, stock, init, tol, max_steps, history)
+    with Stock(data) as stock:
+        solve = default.fit_default if data.penalty.is_smooth else _fit_proximal
+        answer = solve(data, stock, init, tol, max_steps, history)
+        is_coarse = stock.dtype is np.float32 and data.tolerance < 1e-6
+    return answer._replace(cost=exact_cost(data, answer.params)) if is_coarse else answer
+
+
+def _fit_proximal(
+    data: Data, stock: Stock, init: Params | None, tol: float | None, max_steps: int, history: bool
+) -> Answer:
     diagnosis = _diagnose(data)
     follower = Follower(diagnosis.without_aliased(data), stock, init, tol, max_steps, polish=is_small(data))
     if history:
         follower.record_history()
     (stretch,) = _stretches(follower, np.array([data.penalty.alpha]), diagnosis)
     answer = stretch.answer(0, data.X.shape[1])
-    answer = answer._replace(history=trimmed(jax.device_get(follower.position.history), answer.steps))
-    if answer.history is not None:
-        answer = answer._replace(history=jax.tree.map(lambda series: stock.scaling.unit * series, answer.history))
-    is_coarse = follower.dtype is np.float32 and data.tolerance < 1e-6
-    return answer._replace(cost=exact_cost(data, answer.params)) if is_coarse else answer
+    record = trimmed(jax.device_get(follower.position.history), answer.steps)
+    return answer._replace(history=jax.tree.map(lambda series: stock.scaling.unit * series, record))
 
 
 def follow_path(

@@ -47,7 +47,9 @@ class Stretch(NamedTuple):
     @staticmethod
     def of(answer: Answer) -> "Stretch":
         coef, intercept, cost, steps = (np.asarray(part)[None] for part in (*answer.params, answer.cost, answer.steps))
-        return Stretch(np.arange(coef.shape[1]), coef, intercept, cost, steps, [answer.status], *answer[-2:])
+        return Stretch(
+            np.arange(coef.shape[1]), coef, intercept, cost, steps, [answer.status], answer.aliased, answer.separating
+        )
 
     def answer(self, index: int, n_columns: int) -> Answer:
         coef = np.zeros((n_columns, *self.coef.shape[2:]))

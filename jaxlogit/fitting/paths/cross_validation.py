@@ -1,7 +1,7 @@
 """`jl.cross_validate`."""
 
 import warnings
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,12 +17,13 @@ from jaxlogit.fitting.paths.crew import Count, run_together
 from jaxlogit.fitting.paths.folds import Split, read_splits
 from jaxlogit.fitting.paths.grid import Grid, read_grid
 from jaxlogit.fitting.paths.path import Path, collect, warn_of_failures
+from jaxlogit.fitting.paths.rotation import rotate
 from jaxlogit.fitting.paths.scoring import METRICS, HeldOut, Metric
 from jaxlogit.fitting.paths.walk import counted, walk
 from jaxlogit.fitting.placement import Stock
 from jaxlogit.fitting.progress import progress_bar
 from jaxlogit.fitting.regularization import read_l1_ratio
-from jaxlogit.fitting.result import Fit, aligned
+from jaxlogit.fitting.result import Fit, Stretch, aligned
 from jaxlogit.status import ConvergenceWarning, SeparationWarning, Status
 
 
@@ -147,16 +148,17 @@ def cross_validate(
     metric, splits = METRICS[scoring], read_splits(folds, groups, seed, data, X, y)
     fold_weights, missing = _inspect(data, splits, metric, scoring)
     usable = np.flatnonzero(fold_weights)
-    tasks = [replace(data, penalty=data.penalty._replace(l1_ratio=ratio)) for ratio in ratios]
+    tasks = [data.with_l1_ratio(ratio) for ratio in ratios]
     grids = [read_grid(task, alphas, n_alphas, min_ratio) for task in tasks]
     table = np.array([grid.alphas for grid in grids])
-    solver = _Solver(Stock(data.at(table.max())), tol, budget)
+    solved, turn_back = rotate(data.with_l1_ratio(max(ratios)), table)
+    solver = _Solver(solved, turn_back, Stock(solved.at(table.max())), tol, budget)
 
     shape = (*table.shape, len(splits))
     fold_scores, fold_status = np.full(shape, np.nan), np.full(shape, int(Status.INVALID_INPUT))
-    with progress_bar(progress, table.size * len(usable) + table.shape[1], "jl.cross_validate") as count:
+    with progress_bar(progress, table.size * len(usable) + table.shape[1], "jl.cross_validate") as count, solver.stock:
         places = [(row, fold) for row in range(len(ratios)) for fold in usable]
-        jobs: list[Any] = [partial(solver.score, tasks[row], grids[row], splits[fold], metric) for row, fold in places]
+        jobs: list[Any] = [partial(solver.score, ratios[row], grids[row], splits[fold], metric) for row, fold in places]
         refits = [partial(solver.refit, task, grid) for task, grid in zip(tasks, grids, strict=True)]
         results = run_together(jobs + refits * (len(ratios) == 1), count)
         for (row, fold), result in zip(places, results, strict=False):
@@ -183,12 +185,15 @@ def cross_validate(
 
 
 class _Solver(NamedTuple):
+    data: Data  # as rotated
+    turn_back: Callable[[Stretch], Stretch]
     stock: Stock
     tol: float | None
     max_steps: int
 
-    def score(self, data: Data, grid: Grid, split: Split, metric: Metric, count: Count) -> tuple[Any, Any]:
+    def score(self, l1_ratio: float, grid: Grid, split: Split, metric: Metric, count: Count) -> tuple[Any, Any]:
         """The held-out score and the status at each alpha."""
+        data = self.data.with_l1_ratio(l1_ratio)
         training, scores, status = split.training_data(data), list[float](), list[Status]()
         held_out = HeldOut(data, split.test, training.labels.totals, metric)
         alphas = grid.descending * training.labels.totals.sum() / data.labels.totals.sum()
@@ -199,8 +204,9 @@ class _Solver(NamedTuple):
         return np.array(scores)[as_given], np.array(status)[as_given]
 
     def refit(self, data: Data, grid: Grid, count: Count) -> Path:
-        stretches = walk(data, self.stock, grid.descending, grid.start, self.tol, self.max_steps)
-        return collect(data, grid, counted(stretches, count))
+        solved = self.data.with_l1_ratio(data.penalty.l1_ratio)
+        stretches = walk(solved, self.stock, grid.descending, grid.start, self.tol, self.max_steps)
+        return collect(data, grid, map(self.turn_back, counted(stretches, count)))
 
 
 def _inspect(

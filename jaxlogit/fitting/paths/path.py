@@ -15,6 +15,7 @@ from jaxlogit.fitting.features import listing
 from jaxlogit.fitting.fit import require_concrete, separation_message
 from jaxlogit.fitting.minimize import read_budget
 from jaxlogit.fitting.paths.grid import Grid, read_grid
+from jaxlogit.fitting.paths.rotation import rotate
 from jaxlogit.fitting.paths.walk import counted, walk
 from jaxlogit.fitting.placement import Stock
 from jaxlogit.fitting.progress import progress_bar
@@ -143,8 +144,10 @@ def fit_path(
     )
     grid = read_grid(data, alphas, n_alphas, min_ratio)
     with progress_bar(progress, len(grid.alphas), "jl.fit_path") as count:
-        stretches = walk(data, Stock(data.at(grid.alphas.max())), grid.descending, grid.start, tol, budget)
-        path = collect(data, grid, counted(stretches, count))
+        solved, turn_back = rotate(data, grid.alphas)
+        with Stock(solved.at(grid.alphas.max())) as stock:
+            stretches = walk(solved, stock, grid.descending, grid.start, tol, budget)
+            path = collect(data, grid, map(turn_back, counted(stretches, count)))
     warn_of_failures(path, data)
     return path
 

@@ -48,6 +48,6 @@ def _one_by_one(
     data: Data, stock: Stock, alphas: np.ndarray, init: Params | None, tol: float | None, max_steps: int
 ) -> Iterator[Stretch]:
     for alpha in alphas:
-        answer = default.fit_default(data.at(alpha), stock, init, tol, max_steps, history=False, exact=False)
+        answer = default.fit_default(data.at(alpha), stock, init, tol, max_steps, history=False)
         init = answer.params
         yield Stretch.of(answer)

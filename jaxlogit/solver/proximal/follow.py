@@ -116,7 +116,8 @@ def _work(chosen: WorkingSet, leg: Leg, course: Course, method: Method) -> Leg:
         inner = end.state.inner
         grad = end.grad if outside is None else chosen.whole_gradient(end.params)
         threat = 0.0 if outside is None else jnp.max(jnp.where(outside, entry_alphas(course.unit, grad), 0))
-        due = inner.settled & (alpha <= leg.audited / 2)  # a rare column's curvature falls in step with alpha
+        # A rare column's curvature falls in step with alpha.
+        due = inner.settled & (inner.steps > 0) & (alpha <= leg.audited / 2)
         faded = inner.settled & _has_faded(chosen, end, method, due)
         done = inner.settled & ~faded & (threat <= alpha * (1 + course.slack))
 

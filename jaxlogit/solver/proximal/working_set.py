@@ -98,8 +98,13 @@ class WorkingSet(NamedTuple):
         return jnp.where(kind[:, None] == kind[None], within, -between[0]) if between else within
 
     def hessian_diagonal(self, w: Array) -> Array:
-        mass, mean, spread = column_moments(self.part, self._theta(w))
-        return _gather(jnp.concatenate([mass, spread + mass * mean**2]).ravel(), self.places)
+        theta = self._theta(w)
+
+        def sums(rows: Rows) -> Array:
+            curvatures = self.part.moments(theta, rows)[1]
+            return jnp.concatenate([jnp.sum(curvatures, axis=0, keepdims=True), rows.X.power_sums(curvatures)[1]])
+
+        return _gather(self.part.total(sums, theta.reshape(len(theta), -1)).ravel(), self.places)
 
     def preconditioner(self, ridge: Array) -> Preconditioner:
         """The Hessian's diagonal, for columns centred on their curvature."""
