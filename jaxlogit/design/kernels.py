@@ -31,7 +31,7 @@ def dot_from_left(vector: Array, rows: Array) -> Array:
 
 
 def take(array: Array, index: Array) -> Array:
-    """`array[index]` for indices that are known to be in range. Indexing would also copy short integers to widen them."""
+    """`array[index]` for indices known to be in range. Indexing would copy short integers to widen them."""
     layout = jax.lax.GatherDimensionNumbers(tuple(range(index.ndim, index.ndim + array.ndim - 1)), (0,), (0,))
     return jax.lax.gather(array, index[..., None], layout, (1, *array.shape[1:]), mode="promise_in_bounds")
 

@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
 import jax
@@ -30,7 +30,13 @@ def run_together(jobs: Sequence[Callable[[Count], T]], count: Count) -> list[T]:
 
     pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
     try:
-        return list(pool.map(run, jobs))
+        return [_result(future) for future in [pool.submit(run, job) for job in jobs]]
     finally:
         abandoned.set()
         pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _result(future: Future[T]) -> T:
+    while not future.done():
+        wait([future], timeout=0.1)  # on some systems Ctrl-C cannot end a wait
+    return future.result()

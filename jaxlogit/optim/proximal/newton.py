@@ -37,28 +37,34 @@ def proximal_newton(
     (2.0, 0.0)
     """
 
-    def damping(w: Array) -> float:
-        """Of the diagonal: enough to outweigh the Hessian's rounding."""
-        return 1e-5 if jax.eval_shape(hessian, w).dtype == jnp.float32 else 1e-12
+    def blank(w: Array) -> Array:
+        return jnp.zeros_like(jax.eval_shape(hessian, w))
 
     def measure(_: Array, w: Array, cost: Array) -> Array:
-        matrix = hessian(w).astype(w.dtype)
-        return matrix + jnp.diag(damping(w) * jnp.diagonal(matrix) + 1e-15 * cost + jnp.finfo(w.dtype).tiny)
+        matrix = hessian(w)
+        floor = (1e-15 * cost + 1e-30).astype(matrix.dtype)
+        return matrix + jnp.diag(_damping(matrix) * jnp.diagonal(matrix) + floor)
 
     def propose(matrix: Array, w: Array, grad: Array, cost: Array) -> Proposal:
         found = minimize_quadratic(matrix, w, grad, penalty, ((100 * jnp.finfo(w.dtype).eps) ** 2 + negligible) * cost)
         step = found.w - w
-        distance = jnp.abs(found.gain) + _UNSEEN * (found.left + damping(w) * jnp.sum(jnp.diagonal(matrix) * step**2))
+        distance = jnp.abs(found.gain) + _UNSEEN * (found.left + _damping(matrix) * jnp.sum(jnp.diagonal(matrix) * step**2))
         return Proposal(step, penalty.lower, penalty.upper, distance, found.w)
 
     def learn(matrix: Array, move: Array, change: Array, _: Array) -> Array:
         return _bfgs_update(matrix, move, change) if price else matrix
 
-    method = Method(lambda w: jnp.zeros((len(w), len(w)), w.dtype), measure, propose, learn, price, rate=0.01)
+    method = Method(blank, measure, propose, learn, price, rate=0.01)
     return proximal_steps(method, penalty, near_enough)
 
 
+def _damping(matrix: Array) -> float:
+    """A share of the diagonal that outweighs the Hessian's rounding."""
+    return 1e-5 if matrix.dtype == jnp.float32 else 1e-12
+
+
 def _bfgs_update(matrix: Array, move: Array, change: Array) -> Array:
+    move, change = move.astype(matrix.dtype), change.astype(matrix.dtype)
     expected = dot(matrix, move)
     thought, found = dot(move, expected), dot(move, change)
     usable = (found > 1e-3 * thought) & (found < 1e3 * thought)  # anything else is rounding, or no move at all

@@ -29,7 +29,7 @@ class Progress(NamedTuple):
 
 def minimize_quadratic(hessian: Array, start: Array, grad: Array, penalty: Penalty, negligible: Array) -> Progress:
     """The quadratic has that gradient at `start`. A gain under `negligible` is of no interest."""
-    curvature = jnp.diagonal(hessian)
+    curvature = jnp.diagonal(hessian).astype(start.dtype)
     table = jnp.stack(jnp.broadcast_arrays(curvature, *penalty), axis=1)
 
     def assess(w: Array, now: Array) -> Progress:
@@ -62,7 +62,7 @@ def _sweep(hessian: Array, table: Array, w: Array, grad: Array) -> tuple[Array, 
         (w, grad), (curvature, *penalty) = carry, read(table)
         new = Penalty(*penalty).prox(read(w), read(grad), curvature)
         moved = jax.lax.dynamic_update_index_in_dim(w, new, index, 0, allow_negative_indices=False)
-        return moved, grad + (new - read(w)) * read(hessian)
+        return moved, grad + (new - read(w)) * read(hessian).astype(w.dtype)
 
     return jax.lax.fori_loop(jnp.int32(0), jnp.int32(len(w)), visit, (w, grad))
 
@@ -81,7 +81,7 @@ def _newton_step(hessian: Array, w: Array, grad: Array, penalty: Penalty) -> tup
     safe = jnp.min(jnp.where(step != 0, (jnp.where(step < 0, lower, upper) - w) / step * (1 + 1e-14), 1), initial=1)
     lengths = jnp.stack([safe, safe ** (2 / 3), safe ** (1 / 3), jnp.ones_like(safe)])[:, None]
     trials = jnp.clip(w[None] + lengths * step[None], lower[None], upper[None])
-    grads = grad[None] + matmul(trials - w[None], hessian)
+    grads = grad[None] + matmul((trials - w[None]).astype(hessian.dtype), hessian)
     rises = jax.vmap(lambda new, now: jnp.sum((grad + now) / 2 * (new - w) + penalty.changes(w, new)))(trials, grads)
     best = jax.lax.argmin(rises, 0, jnp.int32)
     return trials[best], grads[best]
@@ -89,8 +89,8 @@ def _newton_step(hessian: Array, w: Array, grad: Array, penalty: Penalty) -> tup
 
 def _solve_free(size: int, hessian: Array, ridge: Array, right: Array, free_first: Array, free: Array) -> Array:
     index = free_first[:size]
-    used, ridge, part = (take(array, index) for array in (free, ridge, right))
+    used, ridge, part = (take(array, index) for array in (free, ridge.astype(hessian.dtype), right.astype(hessian.dtype)))
     system = jnp.where(used[:, None] & used[None], take(take(hessian, index).T, index), 0)
     factor = jax.lax.linalg.cholesky((system + jnp.diag(jnp.where(used, ridge, 1))).T, symmetrize_input=False)
-    solution = cho_solve((factor, True), jnp.where(used, part, 0))
+    solution = cho_solve((factor, True), jnp.where(used, part, 0)).astype(right.dtype)
     return jnp.zeros_like(right).at[index].set(jnp.where(jnp.isfinite(solution), solution, 0), unique_indices=True)
