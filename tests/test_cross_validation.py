@@ -101,15 +101,31 @@ def test_a_class_that_a_fold_cannot_train_on():
     assert_allclose(cv.fold_scores[0, 0], metrics.log_loss(y[2::2], without.predict_proba(X[2::2])), rtol=1e-7)
 
 
+def test_rows_labelled_minus_one_are_never_tested():
+    cv = jl.cross_validate(X, y, folds=np.arange(200) % 3 - 1, **LASSO)
+    assert [rows[:2].tolist() for rows in cv.test_rows] == [[1, 4], [2, 5]]
+
+
+@pytest.mark.parametrize("l1_ratio", [1.0, 1e-6, 0.0])
+def test_the_default_grid_reaches_the_best_alpha_in_raw_units(l1_ratio):
+    raw = X * [1e6, 1, 1, 1, 1, 1]
+    cv = jl.cross_validate(raw, y, l1_ratio=l1_ratio)
+    assert cv.scores.min() < 1.01 * jl.cross_validate(X, y, l1_ratio=l1_ratio).scores.min()
+    assert "least one tried" in repr(jl.cross_validate(X, y, alphas=[1e3, 1e4]))
+
+
 def test_a_fold_that_cannot_be_scored():
     folds = np.where((y == 0) & (np.arange(200) < 30), 2, np.arange(200) % 2)
-    with pytest.warns(UserWarning, match="left out"):
+    with pytest.warns(UserWarning, match="leave out fold 2"):
         cv = jl.cross_validate(X, y, folds=folds, scoring="auc", **LASSO)
     assert np.isnan(cv.fold_scores[:, 2]).all() and np.isfinite(cv.scores).all()
 
 
 BAD = [
     ({"folds": 1}, "folds must be"),
+    ({"folds": KFold}, "such as KFold"),
+    ({"folds": (np.arange(100), np.arange(100, 200))}, "in a list"),
+    ({"groups": "clinic"}, "not its name"),
     ({"folds": 201}, "as many rows"),
     ({"groups": np.arange(200) % 3}, "as many groups"),
     ({"groups": [1, 2]}, "groups has shape"),

@@ -17,7 +17,9 @@ X, y = simulate(200, 6)
 
 
 @pytest.mark.parametrize("classes", [2, 3])
-@pytest.mark.parametrize("bounds", [None, (0, None), ([-1, -1, 0.2, -1, -1, -1], 1)], ids=["free", "positive", "forced"])
+@pytest.mark.parametrize(
+    "bounds", [None, (0, None), ([-1, -1, 0.2, -1, -1, -1], 1)], ids=["free", "positive", "forced"]
+)
 def test_the_first_alpha_is_the_least_that_holds_every_weight_still(classes, bounds):
     rng, (X, y) = np.random.default_rng(1), simulate(200, 6, classes)
     options = {
@@ -93,6 +95,7 @@ def test_points_predict_by_name_after_pickling():
     path = pickle.loads(pickle.dumps(jl.fit_path(frame, labels, alphas=[9.0, 3.0], l1_ratio=1.0)))
     expected = jl.fit(frame, labels, alpha=3.0, l1_ratio=1.0).predict(frame)
     assert_array_equal(path[-1].predict(frame[list("fedcba")]), expected)
+    assert_array_equal(path.predict(frame)[1], expected)
     assert "2 converged" in repr(path)
 
 
@@ -103,7 +106,9 @@ def test_progress_and_ctrl_c(search, capsys, monkeypatch):
     search(X, y, l1_ratio=1.0, progress=True)
     assert "100%" in capsys.readouterr().err
     counts = []
-    monkeypatch.setattr(tqdm.tqdm, "update", lambda _, n: (counts.append(n), len(counts) > 1 or _thread.interrupt_main()))
+    monkeypatch.setattr(
+        tqdm.tqdm, "update", lambda _, n: (counts.append(n), len(counts) > 1 or _thread.interrupt_main())
+    )
     with pytest.raises(KeyboardInterrupt):
         search(X, y, l1_ratio=1.0, n_alphas=20_000, progress=True)
     assert 0 < sum(counts) < 20_000

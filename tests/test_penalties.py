@@ -77,6 +77,14 @@ def test_classes_are_centred_on_the_median():
     assert_allclose(np.r_[np.median(fit.coef, axis=1), fit.intercept.sum()], 0, atol=1e-12)
 
 
+def test_a_weak_lasso_on_correlated_columns_with_classes():
+    # Every column then has a weight in every class, and the Hessian is singular along each one's shift.
+    X, y = simulate(200, 6, classes=4)
+    X = 0.01 * X + X[:, :1]
+    fit = jl.fit(X, y, alpha=1e-3, l1_ratio=1.0)
+    assert fit.steps < 12 and kkt_residual(fit, X, y, alpha=1e-3, l1_ratio=1.0) < 1e-9
+
+
 def test_only_unpenalised_columns_separate_and_a_bound_stops_them():
     rare = np.c_[X[:, :5], (y == 1) & (np.arange(200) < 20)]
     factors = np.r_[np.ones(5), 0]
@@ -93,6 +101,8 @@ def test_aliased_unpenalised_columns_are_named():
     frame = pd.DataFrame(X[:, [0, 1, 2, 3, 4, 0]], columns=list("abcdef"))
     factors = pd.Series([0, 1, 1, 1, 1, 0], index=list("fbcdea"))
     fit = jl.fit(frame, y, penalty_factor=factors, **LASSO)
+    with pytest.raises(ValueError, match="no value for 'a'"):
+        jl.fit(frame, y, penalty_factor=factors[:5], **LASSO)
     assert fit.aliased == ("f",) and fit.coef[5] == 0 != fit.coef[0]
 
 

@@ -59,6 +59,14 @@ def test_sparse_equals_dense(seed, l1_ratio, dtype):
     assert_same_fit(jl.fit(sp.csr_array(X), y, **options), jl.fit(X, y, **options), 1e-8)
 
 
+def test_repeated_booleans_count_once():
+    words = sp.csr_array((np.ones(3, bool), [0, 0, 0], [0, 0, 2, 3]), shape=(3, 1))
+    params = jl.Params(np.ones(1), 0.0)
+    assert jl.scores(params, words).tolist() == [0, 1, 1] and words.nnz == 3
+    fit = jl.fit(words, [0, 1, 1], alpha=1.0)
+    assert_allclose(fit.predict_proba(words), fit.predict_proba(words.toarray()))
+
+
 def test_a_timestamp_and_extreme_units():
     X, y = thinned()
     X[:, 0], X[:, 1] = 1.7e9 + np.arange(200), X[:, 1] * 1e30

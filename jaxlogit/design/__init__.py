@@ -1,7 +1,7 @@
 """X as a linear map. Every product with X is made here, so this package owns matmul precision."""
 
 from jaxlogit.design.buffers import Buffer, aligned_zeros
-from jaxlogit.design.chunks import pack
+from jaxlogit.design.chunks import pack, summed_in_own_type
 from jaxlogit.design.dense import Dense
 from jaxlogit.design.kernels import dot, dot_from_left, gram_strips, matmul, symmetric, take
 from jaxlogit.design.products import Design, Matrix, product
@@ -20,6 +20,7 @@ __all__ = [
     "matmul",
     "pack",
     "product",
+    "summed_in_own_type",
     "symmetric",
     "take",
 ]

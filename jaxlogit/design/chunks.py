@@ -76,6 +76,14 @@ class Chunks(NamedTuple):
         return jax.lax.fori_loop(jnp.zeros_like(ends[-1]), -(-ends[-1] // group), add_group, blank)
 
 
+def summed_in_own_type(matrix: Any) -> Any:
+    """SciPy adds up repeated entries in the matrix's dtype, where True + True is True. Products would not."""
+    if matrix.dtype.kind in "biu" and matrix.dtype.itemsize < 4 and not matrix.has_canonical_format:
+        matrix = matrix.copy()
+        matrix.sum_duplicates()
+    return matrix
+
+
 def pack(matrix: Any, dtype: Any, n_rows: int, capacity: Callable[[int], int] = int) -> Chunks:
     """From SciPy's CSR form, with empty rows up to `n_rows`. `capacity` may round the number of chunks up."""
     lengths = np.diff(matrix.indptr)

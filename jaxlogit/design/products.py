@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxlogit.design.chunks import pack
+from jaxlogit.design.chunks import pack, summed_in_own_type
 from jaxlogit.design.dense import Dense
 from jaxlogit.design.kernels import matmul
 from jaxlogit.design.sparse import Sparse
@@ -23,4 +23,5 @@ def product(X: Matrix, coef: Array) -> Array:
     dtype = jnp.result_type(table.dtype, coef.dtype, jnp.float32)
     if isinstance(table, Array):
         return matmul(table.astype(dtype), coef.astype(dtype))
-    return pack(table, dtype, table.shape[0]).times(coef.astype(dtype)).reshape(jnp.shape(X)[:-1] + coef.shape[1:])
+    chunks = pack(summed_in_own_type(table), dtype, table.shape[0])
+    return chunks.times(coef.astype(dtype)).reshape(jnp.shape(X)[:-1] + coef.shape[1:])

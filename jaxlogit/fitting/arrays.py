@@ -10,6 +10,8 @@ import numpy as np
 
 def to_numpy(values: Any, name: str) -> np.ndarray:
     """A view where possible. Missing values, however they were marked, become NaN or None."""
+    if hasattr(values, "tocsr"):
+        raise ValueError(f"{name} is a sparse matrix, which only X may be. Pass {name}.toarray().")
     if hasattr(values, "detach"):  # torch, whose bfloat16 NumPy cannot read
         values = values.detach().cpu()
         values = values.float() if str(values.dtype) == "torch.bfloat16" else values
@@ -57,11 +59,13 @@ def _reads_as_number(value: Any) -> bool:
     return True
 
 
-def position(index: Any) -> str:
-    return ", column ".join(f"row {at}" if axis == 0 else str(at) for axis, at in enumerate(index))
+def position(index: Any, first: str = "row") -> str:
+    return ", column ".join(f"{first} {at}" if axis == 0 else str(at) for axis, at in enumerate(index))
 
 
-def read_floats(values: Any, name: str, shape: tuple[int, ...], *, non_negative: bool = False) -> np.ndarray:
+def read_floats(
+    values: Any, name: str, shape: tuple[int, ...], *, non_negative: bool = False, axis: str = "row"
+) -> np.ndarray:
     """Finite float64 numbers of that shape. A column vector passes for a vector, and one number for all."""
     array = as_numbers(to_numpy(values, name), name).astype(np.float64, copy=False)
     if array.shape not in (shape, (*shape, 1), ()):
@@ -70,7 +74,7 @@ def read_floats(values: Any, name: str, shape: tuple[int, ...], *, non_negative:
     good = np.isfinite(array) & (array >= 0) if non_negative else np.isfinite(array)
     if not good.all():
         where = tuple(np.argwhere(~good)[0])
-        found = f"has {array[where]} in {position(where)}" if array.ndim else f"is {array}"
+        found = f"has {array[where]} in {position(where, axis)}" if array.ndim else f"is {array}"
         raise ValueError(f"{name} must be finite{' and not negative' if non_negative else ''}, but {found}.")
     return np.broadcast_to(array, shape)
 

@@ -118,7 +118,8 @@ def require_concrete(name: str) -> None:
 def separation_message(result: Fit, data: Data) -> str:
     if len(empty := data.labels.classes[data.labels.totals == 0]):
         return f"No row has the class {listing(empty)}, so no finite optimum exists; leave it out of classes."
-    return f"{result.status.message.capitalize()}. Columns involved: {listing(result.separating)}."
+    idle = " Without alpha, l1_ratio does nothing." * bool(result.l1_ratio and not result.alpha)
+    return f"{result.status.message.capitalize()}. Columns involved: {listing(result.separating)}.{idle}"
 
 
 def _cause(result: Fit, data: Data, too_tight: bool, own_optimizer: bool, batched: bool) -> str:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxlogit.fitting.arrays import as_numbers, read_floats, to_numpy
-from jaxlogit.fitting.features import Features
+from jaxlogit.fitting.features import Features, listing
 
 
 class Regularization(NamedTuple):
@@ -44,8 +44,8 @@ class Regularization(NamedTuple):
 
 def read_regularization(X: Features, alpha: Any, l1_ratio: Any, penalty_factor: Any, bounds: Any) -> Regularization:
     alpha = float(read_floats(alpha, "alpha", (), non_negative=True))
-    factors = 1.0 if penalty_factor is None else _by_name(penalty_factor, X)
-    factors = read_floats(factors, "penalty_factor", X.shape[1:], non_negative=True)
+    factors = 1.0 if penalty_factor is None else _by_name(penalty_factor, "penalty_factor", X)
+    factors = read_floats(factors, "penalty_factor", X.shape[1:], non_negative=True, axis="column")
     return Regularization(alpha, read_l1_ratio(l1_ratio), factors, *_read_bounds(bounds, X))
 
 
@@ -74,13 +74,16 @@ def _read_bound(bound: Any, side: str, none: float, X: Features) -> np.ndarray:
     if isinstance(bound, list | tuple):
         bound = [none if value is None else value for value in bound]
     name = f"The {side} bound"
-    array = as_numbers(to_numpy(none if bound is None else _by_name(bound, X), name), name).astype(np.float64)
+    array = as_numbers(to_numpy(none if bound is None else _by_name(bound, name, X), name), name).astype(np.float64)
     if array.shape not in ((), X.shape[1:]):
         raise ValueError(f"{name} has shape {array.shape}; expected one number, or {X.shape[1:]}.")
     return np.broadcast_to(array, X.shape[1:])
 
 
-def _by_name(values: Any, X: Features) -> Any:
-    """A pandas Series over the columns' names, in their order."""
-    matches = hasattr(values, "iloc") and X.names and set(values.index) == set(X.names)
-    return values.loc[list(X.names or ())] if matches else values
+def _by_name(values: Any, name: str, X: Features) -> Any:
+    """A pandas Series over the columns' names, in their order. One that has none of them goes by position."""
+    if not (hasattr(values, "iloc") and X.names and values.index.isin(X.names).any()):
+        return values
+    if lacking := [column for column in X.names if column not in values.index]:
+        raise ValueError(f"{name} is matched to X's columns by name, and has no value for {listing(lacking)}.")
+    return values if tuple(values.index) == X.names else values.loc[list(X.names)]

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxlogit.design import summed_in_own_type
 from jaxlogit.fitting.arrays import is_numeric
 from jaxlogit.fitting.features.table import Features
 
@@ -74,12 +75,12 @@ def read_sparse(X: Any, names: tuple[Hashable, ...] | None = None) -> SparseFeat
     from scipy.sparse import csc_array, csr_array
 
     if len(X.shape) != 2:
-        raise ValueError(f"X has shape {X.shape}; expected (rows, columns).")
+        raise ValueError(f"X has shape {X.shape}; expected (rows, columns). For one row, use X[[row]].")
     if not is_numeric(X.dtype):
         raise ValueError(f"X must hold real numbers, but has the dtype {X.dtype}.")
     matrix = csc_array(X) if X.format == "csc" else csr_array(X)
     matrix.check_format()  # compiled code trusts the indices
-    return sparse_features(matrix, names)
+    return sparse_features(summed_in_own_type(matrix), names)
 
 
 def sparse_features(matrix: Any, names: tuple[Hashable, ...] | None) -> SparseFeatures:

@@ -49,6 +49,7 @@ class CrossValidation:
     fold_scores: np.ndarray
     fold_status: np.ndarray
     missing_classes: dict[int, tuple[Hashable, ...]]
+    test_rows: list[np.ndarray]  # of each fold
     path: Path
     index: int  # of `alpha` in the path
     index_1se: int
@@ -68,6 +69,11 @@ class CrossValidation:
         return float(self.path.alphas[self.index_1se])
 
     @property
+    def at_edge(self) -> bool:
+        """Whether `alpha` is the least that was tried, and could have been less."""
+        return bool(0 < self.alpha == self.path.alphas.min() < self.path.alphas.max())
+
+    @property
     def fit(self) -> Fit:
         return self.path[self.index]
 
@@ -81,9 +87,11 @@ class CrossValidation:
         table, counts = [["", "alpha", self.scoring, "std_err", "columns"]], self.path.n_nonzero
         for name, at in (("best", self.index), ("1 se", self.index_1se)):
             table.append([name, *(f"{x[at]:.4g}" for x in (self.path.alphas, scores, errors)), f"{counts[at]:,}"])
-        lines = [f"{self.fold_scores.shape[-1]} folds, {len(self.path)} alphas, l1_ratio = {self.l1_ratio:g}"]
+        others = f", the best of {listing(self.l1_ratios)}" * (len(self.l1_ratios) > 1)
+        lines = [f"Cross-validation, folds = {len(self.test_rows)}, l1_ratio = {self.l1_ratio:g}{others}"]
         notes = [f"fold {fold} has no training row of {listing(lost)}" for fold, lost in self.missing_classes.items()]
-        return "\n".join([*lines, *aligned(table), *notes[:5]])
+        edge = ["the best alpha is the least one tried, so a smaller one may do better"] * self.at_edge
+        return "\n".join([*lines, *aligned(table), *notes[:5], *edge])
 
 
 def cross_validate(
@@ -178,6 +186,7 @@ def cross_validate(
         fold_scores=fold_scores[rows],
         fold_status=fold_status[rows],
         missing_classes=missing,
+        test_rows=[split.test for split in splits],
         path=path,
         index=best,
         index_1se=simplest,
@@ -223,14 +232,20 @@ def _inspect(
     needs = f"two classes to train on, and {'two' if scoring == 'auc' else 'a row'} to test on"
     if not weights.any():
         raise ValueError(f"No fold can be scored by {scoring}: each needs {needs}. Use other folds.")
-    if missing:
-        lost_anywhere = listing(dict.fromkeys(label for lost in missing.values() for label in lost))
-        message = f"Folds {listing(missing)} have no training row of a class ({lost_anywhere})."
-        warnings.warn(f"{message} Their scores leave that class out; see .missing_classes.", stacklevel=3)
+    if scored := [fold for fold in missing if weights[fold]]:
+        lost_anywhere = listing(dict.fromkeys(label for fold in scored for label in missing[fold]))
+        message = (
+            f"There is no training row of a class ({lost_anywhere}) in {_folds(scored)}, so it is not scored there."
+        )
+        warnings.warn(f"{message} See .missing_classes.", stacklevel=3)
     if not weights.all():
-        skipped = listing(np.flatnonzero(weights == 0))
-        warnings.warn(f"Folds {skipped} are left out of the scores: each needs {needs}.", stacklevel=3)
+        skipped = _folds(np.flatnonzero(weights == 0).tolist())
+        warnings.warn(f"The scores leave out {skipped}: a fold needs {needs}.", stacklevel=3)
     return weights, missing
+
+
+def _folds(numbers: list[int]) -> str:
+    return f"fold{'s' * (len(numbers) > 1)} {listing(numbers)}"
 
 
 def _pooled(fold_scores: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

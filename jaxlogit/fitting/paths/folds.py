@@ -11,6 +11,8 @@ from jaxlogit.fitting.arrays import read_count, to_numpy
 from jaxlogit.fitting.data import Data, require_same_row_order
 from jaxlogit.fitting.labels import read_ids
 
+_FORMS = "folds must be a number, a label for each row, a list of (train, test) pairs, or a splitter such as KFold(5)"
+
 
 class Split(NamedTuple):
     train: np.ndarray | None  # None for all rows but the test rows; a row that is listed twice counts twice
@@ -26,7 +28,11 @@ class Split(NamedTuple):
 def read_splits(folds: Any, groups: Any, seed: Any, data: Data, X: Any, y: Any) -> list[Split]:
     n = data.X.shape[0]
     require_same_row_order(X, groups=groups, folds=folds)
-    if isinstance(folds, Real | str | None):
+    if isinstance(folds, str | type | None):
+        raise ValueError(f"{_FORMS}, but is {folds!r}.")
+    if isinstance(groups, str):
+        raise ValueError(f"groups must hold a label for each row. Pass the column {groups!r} itself, not its name.")
+    if isinstance(folds, Real):
         units = np.arange(n) if groups is None else read_ids(groups, "groups", n)
         return _dealt(data, units, read_count(folds, "folds", 2), read_count(seed, "seed", 0), groups is not None)
     if hasattr(folds, "split"):
@@ -36,7 +42,8 @@ def read_splits(folds: Any, groups: Any, seed: Any, data: Data, X: Any, y: Any) 
     entries = folds if hasattr(folds, "dtype") else list(folds)
     if len(entries) and isinstance(next(iter(entries)), str | Real | np.generic):
         ids = read_ids(entries, "folds", n)
-        splits = [Split(None, np.flatnonzero(ids == fold)) for fold in range(ids.max() + 1)]
+        always_trained = np.ravel(entries)[ids.argmin()] == -1
+        splits = [Split(None, np.flatnonzero(ids == fold)) for fold in range(int(always_trained), ids.max() + 1)]
     else:
         splits = [_read_split(pair, number, n) for number, pair in enumerate(entries)]
     if not splits:
@@ -65,7 +72,7 @@ def _dealt(data: Data, units: np.ndarray, count: int, seed: int, grouped: bool) 
 def _read_split(pair: Any, number: int, n: int) -> Split:
     sides = list(pair) if isinstance(pair, Iterable) else []
     if len(sides) != 2:
-        raise ValueError(f"folds must hold (train, test) pairs or one fold label a row, but entry {number} is neither.")
+        raise ValueError(f"{_FORMS}, but its entry {number} is no pair. Put even a single pair in a list.")
     train, test = (_read_rows(side, f"Split {number}", n) for side in sides)
     if len(shared := test[np.isin(test, train, kind="table")]):
         raise ValueError(f"Split {number} has row {shared[0]} in both its training and its test rows.")

@@ -56,9 +56,11 @@ def read_grid(data: Data, alphas: Any, n_alphas: Any, min_ratio: Any) -> Grid:
 
 def _read_alphas(alphas: Any) -> np.ndarray:
     shape = to_numpy(alphas, "alphas").shape
+    if len(shape) > 1:
+        raise ValueError(f"alphas has shape {shape}, but must be one list. Pass one of its rows.")
     if len(shape) != 1 or not shape[0]:
         raise ValueError(f"alphas must list one or more values, but is {alphas!r}. To set their number, use n_alphas.")
-    return read_floats(alphas, "alphas", shape, non_negative=True).copy()
+    return read_floats(alphas, "alphas", shape, non_negative=True, axis="position").copy()
 
 
 def _without_weights(data: Data) -> Params:
@@ -82,15 +84,22 @@ def _scores(data: Data, params: Params) -> np.ndarray:
 
 
 def _lasso_range(data: Data, start: Params) -> tuple[float, float]:
-    """From the least alpha that holds every penalised weight still, down as far as glmnet goes."""
+    """From the least alpha that holds every penalised weight still, to where most columns are in use."""
     penalty, by_score = data.penalty, score_gradient(data, _scores(data, start))
     with np.errstate(all="ignore"):
         grad = data.X.transposed_product(by_score).reshape(data.X.shape[1], -1)
     rest = penalty.nearest_zero
     pull = np.maximum(-grad.min(axis=1) * (rest < penalty.upper), grad.max(axis=1) * (rest > penalty.lower))
     resistance = penalty.factors * (penalty.l1_ratio + (1 - penalty.l1_ratio) * np.abs(rest))
-    top = np.max(pull[resistance > 0] / resistance[resistance > 0], initial=0)
-    return float(top), 1e-4 if data.n_counted_rows > data.X.shape[1] else 1e-2
+    entries = np.where(resistance > 0, pull, 0) / np.where(resistance > 0, resistance, 1)
+    # With next to no L1 the top is out of all proportion, and the bottom must not rise with it.
+    ratio = (1e-4 if data.n_counted_rows > data.X.shape[1] else 1e-2) * min(penalty.l1_ratio / 0.05, 1)
+    if data.n_counted_rows > data.X.shape[1] and entries.max() > 0:
+        # In raw units, the column with the largest numbers enters long before the others.
+        spreads = np.sqrt(data.X.sums_of_squares(data.weights(), data.fit_intercept))
+        if (first := spreads[entries.argmax()]) > 0:
+            ratio /= 10 ** max(np.round(np.log10(first / np.median(spreads[spreads > 0]))), 0)
+    return float(entries.max()), ratio
 
 
 def _ridge_range(data: Data) -> tuple[float, float]:

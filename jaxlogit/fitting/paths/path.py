@@ -1,9 +1,9 @@
 """`jl.fit_path`."""
 
-import operator
 import warnings
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from numbers import Integral
 from typing import Any
 
 import jax
@@ -74,7 +74,10 @@ class Path:
         return map(self.__getitem__, range(len(self)))
 
     def __getitem__(self, index: int) -> Fit:
-        index = operator.index(index)
+        if not isinstance(index, Integral):
+            raise TypeError(f"A path takes one position, not {index!r}. For several fits, index list(path).")
+        if not -len(self) <= index < len(self):
+            raise IndexError(f"The path has {len(self)} points, and no point {index}.")
         return replace(
             self._details[index],
             params=Params(self.coef[index].copy(), self.intercept[index].copy()),
@@ -83,6 +86,14 @@ class Path:
             steps=int(self.steps[index]),
             status=Status(self.status[index]),
         )
+
+    def predict_proba(self, X: Any, *, offset: Any = None) -> np.ndarray:
+        """At every alpha: (alphas, n), or (alphas, n, K)."""
+        return np.stack([fit.predict_proba(X, offset=offset) for fit in self])
+
+    def predict(self, X: Any, *, offset: Any = None) -> np.ndarray:
+        """At every alpha: (alphas, n)."""
+        return np.stack([fit.predict(X, offset=offset) for fit in self])
 
     def __repr__(self) -> str:
         counts, table = self.n_nonzero, [["", "alpha", "columns", "cost", "status"]]
@@ -118,7 +129,7 @@ def fit_path(
         alphas: Any order, which the result keeps. By default they fall in equal ratios, from the least alpha at which
             every penalised weight is 0; or for L2, from where all are small.
         n_alphas: The length of that default.
-        min_ratio: Its last alpha over its first. With L1 the default is 1e-4, or 1e-2 for no more rows than columns.
+        min_ratio: Its last alpha over its first. With L1 it is usually 1e-4, or 1e-2 for no more rows than columns.
         max_steps: The budget for each alpha.
         progress: Whether to show a bar. By default only long jobs do, on a terminal or in a notebook.
 

@@ -10,10 +10,10 @@ from jax.typing import ArrayLike
 
 from jaxlogit.design import dot
 from jaxlogit.optim.proximal.penalty import Penalty
-from jaxlogit.optim.proximal.quadratic import minimize_quadratic
+from jaxlogit.optim.proximal.quadratic import ACCURACY, minimize_quadratic
 from jaxlogit.optim.proximal.stepping import Method, NearEnough, Proposal, proximal_steps
 
-_UNSEEN = 1e3  # how much more there may be to gain where damping, or an unfinished subproblem, held the step back
+_UNSEEN = 1e3  # how much more there may be to gain where damping held the step back
 
 
 def proximal_newton(
@@ -22,13 +22,15 @@ def proximal_newton(
     *,
     price: int = 0,
     negligible: ArrayLike = 0.0,
+    balance: Callable[[Array], Array] = lambda w: w,
     near_enough: NearEnough | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Step towards the minimum of the cost's quadratic model plus the penalty (Lee, Sun and Saunders, 2014).
 
     The parameters are one vector. `update` takes the gradient, `value=` and `value_fn=` of the smooth cost, without
     the penalty. If `hessian(w)` takes as long as `price` steps, it is called that much less often, with BFGS updates
-    in between. The model is minimised no further than to a `negligible` share of the cost.
+    in between. The model is minimised no further than to a `negligible` share of the cost. If the cost ignores
+    some directions, `balance(w)` should move along them to lower the penalty: Newton steps do that slowly.
 
     >>> cost = lambda w: jnp.sum((w - jnp.array([3.0, 0.5])) ** 2) / 2
     >>> optimizer, w = jl.optim.proximal_newton(jl.optim.Penalty(l1=1.0), jax.hessian(cost)), jnp.ones(2)
@@ -46,9 +48,12 @@ def proximal_newton(
         return matrix + jnp.diag(_damping(matrix) * jnp.diagonal(matrix) + floor)
 
     def propose(matrix: Array, w: Array, grad: Array, cost: Array) -> Proposal:
-        found = minimize_quadratic(matrix, w, grad, penalty, ((100 * jnp.finfo(w.dtype).eps) ** 2 + negligible) * cost)
+        found = minimize_quadratic(
+            matrix, w, grad, penalty, ((100 * jnp.finfo(w.dtype).eps) ** 2 + negligible) * cost, balance
+        )
         step = found.w - w
-        distance = jnp.abs(found.gain) + _UNSEEN * (found.left + _damping(matrix) * jnp.sum(jnp.diagonal(matrix) * step**2))
+        damped = _damping(matrix) * jnp.sum(jnp.diagonal(matrix) * step**2)
+        distance = jnp.abs(found.gain) + found.left / ACCURACY + _UNSEEN * damped
         return Proposal(step, penalty.lower, penalty.upper, distance, found.w)
 
     def learn(matrix: Array, move: Array, change: Array, _: Array) -> Array:

@@ -4,6 +4,7 @@ Sweeps of coordinate descent find which weights are 0 or at a bound. They are sl
 Newton step on the other weights finishes the job.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -15,8 +16,9 @@ from jax.scipy.linalg import cho_solve
 from jaxlogit.design import matmul, take
 from jaxlogit.optim.proximal.penalty import Penalty
 
-_ACCURACY = 1e-5  # of the gain: the error that is left then hardly slows Newton's method
-_MOST_ROUNDS = 12
+ACCURACY = 1e-5  # of the gain: the error that is left then hardly slows Newton's method
+_MOST_ROUNDS = 30
+_BLOCKED = 0.01  # of a Newton step
 _BRISK = 0.2  # sweeps go on while each leaves less than this of what was left
 
 
@@ -27,8 +29,13 @@ class Progress(NamedTuple):
     left: Array  # roughly what single weights could still gain
 
 
-def minimize_quadratic(hessian: Array, start: Array, grad: Array, penalty: Penalty, negligible: Array) -> Progress:
-    """The quadratic has that gradient at `start`. A gain under `negligible` is of no interest."""
+def minimize_quadratic(
+    hessian: Array, start: Array, grad: Array, penalty: Penalty, negligible: Array, balance: Callable[[Array], Array]
+) -> Progress:
+    """The quadratic has that gradient at `start`. A gain under `negligible` is of no interest.
+
+    `balance` may lower the penalty by a move that the quadratic ignores.
+    """
     curvature = jnp.diagonal(hessian).astype(start.dtype)
     table = jnp.stack(jnp.broadcast_arrays(curvature, *penalty), axis=1)
 
@@ -37,21 +44,28 @@ def minimize_quadratic(hessian: Array, start: Array, grad: Array, penalty: Penal
         return Progress(w, now, gain, jnp.sum((curvature + penalty.l2) * (penalty.prox(w, now, curvature) - w) ** 2))
 
     def unfinished(at: Progress) -> Array:
-        return at.left > _ACCURACY * at.gain + negligible
+        return at.left > ACCURACY * at.gain + negligible
 
-    def play(carry: tuple[Progress, Array]) -> tuple[Progress, Array]:
-        swept, _ = jax.lax.while_loop(
-            lambda carry: unfinished(carry[0]) & (carry[0].left <= _BRISK * carry[1]),
-            lambda carry: (assess(*_sweep(hessian, table, carry[0].w, carry[0].grad)), carry[0].left),
-            (carry[0], jnp.full_like(negligible, jnp.inf)),
-        )
-        stepped = jax.lax.cond(
-            unfinished(swept), lambda: assess(*_newton_step(hessian, swept.w, swept.grad, penalty)), lambda: swept
-        )
-        return stepped, carry[1] + 1
+    def sweep(carry: tuple[Progress, Array]) -> tuple[Progress, Array]:
+        w, now = _sweep(hessian, table, carry[0].w, carry[0].grad)
+        return assess(balance(w), now), carry[0].left
 
-    first = Progress(start, grad, jnp.zeros_like(negligible), jnp.full_like(negligible, jnp.inf)), jnp.int32(0)
-    return jax.lax.while_loop(lambda carry: unfinished(carry[0]) & (carry[1] < _MOST_ROUNDS), play, first)[0]
+    def newton(at: Progress) -> tuple[Progress, Array]:
+        w, now, length = _newton_step(hessian, at.w, at.grad, penalty)
+        return assess(w, now), length < _BLOCKED
+
+    def play(carry: tuple[Progress, Array, Array]) -> tuple[Progress, Array, Array]:
+        at, blocked, count = carry
+        # A sweep would bring back the weight that has just blocked a step, to block the next one too.
+        at, _ = jax.lax.while_loop(
+            lambda carry: ~blocked & unfinished(carry[0]) & (carry[0].left <= _BRISK * carry[1]), sweep, (at, unknown)
+        )
+        at, blocked = jax.lax.cond(unfinished(at), newton, lambda at: (at, blocked), at)
+        return at, blocked, count + 1
+
+    unknown = jnp.full_like(negligible, jnp.inf)
+    first = Progress(start, grad, jnp.zeros_like(negligible), unknown), jnp.bool_(False), jnp.int32(0)
+    return jax.lax.while_loop(lambda carry: unfinished(carry[0]) & (carry[2] < _MOST_ROUNDS), play, first)[0]
 
 
 def _sweep(hessian: Array, table: Array, w: Array, grad: Array) -> tuple[Array, Array]:
@@ -67,8 +81,8 @@ def _sweep(hessian: Array, table: Array, w: Array, grad: Array) -> tuple[Array, 
     return jax.lax.fori_loop(jnp.int32(0), jnp.int32(len(w)), visit, (w, grad))
 
 
-def _newton_step(hessian: Array, w: Array, grad: Array, penalty: Penalty) -> tuple[Array, Array]:
-    """On the weights that are at no kink or bound. Any that would cross one stop there."""
+def _newton_step(hessian: Array, w: Array, grad: Array, penalty: Penalty) -> tuple[Array, Array, Array]:
+    """On the weights that are at no kink or bound. Any that would cross one stop there. Also gives the length."""
     steepest = penalty.steepest(w, grad)
     lower, upper, _ = penalty.face(w, steepest)
     free = (lower < w) & (w < upper)
@@ -84,12 +98,14 @@ def _newton_step(hessian: Array, w: Array, grad: Array, penalty: Penalty) -> tup
     grads = grad[None] + matmul((trials - w[None]).astype(hessian.dtype), hessian)
     rises = jax.vmap(lambda new, now: jnp.sum((grad + now) / 2 * (new - w) + penalty.changes(w, new)))(trials, grads)
     best = jax.lax.argmin(rises, 0, jnp.int32)
-    return trials[best], grads[best]
+    return trials[best], grads[best], lengths[best, 0]
 
 
 def _solve_free(size: int, hessian: Array, ridge: Array, right: Array, free_first: Array, free: Array) -> Array:
     index = free_first[:size]
-    used, ridge, part = (take(array, index) for array in (free, ridge.astype(hessian.dtype), right.astype(hessian.dtype)))
+    used, ridge, part = (
+        take(array, index) for array in (free, ridge.astype(hessian.dtype), right.astype(hessian.dtype))
+    )
     system = jnp.where(used[:, None] & used[None], take(take(hessian, index).T, index), 0)
     factor = jax.lax.linalg.cholesky((system + jnp.diag(jnp.where(used, ridge, 1))).T, symmetrize_input=False)
     solution = cho_solve((factor, True), jnp.where(used, part, 0)).astype(right.dtype)

@@ -68,7 +68,8 @@ def proximal_steps(
         proposal = method.propose(memory, params, updates, cost)
         settled = jnp.bool_(False)
         if near_enough is not None:
-            settled = near_enough(last, proposal.distance, penalty.steepest(params, updates), cost)
+            residual = penalty.steepest(params, updates)
+            settled = near_enough(last._replace(memory=memory), proposal.distance, residual, cost)
         found = _search(value_fn, penalty, proposal, _Trial(~settled, 0.0, params, value, updates), cost)
         moved = found.size > 0
         failed = ~settled & ~moved

@@ -8,6 +8,8 @@ from jaxlogit.solver.curvature.base import Curvature, inverse_root, least_dampin
 from jaxlogit.solver.curvature.hessian import in_gram_blocks, weighted_gram
 from jaxlogit.solver.problem import Problem, Rows
 
+Moments = tuple[Array, Array, Array]
+
 
 def diagonal(problem: Problem, theta: Array) -> Curvature:
     """It takes one pass, and no more memory than theta."""
@@ -43,7 +45,7 @@ def shared_axes(problem: Problem, theta: Array) -> Curvature:
     return centred_diagonal(theta, mass, mean, entries)._replace(hidden=lambda _: hidden).via(basis)
 
 
-def column_moments(problem: Problem, theta: Array, axes: Array | None = None) -> tuple[Array, Array, Array]:
+def column_moments(problem: Problem, theta: Array, axes: Array | None = None) -> Moments:
     """By class: the total curvature, each column's mean under it, and its sum of squares about that mean."""
 
     def sums(rows: Rows) -> list[Array]:

@@ -17,7 +17,8 @@ from jaxlogit.solver.problem import Problem
 from jaxlogit.solver.proximal.plan import FULL, Method
 from jaxlogit.solver.proximal.working_set import WorkingSet, entry_alphas
 
-_BELIEVABLE = 100  # times the cost: more curvature in a standardised column comes from an outlier, and will fade
+_BELIEVABLE = 10  # times the cost: more curvature in a standardised column comes from an outlier, and can fade,
+_BEHIND_OUTLIER = 1e-3  # so such a column is judged as if it had only this much
 _FADED = 0.3  # of a term's curvature, since the Hessian was measured
 _MOST_CHOICES = 12  # of a working set for one alpha, after which it is taken to be too small
 
@@ -177,13 +178,20 @@ def _descend(chosen: WorkingSet, w: Array, leg: Leg, penalty: Penalty, course: C
 def _optimizer(chosen: WorkingSet, penalty: Penalty, course: Course, method: Method) -> optax.GradientTransformation:
     def near_enough(last: ProximalState, distance: Array, residual: Array, cost: Array) -> Array:
         cautious = distance if method.newton else distance * caution(last.steps)
-        cautious = jnp.maximum(cautious, jnp.max(residual**2) / (2 * _BELIEVABLE * cost))
+        curvature = jnp.diagonal(last.memory) if method.newton else chosen.spreads(last.memory[0])
+        suspect = curvature > _BELIEVABLE * cost
+        cautious = jnp.maximum(cautious, jnp.max(jnp.where(suspect, residual**2, 0)) / (_BEHIND_OUTLIER * cost))
         tolerance = jnp.where(distance > last.distance / 2, course.accept, course.aim)
         return (cautious <= tolerance * cost) | (cost <= course.perfect)
 
     if method.newton:
         return proximal_newton(
-            penalty, chosen.hessian, price=method.price, negligible=1e-5 * course.aim, near_enough=near_enough
+            penalty,
+            chosen.hessian,
+            price=method.price,
+            negligible=1e-6 * course.aim,
+            balance=lambda w: chosen.balance(w, penalty),
+            near_enough=near_enough,
         )
     dtype = chosen.part.rows.X.scale.dtype
     return orthant_lbfgs(penalty, chosen.preconditioner(penalty.l2), memory_dtype=dtype, near_enough=near_enough)
@@ -206,5 +214,6 @@ def _without_specks(inner: ProximalState, penalty: Penalty, course: Course, meth
     """At the very alpha where a term enters, rounding decides between 0 and next to 0."""
     if not method.newton:
         return inner.best
-    speck = (jnp.diagonal(inner.memory) + penalty.l2) * jnp.abs(inner.best) <= course.slack * penalty.l1
-    return jnp.where(speck, jnp.clip(0.0, penalty.lower, penalty.upper), inner.best)
+    rest = jnp.clip(0.0, penalty.lower, penalty.upper)
+    speck = (jnp.diagonal(inner.memory) + penalty.l2) * jnp.abs(inner.best - rest) <= course.slack * penalty.l1
+    return jnp.where(speck, rest, inner.best)

@@ -10,7 +10,7 @@ from jax import Array
 from jaxlogit.design import gram_strips, symmetric, take
 from jaxlogit.optim import Penalty
 from jaxlogit.optim.proximal.orthant import Preconditioner
-from jaxlogit.solver.curvature.diagonal import centred_diagonal, column_moments
+from jaxlogit.solver.curvature.diagonal import Moments, centred_diagonal, column_moments
 from jaxlogit.solver.curvature.hessian import in_gram_blocks
 from jaxlogit.solver.problem import Problem, Rows
 
@@ -106,19 +106,32 @@ class WorkingSet(NamedTuple):
 
         return _gather(self.part.total(sums, theta.reshape(len(theta), -1)).ravel(), self.places)
 
+    def balance(self, w: Array, penalty: Penalty) -> Array:
+        """Shift a column's weights across the classes until a middle one is 0, where that lowers the penalty."""
+        if len(self.shape) == 1 or self.part is not self.whole:  # a set with its own columns seldom has all classes
+            return w
+        theta, by_term = self._theta(w), Penalty(*map(self._theta, penalty))
+        middle = jnp.sort(theta, axis=1)[:, (self.shape[1] - 1) // 2 : self.shape[1] // 2 + 1]
+        shifted = theta - jnp.where(middle[:, :1] > 0, middle[:, :1], middle[:, -1:])
+        allowed = jnp.all((theta != 0) & (by_term.lower <= shifted) & (shifted <= by_term.upper), axis=1)
+        better = allowed & (jnp.sum(by_term.changes(theta, shifted), axis=1) < 0)
+        return _gather(jnp.where(better[:, None], shifted, theta).ravel(), self.places)
+
     def preconditioner(self, ridge: Array) -> Preconditioner:
         """The Hessian's diagonal, for columns centred on their curvature."""
 
-        def measure(w: Array) -> tuple[Array, Array, Array]:
-            mass, mean, spread = column_moments(self.part, self._theta(w))
-            return mass, mean, spread + self._theta(ridge).reshape(self.shape[0], -1)[1:]
-
-        def apply(moments: tuple[Array, Array, Array], free: Array, vector: Array) -> Array:
-            curvature = centred_diagonal(self._theta(vector), *moments)
+        def apply(moments: Moments, free: Array, vector: Array) -> Array:
+            mass, mean, spread = moments
+            entries = spread + self._theta(ridge).reshape(self.shape[0], -1)[1:]
+            curvature = centred_diagonal(self._theta(vector), mass, mean, entries)
             step = curvature.unwhiten(self._theta(free) * curvature.whiten(self._theta(vector)))
             return _gather(step.ravel(), self.places)
 
-        return Preconditioner(measure, apply)
+        return Preconditioner(lambda w: column_moments(self.part, self._theta(w)), apply)
+
+    def spreads(self, moments: Moments) -> Array:
+        """Each term's curvature, from what the preconditioner measured."""
+        return _gather(jnp.concatenate([moments[0], moments[2]]).ravel(), self.places)
 
     def _theta(self, w: Array) -> Array:
         return _scatter(w, self.places, self.shape)
