@@ -1,1 +1,1 @@
-"""The race against scikit-learn, statsmodels and PyTorch: `python -m experiments.benchmark --help`."""
+"""The race against other libraries: `python -m experiments.benchmark --help`."""

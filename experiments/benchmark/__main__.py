@@ -9,6 +9,7 @@ from experiments.benchmark.race import race
 from experiments.benchmark.solvers import SOLVERS
 
 USUAL = ["small", "medium", "tall", "flights", "broad", "wide", "probe", "round", "fashion"]
+USUAL += [name for name in PROBLEMS if name.endswith(("texts", "_lasso", "_path", "_cv")) and name != "huge_texts"]
 
 
 def main() -> None:
@@ -29,7 +30,7 @@ def main() -> None:
         for name in options.problems:
             print(f"{name}: {footprint.memory(PROBLEMS[name]())}", flush=True)
     else:
-        print("| problem | size | jaxlogit | first call | fastest peer | ratio | excess |\n" + "|---" * 7 + "|")
+        print("| problem | size | jaxlogit | first call | peers, fastest first |")
         for name in options.problems:
             print(race(name, PROBLEMS[name](), options.gpu, options.peers, options.patience), flush=True)
 

@@ -1,5 +1,6 @@
 """What a fit costs a new process: time to the first result, and peak memory."""
 
+import pickle
 import statistics
 import subprocess
 import sys
@@ -7,7 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
-import numpy as np
+import scipy.sparse
 
 from experiments.benchmark.problems import Problem
 
@@ -17,13 +18,12 @@ _FIRST_FITS = {
     "statsmodels": "import statsmodels.api as sm; sm.Logit(y, sm.add_constant(X)).fit(disp=0)",
 }
 _MEMORY = """
-import sys, time, numpy as np, jaxlogit as jl
+import pickle, sys, time, jaxlogit as jl
 def megabytes(field):
     return next(int(line.split()[1]) for line in open("/proc/self/status") if line.startswith(field)) * 1024 / 1e6
-X, y = np.load(sys.argv[1] + "/X.npy"), np.load(sys.argv[1] + "/y.npy")
+X, y, size, options = pickle.load(open(sys.argv[1], "rb"))
 start = time.perf_counter()
-fit = jl.fit(X, y, alpha=1.0)
-size = X.nbytes / 1e6
+fit = jl.fit(X, y, **options)
 print(f"X is {size:,.0f} MB, and the process peaked {megabytes('VmHWM') - size:,.0f} MB above that;",
       f"{fit.status.name} in {fit.steps} steps and {time.perf_counter() - start:.1f} s")
 """
@@ -42,7 +42,9 @@ def startup() -> str:
 
 def memory(problem: Problem) -> str:
     """Peak resident memory, with Python and JAX themselves included. Linux only."""
+    X, options = problem.X, {"alpha": problem.alphas[-1], "l1_ratio": problem.l1_ratio}
+    size = (X.data.nbytes + X.indices.nbytes if scipy.sparse.issparse(X) else X.nbytes) / 1e6
     with tempfile.TemporaryDirectory() as folder:
-        np.save(Path(folder, "X.npy"), problem.X)
-        np.save(Path(folder, "y.npy"), problem.y)
-        return subprocess.check_output([sys.executable, "-c", _MEMORY, folder], text=True).strip()
+        file = Path(folder, "problem")
+        file.write_bytes(pickle.dumps((X, problem.y, size, options), protocol=5))
+        return subprocess.check_output([sys.executable, "-c", _MEMORY, file], text=True).strip()

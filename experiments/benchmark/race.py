@@ -2,44 +2,60 @@
 
 import time
 import warnings
+from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
+import scipy.sparse
 from threadpoolctl import threadpool_limits
 
 from experiments.benchmark.problems import Problem
-from experiments.benchmark.solvers import SOLVERS
+from experiments.benchmark.solvers import SOLVERS, Result
 
 ACCURACY = 1e-6
 
 
 class Timing(NamedTuple):
-    seconds: float  # if not `accurate`, those of the last attempt
+    seconds: float  # if `excess` is over `ACCURACY`, those of the last attempt
     first_call: float
-    objective: float
-    accurate: bool
+    objectives: np.ndarray
+    excess: float  # over jaxlogit's cost, at the worst alpha
 
 
-def time_solver(name: str, problem: Problem, X: Any, optimum: float | None, patience: float) -> Timing:
-    """The best time at the loosest tolerance that gets within `ACCURACY` of the optimum; without one, the first."""
+def time_solver(name: str, problem: Problem, X: Any, optima: np.ndarray | None, patience: float) -> Timing:
+    """The best time at the loosest tolerance that gets within `ACCURACY` of the optima; without them, the first."""
 
-    def attempt(tol: float) -> tuple[float, Any]:
+    def attempt(tol: float) -> tuple[float, Result]:
         with warnings.catch_warnings(action="ignore"):
             start = time.perf_counter()
-            answer = SOLVERS[name](X, problem.y, tol)
-            return time.perf_counter() - start, answer
+            result = SOLVERS[name](problem, X, tol)
+            return result.seconds or time.perf_counter() - start, result
 
     first_call = None
     for tol in (10.0**-digits for digits in range(2, 11)):
-        seconds, answer = attempt(tol)
-        first_call, objective = first_call or seconds, problem.objective(*answer)
-        if optimum is None or objective <= optimum * (1 + ACCURACY):
-            for repeat in range(20 if seconds < 0.1 else 4 if seconds < 10 else 1 if seconds < 100 else 0):
+        seconds, result = attempt(tol)
+        first_call = first_call or seconds
+        objectives = replace(problem, alphas=problem.alphas[result.at]).objectives(result.answers)
+        excess = 0.0 if optima is None else float(np.max(objectives / optima[result.at] - 1))
+        if excess <= ACCURACY:
+            repeats = 20 if seconds < 0.1 and not result.seconds else 4 if seconds < 5 else 1 if seconds < 15 else 0
+            for repeat in range(repeats):
                 with threadpool_limits(1 if repeat % 2 else None, "blas"):  # some solvers are faster on one thread
                     seconds = min(seconds, attempt(tol)[0])
-            return Timing(seconds, first_call, objective, accurate=True)
+            break
         if seconds > patience:
             break
-    return Timing(seconds, first_call, objective, accurate=False)
+    return Timing(seconds, first_call, objectives, excess)
+
+
+def usual_peers(problem: Problem) -> list[str]:
+    (n, p), n_classes = problem.X.shape, int(problem.y.max()) + 1
+    is_tall = p * n_classes <= min(4000, n)
+    if scipy.sparse.issparse(problem.X) and len(problem.alphas) == 1:
+        return ["liblinear", "glmnet" if problem.l1_ratio else "newton-cg"]
+    if problem.l1_ratio:
+        return ["glmnet", *["newton-cd-gram"] * (is_tall and n > 10 * p)]
+    return ["lbfgs", *["newton-cg"] * (problem.folds is None), *["newton-cholesky"] * is_tall]
 
 
 def race(name: str, problem: Problem, on_gpu: bool, peers: list[str] | None, patience: float) -> str:
@@ -47,7 +63,7 @@ def race(name: str, problem: Problem, on_gpu: bool, peers: list[str] | None, pat
     (n, p), n_classes = problem.X.shape, int(problem.y.max()) + 1
     ours_X = peers_X = problem.X
     if peers is None:
-        peers = ["torch"] if on_gpu else ["lbfgs", "newton-cg", *["newton-cholesky"] * (p * n_classes <= 4000)]
+        peers = ["torch"] if on_gpu else usual_peers(problem)
     if on_gpu:
         import jax
         import torch
@@ -56,13 +72,8 @@ def race(name: str, problem: Problem, on_gpu: bool, peers: list[str] | None, pat
             ours_X, peers_X = jax.device_put(problem.X).block_until_ready(), torch.as_tensor(problem.X, device="cuda")
     ours = time_solver("jaxlogit", problem, ours_X, None, patience)
     cells = [name, f"{n:,} x {p:,}, {n_classes} classes", f"{ours.seconds:.3g} s", f"{ours.first_call:.2g} s"]
-    if timings := {peer: time_solver(peer, problem, peers_X, ours.objective, patience) for peer in peers}:
-        peer, best = min(timings.items(), key=lambda item: (not item[1].accurate, item[1].seconds))
-        excess = ours.objective / min(timing.objective for timing in (ours, *timings.values())) - 1
-        ratio = f"{best.seconds / ours.seconds:.1f}x"
-        cells += [
-            f"{peer} {best.seconds:.3g} s",
-            ratio if best.accurate else f"never accurate ({best.objective / ours.objective - 1:.0e})",
-        ]
-        cells += [f"{excess:.0e}"]
+    timings = {peer: time_solver(peer, problem, peers_X, ours.objectives, patience) for peer in peers}
+    for peer, timing in sorted(timings.items(), key=lambda item: (item[1].excess > ACCURACY, item[1].seconds)):
+        verdict = f"{timing.seconds / ours.seconds:.1f}x" if timing.excess <= ACCURACY else "never accurate"
+        cells.append(f"{peer} {timing.seconds:.3g} s, {verdict}, excess {timing.excess:.0e}")
     return f"| {' | '.join(cells)} |"

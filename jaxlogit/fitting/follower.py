@@ -108,7 +108,7 @@ class Follower:
             self.unit,
             padded,
             np.int32(count),
-            aim=np.float64(1e-18 if self.polish else self.tol / 4),
+            aim=np.float64(1e-18 if self.polish else self.tol / (4 if current.method.newton else 2)),
             accept=np.float64(min(1e-14, self.tol) if self.polish else self.tol / 2),
             perfect=np.float64(PERFECT_FIT * self.data.can_separate),
             slack=np.float64(1e-10 if self.polish else min(1e-5, self.tol**0.5)),

@@ -17,7 +17,7 @@ from jaxlogit.solver.problem import Problem
 from jaxlogit.solver.proximal.plan import FULL, Method
 from jaxlogit.solver.proximal.working_set import WorkingSet, entry_alphas
 
-_BELIEVABLE = 10  # times the cost: more curvature in a standardised column comes from an outlier, and can fade,
+_BELIEVABLE = 30  # times the cost: more curvature in a standardised column comes from an outlier, and can fade,
 _BEHIND_OUTLIER = 1e-3  # so such a column is judged as if it had only this much
 _FADED = 0.3  # of a term's curvature, since the Hessian was measured
 _MOST_CHOICES = 12  # of a working set for one alpha, after which it is taken to be too small

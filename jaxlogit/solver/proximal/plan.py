@@ -6,7 +6,7 @@ from typing import NamedTuple
 from jaxlogit.solver.plan import Shape
 
 FULL = 0.85  # of a working set: with more terms than this away from 0, it has too little room for newcomers
-_LEAST_SIZE = 64
+_SIZES = 64, 128, 256, 384, 640, 1024, 1600, 2600, 4200, 2**13, 2**14, 2**15, 2**16
 _MOST_NEWTON_SIZE = 4200  # its Hessian takes 140 MB
 _OVERHEAD = 4e4  # nanoseconds that any step takes
 _DENSE_STEPS, _SPARSE_STEPS = 80, 15  # of L-BFGS for one alpha: sparse columns are seldom much correlated
@@ -30,13 +30,13 @@ class Plan(NamedTuple):
 
 def plan(shape: Shape, wanted: int, block: Callable[[Shape], int], insist: bool) -> Plan:
     """For a working set with room for `wanted` terms. `insist` asks for Newton's method wherever it fits in memory."""
-    size = _LEAST_SIZE
-    while FULL * size < max(wanted, 2 * shape.scores):
-        size *= 2
-    # Each size takes a second to compile, so pass over those that would save little.
-    while size < shape.size and _plans(shape, 2 * size, block)[0].alpha_time < shape.pass_time:
-        size *= 2
-    if shape.size <= max(2 * size, min(shape.rows // 8, 512)):
+    # Each size takes seconds to compile, so pass over those that would serve only briefly or save little.
+    wanted = max(wanted, 2 * shape.scores, min(shape.rows * min(shape.scores, 2) // 5, 100))
+    sizes = [size for size in _SIZES if FULL * size >= wanted] or [shape.size]
+    while sizes[1:] and sizes[0] < shape.size and _plans(shape, sizes[1], block)[0].alpha_time < shape.pass_time:
+        sizes = sizes[1:]
+    size = sizes[0]
+    if shape.size <= max(1.6 * size, min(shape.rows // 8, 512)):
         size = shape.size
     *newton, orthant = _plans(shape, size, block)
     if not newton:
