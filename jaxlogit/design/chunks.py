@@ -87,16 +87,17 @@ def summed_in_own_type(matrix: Any) -> Any:
 def pack(matrix: Any, dtype: Any, n_rows: int, capacity: Callable[[int], int] = int) -> Chunks:
     """From SciPy's CSR form, with empty rows up to `n_rows`. `capacity` may round the number of chunks up."""
     lengths = np.diff(matrix.indptr)
-    width = min(_WIDTHS, key=lambda width: np.sum(-(-lengths // width), dtype=np.int64) * (width + _CHUNK_PRICE))
-    counts = -(-lengths // width)
+    by_width = {width: (lengths + (width - 1)) // width for width in _WIDTHS}
+    width, counts = min(by_width.items(), key=lambda item: int(item[1].sum()) * (item[0] + _CHUNK_PRICE))
     first = np.zeros(n_rows + 1, np.int32)
     np.cumsum(counts, out=first[1 : len(counts) + 1])
     first[len(counts) + 1 :] = used = int(first[len(counts)])
     size = capacity(max(used, 1))
     owner = aligned_zeros((size,), np.int32)
     owner[:used], owner[used:] = np.repeat(np.arange(len(counts), dtype=np.int32), counts), n_rows - 1
-    filled, unfinished = np.ones((used, width), bool), np.flatnonzero(lengths % width)
-    filled[first[unfinished + 1] - 1] = np.tri(width, k=-1, dtype=bool)[lengths[unfinished] % width]
+    fill, used_rows = np.full(used, width, np.uint8), np.flatnonzero(counts)
+    fill[first[used_rows + 1] - 1] = (lengths - (counts - 1) * width)[used_rows]  # only a row's last chunk is short
+    filled = np.tri(width + 1, width, -1, dtype=bool).take(fill, axis=0)
     values = aligned_zeros((size, width), dtype)
     columns = aligned_zeros((size, width), np.uint16 if matrix.shape[1] <= 2**16 else np.int32)
     for packed, entries in ((values, matrix.data), (columns, matrix.indices)):

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -37,9 +36,8 @@ class Secants(NamedTuple):
         """H⁻¹ grad, where `precondition`, rescaled to fit the latest pair, is the first guess at H⁻¹."""
         latest, weights = (self.n_pairs - 1) % len(self.moves), jnp.diagonal(self.inverse)
         shares, change = dot(self.inverse, self._times(self.moves, grad)), self.changes[latest].astype(grad.dtype)
-        step, guessed_move = jax.vmap(precondition)(jnp.stack([grad - self._mix(shares, self.changes), change]))
-        stretch = weights[latest] * dot(change, guessed_move)
-        step = step / jnp.where(stretch > 0, stretch, 1)
+        stretch = weights[latest] * dot(change, precondition(change))
+        step = precondition(grad - self._mix(shares, self.changes)) / jnp.where(stretch > 0, stretch, 1)
         missing = shares / jnp.where(weights > 0, weights, 1) - self._times(self.changes, step)
         return step + self._mix(dot(self.inverse.T, missing), self.moves)
 

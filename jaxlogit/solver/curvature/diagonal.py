@@ -1,5 +1,6 @@
 """The Hessian's diagonal, for columns centred on each class's curvature, and perhaps turned to their principal axes."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -7,8 +8,6 @@ from jaxlogit.design import Dense, matmul
 from jaxlogit.solver.curvature.base import Curvature, inverse_root, least_damping
 from jaxlogit.solver.curvature.hessian import in_gram_blocks, weighted_gram
 from jaxlogit.solver.problem import Problem, Rows
-
-Moments = tuple[Array, Array, Array]
 
 
 def diagonal(problem: Problem, theta: Array) -> Curvature:
@@ -22,8 +21,8 @@ def diagonal(problem: Problem, theta: Array) -> Curvature:
     log_ratios = jnp.log1p(jnp.where(ridge > 0, spread * inverse_root(ridge) ** 2, 0))
     typical_ratio = jnp.expm1(jnp.sum(log_ratios, axis=0, keepdims=True) / jnp.maximum(n_penalised, 1))
     wide, level = (ridge > 0) & (columns_per_row > 1), ridge * (1 + typical_ratio * columns_per_row)
-    steps = centred_diagonal(theta, mass, mean, jnp.where(wide, jnp.maximum(level, spread + 5 * ridge), spread + level))
-    distances = centred_diagonal(theta, mass, mean, jnp.where(wide, ridge, spread + ridge))
+    steps = _from_moments(theta, mass, mean, jnp.where(wide, jnp.maximum(level, spread + 5 * ridge), spread + level))
+    distances = _from_moments(theta, mass, mean, jnp.where(wide, ridge, spread + ridge))
     return distances._replace(precondition=steps.solve, is_floor=jnp.all(wide) & jnp.all(mass > 0))
 
 
@@ -42,10 +41,10 @@ def shared_axes(problem: Problem, theta: Array) -> Curvature:
     entries = spread + jnp.sum(axes**2 * ridge, axis=0)[:, None] + damping
     basis = jnp.pad(axes, ((1, 0), (1, 0))).at[0, 0].set(1)
     hidden = jnp.max(damping * inverse_root(entries) ** 2)
-    return centred_diagonal(theta, mass, mean, entries)._replace(hidden=lambda _: hidden).via(basis)
+    return _from_moments(theta, mass, mean, entries)._replace(hidden=lambda _: hidden).via(basis)
 
 
-def column_moments(problem: Problem, theta: Array, axes: Array | None = None) -> Moments:
+def column_moments(problem: Problem, theta: Array, axes: Array | None = None) -> tuple[Array, Array, Array]:
     """By class: the total curvature, each column's mean under it, and its sum of squares about that mean."""
 
     def sums(rows: Rows) -> list[Array]:
@@ -60,16 +59,16 @@ def column_moments(problem: Problem, theta: Array, axes: Array | None = None) ->
     return mass, mean, jnp.maximum(second - mean * first, 1e-5 * second)  # the floor allows for cancellation
 
 
-def centred_diagonal(theta: Array, mass: Array, mean: Array, entries: Array) -> Curvature:
-    """A diagonal curvature for the centred columns. The intercept takes up what a step does to the mean score."""
-    scale = inverse_root(jnp.concatenate([mass, entries]))
+def _from_moments(theta: Array, mass: Array, mean: Array, entries: Array) -> Curvature:
+    scale, mean = inverse_root(jnp.concatenate([mass, entries])), jnp.concatenate([jnp.zeros_like(mass), mean])
+    return centred_diagonal(scale.reshape(theta.shape), mean.reshape(theta.shape))
+
+
+def centred_diagonal(scale: Array, mean: Array) -> Curvature:
+    """A curvature of 1 / scale² for the centred columns. The intercept takes up what a step does to the mean score."""
 
     def unwhiten(white: Array) -> Array:
-        step = scale * white.reshape(scale.shape)
-        return step.at[0].add(-jnp.sum(mean * step[1:], axis=0)).reshape(theta.shape)
+        is_intercept = jax.lax.broadcasted_iota(jnp.int32, scale.shape, 0) == 0
+        return scale * white - jnp.where(is_intercept, jnp.sum(mean * scale * white, axis=0, keepdims=True), 0)
 
-    def whiten(grad: Array) -> Array:
-        grad = grad.reshape(scale.shape)
-        return (scale * jnp.concatenate([grad[:1], grad[1:] - mean * grad[:1]])).reshape(theta.shape)
-
-    return Curvature(unwhiten, whiten)
+    return Curvature(unwhiten, lambda grad: scale * (grad - mean * grad[:1]))

@@ -178,7 +178,7 @@ def _descend(chosen: WorkingSet, w: Array, leg: Leg, penalty: Penalty, course: C
 def _optimizer(chosen: WorkingSet, penalty: Penalty, course: Course, method: Method) -> optax.GradientTransformation:
     def near_enough(last: ProximalState, distance: Array, residual: Array, cost: Array) -> Array:
         cautious = distance if method.newton else distance * caution(last.steps)
-        curvature = jnp.diagonal(last.memory) if method.newton else chosen.spreads(last.memory[0])
+        curvature = jnp.diagonal(last.memory) if method.newton else last.memory[0].spread
         suspect = curvature > _BELIEVABLE * cost
         cautious = jnp.maximum(cautious, jnp.max(jnp.where(suspect, residual**2, 0)) / (_BEHIND_OUTLIER * cost))
         tolerance = jnp.where(distance > last.distance / 2, course.accept, course.aim)

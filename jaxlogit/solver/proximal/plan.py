@@ -9,7 +9,7 @@ FULL = 0.85  # of a working set: with more terms than this away from 0, it has t
 _SIZES = 64, 128, 256, 384, 640, 1024, 1600, 2600, 4200, 2**13, 2**14, 2**15, 2**16
 _MOST_NEWTON_SIZE = 4200  # its Hessian takes 140 MB
 _OVERHEAD = 4e4  # nanoseconds that any step takes
-_DENSE_STEPS, _SPARSE_STEPS = 80, 15  # of L-BFGS for one alpha: sparse columns are seldom much correlated
+_DENSE_STEPS, _SPARSE_STEPS = 80, 8  # of L-BFGS for one alpha: sparse columns are seldom much correlated
 
 
 class Method(NamedTuple):
@@ -31,7 +31,7 @@ class Plan(NamedTuple):
 def plan(shape: Shape, wanted: int, block: Callable[[Shape], int], insist: bool) -> Plan:
     """For a working set with room for `wanted` terms. `insist` asks for Newton's method wherever it fits in memory."""
     # Each size takes seconds to compile, so pass over those that would serve only briefly or save little.
-    wanted = max(wanted, 2 * shape.scores, min(shape.rows * min(shape.scores, 2) // 5, 100))
+    wanted = max(wanted, 2 * shape.scores, min(shape.rows * min(shape.scores, 2) // 5, 100) * (shape.entries is None))
     sizes = [size for size in _SIZES if FULL * size >= wanted] or [shape.size]
     while sizes[1:] and sizes[0] < shape.size and _plans(shape, sizes[1], block)[0].alpha_time < shape.pass_time:
         sizes = sizes[1:]

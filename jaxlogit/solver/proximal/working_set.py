@@ -10,7 +10,8 @@ from jax import Array
 from jaxlogit.design import gram_strips, symmetric, take
 from jaxlogit.optim import Penalty
 from jaxlogit.optim.proximal.orthant import Preconditioner
-from jaxlogit.solver.curvature.diagonal import Moments, centred_diagonal, column_moments
+from jaxlogit.solver.curvature.base import inverse_root
+from jaxlogit.solver.curvature.diagonal import centred_diagonal, column_moments
 from jaxlogit.solver.curvature.hessian import in_gram_blocks
 from jaxlogit.solver.problem import Problem, Rows
 
@@ -19,6 +20,13 @@ def entry_alphas(unit: Penalty, grad: Array) -> Array:
     """The alpha under which each term would leave 0. `unit` is the penalty at an alpha of 1."""
     pull = jnp.maximum(jnp.where(unit.upper > 0, -grad, 0), jnp.where(unit.lower < 0, grad, 0))
     return jnp.where(pull > 0, pull / unit.l1, 0)
+
+
+class Diagonal(NamedTuple):
+    """For each term: its column's mean under the curvature, and its curvature about that mean."""
+
+    spread: Array
+    mean: Array
 
 
 class WorkingSet(NamedTuple):
@@ -120,18 +128,17 @@ class WorkingSet(NamedTuple):
     def preconditioner(self, ridge: Array) -> Preconditioner:
         """The Hessian's diagonal, for columns centred on their curvature."""
 
-        def apply(moments: Moments, free: Array, vector: Array) -> Array:
-            mass, mean, spread = moments
-            entries = spread + self._theta(ridge).reshape(self.shape[0], -1)[1:]
-            curvature = centred_diagonal(self._theta(vector), mass, mean, entries)
-            step = curvature.unwhiten(self._theta(free) * curvature.whiten(self._theta(vector)))
-            return _gather(step.ravel(), self.places)
+        def measure(w: Array) -> Diagonal:
+            mass, mean, spread = column_moments(self.part, self._theta(w))
+            parts = jnp.concatenate([mass, spread]), jnp.concatenate([jnp.zeros_like(mass), mean])
+            spread, mean = (_gather(part.ravel(), self.places) for part in parts)
+            return Diagonal(spread, mean)
 
-        return Preconditioner(lambda w: column_moments(self.part, self._theta(w)), apply)
+        def apply(diagonal: Diagonal, free: Array, vector: Array) -> Array:
+            scale, mean = free * inverse_root(diagonal.spread + ridge), self._theta(diagonal.mean)
+            return _gather(centred_diagonal(self._theta(scale), mean).solve(self._theta(vector)).ravel(), self.places)
 
-    def spreads(self, moments: Moments) -> Array:
-        """Each term's curvature, from what the preconditioner measured."""
-        return _gather(jnp.concatenate([moments[0], moments[2]]).ravel(), self.places)
+        return Preconditioner(measure, apply)
 
     def _theta(self, w: Array) -> Array:
         return _scatter(w, self.places, self.shape)
