@@ -25,7 +25,17 @@ class Dense(NamedTuple):
         return (self.values.astype(self.scale.dtype) - self.centre[None]) * self.scale[None]
 
     def times(self, coef: Array) -> Array:
-        return dot(self.standardized(), coef) if coef.ndim == 1 else block_matmul(self.standardized(), coef).T
+        def standardized() -> Array:
+            return dot(self.standardized(), coef) if coef.ndim == 1 else block_matmul(self.standardized(), coef).T
+
+        def as_stored() -> Array:
+            scaled = coef * self.scale
+            return jnp.matmul(self.values, scaled, precision="default") - jnp.matmul(self.centre, scaled, precision="default")
+
+        # On a wide table, standardising the weights is much less work than standardising X.
+        if coef.ndim == 1 and len(coef) > 16 * len(self.values) and self.values.dtype == coef.dtype:
+            return jax.lax.platform_dependent(cpu=as_stored, default=standardized)
+        return standardized()
 
     def transposed_times(self, by_row: Array) -> Array:
         """`Xᵀ by_row`, (p, K), for a table (n, K)."""
