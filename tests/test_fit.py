@@ -142,7 +142,11 @@ def test_similar_fits_share_compiled_code(compilations):
     assert len(compilations) <= 1 and len(jax.live_arrays()) < 200
 
 
-def test_float32_products_are_never_left_to_tf32(monkeypatch):
+@pytest.mark.parametrize(
+    ("solver", "shape", "l1_ratio"),
+    [("solve", (4000, 100, 5), 0), ("follow", (200, 6000), 1), ("follow", (100, 6000, 3), 1)],
+)
+def test_float32_products_are_never_left_to_tf32(monkeypatch, solver, shape, l1_ratio):
     class Lowered(Exception):
         pass
 
@@ -151,10 +155,10 @@ def test_float32_products_are_never_left_to_tf32(monkeypatch):
             traced = jax.jit(function, static_argnames=static).trace(*arguments)
             raise Lowered(traced.lower(lowering_platforms=("cuda",)).as_text())
 
-        return lower
+        return lower if function.__name__ == solver else jax.jit(function, static_argnames=static)
 
     monkeypatch.setattr(compiling, "_jit", lowering)
     with pytest.raises(Lowered) as caught:
-        jl.fit(*simulate(4000, 100, classes=5))
+        jl.fit(*simulate(*shape), alpha=l1_ratio, l1_ratio=l1_ratio)
     products = [line for line in str(caught.value).splitlines() if "dot_general" in line and "xf32>" in line]
     assert products and all("HIGHEST" in line for line in products)

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import scipy.sparse
 from numpy.testing import assert_allclose
 from oracle import objective, simulate
 
@@ -28,6 +29,17 @@ def test_a_fit_stays_on_the_card_and_matches_the_cpu(shape, dtype):
         assert_allclose(
             [result.cost, objective(result, X, y, alpha=1.0)], best.cost, rtol=1e-8 if dtype is np.float64 else 1e-6
         )
+
+
+@pytest.mark.parametrize("form", [jnp.asarray, scipy.sparse.csr_array])
+@pytest.mark.parametrize("shape", [(60_000, 30, 2), (100, 12_000, 3)])
+def test_a_path_matches_the_cpu(shape, form):
+    X, y = simulate(*shape)
+    X = (X * (np.abs(X) > 1)).astype(np.float32)
+    with jax.default_device(jax.devices("cpu")[0]):
+        best = jl.fit_path(X.astype(np.float64), y, l1_ratio=0.9, n_alphas=10, tol=1e-10)
+    path = jl.fit_path(form(X), y, alphas=best.alphas, l1_ratio=0.9)
+    assert_allclose([objective(fit, X, y, alpha=fit.alpha, l1_ratio=0.9) for fit in path], best.cost, rtol=1e-6)
 
 
 def test_checks_and_diagnoses_reach_data_on_the_card():

@@ -73,6 +73,7 @@ def test_a_wide_path_grows_its_working_set_in_a_handful_of_compilations(compilat
 
 
 @pytest.mark.parametrize("shape", [(30, 400, 3), (500, 120, 7)], ids=["wide", "many terms"])
+@pytest.mark.large
 def test_ridge_paths(shape):
     X, y = simulate(*shape)
     X[:, 1] *= 1e6
