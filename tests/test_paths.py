@@ -56,9 +56,10 @@ def test_alphas_keep_their_order_and_may_be_zero():
 @pytest.mark.parametrize("l1_ratio", [0.0, 1.0])
 def test_weights_and_sparse_x_give_the_same_grid_and_path(l1_ratio):
     counts, thin = np.arange(200) % 3, X * (np.abs(X) > 0.5)
-    repeated = jl.fit_path(np.repeat(thin, counts, axis=0), np.repeat(y, counts), l1_ratio=l1_ratio, n_alphas=9)
+    options, rows = {"l1_ratio": l1_ratio, "n_alphas": 9}, np.repeat(np.arange(200), counts)
+    repeated = jl.fit_path(thin[rows], y[rows], offset=X[rows, 0], **options)
     for form in np.asarray, sp.csr_array:
-        weighted = jl.fit_path(form(thin), y, sample_weight=counts, l1_ratio=l1_ratio, n_alphas=9)
+        weighted = jl.fit_path(form(thin), y, sample_weight=counts, offset=X[:, 0], **options)
         assert_allclose(weighted.alphas, repeated.alphas, rtol=1e-12)
         assert_same_fit(weighted, repeated)
 

@@ -30,7 +30,9 @@ class Dense(NamedTuple):
 
         def as_stored() -> Array:
             scaled = coef * self.scale
-            return jnp.matmul(self.values, scaled, precision="default") - jnp.matmul(self.centre, scaled, precision="default")
+            return jnp.matmul(self.values, scaled, precision="default") - jnp.matmul(
+                self.centre, scaled, precision="default"
+            )
 
         # On a wide table, standardising the weights is much less work than standardising X.
         if coef.ndim == 1 and len(coef) > 16 * len(self.values) and self.values.dtype == coef.dtype:

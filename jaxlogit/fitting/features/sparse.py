@@ -71,7 +71,7 @@ class SparseFeatures(Features):
             self._refuse(entries.data[at], entries.row[at], entries.col[at])
 
 
-def read_sparse(X: Any, names: tuple[Hashable, ...] | None = None) -> SparseFeatures:
+def read_sparse(X: Any, names: tuple[Hashable, ...] | None = None) -> Features:
     from scipy.sparse import csc_array, csr_array
 
     if len(X.shape) != 2:
@@ -83,7 +83,9 @@ def read_sparse(X: Any, names: tuple[Hashable, ...] | None = None) -> SparseFeat
     return sparse_features(summed_in_own_type(matrix), names)
 
 
-def sparse_features(matrix: Any, names: tuple[Hashable, ...] | None) -> SparseFeatures:
+def sparse_features(matrix: Any, names: tuple[Hashable, ...] | None) -> Features:
+    if not matrix.shape[1]:
+        return Features(matrix.shape, matrix.dtype, np.zeros(matrix.shape).__getitem__, names)
     return SparseFeatures(matrix.shape, matrix.dtype, lambda rows: matrix[rows].toarray(), names, matrix=matrix)
 
 

@@ -55,14 +55,15 @@ def _plans(shape: Shape, size: int, block: Callable[[Shape], int]) -> list[Plan]
     layout = (size if size < shape.size else None, block(part) if copies else None)
     pass_time = _OVERHEAD + (part if copies else shape).pass_time
     check_time = shape.pass_time / 2 if size < shape.size else 0
+    if copies and shape.entries is not None:
+        check_time += 6 * shape.rows * size  # to write the columns out, which most alphas do afresh
     steps = _DENSE_STEPS if shape.entries is None else _SPARSE_STEPS
 
-    if copies and part.pass_time < shape.pass_time:
-        step_time = pass_time + _OVERHEAD + 15 * size
+    step_time = shape.pass_time + 2 * _OVERHEAD + 15 * shape.size
+    orthant = Plan(Method(False, None, None, 0), step_time, steps * step_time)
+    step_time = pass_time + _OVERHEAD + 15 * size
+    if copies and shape.entries is None and steps * step_time + check_time < orthant.alpha_time:
         orthant = Plan(Method(False, *layout, 0), step_time, steps * step_time + check_time)
-    else:
-        step_time = shape.pass_time + 2 * _OVERHEAD + 15 * shape.size
-        orthant = Plan(Method(False, None, None, 0), step_time, steps * step_time)
     if size > _MOST_NEWTON_SIZE or not (copies or shape.terms <= _MOST_NEWTON_SIZE):
         return [orthant]
     step_time = pass_time + size**2 * (2 + 0.003 * size)
