@@ -129,6 +129,7 @@ def _sparse_design(source: SparseFeatures, scaling: Scaling, dtype: np.dtype, ca
 
     source.require_finite()
     by_row, by_column, scale = source.by_row, source.by_column, scaling.scale
+    source.forget_transpose()
     if scaling.centre.any() or _is_extreme(scale).any():  # only columns that are mostly filled have a centre
         shift = csr_array(np.ones((source.shape[0], 1))) @ csr_array(scaling.centre[None])
         by_row = ((by_row - shift) @ diags_array(scale)).tocsr()

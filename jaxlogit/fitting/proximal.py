@@ -116,7 +116,7 @@ def _in_callers_units(optima: Optima, data: Data, scaling: Scaling) -> Stretch:
         theta[np.nonzero(used)[0], position, optima.terms[used] % n_scores] = optima.values[used]
     penalty = data.penalty.of(columns)
     coef = theta[:, 1:] * scaling.scale[columns, None]
-    intercept = theta[:, 0] - scaling.centre[columns] @ coef
+    intercept = theta[:, 0] - np.einsum("p,apk->ak", scaling.centre[columns], coef)
     if n_scores > 1:
         coef, intercept = centred_coef(coef, penalty), intercept - intercept.mean(axis=1, keepdims=True)
     coef = np.clip(coef, penalty.lower[:, None], penalty.upper[:, None]) + 0.0  # adding 0 turns -0.0 into 0.0

@@ -27,14 +27,18 @@ class Scaling(NamedTuple):
         by_column = np.where(self.scale > 0, data.penalty.ridge / self.unit * self.scale * self.scale, 1)
         return np.concatenate([[0.0 if data.fit_intercept else 1.0], by_column])
 
+    def shift(self, coef: np.ndarray) -> np.ndarray:
+        """`centre @ coef`, but not by BLAS, whose threads would then spin on the cores that XLA needs."""
+        return np.einsum("p,p...->...", self.centre, coef)
+
     def to_theta(self, params: Params) -> np.ndarray:
         coef = (params.coef.T / np.where(self.scale > 0, self.scale, np.inf)).T
-        return np.concatenate([(params.intercept + self.centre @ params.coef)[None], coef])
+        return np.concatenate([(params.intercept + self.shift(params.coef))[None], coef])
 
     def to_params(self, theta: np.ndarray) -> Params:
         theta = centred(theta)
         coef = (theta[1:].T * self.scale).T
-        return Params(coef + 0.0, theta[0] - self.centre @ coef)  # adding 0 turns -0.0 into 0.0
+        return Params(coef + 0.0, theta[0] - self.shift(coef))  # adding 0 turns -0.0 into 0.0
 
 
 def no_scaling(data: Data) -> Scaling:

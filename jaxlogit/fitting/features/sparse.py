@@ -38,6 +38,10 @@ class SparseFeatures(Features):
             given = other.asformat(given.format)
         return (given, other) if given.format == "csr" else (other, given)
 
+    def forget_transpose(self) -> None:
+        """Free the second form, which is as large as the matrix. It is made again if asked for."""
+        vars(self).pop("_both", None)
+
     def take(self, rows: np.ndarray | slice = slice(None), columns: np.ndarray | None = None) -> Features:
         matrix = self.matrix if columns is None else self.by_column[:, columns]
         return sparse_features(_rows(matrix, rows), self._names_of(columns))
