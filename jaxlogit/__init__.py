@@ -4,8 +4,9 @@ from jaxlogit import analytic, optim
 from jaxlogit.costs import cost, cross_entropy, likelihood, log_likelihood
 from jaxlogit.fitting.fit import fit
 from jaxlogit.fitting.minimize import Minimum, minimize
-from jaxlogit.fitting.paths.cross_validation import CrossValidation, cross_validate
-from jaxlogit.fitting.paths.path import Path, fit_path
+from jaxlogit.fitting.paths.cross_validation import cross_validate
+from jaxlogit.fitting.paths.path import fit_path
+from jaxlogit.fitting.paths.results import CrossValidation, Path
 from jaxlogit.fitting.perceptron import Perceptron, fit_perceptron
 from jaxlogit.fitting.result import Fit
 from jaxlogit.model import Params, predict, predict_proba, scores, sigmoid

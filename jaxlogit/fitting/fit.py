@@ -9,9 +9,9 @@ import optax
 from jaxlogit.fitting import custom, default
 from jaxlogit.fitting.arrays import read_count
 from jaxlogit.fitting.data import Data, read_data, read_init
+from jaxlogit.fitting.dispatch import fit_any
 from jaxlogit.fitting.features import listing
 from jaxlogit.fitting.minimize import falls_short, read_budget, require_optimizer
-from jaxlogit.fitting.proximal import fit_any
 from jaxlogit.fitting.result import Fit, to_fit
 from jaxlogit.status import ConvergenceError, ConvergenceWarning, SeparationWarning, Status
 from jaxlogit.tracing import is_tracing

@@ -107,7 +107,8 @@ def _design(data: Data, scaling: Scaling, dtype: np.dtype, capacity: int) -> Des
     if source.accelerated is not None:
         return Dense(source.accelerated, centre.astype(dtype), scale.astype(dtype))
     # Rounding to float32 first, or centring after a product, would wipe out a timestamp or a column in extreme units.
-    standardize_here = bool(((np.abs(centre) * scale > 16) | _is_extreme(scale)).any())
+    risky = (np.abs(centre) * scale > 16) | _is_extreme(scale)
+    standardize_here = source.dtype.itemsize > 1 and bool(risky.any())  # bytes have too few digits to lose any
     narrow = np.can_cast(source.dtype, dtype) and not is_small(data) and not standardize_here
     stored = source.dtype.newbyteorder("=") if narrow else dtype
     values = aligned_zeros((capacity, source.shape[1]), stored)

@@ -9,7 +9,6 @@ import numpy as np
 
 from jaxlogit.fitting import default
 from jaxlogit.fitting.data import Data
-from jaxlogit.fitting.evaluation import exact_cost
 from jaxlogit.fitting.follower import Follower, Optima
 from jaxlogit.fitting.placement import Stock, is_small
 from jaxlogit.fitting.regularization import Regularization
@@ -21,16 +20,7 @@ from jaxlogit.status import Status
 _MOST_POLISHED_PATH = 2**15  # entries of X times classes, up to which a path's extra steps cost next to nothing
 
 
-def fit_any(data: Data, init: Params | None, tol: float | None, max_steps: int, history: bool = False) -> Answer:
-    """By the default solver for that penalty. Call it with 64-bit types enabled."""
-    with Stock(data) as stock:
-        solve = default.fit_default if data.penalty.is_smooth else _fit_proximal
-        answer = solve(data, stock, init, tol, max_steps, history)
-        is_coarse = stock.dtype is np.float32 and data.tolerance < 1e-6
-    return answer._replace(cost=exact_cost(data, answer.params)) if is_coarse else answer
-
-
-def _fit_proximal(
+def fit_proximal(
     data: Data, stock: Stock, init: Params | None, tol: float | None, max_steps: int, history: bool
 ) -> Answer:
     diagnosis = _diagnose(data)

@@ -103,7 +103,7 @@ class Features:
                 row, column = np.argwhere(~np.isfinite(values))[0]
                 self._refuse(values[row, column], chunk.start + row, column)
 
-    def _refuse(self, value: float, row: int, column: int) -> NoReturn:
+    def _refuse(self, value: float, row: int | np.integer, column: int | np.integer) -> NoReturn:
         kind = "a missing value (NaN)" if np.isnan(value) else "an infinite value"
         raise ValueError(
             f"X has {kind} in row {row}, column {self.name(column)!r}. Drop such rows, or fill the values in."

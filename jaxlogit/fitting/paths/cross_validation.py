@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,82 +16,16 @@ from jaxlogit.fitting.minimize import read_budget
 from jaxlogit.fitting.paths.crew import Count, run_together
 from jaxlogit.fitting.paths.folds import Split, read_splits
 from jaxlogit.fitting.paths.grid import Grid, read_grid
-from jaxlogit.fitting.paths.path import Path, collect, warn_of_failures
+from jaxlogit.fitting.paths.path import collect, warn_of_failures
+from jaxlogit.fitting.paths.results import CrossValidation, Path
 from jaxlogit.fitting.paths.rotation import rotate
 from jaxlogit.fitting.paths.scoring import METRICS, HeldOut, Metric
 from jaxlogit.fitting.paths.walk import counted, walk
 from jaxlogit.fitting.placement import Stock
 from jaxlogit.fitting.progress import progress_bar
 from jaxlogit.fitting.regularization import read_l1_ratio
-from jaxlogit.fitting.result import Fit, Stretch, aligned
+from jaxlogit.fitting.result import Stretch
 from jaxlogit.status import ConvergenceWarning, SeparationWarning, Status
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class CrossValidation:
-    """The result of `jl.cross_validate`.
-
-    `alphas`, `scores` and `std_err` are (alphas,), and `fold_scores` and `fold_status` (alphas, folds). For a list of
-    `l1_ratios` each has that axis first. `path` is fitted to all rows at the best `l1_ratio`, and `fit` and `fit_1se`
-    are its points at `alpha` and `alpha_1se`. `missing_classes` maps a fold to the classes that it could not train on.
-
-    >>> X = [[x] for x in range(20)]
-    >>> cv = jl.cross_validate(X, [x + 8 * (x % 2) > 13 for x in range(20)], alphas=[1e6, 1.0], folds=4)
-    >>> cv.alpha, cv.scores.shape, cv.fold_scores.shape
-    (1.0, (2,), (2, 4))
-    """
-
-    scoring: str
-    l1_ratios: np.ndarray
-    alphas: np.ndarray
-    scores: np.ndarray
-    std_err: np.ndarray
-    fold_scores: np.ndarray
-    fold_status: np.ndarray
-    missing_classes: dict[int, tuple[Hashable, ...]]
-    test_rows: list[np.ndarray]  # of each fold
-    path: Path
-    index: int  # of `alpha` in the path
-    index_1se: int
-
-    @property
-    def l1_ratio(self) -> float:
-        return self.path.l1_ratio
-
-    @property
-    def alpha(self) -> float:
-        """The one with the best score; of equals, the largest."""
-        return float(self.path.alphas[self.index])
-
-    @property
-    def alpha_1se(self) -> float:
-        """The largest whose score is within one standard error of the best."""
-        return float(self.path.alphas[self.index_1se])
-
-    @property
-    def at_edge(self) -> bool:
-        """Whether `alpha` is the least that was tried, and could have been less."""
-        return bool(0 < self.alpha == self.path.alphas.min() < self.path.alphas.max())
-
-    @property
-    def fit(self) -> Fit:
-        return self.path[self.index]
-
-    @property
-    def fit_1se(self) -> Fit:
-        return self.path[self.index_1se]
-
-    def __repr__(self) -> str:
-        row = self.l1_ratios.tolist().index(self.l1_ratio)
-        scores, errors = np.atleast_2d(self.scores)[row], np.atleast_2d(self.std_err)[row]
-        table, counts = [["", "alpha", self.scoring, "std_err", "columns"]], self.path.n_nonzero
-        for name, at in (("best", self.index), ("1 se", self.index_1se)):
-            table.append([name, *(f"{x[at]:.4g}" for x in (self.path.alphas, scores, errors)), f"{counts[at]:,}"])
-        others = f", the best of {listing(self.l1_ratios)}" * (len(self.l1_ratios) > 1)
-        lines = [f"Cross-validation, folds = {len(self.test_rows)}, l1_ratio = {self.l1_ratio:g}{others}"]
-        notes = [f"fold {fold} has no training row of {listing(lost)}" for fold, lost in self.missing_classes.items()]
-        edge = ["the best alpha is the least one tried, so a smaller one may do better"] * self.at_edge
-        return "\n".join([*lines, *aligned(table), *notes[:5], *edge])
 
 
 def cross_validate(

@@ -10,9 +10,9 @@ import numpy as np
 from jaxlogit.fitting import default
 from jaxlogit.fitting.arrays import read_count, read_floats, to_numpy
 from jaxlogit.fitting.data import Data
+from jaxlogit.fitting.dispatch import fit_any
 from jaxlogit.fitting.evaluation import score_gradient
 from jaxlogit.fitting.journey import null_model
-from jaxlogit.fitting.proximal import fit_any
 from jaxlogit.model import Params
 
 MOST_WEIGHTS = 2**28  # in all of a path's points together: 2 GB

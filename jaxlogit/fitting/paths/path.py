@@ -1,9 +1,7 @@
 """`jl.fit_path`."""
 
 import warnings
-from collections.abc import Hashable, Iterable, Iterator
-from dataclasses import dataclass, replace
-from numbers import Integral
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -15,93 +13,13 @@ from jaxlogit.fitting.features import listing
 from jaxlogit.fitting.fit import require_concrete, separation_message
 from jaxlogit.fitting.minimize import read_budget
 from jaxlogit.fitting.paths.grid import Grid, read_grid
+from jaxlogit.fitting.paths.results import Path
 from jaxlogit.fitting.paths.rotation import rotate
 from jaxlogit.fitting.paths.walk import counted, walk
 from jaxlogit.fitting.placement import Stock
 from jaxlogit.fitting.progress import progress_bar
-from jaxlogit.fitting.result import Fit, Stretch, aligned, to_fit
-from jaxlogit.model import Params
+from jaxlogit.fitting.result import Stretch, to_fit
 from jaxlogit.status import ConvergenceWarning, SeparationWarning, Status
-
-_SHOWN_POINTS = 10
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Path:
-    """The result of `jl.fit_path`: a fit for each of `alphas`. `path[i]` is that `jl.Fit`.
-
-    `coef` is (alphas, p) or (alphas, p, K), and `intercept` (alphas,) or (alphas, K). `cost`, `steps`, `status`,
-    `converged` and `n_nonzero`, the number of columns in use, have one entry for each alpha.
-
-    >>> path = jl.fit_path([[0.0], [1.0], [2.0], [3.0]], [0, 1, 0, 1], alphas=[2.0, 0.5], l1_ratio=1.0)
-    >>> path.n_nonzero.tolist(), path[1].predict([[3.0]]).tolist()
-    ([0, 1], [1])
-    """
-
-    alphas: np.ndarray
-    coef: Any
-    intercept: Any
-    cost: np.ndarray
-    steps: np.ndarray
-    status: np.ndarray
-    _details: tuple[Fit, ...]  # for each point, a fit that has its classes, names and diagnosis
-
-    @property
-    def l1_ratio(self) -> float:
-        return self._details[0].l1_ratio
-
-    @property
-    def classes(self) -> np.ndarray:
-        return self._details[0].classes
-
-    @property
-    def feature_names(self) -> tuple[Hashable, ...] | None:
-        return self._details[0].feature_names
-
-    @property
-    def converged(self) -> np.ndarray:
-        return self.status == Status.CONVERGED
-
-    @property
-    def n_nonzero(self) -> np.ndarray:
-        used = np.asarray(self.coef) != 0
-        return np.count_nonzero(used if used.ndim == 2 else used.any(axis=2), axis=1)
-
-    def __len__(self) -> int:
-        return len(self.alphas)
-
-    def __iter__(self) -> Iterator[Fit]:
-        return map(self.__getitem__, range(len(self)))
-
-    def __getitem__(self, index: int) -> Fit:
-        if not isinstance(index, Integral):
-            raise TypeError(f"A path takes one position, not {index!r}. For several fits, index list(path).")
-        if not -len(self) <= index < len(self):
-            raise IndexError(f"The path has {len(self)} points, and no point {index}.")
-        return replace(
-            self._details[index],
-            params=Params(self.coef[index].copy(), self.intercept[index].copy()),
-            alpha=float(self.alphas[index]),
-            cost=float(self.cost[index]),
-            steps=int(self.steps[index]),
-            status=Status(self.status[index]),
-        )
-
-    def predict_proba(self, X: Any, *, offset: Any = None) -> np.ndarray:
-        """At every alpha: (alphas, n), or (alphas, n, K)."""
-        return np.stack([fit.predict_proba(X, offset=offset) for fit in self])
-
-    def predict(self, X: Any, *, offset: Any = None) -> np.ndarray:
-        """At every alpha: (alphas, n)."""
-        return np.stack([fit.predict(X, offset=offset) for fit in self])
-
-    def __repr__(self) -> str:
-        counts, table = self.n_nonzero, [["", "alpha", "columns", "cost", "status"]]
-        for at in np.unique(np.linspace(0, len(self) - 1, _SHOWN_POINTS).round().astype(int)):
-            cells = f"{self.alphas[at]:.4g}", f"{counts[at]:,}", f"{self.cost[at]:.7g}", Status(self.status[at]).name
-            table.append([str(at), *cells])
-        headline = f"Path of {len(self):,} fits, l1_ratio = {self.l1_ratio:g}: {self.converged.sum():,} converged"
-        return "\n".join([headline, *aligned(table)])
 
 
 def fit_path(
@@ -185,6 +103,6 @@ def warn_of_failures(path: Path, data: Data) -> None:
         where = f"At {len(at):,} of {len(path):,} alphas ({listing(float(f'{a:.4g}') for a in path.alphas[at][:3])}"
         where += ", ...)" if len(at) > 3 else ")"
         if status is Status.SEPARATED:
-            warnings.warn(f"{where}: {separation_message(path[at[0]], data)}", SeparationWarning, stacklevel=3)
+            warnings.warn(f"{where}: {separation_message(path[int(at[0])], data)}", SeparationWarning, stacklevel=3)
         else:
             warnings.warn(f"{where}, {status.message}.", ConvergenceWarning, stacklevel=3)

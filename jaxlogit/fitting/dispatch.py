@@ -1,0 +1,20 @@
+"""Choosing between the two default solvers."""
+
+import numpy as np
+
+from jaxlogit.fitting.data import Data
+from jaxlogit.fitting.default import fit_default
+from jaxlogit.fitting.evaluation import exact_cost
+from jaxlogit.fitting.placement import Stock
+from jaxlogit.fitting.proximal import fit_proximal
+from jaxlogit.fitting.result import Answer
+from jaxlogit.model import Params
+
+
+def fit_any(data: Data, init: Params | None, tol: float | None, max_steps: int, history: bool = False) -> Answer:
+    """By the default solver for that penalty. Call it with 64-bit types enabled."""
+    with Stock(data) as stock:
+        solve = fit_default if data.penalty.is_smooth else fit_proximal
+        answer = solve(data, stock, init, tol, max_steps, history)
+        is_coarse = stock.dtype is np.float32 and data.tolerance < 1e-6
+    return answer._replace(cost=exact_cost(data, answer.params)) if is_coarse else answer
