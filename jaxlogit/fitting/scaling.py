@@ -54,7 +54,8 @@ def robust_scaling(data: Data) -> Scaling:
         centre, spread = _units(data.X, data.X.rows(rows), data.fit_intercept)
     unit = 1.0 if data.weight is None else float(_power_of_two(data.weight.sum() / data.n_counted_rows))
     # Stretching a penalised column multiplies its penalty, which has to stay within the range of float32.
-    spread = np.maximum(spread, np.maximum(1e-8 * np.sqrt(data.penalty.ridge / unit), 1e-300))
+    least = 1e-8 * (data.penalty.ridge / unit) ** 0.5 + 1e-300
+    spread = np.maximum(spread, least)
     return Scaling(centre, 1 / _power_of_two(spread), unit)
 
 
@@ -67,14 +68,16 @@ def _units(X: Features, sample: np.ndarray, centring: bool) -> tuple[np.ndarray,
     # Not their own median, which is tiny where half the values are equal.
     deviations = deviations.reshape(3, len(sample) // 3, sample.shape[1]).max(axis=0)
     usual, largest = _rough_median(deviations), deviations.max(axis=0)
-    return centre, np.where(usual > 0, usual, np.where(largest > 0, largest, 1))
+    largest[largest == 0] = 1
+    return centre, np.where(usual > 0, usual, largest)
 
 
 def _rough_median(sample: np.ndarray) -> np.ndarray:
     """Medians of medians of three rows, which on a wide table are several times quicker than a sort."""
     while len(sample) > 1:
         a, b, c = np.split(sample, 3)
-        sample = np.maximum(np.minimum(a, b), np.minimum(np.maximum(a, b), c))
+        low, high = np.minimum(a, b), np.maximum(a, b)
+        sample = c.clip(low, high)
     return sample[0]
 
 

@@ -97,8 +97,9 @@ def _lasso_range(data: Data, start: Params) -> tuple[float, float]:
     if data.n_counted_rows > data.X.shape[1] and entries.max() > 0:
         # In raw units, the column with the largest numbers enters long before the others.
         spreads = np.sqrt(data.X.sums_of_squares(data.weights(), data.fit_intercept))
-        if (first := spreads[entries.argmax()]) > 0:
-            ratio /= 10 ** max(np.round(np.log10(first / np.median(spreads[spreads > 0]))), 0)
+        if 0 < (first := float(spreads[entries.argmax()])) < math.inf:
+            typical = float(np.median(spreads[spreads > 0]))
+            ratio /= 10 ** max(round(math.log10(first / typical)), 0)
     return float(entries.max()), ratio
 
 
