@@ -138,7 +138,7 @@ class Follower:
 
     def _give_up(self, optima: Optima, alpha: float, halt: int) -> Optima:
         """Add the last iterate as one more point."""
-        theta, steps = np.asarray(self.position.theta).ravel(), int(self.position.steps)
+        theta, steps = np.asarray(self.position.theta).ravel(), np.asarray(self.position.steps)
         values = optima.values
         if optima.terms is not None:
             values = np.zeros((len(optima.status), len(theta)))
@@ -166,4 +166,9 @@ def _unit_penalty(data: Data, stock: Stock) -> Penalty:
     with np.errstate(over="ignore"):
         by_column = ratio * strength, (1 - ratio) * strength * scale, lower / scale, upper / scale
     n_scores, intercepts = padded_shape(data).scores, (0, 0, -reach, reach)
-    return Penalty(*(np.repeat(np.append(*parts), n_scores) for parts in zip(intercepts, by_column, strict=True)))
+    return Penalty(
+        *(
+            np.repeat(np.concatenate([[first], rest]), n_scores)
+            for first, rest in zip(intercepts, by_column, strict=True)
+        )
+    )
