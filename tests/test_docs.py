@@ -15,7 +15,6 @@ import pytest
 
 import jaxlogit as jl
 
-pytestmark = pytest.mark.large
 ROOT = Path(__file__).parent.parent
 PAGES = [
     page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text("utf-8")

@@ -11,8 +11,6 @@ from jaxlogit.fitting import journey
 from jaxlogit.solver import plan
 from jaxlogit.solver.plan import Form
 
-pytestmark = pytest.mark.large
-
 
 @pytest.fixture(scope="module")
 def million():

@@ -64,7 +64,6 @@ def test_weights_and_sparse_x_give_the_same_grid_and_path(l1_ratio):
         assert_same_fit(weighted, repeated)
 
 
-@pytest.mark.large
 def test_a_wide_path_grows_its_working_set_in_a_handful_of_compilations(compilations):
     X, y = simulate(120, 10_000)
     path = jl.fit_path(X, y, l1_ratio=1.0)
@@ -75,7 +74,6 @@ def test_a_wide_path_grows_its_working_set_in_a_handful_of_compilations(compilat
 
 
 @pytest.mark.parametrize("shape", [(30, 400, 3), (500, 120, 7)], ids=["wide", "many terms"])
-@pytest.mark.large
 def test_ridge_paths(shape):
     X, y = simulate(*shape)
     X[:, 1] *= 1e6

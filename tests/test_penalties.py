@@ -126,7 +126,6 @@ LARGE = {
 
 
 @pytest.mark.parametrize(("shape", "alpha", "l1_ratio"), LARGE.values(), ids=LARGE)
-@pytest.mark.large
 def test_large_problems(shape, alpha, l1_ratio):
     X, y = simulate(*shape)
     X[:, 0] = np.isin(np.arange(len(y)), np.flatnonzero(y == 1)[:3])

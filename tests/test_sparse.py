@@ -85,7 +85,6 @@ def test_diagnoses_and_bad_values():
             call(sp.csc_array(spoilt))
 
 
-@pytest.mark.large
 def test_one_hot_columns_with_many_classes():
     rng = np.random.default_rng(0)
     levels = np.minimum(rng.geometric(0.1, (20_000, 2)), 40) + np.array([-1, 39])
@@ -96,7 +95,6 @@ def test_one_hot_columns_with_many_classes():
 
 
 @pytest.mark.parametrize(("alpha", "l1_ratio"), [(1.0, 0.0), (0.3, 1.0), (20.0, 1.0)])
-@pytest.mark.large
 def test_a_matrix_too_large_to_write_out(alpha, l1_ratio):
     # Dense, it would take 80 GB. One row and one column are full.
     rng, n, p = np.random.default_rng(0), 50_000, 200_000
