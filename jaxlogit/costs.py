@@ -27,7 +27,7 @@ def cross_entropy(
     1.3863
     """
     s = scores(params, X, offset=offset)
-    y = _targets(y, s, is_binary(params))
+    y = targets(y, s, is_binary(params))
     if is_binary(params):
         log_f, log_one_minus_f = log_sigmoids(s)
         losses = -(y * log_f + (1 - y) * log_one_minus_f)
@@ -82,11 +82,11 @@ def cost(
 def perceptron_cost(params: Params, X: Matrix, y: ArrayLike, *, sample_weight: ArrayLike | None = None) -> Array:
     """Σᵢ weightᵢ · (ŷᵢ − yᵢ) · sᵢ, with ŷ the hard prediction: its gradient is the cross-entropy's with ŷ for f(s)."""
     s = scores(params, X)
-    errors = _targets(predict(params, X), s, is_binary(params)) - _targets(y, s, is_binary(params))
+    errors = targets(predict(params, X), s, is_binary(params)) - targets(y, s, is_binary(params))
     return _weighted_sum(errors * s if is_binary(params) else jnp.sum(errors * s, axis=-1), sample_weight)
 
 
-def _targets(y: ArrayLike, s: Array, binary: bool) -> Array:
+def targets(y: ArrayLike, s: Array, binary: bool) -> Array:
     """The labels as probabilities in the shape of the scores, with NaN for any that is out of range."""
     y = jnp.asarray(y)
     if not binary and y.shape == s.shape:

@@ -2,7 +2,7 @@
 
 from jaxlogit.design.buffers import Buffer, aligned_zeros
 from jaxlogit.design.chunks import pack, summed_in_own_type
-from jaxlogit.design.dense import Dense
+from jaxlogit.design.dense import Dense, Shared
 from jaxlogit.design.kernels import dot, dot_from_left, gram_strips, matmul, symmetric, take
 from jaxlogit.design.products import Design, Matrix, product
 from jaxlogit.design.sparse import Sparse
@@ -12,6 +12,7 @@ __all__ = [
     "Dense",
     "Design",
     "Matrix",
+    "Shared",
     "Sparse",
     "aligned_zeros",
     "dot",

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxlogit.design.buffers import Buffer
-from jaxlogit.design.kernels import block_matmul, dot, matmul
+from jaxlogit.design.kernels import block_matmul, dot, lane_matmul, matmul
 
 
 class Dense(NamedTuple):
@@ -67,3 +67,10 @@ class Dense(NamedTuple):
     def largest_squares(self) -> Array:
         """The largest x² in each row."""
         return jnp.max(self.standardized() ** 2, axis=1, initial=0)
+
+
+class Shared(Dense):
+    """The same for the lanes of a `vmap`, which turns their products with it into one matrix product."""
+
+    def times(self, coef: Array) -> Array:
+        return lane_matmul(coef.T, self.standardized().T).T

@@ -18,6 +18,11 @@ def matmul(left: Array, right: Array) -> Array:
     return jnp.matmul(left, right, precision="highest")
 
 
+def lane_matmul(left: Array, right: Array) -> Array:
+    """`matmul` for what may be a vector until `vmap` stacks it. A CPU never rounds, so it need not be asked."""
+    return jax.lax.platform_dependent(left, right, cpu=partial(jnp.matmul, precision="default"), default=matmul)
+
+
 def dot(left: Array, vector: Array) -> Array:
     """`left @ vector`, without asking for the `highest` precision, for which the CPU has only a slow kernel."""
     if left.dtype == jnp.float64:

@@ -61,20 +61,6 @@ def find_aliasing(data: Data, scaling: Scaling) -> Aliasing | None:
     return None
 
 
-def orthogonal_basis(data: Data, scaling: Scaling, curvature: float) -> np.ndarray:
-    """R⁻¹ from the QR factorisation of the terms, all rows with that curvature, and a row for each penalty."""
-    from scipy.linalg import solve_triangular
-
-    triangle = np.diag(np.sqrt(scaling.ridge(data)))
-    size = max(4 * len(triangle), 2**20 // len(triangle))
-    for start in range(0, data.X.shape[0], size):
-        rows = slice(start, min(start + size, data.X.shape[0]))
-        roots = 1 if data.weight is None else np.sqrt(data.weight[rows, None] / scaling.unit)
-        triangle = np.linalg.qr(np.vstack([triangle, curvature**0.5 * roots * _terms(data, scaling, rows)]), mode="r")
-    np.fill_diagonal(triangle, np.where(np.diagonal(triangle) == 0, 1, np.diagonal(triangle)))
-    return solve_triangular(triangle, np.eye(len(triangle)))
-
-
 def _terms(data: Data, scaling: Scaling, rows: slice | np.ndarray) -> np.ndarray:
     columns = (data.X.rows(rows).astype(np.float64) - scaling.centre) * scaling.scale
     return np.column_stack([np.full(len(columns), float(data.fit_intercept)), columns])

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import numpy as np
@@ -12,6 +12,7 @@ from jaxlogit.fitting.features import Features, read_features
 from jaxlogit.fitting.labels import Labels, read_labels
 from jaxlogit.fitting.regularization import Regularization, read_regularization
 from jaxlogit.model import Params
+from jaxlogit.tracing import is_traced
 
 MOST_PARAMETERS = 2**25  # the solver keeps about forty float64 arrays of that size
 
@@ -37,6 +38,13 @@ class Data:
 
     def of(self, columns: np.ndarray) -> "Data":
         return replace(self, X=self.X.take(columns=columns), penalty=self.penalty.of(columns))
+
+    def reweighted(self, weight: np.ndarray) -> "Data":
+        return replace(self, weight=weight, labels=self.labels.reweighted(weight))
+
+    def refuse_overflow(self) -> NoReturn:
+        self.X.require_finite()
+        raise ValueError("The cost overflows float64. Rescale X, sample_weight or offset, whichever is extreme.")
 
     @property
     def theta_shape(self) -> tuple[int, ...]:
@@ -90,7 +98,8 @@ def read_data(
         )
     penalty = read_regularization(features, alpha, l1_ratio, penalty_factor, bounds)
     offset = None if offset is None else read_floats(offset, "offset", (n, *labels.score_shape))
-    device = min(X.devices(), key=lambda device: device.id) if isinstance(X, jax.Array) else None
+    is_placed = isinstance(X, jax.Array) and not is_traced(X)
+    device = min(X.devices(), key=lambda device: device.id) if is_placed else None
     return Data(features, labels, weight, offset, penalty, bool(fit_intercept), device)
 
 

@@ -2,16 +2,19 @@
 
 import numpy as np
 
-from jaxlogit.fitting.aliasing import Aliasing, find_aliasing, orthogonal_basis
+from jaxlogit.fitting.aliasing import Aliasing, find_aliasing
+from jaxlogit.fitting.compiling import compiled
 from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.journey import Journey, Route
 from jaxlogit.fitting.placement import Stock, float32_suffices, padded_shape
 from jaxlogit.fitting.result import Answer
 from jaxlogit.fitting.scaling import Scaling
-from jaxlogit.fitting.separation import overlooked_separation, runaway_columns
+from jaxlogit.fitting.separation import runaway_columns
 from jaxlogit.model import Params
 from jaxlogit.solver import plan
+from jaxlogit.solver.orthogonal import orthogonal_basis
 from jaxlogit.solver.plan import Form, Stage
+from jaxlogit.solver.separation import overlooked_separation
 from jaxlogit.solver.solve import Solution
 from jaxlogit.solver.stopping import HIDDEN, PERFECT_FIT
 from jaxlogit.status import Status
@@ -32,7 +35,7 @@ def fit_default(
     solution, scaling, aliasing = _without_aliasing(journey, solution, scaling)
     solution = _with_more_care(journey, solution, scaling)
     if solution.status == Status.INVALID_INPUT:
-        raise ValueError("The cost overflows float64. Rescale X, sample_weight or offset, whichever is extreme.")
+        data.refuse_overflow()
 
     status, params = Status(int(solution.status)), scaling.to_params(solution.theta)
     if (separating := _separating_columns(journey, solution, scaling, aliasing)) is not None:
@@ -77,7 +80,7 @@ def _with_more_care(journey: Journey, solution: Solution, scaling: Scaling) -> S
         return solution
     basis = None
     if method.form in (Form.JOINT, Form.PER_CLASS) and solution.hidden > HIDDEN:
-        basis = orthogonal_basis(data, scaling, np.clip(solution.value / data.n_counted_rows, 1e-30, 0.25))
+        basis = compiled(orthogonal_basis, data)(journey.stock.problem(data, np.float64, scaling), solution.value)
     return journey.travel(Route([Stage(method)], np.float64, basis, last_resort=True), scaling, solution.theta)
 
 
@@ -95,6 +98,6 @@ def _separating_columns(
         return runaway_columns(solution, aliasing)  # the columns are orthogonal, so it is the curvature that vanished
     if journey.form is Form.JOINT:
         return None
-    return overlooked_separation(
-        data, scaling, scaling.to_params(solution.theta), 100 * scaling.unit * solution.distance
-    )
+    problem = journey.stock.problem(data, journey.stock.dtype or np.float64, scaling)
+    involved = np.asarray(compiled(overlooked_separation, data)(problem, solution.theta, solution.distance))
+    return np.flatnonzero(involved) if involved.any() else None

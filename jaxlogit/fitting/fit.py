@@ -13,16 +13,17 @@ from jaxlogit.fitting.dispatch import fit_any
 from jaxlogit.fitting.features import listing
 from jaxlogit.fitting.minimize import falls_short, read_budget, require_optimizer
 from jaxlogit.fitting.result import Fit, to_fit
+from jaxlogit.fitting.traced.fit import fit_traced
 from jaxlogit.status import ConvergenceError, ConvergenceWarning, SeparationWarning, Status
-from jaxlogit.tracing import is_tracing
+from jaxlogit.tracing import is_traced, is_tracing
 
 
 def fit(
     X: Any,
     y: Any,
     *,
-    alpha: float = 0.0,
-    l1_ratio: float = 0.0,
+    alpha: Any = 0.0,
+    l1_ratio: Any = 0.0,
     sample_weight: Any = None,
     offset: Any = None,
     fit_intercept: bool = True,
@@ -39,6 +40,9 @@ def fit(
     history: bool = False,
 ) -> Fit:
     """Minimise `jl.cost`. The default needs no tuning and no scaling of the columns.
+
+    It also runs under `jit`, `vmap` and `grad`. It then computes in the dtype of X, needs `n_classes` for a traced y
+    of more than two classes, and reports trouble in `status` alone.
 
     Args:
         X: (n, p) numbers: an array, a list, a SciPy sparse matrix, or a pandas or Polars dataframe.
@@ -69,34 +73,30 @@ def fit(
     >>> fit.converged, fit.predict([[-5.0], [5.0]]).tolist()
     (True, [0, 1])
     """
-    require_concrete("jl.fit")
-    if optimizer is not None:
-        require_optimizer(optimizer)
-    elif batch_size is not None:
-        raise ValueError("batch_size needs an optimizer, such as optimizer=optax.adam(0.01).")
-    batch_size = None if batch_size is None else read_count(batch_size, "batch_size", 1)
-    usual = default.MAX_STEPS if optimizer is None else custom.MAX_EPOCHS if batch_size else custom.MAX_STEPS
-    tol, budget = read_budget(tol, max_steps, usual, history)
-    data = read_data(
-        X,
-        y,
-        alpha=alpha,
-        l1_ratio=l1_ratio,
-        sample_weight=sample_weight,
-        offset=offset,
-        fit_intercept=fit_intercept,
-        penalty_factor=penalty_factor,
-        bounds=bounds,
-        classes=classes,
-        n_classes=n_classes,
+    _require_static(
+        fit_intercept=fit_intercept, classes=classes, n_classes=n_classes, tol=tol, max_steps=max_steps, history=history
     )
+    run = _read_run(optimizer, tol, max_steps, history, batch_size, seed)
+    options = {
+        "alpha": alpha,
+        "l1_ratio": l1_ratio,
+        "sample_weight": sample_weight,
+        "offset": offset,
+        "fit_intercept": fit_intercept,
+        "penalty_factor": penalty_factor,
+        "bounds": bounds,
+        "classes": classes,
+        "n_classes": n_classes,
+    }
+    if is_tracing():
+        return fit_traced(X, y, options, init, run)
+    data, tol, budget = read_data(X, y, **options), run.tol, run.max_steps
     init = None if init is None else read_init(init, data)
     with jax.enable_x64(True):
         if optimizer is None:
             answer = fit_any(data, init, tol, budget, history)
         else:
-            seed = read_count(seed, "seed", 0)
-            answer = custom.fit_with_optimizer(data, optimizer, init, tol, budget, history, batch_size, seed)
+            answer = custom.fit_with_optimizer(data, init, run)
     result = to_fit(answer, data)
     if result.status is Status.SEPARATED:
         warnings.warn(separation_message(result, data), SeparationWarning, stacklevel=2)
@@ -110,16 +110,34 @@ def fit(
     return result
 
 
+def _read_run(optimizer: Any, tol: Any, max_steps: Any, history: bool, batch_size: Any, seed: Any) -> custom.Run:
+    if optimizer is not None:
+        require_optimizer(optimizer)
+    elif batch_size is not None:
+        raise ValueError("batch_size needs an optimizer, such as optimizer=optax.adam(0.01).")
+    batch_size = None if batch_size is None else read_count(batch_size, "batch_size", 1)
+    usual = default.MAX_STEPS if optimizer is None else custom.MAX_EPOCHS if batch_size else custom.MAX_STEPS
+    tol, budget = read_budget(tol, max_steps, usual, history)
+    seed = seed if optimizer is None or is_traced(seed) else read_count(seed, "seed", 0)
+    return custom.Run(optimizer, tol, budget, budget + 1 if history else 0, batch_size, seed)
+
+
+def _require_static(**options: Any) -> None:
+    for name, value in options.items():
+        if is_traced(value):
+            raise ValueError(f"{name} cannot be traced. Set it with functools.partial, or list it in static_argnames.")
+
+
 def require_concrete(name: str) -> None:
     if is_tracing():
-        raise ValueError(f"{name} cannot run under jit, vmap or grad. jl.minimize on jl.cost can, under jit and vmap.")
+        raise ValueError(f"{name} cannot run under jit, vmap or grad. jl.fit can.")
 
 
 def separation_message(result: Fit, data: Data) -> str:
     if len(empty := data.labels.classes[data.labels.totals == 0]):
         return f"No row has the class {listing(empty)}, so no finite optimum exists; leave it out of classes."
     idle = " Without alpha, l1_ratio does nothing." * bool(result.l1_ratio and not result.alpha)
-    return f"{result.status.message.capitalize()}. Columns involved: {listing(result.separating)}.{idle}"
+    return f"{result.status.message.capitalize()}. Columns involved: {listing(result.separating or ())}.{idle}"
 
 
 def _cause(result: Fit, data: Data, too_tight: bool, own_optimizer: bool, batched: bool) -> str:

@@ -8,9 +8,8 @@ import numpy as np
 from jaxlogit.fitting.compiling import compiled
 from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.journey import null_model
-from jaxlogit.fitting.placement import Stock, block_rows, float32_suffices, padded_shape
+from jaxlogit.fitting.placement import Stock, block_rows, float32_suffices
 from jaxlogit.model import Params
-from jaxlogit.optim import Penalty
 from jaxlogit.optim.loop import History
 from jaxlogit.solver.proximal import plan
 from jaxlogit.solver.proximal.follow import Course, Halt, Points, Position, blank_state, follow, locate
@@ -44,7 +43,7 @@ class Follower:
         self.tol = data.tolerance if tol is None else tol
         self.polish = polish and self.tol <= data.tolerance
         self.dtype = np.float32 if float32_suffices(data, tol) else np.float64
-        self.problem, self.unit = stock.problem(data, self.dtype), _unit_penalty(data, stock)
+        self.problem, self.unit = stock.problem(data, self.dtype), stock.scaling.unit_penalty(data)
         self.wanted, self.insist, self.steps_before = 0, False, 0
         self.plan: plan.Plan | None = None
         self.state: Any = None
@@ -56,8 +55,7 @@ class Follower:
         if not np.isfinite(self.position.grad).all() and self.dtype is np.float32:
             self._widen()
         if not (np.isfinite(self.position.grad).all() and np.isfinite(self.position.misfit)):
-            data.X.require_finite()
-            raise ValueError("The cost overflows float64. Rescale X, sample_weight or offset, whichever is extreme.")
+            data.refuse_overflow()
 
     def record_history(self) -> None:
         self.position = self.position._replace(history=History(*np.full((2, self.max_steps + 2), np.nan)))
@@ -88,7 +86,7 @@ class Follower:
 
     def _replan(self, alpha: float) -> None:
         active = np.asarray(self.position.theta).ravel() != 0
-        n_active, shape = int(active.sum()), padded_shape(self.data)
+        n_active, shape = int(active.sum()), self.stock.shape
         entering = int(np.sum(~active & (np.asarray(_entry_alphas(self.unit, self.position.grad)) > alpha)))
         # Correlated terms crowd each other out, and the lasso keeps fewer terms than there are rows.
         most = self.data.n_counted_rows // 2 if self.data.penalty.l1_ratio == 1 else shape.size
@@ -157,18 +155,3 @@ def _converged(points: Points) -> Optima:
     count = int(points.count)
     terms, values, cost, steps = jax.tree.map(lambda rows: np.asarray(rows)[:count], points[1:])
     return Optima(terms, values, cost, steps, [Status.CONVERGED] * count)
-
-
-def _unit_penalty(data: Data, stock: Stock) -> Penalty:
-    """For each term of theta, at an alpha of 1."""
-    (_, ratio, factors, lower, upper), (_, scale, unit) = data.penalty, stock.scaling
-    strength, reach = factors * scale / unit, np.inf if data.fit_intercept else 0
-    with np.errstate(over="ignore"):
-        by_column = ratio * strength, (1 - ratio) * strength * scale, lower / scale, upper / scale
-    n_scores, intercepts = padded_shape(data).scores, (0, 0, -reach, reach)
-    return Penalty(
-        *(
-            np.repeat(np.concatenate([[first], rest]), n_scores)
-            for first, rest in zip(intercepts, by_column, strict=True)
-        )
-    )

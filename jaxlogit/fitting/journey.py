@@ -17,15 +17,15 @@ from jaxlogit.solver.plan import Form, Method, Stage
 from jaxlogit.solver.solve import Solution, solve
 from jaxlogit.solver.stopping import HIDDEN, PERFECT_FIT, Goal
 from jaxlogit.status import Status
+from jaxlogit.tracing import namespace
 
 _QUICK_STEPS = 20  # Newton's method needs more only on data that deserve an audit
-_STEPS_IN_FLOAT32 = 200  # with the whole Hessian, more steps than this mean that rounding is in the way
 
 
 class Route(NamedTuple):
     stages: list[Stage]
     dtype: type  # of the products
-    basis: np.ndarray | None = None
+    basis: Buffer | None = None
     last_resort: bool = False
 
 
@@ -49,7 +49,7 @@ class Journey:
 
         def run(method: Method, most_steps: int | None, certify: bool = True) -> Solution:
             if route.dtype is np.float32 and method.form is Form.JOINT:
-                most_steps = most_steps or _STEPS_IN_FLOAT32
+                most_steps = most_steps or plan.JOINT_STEPS
             length = 0 if self.records is None else self.max_steps + 1
             proposed = [] if theta is None else [(theta, ceiling / scaling.unit)]
             for start, highest in [*proposed, (null, np.inf)]:
@@ -116,14 +116,15 @@ def _is_self_evident(solution: Solution) -> bool:
     return at_rest and bool(np.abs(solution.probes).max() < 1e3)
 
 
-def null_model(data: Data) -> tuple[np.ndarray, float]:
+def null_model(data: Data) -> tuple[Buffer, Buffer]:
     """No weights and the intercept that gives each class its share; and a generous bound on the cost of that."""
-    theta, totals = np.zeros(data.theta_shape), data.labels.totals
-    odds = np.where(totals > 0, totals, totals[totals > 0].min() * 1e-3) if data.fit_intercept else np.ones(len(totals))
-    logs = np.log(odds / odds.sum())
-    theta[0], cost = logs[1] - logs[0] if theta.ndim == 1 else logs - logs.mean(), -totals @ logs
+    totals, xp = data.labels.totals, namespace(data.labels.totals)
+    odds = xp.where(totals > 0, totals, 1e-3 * xp.where(totals > 0, totals, np.inf).min())
+    odds = odds if data.fit_intercept else xp.ones_like(odds)
+    logs = xp.log(odds / odds.sum())
+    intercept, cost = logs - logs.mean() if data.labels.score_shape else logs[1] - logs[0], -xp.sum(totals * logs)
     if data.offset is not None:
-        theta[0] -= data.fit_intercept * np.average(data.offset, axis=0, weights=data.weight)
-        rest = np.abs(data.offset + theta[0]).reshape(len(data.offset), -1).max(axis=1)
-        cost += 2 * totals.sum() * np.average(rest, weights=data.weight)
-    return theta, 2 * cost
+        intercept = intercept - data.fit_intercept * xp.average(data.offset, axis=0, weights=data.weight)
+        rest = abs(data.offset + intercept[None]).reshape(len(data.offset), -1).max(axis=1)
+        cost += 2 * totals.sum() * xp.average(rest, weights=data.weight)
+    return xp.concatenate([intercept[None], xp.zeros((data.X.shape[1], *intercept.shape), logs.dtype)]), 2 * cost

@@ -7,6 +7,7 @@ import numpy as np
 from jaxlogit.costs import ROW_SUM_TOLERANCE
 from jaxlogit.fitting.arrays import holds_numbers, is_numeric, read_count, read_floats, to_numpy
 from jaxlogit.fitting.features import listing
+from jaxlogit.tracing import is_traced
 
 _MANY_CLASSES = 50  # past this, a label that most rows have to themselves is taken for an identifier
 
@@ -47,9 +48,14 @@ def read_ids(ids: Any, name: str, n_rows: int) -> np.ndarray:
 
 def read_labels(y: Any, n_rows: int, weight: np.ndarray | None, classes: Any, n_classes: Any) -> Labels:
     given = _given_classes(classes, n_classes)
-    values = to_numpy(y, "y")
+    values = y if is_traced(y) else to_numpy(y, "y")
     if values.ndim not in (1, 2) or len(values) != n_rows:
         raise ValueError(f"y has shape {values.shape}, but X has {n_rows} rows. Give one label for each row.")
+    if values.ndim == 2 and values.shape[1] != 1:
+        _require_known_columns(values.shape[1], given, named=classes is not None)
+    if is_traced(y):  # its values cannot tell how many classes there are
+        declared = np.arange(max(values.size // n_rows, 2)) if given is None else given
+        return Labels(np.zeros(n_rows, np.int8), declared, np.ones(len(declared)))
     if values.ndim == 2 and values.shape[1] != 1:
         labels = _from_probabilities(y, values, weight, given, named=classes is not None)
     else:
@@ -122,10 +128,7 @@ def _from_fractions(values: np.ndarray, weight: np.ndarray | None, given: np.nda
     return Labels(values, np.arange(2) if given is None else given, totals)
 
 
-def _from_probabilities(
-    y: Any, values: np.ndarray, weight: np.ndarray | None, given: np.ndarray | None, named: bool
-) -> Labels:
-    n_columns, names = values.shape[1], list(getattr(y, "columns", ()))
+def _require_known_columns(n_columns: int, given: np.ndarray | None, named: bool) -> None:
     if n_columns == 2 and not named:
         raise ValueError(
             "y has two columns, and conventions differ on which is the event. Pass the event's column alone, "
@@ -133,6 +136,12 @@ def _from_probabilities(
         )
     if given is not None and len(given) != n_columns:
         raise ValueError(f"y has {n_columns} columns, but {len(given)} classes were given.")
+
+
+def _from_probabilities(
+    y: Any, values: np.ndarray, weight: np.ndarray | None, given: np.ndarray | None, named: bool
+) -> Labels:
+    n_columns, names = values.shape[1], list(getattr(y, "columns", ()))
     values = read_floats(values, "y", values.shape, non_negative=True)
     if named and given is not None and set(names) == set(given.tolist()):
         values = values[:, [names.index(name) for name in given.tolist()]]

@@ -22,9 +22,9 @@ def padded_shape(data: Data) -> Shape:
     if data.X.accelerated is not None:
         return Shape(n, p + 1, scores)
     if isinstance(data.X, SparseFeatures):
-        return Shape(_rounded_up(n, 256), p + 1, scores, _rounded_up(data.X.matrix.nnz, 4096))
+        return Shape(rounded_up(n, 256), p + 1, scores, rounded_up(data.X.matrix.nnz, 4096))
     if p > max(n, 512):
-        return Shape(_rounded_up(n, 16), p + 1, scores)
+        return Shape(rounded_up(n, 16), p + 1, scores)
     rows = max(2 * _floor_power_of_two(n - 1), min(4096, _floor_power_of_two(2**18 // ((p + 1) * scores))))
     if rows * p > 2**22:
         rows = -(-n // max(rows // 16, 1)) * max(rows // 16, 1)
@@ -75,7 +75,7 @@ class Stock:
         with self._lock:
             if self._kept is None or self._kept[0] is not dtype or self._kept[1] is not scaling:
                 self._kept = None  # frees the old copy first
-                self._kept = dtype, scaling, _placed(_design(data, scaling, np.dtype(dtype), self.shape.rows), data)
+                self._kept = dtype, scaling, _placed(design(data, scaling, np.dtype(dtype), self.shape.rows), data)
             return _placed(_problem(data, scaling, self._kept[2], self.shape), data)
 
 
@@ -90,17 +90,14 @@ def _problem(data: Data, scaling: Scaling, X: Design, shape: Shape) -> Problem:
         targets = targets.astype(np.float64)  # so that fractions share the compiled code, as weights do next
     if small and weight is None:
         weight = np.ones(len(targets))
-    y = _padded(targets, shape.rows)
-    if y.ndim == 2:
-        y[len(targets) :, 0] = 1  # a row of zeros is no valid label
-    weight, offset = (None if column is None else _padded(column, shape.rows) for column in (weight, data.offset))
-    rows = Rows(X, y, weight, offset)
+    weight, offset = (None if column is None else padded(column, shape.rows) for column in (weight, data.offset))
+    rows = Rows(X, padded(targets, shape.rows), weight, offset)
     ridge = scaling.ridge(data)
     origin = scaling.centre, np.where(scaling.scale > 0, scaling.scale, 1)
     return Problem(rows, np.int32(len(targets)), ridge, np.float64(data.fit_intercept), origin, block_rows(shape, data))
 
 
-def _design(data: Data, scaling: Scaling, dtype: np.dtype, capacity: int) -> Design:
+def design(data: Data, scaling: Scaling, dtype: np.dtype, capacity: int) -> Design:
     source, (centre, scale, _) = data.X, scaling
     if isinstance(source, SparseFeatures):
         return _sparse_design(source, scaling, dtype, capacity)
@@ -138,7 +135,7 @@ def _sparse_design(source: SparseFeatures, scaling: Scaling, dtype: np.dtype, ca
 
     def packed(matrix: Any, n_rows: int) -> Any:
         with np.errstate(over="ignore"):  # the solver reports it
-            return pack(matrix, dtype, n_rows, lambda n_chunks: _rounded_up(n_chunks, 1024))
+            return pack(matrix, dtype, n_rows, lambda n_chunks: rounded_up(n_chunks, 1024))
 
     return Sparse(packed(by_row, capacity), packed(by_column.T, source.shape[1]), scale.astype(dtype))
 
@@ -165,13 +162,14 @@ def platform(data: Data) -> str:
     return getattr(device, "platform", device)
 
 
-def _padded(column: np.ndarray, capacity: int) -> np.ndarray:
-    padded = aligned_zeros((capacity, *column.shape[1:]), column.dtype)
-    padded[: len(column)] = column
-    return padded
+def padded(column: np.ndarray, capacity: int) -> np.ndarray:
+    """With copies of its first row, which unlike zeros is sure to be a valid label."""
+    longer = aligned_zeros((capacity, *column.shape[1:]), column.dtype)
+    longer[: len(column)], longer[len(column) :] = column, column[0]
+    return longer
 
 
-def _rounded_up(count: int, least: int) -> int:
+def rounded_up(count: int, least: int) -> int:
     """To a multiple of `least`, and to one of eight sizes in each doubling; or more, where time outweighs compiling."""
     step = max(_floor_power_of_two(count) // (8 if count < 2**17 else 32), least)
     return max(-(-count // step), 1) * step

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from jaxlogit.design import Buffer
 from jaxlogit.fitting import default
 from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.follower import Follower, Optima
@@ -15,7 +16,9 @@ from jaxlogit.fitting.regularization import Regularization
 from jaxlogit.fitting.result import Answer, Stretch, trimmed
 from jaxlogit.fitting.scaling import Scaling
 from jaxlogit.model import Params
+from jaxlogit.solver.traced.kinked import is_unbounded
 from jaxlogit.status import Status
+from jaxlogit.tracing import namespace
 
 _MOST_POLISHED_PATH = 2**15  # entries of X times classes, up to which a path's extra steps cost next to nothing
 
@@ -87,12 +90,7 @@ def _stretches(follower: Follower, alphas: np.ndarray, diagnosis: _Diagnosis) ->
 
 def _past_open_bounds(data: Data, coef: np.ndarray) -> np.ndarray | None:
     """The separating columns, counting those that are bounded only on the side that they have moved away from."""
-    _, _, _, lower, upper = data.penalty
-    if coef.ndim == 2:  # a shift across classes gets any weights inside a single bound
-        unbounded = np.isinf(lower) | np.isinf(upper)
-    else:
-        unbounded = (np.isinf(upper) & (coef > lower)) | (np.isinf(lower) & (coef < upper))
-    return _diagnose(data, unbounded).separating
+    return _diagnose(data, is_unbounded(coef, data.penalty.lower, data.penalty.upper)).separating
 
 
 def _in_callers_units(optima: Optima, data: Data, scaling: Scaling) -> Stretch:
@@ -115,11 +113,9 @@ def _in_callers_units(optima: Optima, data: Data, scaling: Scaling) -> Stretch:
     return Stretch(columns, coef, intercept, scaling.unit * optima.cost, optima.steps, optima.status)
 
 
-def centred_coef(coef: np.ndarray, penalty: Regularization) -> np.ndarray:
+def centred_coef(coef: Buffer, penalty: Regularization) -> Buffer:
     """Remove what shift across classes, the last axis, the penalty and the bounds leave free."""
-    if penalty.l1_ratio == 1:
-        middle = np.median(coef, axis=-1)
-    else:
-        middle = coef.mean(axis=-1) if penalty.l1_ratio == 0 else np.zeros(coef.shape[:-1])
-    shift = np.where(penalty.is_unpenalised, coef.mean(axis=-1), middle)
-    return coef - np.clip(shift, coef.max(axis=-1) - penalty.upper, coef.min(axis=-1) - penalty.lower)[..., None]
+    xp, by_mean = namespace(coef), penalty.is_unpenalised | (penalty.l1_ratio == 0)
+    shift = xp.where(by_mean, coef.mean(axis=-1), xp.where(penalty.l1_ratio == 1, xp.median(coef, axis=-1), 0))
+    least, most = coef.max(axis=-1) - penalty.upper, coef.min(axis=-1) - penalty.lower
+    return coef - xp.where(shift < least, least, xp.where(shift > most, most, shift))[..., None]

@@ -1,7 +1,8 @@
 """What a fit returns."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -11,10 +12,11 @@ import numpy as np
 from jaxlogit import model
 from jaxlogit.fitting.arrays import read_floats
 from jaxlogit.fitting.data import Data, require_same_row_order
-from jaxlogit.fitting.features import listing, read_features
+from jaxlogit.fitting.features import SparseFeatures, listing, read_features
 from jaxlogit.model import Params
 from jaxlogit.optim.loop import History
 from jaxlogit.status import Status
+from jaxlogit.tracing import is_traced
 
 _SHOWN_TERMS = 12
 _SHOWN_CLASSES = 6
@@ -80,8 +82,8 @@ class Classifier:
     classes: np.ndarray
     feature_names: tuple[Hashable, ...] | None
     has_offset: bool
-    steps: int
-    status: Status
+    steps: Any
+    status: Any
 
     @property
     def coef(self) -> Any:
@@ -92,19 +94,29 @@ class Classifier:
         return self.params.intercept
 
     @property
-    def converged(self) -> bool:
-        return self.status is Status.CONVERGED
+    def converged(self) -> Any:
+        return self.status == Status.CONVERGED
+
+    @property
+    def _lanes(self) -> tuple[int, ...]:
+        """The leading axes that `vmap` has added."""
+        return np.shape(self.status)
 
     def scores(self, X: Any, *, offset: Any = None) -> Any:
         """x·w + b + offset for each row: (n,), or (n, K). A dataframe's columns are matched by name."""
         if self.has_offset and offset is None:
             raise ValueError("The fit had an offset, so prediction needs offset= too. Pass offset=0 for none.")
         if isinstance(X, jax.core.Tracer):
-            return model.scores(self.params, X, offset=offset)
+            return self._by_lane(X, offset)
         require_same_row_order(X, offset=offset)
         features = read_features(X, self.feature_names)
-        if features.shape[1] != len(self.coef):
-            raise ValueError(f"X has {features.shape[1]} columns, but the fit had {len(self.coef)}.")
+        if features.shape[1] != (n_columns := self.coef.shape[len(self._lanes)]):
+            raise ValueError(f"X has {features.shape[1]} columns, but the fit had {n_columns}.")
+        if self._lanes or is_traced((self.params, offset)):
+            if not isinstance(X, jax.Array):
+                features.require_finite()
+                X = features.by_row if isinstance(features, SparseFeatures) else features.rows(slice(0, len(X)))
+            return self._by_lane(X, offset if offset is None or is_traced(offset) else np.asarray(offset))
         if offset is not None:
             offset = read_floats(offset, "offset", (features.shape[0], *self.coef.shape[1:]))
         if isinstance(X, jax.Array):
@@ -116,10 +128,16 @@ class Classifier:
             features.require_finite()
         return s
 
+    def _by_lane(self, X: Any, offset: Any) -> jax.Array:
+        function: Any = partial(model.scores, X=X, offset=offset)
+        for _ in self._lanes:
+            function = jax.vmap(function)
+        return function(self.params)
+
     def predict(self, X: Any, *, offset: Any = None) -> Any:
         """The label of each row, one of `classes`: shape (n,)."""
         s = self.scores(X, offset=offset)
-        index = (s >= 0).astype(np.int32) if self.coef.ndim == 1 else s.argmax(axis=-1)
+        index = (s >= 0).astype(np.int32) if len(self.classes) == 2 else s.argmax(axis=-1)
         if isinstance(s, jax.Array) and self.classes.dtype.kind in "biuf":
             labels = jnp.asarray(self.classes)
             if isinstance(s, jax.core.Tracer) or np.array_equal(labels, self.classes):  # 32 bits may not hold them
@@ -153,6 +171,9 @@ class Fit(Classifier):
     `coef` is (p,) and `intercept` a scalar for two classes; (p, K) and (K,) for more, in the order of `classes`.
     `aliased` and `separating` list columns, by name for a dataframe and by position otherwise.
 
+    It is a pytree. From `jit`, `vmap` or `grad` its numbers and `status` are JAX arrays, and those two lists are None.
+    `vmap` puts its axis in front of each, and of the predictions.
+
     >>> fit = jl.fit([[0.0], [0.0], [0.0], [1.0], [1.0], [1.0]], ["no", "no", "yes", "no", "yes", "yes"])
     >>> print(fit)  # doctest: +ELLIPSIS
     Logistic regression on 6 rows, alpha = 0: CONVERGED after ... steps, cost 3.8190850...
@@ -163,35 +184,63 @@ class Fit(Classifier):
     (['yes'], [0.6667])
     """
 
-    cost: float
-    alpha: float
-    l1_ratio: float
+    cost: Any
+    alpha: Any
+    l1_ratio: Any
     n_rows: int
     history: History | None
-    aliased: tuple[Hashable, ...]
-    separating: tuple[Hashable, ...]
+    aliased: tuple[Hashable, ...] | None
+    separating: tuple[Hashable, ...] | None
 
     def predict_proba(self, X: Any, *, offset: Any = None) -> Any:
         """The probability of the event, shape (n,); or of each class, shape (n, K)."""
         s = self.scores(X, offset=offset)
         if isinstance(s, jax.Array):
-            return model.sigmoid(s) if self.coef.ndim == 1 else jax.nn.softmax(s)
+            return model.sigmoid(s) if len(self.classes) == 2 else jax.nn.softmax(s)
         from scipy.special import expit, softmax
 
         return expit(s) if self.coef.ndim == 1 else softmax(s, axis=1)
 
     def __repr__(self) -> str:
-        notes = [] if self.converged else [self.status.message]
-        if self.status is Status.SEPARATED and not self.separating:
+        if is_traced(self) or np.asarray(self.status).dtype.kind != "i":
+            return f"Fit(coef={self.coef!r}, intercept={self.intercept!r}, status={self.status!r})"
+        if self._lanes:
+            lanes = " x ".join(f"{size:,}" for size in self._lanes)
+            return f"{lanes} logistic regressions on {self.n_rows:,} rows: {tally(self.status)}\n  coef has shape {self.coef.shape}"
+        status = Status(int(self.status))
+        notes = [] if self.converged else [status.message]
+        if status is Status.SEPARATED and self.separating == ():
             notes = ["an intercept has no finite optimum, as when a listed class has no rows"]
         notes += [f"separating columns: {listing(self.separating)}"] if self.separating else []
         notes += [f"aliased columns: {listing(self.aliased)}"] if self.aliased else []
         ratio = f", l1_ratio = {self.l1_ratio:g}" if self.l1_ratio else ""
         return self._summary(
             f"Logistic regression on {self.n_rows:,} rows, alpha = {self.alpha:g}{ratio}: "
-            f"{self.status.name} after {self.steps:,} steps, cost {self.cost:.10g}",
+            f"{status.name} after {int(self.steps):,} steps, cost {self.cost:.10g}",
             *notes,
         )
+
+
+_ARRAYS = "params", "cost", "steps", "status", "alpha", "l1_ratio", "history"
+
+
+def _flatten(fit: Fit) -> tuple[list[tuple[Any, Any]], Hashable]:
+    rest = tuple((name, value) for name, value in vars(fit).items() if name not in (*_ARRAYS, "classes"))
+    arrays = [(jax.tree_util.GetAttrKey(name), getattr(fit, name)) for name in _ARRAYS]
+    return arrays, (tuple(fit.classes.tolist()), fit.classes.dtype, rest)
+
+
+def _unflatten(static: Any, arrays: Iterable[Any]) -> Fit:
+    return Fit(classes=np.array(static[0], static[1]), **dict(static[2]), **dict(zip(_ARRAYS, arrays, strict=True)))
+
+
+jax.tree_util.register_pytree_with_keys(Fit, _flatten, _unflatten)
+
+
+def tally(statuses: Any) -> str:
+    """How many fits ended in each way."""
+    found, counts = np.unique(statuses, return_counts=True)
+    return ", ".join(f"{count:,} {Status(status).name}" for status, count in zip(found, counts, strict=True))
 
 
 def classifier_fields(answer: Answer, data: Data) -> dict[str, Any]:

@@ -1,42 +1,61 @@
 """The change of units between the caller's columns and the solver's. It alters the route, never the answer."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
+from jaxlogit.design import Buffer
 from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.features import Features, SparseFeatures
 from jaxlogit.model import Params
+from jaxlogit.optim import Penalty
 from jaxlogit.solver.problem import centred
+from jaxlogit.tracing import namespace
 
-_SAMPLE_ROWS = 27  # rough medians are enough: the curvature does the exact scaling
+SAMPLE_ROWS = 27  # rough medians are enough: the curvature does the exact scaling
 
 
 class Scaling(NamedTuple):
     """The solver sees the columns `(x - centre) * scale`, and the weights and the cost divided by `unit`."""
 
-    centre: np.ndarray
-    scale: np.ndarray  # 0 for a column that is left out
-    unit: float
+    centre: Buffer
+    scale: Buffer  # 0 for a column that is left out
+    unit: Buffer
 
     def without(self, columns: np.ndarray) -> "Scaling":
         return self._replace(scale=np.where(np.isin(np.arange(len(self.scale)), columns), 0, self.scale))
 
-    def ridge(self, data: Data) -> np.ndarray:
+    def ridge(self, data: Data) -> Buffer:
         """The L2 strength of each term, intercept first. One that is left out gets 1, to hold it at 0."""
-        by_column = np.where(self.scale > 0, data.penalty.ridge / self.unit * self.scale * self.scale, 1)
-        return np.concatenate([[0.0 if data.fit_intercept else 1.0], by_column])
+        xp = namespace(self.scale)
+        by_column = xp.where(self.scale > 0, data.penalty.ridge / self.unit * self.scale * self.scale, 1)
+        return xp.concatenate([xp.full(1, 0 if data.fit_intercept else 1, by_column.dtype), by_column])
 
-    def shift(self, coef: np.ndarray) -> np.ndarray:
+    def unit_penalty(self, data: Data) -> Penalty:
+        """For each term of theta, at an alpha of 1."""
+        (_, ratio, factors, lower, upper), scale, xp = data.penalty, self.scale, namespace(self.scale)
+        strength, reach = factors * scale / self.unit, np.inf if data.fit_intercept else 0
+        with np.errstate(over="ignore"):
+            by_column = ratio * strength, (1 - ratio) * strength * scale, lower / scale, upper / scale
+        return Penalty(
+            *(
+                xp.repeat(xp.concatenate([xp.full(1, first, rest.dtype), rest]), math.prod(data.labels.score_shape))
+                for first, rest in zip((0, 0, -reach, reach), by_column, strict=True)
+            )
+        )
+
+    def shift(self, coef: Buffer) -> Buffer:
         """`centre @ coef`, but not by BLAS, whose threads would then spin on the cores that XLA needs."""
-        return np.einsum("p,p...->...", self.centre, coef)
+        return (coef.T * self.centre).sum(axis=-1)
 
-    def to_theta(self, params: Params) -> np.ndarray:
-        coef = (params.coef.T / np.where(self.scale > 0, self.scale, np.inf)).T
-        return np.concatenate([(params.intercept + self.shift(params.coef))[None], coef])
+    def to_theta(self, params: Params) -> Buffer:
+        xp = namespace(self.scale, params.coef)
+        coef = (params.coef.T / xp.where(self.scale > 0, self.scale, np.inf)).T
+        return xp.concatenate([(params.intercept + self.shift(params.coef))[None], coef])
 
-    def to_params(self, theta: np.ndarray) -> Params:
-        theta = centred(theta)
+    def to_params(self, theta: Buffer, centre: bool = True) -> Params:
+        theta = centred(theta) if centre else theta
         coef = (theta[1:].T * self.scale).T
         return Params(coef + 0.0, theta[0] - self.shift(coef))  # adding 0 turns -0.0 into 0.0
 
@@ -47,36 +66,42 @@ def no_scaling(data: Data) -> Scaling:
 
 def robust_scaling(data: Data) -> Scaling:
     """Centre on a value from the column and scale by a power of two, so that constant columns become exactly 0."""
-    rows = np.resize(spread_rows(data, _SAMPLE_ROWS), _SAMPLE_ROWS)
+    rows = np.resize(spread_rows(data, SAMPLE_ROWS), SAMPLE_ROWS)
     if isinstance(data.X, SparseFeatures):
         centre, spread = _sparse_units(data.X, rows, data.fit_intercept)
     else:
         centre, spread = _units(data.X, data.X.rows(rows), data.fit_intercept)
-    unit = 1.0 if data.weight is None else float(_power_of_two(data.weight.sum() / data.n_counted_rows))
+    unit = 1.0 if data.weight is None else float(power_of_two(data.weight.sum() / data.n_counted_rows))
     # Stretching a penalised column multiplies its penalty, which has to stay within the range of float32.
     least = 1e-8 * (data.penalty.ridge / unit) ** 0.5 + 1e-300
     spread = np.maximum(spread, least)
-    return Scaling(centre, 1 / _power_of_two(spread), unit)
+    return Scaling(centre, 1 / power_of_two(spread), unit)
 
 
 def _units(X: Features, sample: np.ndarray, centring: bool) -> tuple[np.ndarray, np.ndarray]:
     sample = sample.astype(np.float64, copy=False)
     if not np.isfinite(sample).all():
         X.require_finite()
-    centre = _rough_median(sample) if centring else np.zeros(sample.shape[1])
-    deviations = np.abs(sample - centre)
+    return rough_units(sample, centring)
+
+
+def rough_units(sample: Buffer, centring: bool) -> tuple[Buffer, Buffer]:
+    """Each column's centre and spread, from `SAMPLE_ROWS` rows."""
+    xp = namespace(sample)
+    centre = _rough_median(sample) if centring else xp.zeros_like(sample[0])
+    deviations = abs(sample - centre[None])
     # Not their own median, which is tiny where half the values are equal.
     deviations = deviations.reshape(3, len(sample) // 3, sample.shape[1]).max(axis=0)
     usual, largest = _rough_median(deviations), deviations.max(axis=0)
-    largest[largest == 0] = 1
-    return centre, np.where(usual > 0, usual, largest)
+    return centre, xp.where(usual > 0, usual, xp.where(largest > 0, largest, 1))
 
 
-def _rough_median(sample: np.ndarray) -> np.ndarray:
+def _rough_median(sample: Buffer) -> Buffer:
     """Medians of medians of three rows, which on a wide table are several times quicker than a sort."""
+    xp = namespace(sample)
     while len(sample) > 1:
-        a, b, c = np.split(sample, 3)
-        low, high = np.minimum(a, b), np.maximum(a, b)
+        a, b, c = xp.split(sample, 3)
+        low, high = xp.minimum(a, b), xp.maximum(a, b)
         sample = c.clip(low, high)
     return sample[0]
 
@@ -97,12 +122,18 @@ def _sparse_units(X: SparseFeatures, rows: np.ndarray, centring: bool) -> tuple[
 
 
 def spread_rows(data: Data, count: int) -> np.ndarray:
-    """Up to `count` rows of positive weight. Steps of the golden ratio cover the table and resonate with no period."""
+    """Up to `count` rows of positive weight."""
     live = None if data.weight is None or data.weight.all() else np.flatnonzero(data.weight)
     n = data.X.shape[0] if live is None else len(live)
-    picks = np.arange(n) if n <= count else (np.arange(count) * 0.6180339887498949 % 1 * n).astype(np.intp)
+    picks = np.arange(n) if n <= count else (evenly_spread(count) * n).astype(np.intp)
     return picks if live is None else live[picks]
 
 
-def _power_of_two(values: np.ndarray) -> np.ndarray:
-    return np.ldexp(0.5, np.frexp(values)[1])
+def evenly_spread(count: int) -> np.ndarray:
+    """Points in [0, 1). Steps of the golden ratio cover it and resonate with no period."""
+    return np.arange(count) * 0.6180339887498949 % 1
+
+
+def power_of_two(values: Buffer) -> Buffer:
+    xp = namespace(values)
+    return xp.ldexp(xp.full_like(values, 0.5), xp.frexp(values)[1])

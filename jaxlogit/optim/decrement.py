@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from jaxlogit.design import dot
+from jaxlogit.optim.conjugate import Progress, conjugate_gradients
 
 _MOST_ITERATIONS = 200
 
@@ -16,13 +16,6 @@ _MOST_ITERATIONS = 200
 class Decrement(NamedTuple):
     value: Array
     iterations: Array
-
-
-class _Progress(NamedTuple):
-    so_far: Decrement
-    residual: Array
-    direction: Array
-    damping: Array
 
 
 def decrement(cost: Callable[[Any], Array], params: Any, grad: Any, enough: Array, wanted: Array) -> Decrement:
@@ -35,20 +28,12 @@ def decrement(cost: Callable[[Any], Array], params: Any, grad: Any, enough: Arra
     eps = jnp.finfo(point.dtype).eps
     most = min(_MOST_ITERATIONS, 5 + 3 * point.size)
 
-    def going(last: _Progress) -> Array:
-        solved = dot(last.residual, last.residual) <= eps**2 * dot(flat_grad, flat_grad)
-        return wanted & (last.so_far.value <= enough) & (last.so_far.iterations < most) & ~solved
+    def going(at: Progress) -> Array:
+        return wanted & (at.gain <= enough) & (at.iterations < most) & ~(at.left <= eps**2 * at.first_left)
 
-    def iterate(last: _Progress) -> _Progress:
-        so_far, residual, direction, damping = last
-        bent, norm = jax.jvp(gradient, (point,), (direction,))[1], dot(residual, residual)
-        # Along a direction that the cost ignores, such as a softmax's shift, rounding would promise an endless gain.
-        damping = jnp.where(so_far.iterations == 0, eps**1.1 * jnp.abs(dot(direction, bent)) / norm, damping)
-        bent = bent + damping * direction
-        length = norm / dot(direction, bent)
-        residual = residual - length * bent
-        total = Decrement(so_far.value + jnp.abs(length * norm / 2).astype(enough.dtype), so_far.iterations + 1)
-        return _Progress(total, residual, residual + dot(residual, residual) / norm * direction, damping)
+    def times(direction: Array) -> Array:
+        return jax.jvp(gradient, (point,), (direction,))[1]
 
-    first = _Progress(Decrement(jnp.zeros_like(enough), jnp.int32(0)), flat_grad, flat_grad, jnp.zeros((), point.dtype))
-    return jax.lax.while_loop(going, iterate, first).so_far
+    # Along a direction that the cost ignores, such as a softmax's shift, rounding would promise an endless gain.
+    end = conjugate_gradients(times, flat_grad, going, damping=float(eps) ** 1.1)
+    return Decrement(end.gain.astype(enough.dtype), end.iterations)

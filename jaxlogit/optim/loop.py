@@ -44,24 +44,24 @@ class Loop(NamedTuple):
 
     def start(self, params: Any, history_length: int = 0) -> Iterate:
         value, grad = jax.value_and_grad(self.cost)(params)
-        state, history = self.optimizer.init(params), _blank_history(history_length, value.dtype)
+        state, history = self.optimizer.init(params), blank_history(history_length, value.dtype)
         return self.record(Iterate(params, value, grad, state, jnp.int32(0), history))
 
     def before_start(self, params: Array, history_length: int = 0) -> Iterate:
         """Step −1, from which a line search reaches the start without moving. The cost is then compiled only once."""
-        unknown, history = jnp.array(jnp.inf, params.dtype), _blank_history(history_length, params.dtype)
+        unknown, history = jnp.array(jnp.inf, params.dtype), blank_history(history_length, params.dtype)
         return Iterate(params, unknown, jnp.zeros_like(params), self.optimizer.init(params), jnp.int32(-1), history)
 
     def run(self, iterate: Iterate, watch: W, observe: Callable[[W, Iterate], W]) -> tuple[Iterate, W]:
         """Step while `watch.going`, and show each new iterate to `observe`."""
 
         def advance(carry: tuple[Iterate, W]) -> tuple[Iterate, W]:
-            iterate = self._step(carry[0])
+            iterate = self.step(carry[0])
             return iterate, observe(carry[1], iterate)
 
         return jax.lax.while_loop(lambda carry: carry[1].going, advance, (iterate, watch))
 
-    def _step(self, iterate: Iterate) -> Iterate:
+    def step(self, iterate: Iterate) -> Iterate:
         params, value, grad, state, step, history = iterate
         params, state = take_step(self.optimizer, self.cost, params, value, grad, state)
         # Only a search that had the last word knows the new point: a later link of a chain may have changed its step.
@@ -79,7 +79,7 @@ class Loop(NamedTuple):
         return iterate._replace(history=history)
 
 
-def _blank_history(length: int, dtype: Any) -> History | None:
+def blank_history(length: int, dtype: Any) -> History | None:
     return History(*[jnp.full(length, jnp.nan, dtype)] * 2) if length else None
 
 

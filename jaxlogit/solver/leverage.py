@@ -40,7 +40,7 @@ class Survey(NamedTuple):
 
     probes: Array
     theta: Array  # where it was made
-    may_fade: Array  # whether some direction's curvature could have vanished since
+    may_fade: Array | bool  # whether some direction's curvature could have vanished since
 
 
 def sample_rows(problem: Problem, theta: Array, survey: Survey, size: int) -> Sample:

@@ -4,6 +4,7 @@ from enum import Enum
 from typing import NamedTuple
 
 SMALL = 2**20  # entries of X times classes, up to which a fit runs in float64 until rounding stops it
+JOINT_STEPS = 200  # with the whole Hessian, more steps than this mean that rounding is in the way
 _MOST_JOINT_WIDTH = 4100  # its float32 factor takes 67 MB, and half a second
 _MOST_FACTOR_ENTRIES = 2**24  # in all the classes' blocks together
 _MOST_ROW_SPACE_ENTRIES = 2**24  # that form holds a float64 copy of X

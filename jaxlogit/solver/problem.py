@@ -141,6 +141,11 @@ class Problem:
             return self
         return replace(self, sample=sample, n_rows=jnp.int32(len(sample.rows))).in_blocks_of(self.block)
 
+    def without(self, terms: Array) -> "Problem":
+        """The columns of these terms, (1 + p,), count for nothing, and a penalty holds their weights at 0."""
+        X = self.rows.X._replace(scale=jnp.where(terms[1:], 0, self.rows.X.scale))
+        return replace(self, rows=self.rows._replace(X=X), ridge=jnp.where(terms, 1, self.ridge))
+
     def unweighted(self) -> "Problem":
         return replace(self, rows=self.rows._replace(weight=None))
 

@@ -12,10 +12,11 @@ from jaxlogit.design import Buffer
 from jaxlogit.optim import newton, preconditioned_lbfgs
 from jaxlogit.optim.loop import History, Iterate, Loop
 from jaxlogit.solver import leverage
-from jaxlogit.solver.curvature import diagonal, measure
+from jaxlogit.solver.curvature import Curvature, diagonal, measure
 from jaxlogit.solver.descent import descend
 from jaxlogit.solver.plan import Form, Method
 from jaxlogit.solver.problem import Problem, centred
+from jaxlogit.solver.sampling import Sample
 from jaxlogit.solver.stopping import Goal, Verdict, first_verdict, judge
 from jaxlogit.status import RUNNING
 
@@ -61,13 +62,9 @@ def solve(
         return History(iterate.value, problem.raw_gradient_norm(iterate.grad))
 
     def play(carry: tuple[Iterate, Verdict, leverage.Survey]) -> tuple[Iterate, Verdict, leverage.Survey]:
-        (start, last, survey), sample = carry, None
+        start, last, survey = carry
         rough = jnp.isinf(last.distance) if rough_start or lazy_start else False
-        if method.sample and per_class:
-            sample = leverage.sample_for_each_class(problem, start.params, survey, method.sample, rough)
-        elif method.sample:
-            sample = leverage.sample_rows(problem, start.params, survey, method.sample)
-        curvature = measure(problem, start.params, start.value, method.form, sample, basis, rough)
+        curvature, sample = survey_curvature(problem, start.params, start.value, method, survey, basis, rough)
         optimizer = _optimizer(method, lambda grad: confine(curvature.solve(grad)), problem, theta.size)
         played = descend(loop(optimizer), curvature, start, goal, method, last.unsettled)
         probes = leverage.make_probes(curvature, theta)
@@ -99,6 +96,24 @@ def solve(
         probes,
         end.history,
     )
+
+
+def survey_curvature(
+    problem: Problem,
+    theta: Array,
+    cost: Array,
+    method: Method,
+    survey: leverage.Survey,
+    basis: Array | None = None,
+    rough: Array | bool = False,
+) -> tuple[Curvature, Sample | None]:
+    """The method's curvature at theta, and the rows that it rests on if those are not all."""
+    sample = None
+    if method.sample and method.form is Form.PER_CLASS:
+        sample = leverage.sample_for_each_class(problem, theta, survey, method.sample, rough)
+    elif method.sample:
+        sample = leverage.sample_rows(problem, theta, survey, method.sample)
+    return measure(problem, theta, cost, method.form, sample, basis, rough), sample
 
 
 def _optimizer(

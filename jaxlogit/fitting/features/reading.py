@@ -22,11 +22,16 @@ def read_features(X: Any, columns: tuple[Hashable, ...] | None = None) -> Featur
         return _from_frame(X, columns)
     if hasattr(X, "tocsr"):
         return read_sparse(X)
-    accelerated = isinstance(X, jax.Array) and next(iter(X.devices())).platform != "cpu"
-    array = X if accelerated else to_numpy(X, "X")
+    traced = isinstance(X, jax.core.Tracer)
+    accelerated = isinstance(X, jax.Array) and not traced and next(iter(X.devices())).platform != "cpu"
+    array = X if accelerated or traced else to_numpy(X, "X")
     if array.ndim != 2:
         hint = " Use np.reshape(X, (-1, 1)) for one column, or (1, -1) for one row." if array.ndim == 1 else ""
         raise ValueError(f"X has shape {array.shape}; expected (rows, columns).{hint}")
+    if traced:
+        if not is_numeric(array.dtype):
+            raise ValueError(f"X must hold real numbers, but has the dtype {array.dtype}.")
+        return Features.unread(array.shape, array.dtype)
     if accelerated and is_numeric(array.dtype):
         return Features(array.shape, array.dtype, lambda rows: _download(X, rows), None, X, 2**24)
     array = as_numbers(np.asarray(array), "X")

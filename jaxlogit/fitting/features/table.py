@@ -27,6 +27,11 @@ class Features:
     accelerated: jax.Array | None = None  # the whole table, where it already lies on an accelerator
     chunk_entries: int = _CHUNK_ENTRIES
 
+    @staticmethod
+    def unread(shape: tuple[int, int], dtype: np.dtype) -> "Features":
+        """A traced table, which has a shape but no rows to read."""
+        return Features(shape, dtype, NotImplemented)
+
     def name(self, column: int | np.integer) -> Hashable:
         return int(column) if self.names is None else self.names[column]
 

@@ -1,7 +1,6 @@
 """Splitting the rows. A fold is a weight for each row, so X is never copied."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -21,8 +20,7 @@ class Split(NamedTuple):
     def training_data(self, data: Data) -> Data:
         n = data.X.shape[0]
         counts = 1 - np.bincount(self.test, minlength=n) if self.train is None else np.bincount(self.train, minlength=n)
-        weight = counts * data.weights()
-        return replace(data, weight=weight, labels=data.labels.reweighted(weight))
+        return data.reweighted(counts * data.weights())
 
 
 def read_splits(folds: Any, groups: Any, seed: Any, data: Data, X: Any, y: Any) -> list[Split]:

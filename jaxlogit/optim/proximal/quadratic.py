@@ -41,7 +41,8 @@ def minimize_quadratic(
 
     def assess(w: Array, now: Array) -> Progress:
         gain = -jnp.sum((grad + now) / 2 * (w - start) + penalty.changes(start, w))
-        return Progress(w, now, gain, jnp.sum((curvature + penalty.l2) * (penalty.prox(w, now, curvature) - w) ** 2))
+        beyond_rounding = jnp.abs(penalty.prox(w, now, curvature) - w) - 4 * jnp.finfo(w.dtype).eps * jnp.abs(w)
+        return Progress(w, now, gain, jnp.sum((curvature + penalty.l2) * jnp.maximum(beyond_rounding, 0) ** 2))
 
     def unfinished(at: Progress) -> Array:
         return at.left > ACCURACY * at.gain + negligible
@@ -60,7 +61,9 @@ def minimize_quadratic(
         at, _ = jax.lax.while_loop(
             lambda carry: ~blocked & unfinished(carry[0]) & (carry[0].left <= _BRISK * carry[1]), sweep, (at, unknown)
         )
-        at, blocked = jax.lax.cond(unfinished(at), newton, lambda at: (at, blocked), at)
+        # In float32, rounding along the stiff directions would hide from the sweeps what a flat one has to gain.
+        is_due = unfinished(at) | ((count == 0) & (start.dtype == jnp.float32))
+        at, blocked = jax.lax.cond(is_due, newton, lambda at: (at, blocked), at)
         return at, blocked, count + 1
 
     unknown = jnp.full_like(negligible, jnp.inf)

@@ -4,15 +4,20 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxlogit.design import Sparse, gram_strips, matmul, symmetric
+from jaxlogit.design import Shared, Sparse, gram_strips, matmul, symmetric
 from jaxlogit.solver.problem import LEAST_GRAM_ROWS, Problem, Rows
 from jaxlogit.solver.sampling import Sample
+
+_MOST_PAIRED_TERMS = 128  # past this, writing out the pairs takes longer than it saves
 
 
 def joint_hessian(problem: Problem, theta: Array, basis: Array | None) -> Array:
     """All of it. With K classes the terms are in order of class."""
+    if isinstance(problem.rows.X, Shared) and len(theta) <= _MOST_PAIRED_TERMS:
+        return _from_pairs(problem, theta)
     if theta.ndim == 1:
         return weighted_gram(problem, lambda rows: problem.moments(theta, rows)[1][:, 0], basis)
 
@@ -22,6 +27,31 @@ def joint_hessian(problem: Problem, theta: Array, basis: Array | None) -> Array:
         return (roots[:, :, None] * _terms(problem, rows, basis)[:, None, :]).reshape(len(p), -1)
 
     return _couple(_gram(problem, spread_over_classes, theta.size), _penalty(problem, basis), theta.shape[1])
+
+
+def _from_pairs(problem: Problem, theta: Array) -> Array:
+    """From the products of each row's pairs of terms, which all lanes of a `vmap` share: X is never weighted."""
+    (left, right, by_terms), n_scores = _pairs(len(theta), 0), theta.size // len(theta)
+    one, other, by_classes = _pairs(n_scores, 1)
+
+    def sums(rows: Rows) -> Array:
+        terms, (p, masses) = problem.terms(rows).T, problem.moments(theta, rows)
+        masses = masses.T if theta.ndim == 1 else rows.weights(p.dtype)[None] * p.T[one] * p.T[other]
+        return matmul(masses, (terms[left] * terms[right]).T)
+
+    like = jax.ShapeDtypeStruct((max(len(one), 1), len(left)), problem.rows.X.scale.dtype)
+    blocks = problem.in_blocks_of(min(problem.block, max(2**18 // len(left), 256))).total(sums, like)[:, by_terms]
+    if theta.ndim == 1:
+        return blocks[0] + _penalty(problem, None)
+    return _couple(blocks[by_classes].transpose(0, 2, 1, 3).reshape(theta.size, -1), _penalty(problem, None), n_scores)
+
+
+def _pairs(count: int, gap: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The pairs i + gap ≤ j, and a symmetric table of their positions."""
+    first, second = np.triu_indices(count, gap)
+    table = np.zeros((count, count), np.int32)
+    table[first, second] = table[second, first] = np.arange(len(first))
+    return first, second, table
 
 
 def class_blocks(

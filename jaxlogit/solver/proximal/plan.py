@@ -8,6 +8,7 @@ from jaxlogit.solver.plan import Shape
 FULL = 0.85  # of a working set: with more terms than this away from 0, it has too little room for newcomers
 _SIZES = 64, 128, 256, 384, 640, 1024, 1600, 2600, 4200, 2**13, 2**14, 2**15, 2**16
 _MOST_NEWTON_SIZE = 4200  # its Hessian takes 140 MB
+_USUAL_SUPPORT = 500  # terms that are not 0
 _OVERHEAD = 4e4  # nanoseconds that any step takes
 _DENSE_STEPS, _SPARSE_STEPS = 80, 8  # of L-BFGS for one alpha: sparse columns are seldom much correlated
 
@@ -44,6 +45,13 @@ def plan(shape: Shape, wanted: int, block: Callable[[Shape], int], insist: bool)
     if insist or newton[0].alpha_time <= orthant.alpha_time:
         return newton[0]
     return orthant._replace(patience=30 + int(3 * newton[0].alpha_time / orthant.step_time))
+
+
+def ladder(shape: Shape, has_l1: bool, block: Callable[[Shape], int]) -> tuple[Plan, ...]:
+    """Plans that are fixed beforehand, each for when the one before has run out of room or of patience."""
+    first = plan(shape, min(shape.rows * shape.scores, _USUAL_SUPPORT) if has_l1 else shape.size, block, insist=False)
+    last = plan(shape, shape.size, block, insist=True)
+    return (last,) if first.method == last.method else (first, last)
 
 
 def _plans(shape: Shape, size: int, block: Callable[[Shape], int]) -> list[Plan]:

@@ -13,7 +13,7 @@ from jaxlogit.optim.proximal.orthant import Preconditioner
 from jaxlogit.solver.curvature.base import inverse_root
 from jaxlogit.solver.curvature.diagonal import centred_diagonal, column_moments
 from jaxlogit.solver.curvature.hessian import in_gram_blocks
-from jaxlogit.solver.problem import Problem, Rows
+from jaxlogit.solver.problem import Problem, Rows, centred
 
 
 def entry_alphas(unit: Penalty, grad: Array) -> Array:
@@ -68,7 +68,8 @@ class WorkingSet(NamedTuple):
         return _scatter(w, self.terms, self.whole_shape)
 
     def misfit(self, w: Array) -> Array:
-        return self.part.total_misfit(self._theta(w))
+        # Centring changes nothing, except that rounding then leaves no gradient along a shift across classes.
+        return self.part.total_misfit(centred(self._theta(w)))
 
     def whole_gradient(self, w: Array) -> Array:
         """Of the misfit, for every term. The scores come from the part, so only one product reads all of X."""

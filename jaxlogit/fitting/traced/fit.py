@@ -1,0 +1,102 @@
+"""A fit as a pure function of arrays."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from jaxlogit.fitting import custom, default
+from jaxlogit.fitting.data import Data
+from jaxlogit.fitting.proximal import centred_coef
+from jaxlogit.fitting.result import Fit
+from jaxlogit.fitting.scaling import Scaling
+from jaxlogit.fitting.traced.posing import pose
+from jaxlogit.fitting.traced.reading import Given, Setting, prepare, read_traced
+from jaxlogit.model import Params
+from jaxlogit.optim.loop import History
+from jaxlogit.solver.traced.implicit import attach_derivatives
+from jaxlogit.solver.traced.optimum import find_optimum
+from jaxlogit.solver.traced.task import Found
+from jaxlogit.status import Status
+
+
+class Outcome(NamedTuple):
+    """In the caller's units."""
+
+    params: Params
+    cost: Array
+    steps: Array
+    status: Array
+    aliased: Array  # (p,)
+    history: History | None
+
+
+def fit_traced(X: Any, y: Any, options: dict[str, Any], init: Any, run: custom.Run) -> Fit:
+    data, init, traced = read_traced(X, y, init, options)
+    given, setting = prepare(data, init, traced, run.tol, run.max_steps)
+    if run.optimizer is None:
+        layout = setting.layout._replace(history_length=run.history_length)
+        outcome = fit_arrays(given, setting._replace(layout=layout))
+    else:
+        custom.require_suitable(data, run)
+        outcome = _with_optimizer(given, setting, run)
+    return Fit(
+        params=outcome.params,
+        classes=data.labels.classes.copy(),
+        feature_names=data.X.names,
+        has_offset=data.offset is not None,
+        steps=outcome.steps,
+        status=outcome.status,
+        cost=outcome.cost,
+        alpha=given.penalty.alpha,
+        l1_ratio=given.penalty.l1_ratio,
+        n_rows=data.X.shape[0],
+        history=outcome.history,
+        aliased=None,
+        separating=None,
+    )
+
+
+@partial(jax.jit, static_argnames="setting")
+def fit_arrays(given: Given, setting: Setting) -> Outcome:
+    """By the default solver."""
+    task, data, scaling = pose(given, setting)
+    found = attach_derivatives(find_optimum(task, setting.layout), task, setting.layout)
+    return _in_callers_units(found, data, scaling, setting)
+
+
+def _with_optimizer(given: Given, setting: Setting, run: custom.Run) -> Outcome:
+    task, data, scaling = pose(given._replace(init=None), setting)
+    start = jax.tree.map(jnp.zeros_like, Params(task.null[1:], task.null[0]))
+    if given.init is not None:
+        start = jax.tree.map(
+            lambda zeros, init: zeros + jnp.reshape(init, zeros.shape if init.ndim else ()), start, given.init
+        )
+    kinks = custom.kinks(data) if setting.layout.plans else None
+    inputs = jax.lax.stop_gradient((task.problem, scaling, start, kinks, given.tol, given.max_steps * task.valid))
+    end = custom.descend(*inputs, run.seed, run.optimizer, run.history_length, run.batch_size)
+    theta = jax.lax.stop_gradient(scaling.to_theta(end.params._replace(intercept=data.fit_intercept * end.params[1])))
+    # The loop's test is blind to separation and can miss a very flat direction, so the default solver checks it.
+    goal = task.goal._replace(max_steps=jnp.int32(default.MAX_STEPS))
+    best = find_optimum(task._replace(start=theta, goal=goal, valid=end.status == Status.CONVERGED), setting.layout)
+    value = end.value / scaling.unit
+    is_short = (best.status == Status.CONVERGED) & (value - best.value > 2 * given.tol * best.value)
+    status = jnp.where(end.status == Status.CONVERGED, jnp.where(is_short, Status.STALLED, best.status), end.status)
+    status = jnp.where(task.valid, status, Status.INVALID_INPUT).astype(jnp.int32)
+    history = jax.tree.map(lambda series: series / scaling.unit, end.history)
+    found = jax.lax.stop_gradient(Found(theta, value, end.steps, status, best.aliased, history))
+    return _in_callers_units(attach_derivatives(found, task, setting.layout), data, scaling, setting)
+
+
+def _in_callers_units(found: Found, data: Data, scaling: Scaling, setting: Setting) -> Outcome:
+    coef, intercept = scaling.to_params(found.theta, centre=not setting.layout.plans)
+    if setting.layout.plans and coef.ndim == 2:
+        coef, intercept = centred_coef(coef, data.penalty), intercept - intercept.mean()
+    validity = jnp.where(found.status == Status.INVALID_INPUT, jnp.nan, 1)
+    history = jax.tree.map(lambda series: jax.lax.stop_gradient(scaling.unit * series), found.history)
+    numbers = optax.tree.scale(validity, (Params(coef, intercept), scaling.unit * found.value, history))
+    params, cost, history = optax.tree.cast(numbers, setting.dtype)
+    return Outcome(params, cost, found.steps, found.status, found.aliased[1:], history)

@@ -1,0 +1,145 @@
+"""From the caller's arrays to the solver's task, by JAX operations that can be differentiated."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.custom_batching import custom_vmap
+
+from jaxlogit.costs import targets
+from jaxlogit.design import Dense, Design
+from jaxlogit.fitting.data import Data
+from jaxlogit.fitting.features import Features
+from jaxlogit.fitting.journey import null_model
+from jaxlogit.fitting.labels import Labels
+from jaxlogit.fitting.regularization import Regularization
+from jaxlogit.fitting.scaling import SAMPLE_ROWS, Scaling, evenly_spread, power_of_two, rough_units
+from jaxlogit.fitting.traced.reading import Given, Setting
+from jaxlogit.model import Params
+from jaxlogit.solver.problem import Problem, Rows
+from jaxlogit.solver.stopping import Goal
+from jaxlogit.solver.traced.task import Task
+
+
+def pose(given: Given, setting: Setting) -> tuple[Task, Data, Scaling]:
+    """The task; the arguments, in their full shapes; and the units that lead from them to it."""
+    real = jax.dtypes.canonicalize_dtype(np.float64)  # of the parameters and of sums
+    data = _shaped(given, setting, real)
+    X, scaling, is_finite = _standardized(given.X, data, setting, real)
+    weight = data.weight
+    if weight is not None:
+        mean = jnp.sum(weight) / jnp.count_nonzero(weight).astype(real)
+        scaling = scaling._replace(unit=power_of_two(jax.lax.stop_gradient(mean)))
+        weight = weight / scaling.unit
+    ridge = jnp.minimum(scaling.ridge(data), 1e30)  # for a column in minute units, which then has no effect either way
+    rows, n_rows = Rows(X, data.labels.targets, weight, data.offset), jnp.int32(data.X.shape[0])
+    problem = Problem(rows, n_rows, ridge, jnp.array(data.fit_intercept, real), scaling[:2], setting.block)
+    kinks = None
+    if setting.layout.plans:
+        kinks = scaling.unit_penalty(data).times(data.penalty.alpha)
+        kinks = kinks._replace(l2=jnp.minimum(kinks.l2, 1e30))
+    (null, ceiling), start = null_model(data), None
+    if given.init is not None:
+        coef, intercept = jax.lax.stop_gradient(given.init)
+        shapes = (data.X.shape[1], *data.labels.score_shape), data.labels.score_shape
+        init = Params(_expanded(coef, shapes[0], real), data.fit_intercept * _expanded(intercept, shapes[1], real))
+        start = scaling.to_theta(init)
+        if given.usual_weight is None:  # lanes that vary around a known fit share its start, unchecked
+            start = jnp.where(jax.lax.stop_gradient(problem).total_misfit(start) <= ceiling / scaling.unit, start, null)
+    valid = is_finite & _is_valid(data)
+    goal = _goal(given, setting, data, real)
+    return Task(problem, kinks, null, start, data.labels.totals, goal, valid, given.usual_weight), data, scaling
+
+
+def _shaped(given: Given, setting: Setting, real: Any) -> Data:
+    n, terms, n_scores, _ = setting.layout.shape
+    score_shape = () if n_scores == 1 else (n_scores,)
+    weight = None if given.weight is None else _expanded(given.weight, (n,), real)
+    offset = None if given.offset is None else _expanded(given.offset, (n, *score_shape), real)
+    shapes = (), (), *[(terms - 1,)] * 3
+    penalty = Regularization(
+        *(_expanded(array, shape, real) for array, shape in zip(given.penalty, shapes, strict=True))
+    )
+    labels = _labels(given, setting.n_classes, weight, real)
+    return Data(
+        Features.unread((n, terms - 1), setting.dtype), labels, weight, offset, penalty, setting.fit_intercept, None
+    )
+
+
+def _expanded(array: Any, shape: tuple[int, ...], real: Any) -> Any:
+    array = jnp.asarray(array, real)
+    return array.reshape(shape) if array.ndim else jnp.broadcast_to(array, shape)
+
+
+def _labels(given: Given, n_classes: int, weight: Any, real: Any) -> Labels:
+    """A label that is out of range makes the totals NaN."""
+    y: Any = jnp.asarray(given.y)
+    y = y[:, 0] if y.shape[1:] == (1,) else y
+    if given.coded_as is not None and y.ndim == 1:
+        matches = y[:, None] == given.coded_as[None]
+        y = jnp.where(matches.any(axis=1), matches.argmax(axis=1), -1)
+    is_event_share = n_classes == 2 and y.ndim == 1
+    shares = targets(y, jnp.zeros((len(y),) if is_event_share else (len(y), n_classes), real), is_event_share)
+    weight = jnp.ones(len(y), real) if weight is None else weight
+    if is_event_share:
+        return Labels(y, np.arange(2), jnp.stack([jnp.sum(weight * (1 - shares)), jnp.sum(weight * shares)]))
+    if y.ndim == 2:
+        shares = shares / shares.sum(axis=1, keepdims=True)
+    y = y.astype(jnp.int32) if y.ndim == 1 else shares[:, 1] if n_classes == 2 else shares
+    return Labels(y, np.arange(n_classes), jnp.sum(weight[:, None] * shares, axis=0))
+
+
+def _standardized(X: Any, data: Data, setting: Setting, real: Any) -> tuple[Design, Scaling, Array]:
+    if isinstance(X, tuple):
+        # The barrier keeps XLA from computing with a constant X while it compiles.
+        return jax.lax.optimization_barrier(X[0]), X[1]._replace(unit=1.0), jnp.bool_(True)
+    dtype = setting.dtype
+    live = jnp.ones(len(X), bool) if data.weight is None else data.weight > 0
+    centre, spread = rough_units(_some_rows(jax.lax.stop_gradient(X), live).astype(real), data.fit_intercept)
+    scaling = Scaling(centre, 1 / power_of_two(spread), 1.0)
+    in_place = Dense(X, centre.astype(dtype), scaling.scale.astype(dtype))
+    if X.shape[0] >= X.shape[1] and not setting.layout.plans:
+        return in_place, scaling, jnp.bool_(True)  # a NaN shows in the cost
+    # These solvers centre some products afterwards, which would wipe out a column that is far from 0.
+    values, blank = in_place.standardized(), jnp.zeros(X.shape[1], dtype)
+    return Dense(values, blank, blank + 1), scaling, jnp.all(jnp.isfinite(values))
+
+
+def _live_rows(X: Array, live: Array) -> Array:
+    rank = jnp.cumsum(live, dtype=jnp.int32)
+    picks = (evenly_spread(SAMPLE_ROWS).astype(np.float32) * rank[-1].astype(np.float32)).astype(jnp.int32)
+    return jnp.take(X, jnp.sum(rank[None] <= picks[:, None], axis=1), axis=0, mode="clip")
+
+
+_some_rows = custom_vmap(_live_rows)
+
+
+@_some_rows.def_vmap
+def _(_: int, batched: list[bool], X: Array, live: Array) -> tuple[Array, bool]:
+    if not batched[0]:  # units that differed between the lanes would give each a copy of X
+        return _some_rows(X, live.any(axis=0)), False
+    return jax.vmap(_live_rows, (0, 0 if batched[1] else None))(X, live), True
+
+
+def _is_valid(data: Data) -> Array:
+    alpha, l1_ratio, factors, lower, upper = data.penalty
+    amounts = [alpha, l1_ratio, 1 - l1_ratio, factors, data.labels.totals, *[data.weight] * (data.weight is not None)]
+    checks = [jnp.isfinite(amount) & (amount >= 0) for amount in amounts]
+    checks += [(lower <= upper) & (lower < jnp.inf) & (upper > -jnp.inf), jnp.count_nonzero(data.labels.totals) > 1]
+    checks += [] if data.offset is None else [jnp.isfinite(data.offset)]
+    return jnp.all(jnp.stack([jnp.all(check) for check in checks]))
+
+
+def _goal(given: Given, setting: Setting, data: Data, real: Any) -> Goal:
+    tol, is_coarse = jnp.asarray(given.tol, real), setting.dtype == np.float32
+    return Goal(
+        aim=jnp.asarray(1e-13 if is_coarse else 1e-21, real) if setting.polish else tol / 2,
+        accept=tol,
+        limit=jnp.asarray(2.5e-7 if is_coarse else 1e-11, real),
+        max_steps=jnp.asarray(given.max_steps, jnp.int32),
+        can_separate=data.penalty.is_unpenalised.any() | (data.fit_intercept & ~data.labels.totals.all()),
+        stop_if_hidden=jnp.bool_(True),
+        ceiling=jnp.asarray(jnp.inf, real),
+    )

@@ -1,0 +1,91 @@
+"""Derivatives of the optimum, by the implicit function theorem.
+
+The gradient of the free terms stays 0 as the inputs move, so H · dθ = −d(gradient), where the right side holds θ still.
+No step of the solver is differentiated, or remembered.
+"""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.custom_derivatives import SymbolicZero
+
+from jaxlogit.design import Dense, Shared
+from jaxlogit.solver.traced.inverse import Point, solve_at
+from jaxlogit.solver.traced.task import Found, Layout, Task
+from jaxlogit.status import Status
+
+
+def attach_derivatives(found: Found, task: Task, layout: Layout) -> Found:
+    """Its theta and value then vary with the task's problem and penalty. Unless it converged, they vary by NaN."""
+    aim = jnp.clip(task.goal.aim / 10, (10 * jnp.finfo(found.theta.dtype).eps) ** 2, 1e-8)
+    # An aliased term is held by its penalty: taking its column out would give each lane of a `vmap` its own X.
+    problem = replace(task.problem, ridge=jnp.where(found.aliased, 1e15, task.problem.ridge))
+    point = Point(problem, task.kinks, found.theta, found.value, _free(found, task), aim)
+    theta, value = _optimum(layout, point, found.status == Status.CONVERGED)
+    return found._replace(theta=theta, value=value)
+
+
+def _free(found: Found, task: Task) -> Array:
+    """The active set: the terms that are at no kink and no bound."""
+    table = found.theta.reshape(len(found.theta), -1)
+    free = jnp.broadcast_to(~found.aliased[:, None], table.shape)
+    if task.kinks is None:
+        return free.reshape(found.theta.shape)
+    l1, l2, lower, upper = (side.reshape(table.shape) for side in task.kinks)
+    free &= ((table != 0) | (l1 == 0)) & (lower < table) & (table < upper)
+    if table.shape[1] > 1:  # where nothing resists a shift across classes, the first one is held still
+        free = free.at[:, 0].set(free[:, 0] & ~jnp.all(free & (l2 == 0), axis=1))
+    return free.reshape(found.theta.shape)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _optimum(layout: Layout, point: Point, converged: Array) -> tuple[Array, Array]:
+    return point.theta, point.value
+
+
+@partial(_optimum.defjvp, symbolic_zeros=True)
+def _optimum_jvp(layout: Layout, primals: tuple[Point, Array], tangents: tuple[Point, Any]) -> tuple[Any, Any]:
+    point, converged = primals
+    theta, value = _optimum(layout, point, converged)  # and not the point's own, so that higher derivatives are right
+    (leaves, structure), moves = jax.tree.flatten(point), jax.tree.leaves(tangents[0])
+    moving = [at for at, move in enumerate(moves) if not isinstance(move, SymbolicZero)]
+
+    def conditions(*inputs: Array) -> tuple[Array, Array, Array]:
+        given = dict(zip(moving, inputs, strict=True))
+        moved = structure.unflatten([given.get(at, leaf) for at, leaf in enumerate(leaves)])
+        held = _following_bounds(moved, theta)
+        return held, *jax.value_and_grad(partial(_cost, moved))(held)
+
+    carried, by_value, by_gradient = jax.jvp(conditions, [leaves[at] for at in moving], [moves[at] for at in moving])[1]
+
+    def times(pair: tuple[Array, Array]) -> tuple[Array, Array]:
+        bent = jax.jvp(jax.grad(partial(_cost, point)), (theta,), (point.confine(pair[0]),))[1]
+        return point.confine(bent), pair[1]
+
+    def solve(spares_zeros: bool, _: Any, pair: tuple[Array, Array]) -> tuple[Array, Array]:
+        # Going backwards, a failed fit that the caller has masked out must not spoil the others' sum.
+        unused = spares_zeros & jnp.all(pair[0] == 0) & (pair[1] == 0)
+        step = solve_at(jax.lax.stop_gradient(point), jnp.where(converged, pair[0], 0), layout)
+        return jnp.where(converged | unused, step, jnp.nan), jnp.where(converged | unused, pair[1], jnp.nan)
+
+    right = -point.confine(by_gradient), by_value
+    step, by_value = jax.lax.custom_linear_solve(times, right, partial(solve, False), partial(solve, True))
+    return (theta, value), (step + carried, by_value)
+
+
+def _following_bounds(point: Point, theta: Array) -> Array:
+    if point.kinks is None:
+        return theta
+    lower, upper = point.kinks.lower.reshape(theta.shape), point.kinks.upper.reshape(theta.shape)
+    return jnp.where(theta == lower, lower, jnp.where(theta == upper, upper, theta))
+
+
+def _cost(point: Point, theta: Array) -> Array:
+    """Of all rows at once, which unlike `Problem.cost` is differentiable in everything."""
+    problem = point.problem
+    X = Shared(*problem.rows.X) if isinstance(problem.rows.X, Dense) else problem.rows.X
+    return problem.misfit(theta, problem.rows._replace(X=X)).astype(theta.dtype) + point.penalty(theta)

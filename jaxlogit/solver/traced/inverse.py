@@ -1,0 +1,135 @@
+"""H⁻¹ at an optimum, on the terms that are free, by conjugate gradients. A large H is never formed."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxlogit.optim import Penalty
+from jaxlogit.optim.conjugate import Progress, conjugate_gradients
+from jaxlogit.solver import leverage, plan
+from jaxlogit.solver.curvature import diagonal
+from jaxlogit.solver.curvature.cholesky import factored
+from jaxlogit.solver.plan import Form, Method, Stage
+from jaxlogit.solver.problem import Problem, centred
+from jaxlogit.solver.proximal import plan as proximal_plan
+from jaxlogit.solver.proximal.working_set import WorkingSet
+from jaxlogit.solver.solve import survey_curvature
+from jaxlogit.solver.traced.lanes import Lanes, any_batched, with_batch_rule
+from jaxlogit.solver.traced.task import Layout
+from jaxlogit.solver.traced.together import in_step, pace
+
+_MOST_ITERATIONS = 5000
+
+LinearMap = Callable[[Array], Array]
+
+
+class Point(NamedTuple):
+    """Where the Hessian is taken."""
+
+    problem: Problem
+    kinks: Penalty | None
+    theta: Array
+    value: Array
+    free: Array  # shaped like theta
+    aim: Array  # for the square of the relative error
+
+    def confine(self, vector: Array) -> Array:
+        """To the directions in which the optimum can move."""
+        return jnp.where(self.free, centred(vector) if self.kinks is None else vector, 0)
+
+    def penalty(self, theta: Array) -> Array:
+        return self.problem.penalty(centred(theta)) if self.kinks is None else self.kinks.value(theta.ravel())
+
+
+def solve_at(point: Point, right: Array, layout: Layout) -> Array:
+    """NaN if the iteration fails."""
+
+    def alone(pair: tuple[Point, Array]) -> Array:
+        return _solve(*pair, layout)
+
+    def many(lanes: Lanes) -> Array:
+        if not any_batched(lanes.batched[0]):
+            return lanes.map(alone, max(2**22 // max(point.problem.block * layout.shape.scores, layout.shape.size), 1))
+        shares_X = not any_batched(lanes.batched[0].problem.rows.X)
+        if (chosen := pace(layout, shares_X)) is None or not chosen.newton:
+            return lanes.map(alone)
+
+        def stepwise(pair: tuple[Point, Array]) -> Array:
+            problem, exact = in_step(pair[0].problem, chosen, shares_X), Stage(Method(Form.JOINT, None, 0))
+            return _solve(pair[0]._replace(problem=problem), pair[1], layout, [exact])
+
+        return lanes.map(stepwise, chosen.lanes)
+
+    return with_batch_rule(alone, many)((point, right))
+
+
+def _solve(point: Point, right: Array, layout: Layout, stages: list[Stage] | None = None) -> Array:
+    gradient = jax.grad(lambda theta: point.problem.total_misfit(theta) + point.penalty(theta))
+    if point.kinks is None:
+        stages = stages or plan.stages(layout.shape)
+        tries = [(partial(_smooth_preconditioner, point, method), steps) for method, steps in stages]
+    else:
+        tries = [(partial(_kinked_preconditioner, point, layout.plans[0].method), None)]
+
+    def times(vector: Array) -> Array:
+        return point.confine(jax.jvp(gradient, (point.theta,), (vector,))[1])
+
+    def attempt(make: Callable[[], LinearMap], most: int, carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        solution, residual, gain, _, _ = carry
+        precondition = make()
+
+        def unsolved(at: Progress) -> Array:
+            return at.left > point.aim * (gain + jnp.minimum(at.gain, at.first_left))
+
+        def going(at: Progress) -> Array:
+            return unsolved(at) & (at.iterations < most)
+
+        end = conjugate_gradients(times, residual, going, lambda vector: point.confine(precondition(vector)))
+        return solution + end.solution, end.residual, gain + end.gain, unsolved(end), jnp.bool_(False)
+
+    # Squares of a tiny or a huge right side would leave the range of float32.
+    size = jnp.max(jnp.abs(right := point.confine(right)))
+    unit = right / jnp.where(size > 0, size, 1)
+    carry: tuple[Array, ...] = jnp.zeros_like(right), unit, jnp.zeros_like(size), size > 0
+    for make, most in tries:  # a loop of one turn is a `cond` for which `vmap` copies nothing
+        turn = partial(attempt, make, most or _MOST_ITERATIONS)
+        carry = jax.lax.while_loop(lambda carry: carry[3] & carry[4], turn, (*carry[:4], jnp.bool_(True)))
+    return jnp.where(carry[3], jnp.nan, size * carry[0])
+
+
+def _smooth_preconditioner(point: Point, method: Method) -> LinearMap:
+    problem, theta = point.problem, point.theta
+    probes = leverage.make_probes(diagonal(problem, theta), theta) if method.sample else leverage.white_noise(theta)
+    return survey_curvature(problem, theta, point.value, method, leverage.Survey(probes, theta, False))[0].solve
+
+
+def _kinked_preconditioner(point: Point, method: proximal_plan.Method) -> LinearMap:
+    """The Hessian of as many free terms as a working set holds, and the diagonal for any others."""
+    assert point.kinks is not None
+    problem, theta, free, ridge = point.problem, point.theta, point.free.ravel(), point.kinks.l2
+    whole = WorkingSet.everything(problem, theta.shape)
+    measure, apply = whole.preconditioner(ridge)
+    if not method.newton:
+        measured = measure(theta.ravel())
+        return lambda vector: apply(measured, free, vector.ravel()).reshape(theta.shape)
+    priority = jnp.where(free, jnp.abs(theta.ravel()) + 1, 0)
+    chosen = (
+        whole if method.size is None else WorkingSet.choose(problem, 0 * theta, priority, method.size, method.block)
+    )
+    inside = chosen.select(free)
+    hessian = jnp.where(inside[:, None] & inside[None], chosen.hessian(chosen.select(theta.ravel())), 0)
+    hessian += jnp.diag(jnp.where(inside, chosen.select(ridge), 1)).astype(hessian.dtype)
+    exact = factored(lambda _: hessian, 1, chosen.select(theta.ravel()), point.value).solve
+    if method.size is None:
+        return lambda vector: exact(vector.ravel()).reshape(theta.shape)
+    outside, measured = free & ~chosen.expand(inside).ravel(), measure(theta.ravel())
+
+    def precondition(vector: Array) -> Array:
+        rest = apply(measured, outside, outside * vector.ravel()).reshape(theta.shape)
+        return rest + chosen.expand(exact(chosen.select(vector.ravel())))
+
+    return precondition

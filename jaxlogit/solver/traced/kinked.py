@@ -1,0 +1,105 @@
+"""A fit with L1 or bounds: a working set while it has room, and then all terms."""
+
+from dataclasses import replace
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from jaxlogit.optim import Penalty
+from jaxlogit.solver.proximal.follow import Course, Halt, Leg, Position, blank_state, follow, locate
+from jaxlogit.solver.proximal.plan import Plan
+from jaxlogit.solver.stopping import PERFECT_FIT
+from jaxlogit.solver.traced.smooth import fit_smooth
+from jaxlogit.solver.traced.task import Found, Layout, Task
+from jaxlogit.status import Status, first_that_holds
+
+
+@partial(jax.jit, static_argnames="layout")
+def fit_kinked(task: Task, found: Found, layout: Layout) -> Found:
+    assert task.kinks is not None
+    l1, l2, lower, upper = (side.reshape(len(task.null), -1) for side in task.kinks)
+    free = (l1[:, 0] == 0) & (l2[:, 0] == 0)
+    separated = (task.problem.constant > 0) & jnp.any(task.totals == 0)
+    if layout.may_be_free:
+        is_plain = free & jnp.isinf(lower[:, 0]) & jnp.isinf(upper[:, 0])
+        diagnosis = _diagnose(task, layout, is_plain)
+        lower, upper = (jnp.where(diagnosis.aliased[:, None], 0, bound) for bound in (lower, upper))
+        found, separated = found._replace(aliased=diagnosis.aliased), separated | (diagnosis.status == Status.SEPARATED)
+        # With no penalty and no bounds at all, that fit is the answer.
+        is_whole = jnp.all(is_plain[1:]) & (layout.history_length == 0)
+        found = optax.tree.where(is_whole, diagnosis._replace(history=found.history), found)
+    kinks = task.kinks._replace(lower=lower.ravel(), upper=upper.ravel())
+    found = found._replace(theta=jnp.clip(found.theta.reshape(lower.shape), lower, upper).reshape(found.theta.shape))
+    for plan in layout.plans:
+        stage = partial(_stage, task, kinks, plan if plan is not layout.plans[-1] else plan._replace(patience=None))
+        found = jax.lax.cond(found.is_unfinished, stage, lambda found: found, found)
+    if layout.may_be_free and layout.may_be_bounded:
+        unbounded = is_unbounded(found.theta, lower[:, 0], upper[:, 0])
+        separated |= _diagnose(task, layout, free & unbounded).status == Status.SEPARATED
+    stopped = (found.status == Status.CONVERGED) | (found.status == Status.STALLED)
+    return found._replace(status=jnp.where(separated & stopped, jnp.int32(Status.SEPARATED), found.status))
+
+
+def is_unbounded(coef: Array, lower: Array, upper: Array) -> Array:
+    """For each column, whether it has no bound on the side that its weights have moved to."""
+    open_below, open_above = lower == -float("inf"), upper == float("inf")
+    if coef.ndim == 2:  # a shift across classes gets any weights inside a single bound
+        return open_below | open_above
+    return (open_above & (coef > lower)) | (open_below & (coef < upper))
+
+
+def _diagnose(task: Task, layout: Layout, free: Array) -> Found:
+    """Only the free terms can be aliased or can separate the classes, so a smooth fit to them alone tells."""
+    problem = replace(task.problem, ridge=jnp.zeros_like(task.problem.ridge).at[0].set(1 - task.problem.constant))
+    part = task._replace(problem=problem.without(~free.at[0].set(True)), kinks=None, start=None)
+    blank, smooth = Found.unstarted(part), Layout(layout.shape, layout.on_cpu)
+    return jax.lax.cond(free[1:].any(), lambda: fit_smooth(part, blank, smooth), lambda: blank)
+
+
+def _stage(task: Task, kinks: Penalty, plan: Plan, last: Found) -> Found:
+    problem, goal, method = task.problem, task.goal, plan.method
+    most_steps = jnp.minimum(goal.max_steps, last.steps + (plan.patience or goal.max_steps))
+    course = Course(
+        kinks,
+        alphas=jnp.ones(1, last.theta.dtype),
+        count=jnp.int32(1),
+        aim=jnp.maximum(goal.aim, 1e-18),
+        accept=jnp.minimum(goal.accept / 2, 1e4 * jnp.maximum(goal.aim, 1e-18)),
+        perfect=(PERFECT_FIT * goal.can_separate).astype(last.theta.dtype),
+        slack=jnp.clip(jnp.sqrt(goal.aim), 10 * jnp.finfo(last.theta.dtype).eps + 1e-10, 1e-5),
+        max_steps=most_steps,
+        allowance=jnp.int32(2**30),
+    )
+
+    def attempt(carry: tuple[Found, Array]) -> tuple[Found, Array]:
+        last, tries = carry
+        # If rounding stops the first try short of its aim, the promised accuracy will do.
+        aim, accept = (jnp.where(tries == 0, tight, goal.accept / 2) for tight in (course.aim, course.accept))
+        position = Position(last.theta, *locate(problem, last.theta), last.steps, last.history)
+        state = blank_state(problem, last.theta, course, method) if method.size is None else None
+        leg = follow(problem, position, state, course._replace(aim=aim, accept=accept), method)
+        return _outcome(leg, kinks, last), tries + 1
+
+    def going(carry: tuple[Found, Array]) -> Array:
+        return (carry[1] == 0) | ((carry[1] == 1) & (carry[0].status == Status.STALLED))
+
+    return jax.lax.while_loop(going, attempt, (last, jnp.int32(0)))[0]
+
+
+def _outcome(leg: Leg, kinks: Penalty, last: Found) -> Found:
+    points, position, done = leg.points, leg.position, leg.points.count > 0
+    best = points.values[0]
+    if points.terms is not None:
+        best = jnp.zeros(last.theta.size, best.dtype).at[points.terms[0]].set(best)
+    value = position.misfit + kinks.value(position.theta.ravel())
+    status = first_that_holds(
+        (~jnp.isfinite(value), Status.INVALID_INPUT),
+        (done, Status.CONVERGED),
+        (leg.halt == Halt.STUCK, Status.STALLED),
+        (jnp.bool_(True), Status.MAX_STEPS),
+    )
+    theta = jnp.where(done, best.reshape(last.theta.shape), position.theta)
+    return Found(theta, value, points.steps[0], status, last.aliased, position.history)

@@ -1,0 +1,45 @@
+"""The optimum of a task, and how `vmap` finds many."""
+
+from dataclasses import replace
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+
+from jaxlogit.solver.traced.kinked import fit_kinked
+from jaxlogit.solver.traced.lanes import Lanes, any_batched, with_batch_rule
+from jaxlogit.solver.traced.smooth import fit_smooth
+from jaxlogit.solver.traced.task import Found, Layout, Task
+from jaxlogit.solver.traced.together import fit_together, pace
+
+
+def find_optimum(task: Task, layout: Layout) -> Found:
+    """It has no derivatives: `implicit.attach_derivatives` adds them."""
+    return with_batch_rule(partial(fit_alone, layout=layout), partial(_fit_lanes, layout))(jax.lax.stop_gradient(task))
+
+
+def fit_alone(task: Task, so_far: Found | None = None, *, layout: Layout) -> Found:
+    so_far = Found.unstarted(task, layout.history_length) if so_far is None else so_far
+    return (fit_smooth if task.kinks is None else fit_kinked)(task, so_far, layout)
+
+
+def _fit_lanes(layout: Layout, lanes: Lanes) -> Found:
+    alone, chosen = partial(fit_alone, layout=layout), pace(layout, not any_batched(lanes.batched.problem.rows.X))
+    if chosen is None:
+        return lanes.map(alone)
+    found = fit_together(lanes, chosen, _common_part(lanes))
+    return lanes.revise(found, found.is_unfinished, alone) if layout.thorough else found
+
+
+def _common_part(lanes: Lanes) -> Task:
+    """What the lanes share, with plain values for the rest."""
+    task, own = lanes.pick(jnp.int32(0)), lanes.batched
+    problem, rows = task.problem, task.problem.rows
+    weight = task.usual_weight if own.problem.rows.weight else rows.weight
+    rows = rows._replace(weight=weight, offset=None if own.problem.rows.offset else rows.offset)
+    at_alpha_1 = jnp.concatenate([1 - problem.constant[None], jnp.minimum(problem.origin[1] ** 2, 1e30)])
+    return task._replace(
+        problem=replace(problem, rows=rows, ridge=at_alpha_1 if own.problem.ridge else problem.ridge),
+        null=jnp.zeros_like(task.null),
+        start=None if own.start else task.start,
+    )
