@@ -11,25 +11,33 @@ from jaxlogit.fitting.perceptron import Perceptron, fit_perceptron
 from jaxlogit.fitting.result import Fit
 from jaxlogit.model import Params, predict, predict_proba, scores, sigmoid
 from jaxlogit.optim.loop import History
+from jaxlogit.stats.bootstrap import bootstrap
+from jaxlogit.stats.bootstrap_result import Bootstrap
+from jaxlogit.stats.influence import Influence, influence
+from jaxlogit.stats.permutation import PermutationTest, permutation_test
 from jaxlogit.status import ConvergenceError, ConvergenceWarning, SeparationWarning, Status
 from jaxlogit.verify import GradientReport, check_gradient
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Bootstrap",
     "ConvergenceError",
     "ConvergenceWarning",
     "CrossValidation",
     "Fit",
     "GradientReport",
     "History",
+    "Influence",
     "Minimum",
     "Params",
     "Path",
     "Perceptron",
+    "PermutationTest",
     "SeparationWarning",
     "Status",
     "analytic",
+    "bootstrap",
     "check_gradient",
     "cost",
     "cross_entropy",
@@ -37,10 +45,12 @@ __all__ = [
     "fit",
     "fit_path",
     "fit_perceptron",
+    "influence",
     "likelihood",
     "log_likelihood",
     "minimize",
     "optim",
+    "permutation_test",
     "predict",
     "predict_proba",
     "scores",

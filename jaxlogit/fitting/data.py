@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxlogit.fitting.arrays import read_floats
 from jaxlogit.fitting.features import Features, read_features
-from jaxlogit.fitting.labels import Labels, read_labels
+from jaxlogit.fitting.labels import Labels, read_ids, read_labels
 from jaxlogit.fitting.regularization import Regularization, read_regularization
 from jaxlogit.model import Params
 from jaxlogit.tracing import is_traced
@@ -38,6 +38,12 @@ class Data:
 
     def of(self, columns: np.ndarray) -> "Data":
         return replace(self, X=self.X.take(columns=columns), penalty=self.penalty.of(columns))
+
+    def on(self, rows: np.ndarray) -> "Data":
+        weight, offset = (None if column is None else column[rows] for column in (self.weight, self.offset))
+        labels = self.labels._replace(targets=self.labels.targets[rows])
+        labels = labels.reweighted(np.ones(len(rows)) if weight is None else weight)
+        return replace(self, X=self.X.take(rows), labels=labels, weight=weight, offset=offset)
 
     def reweighted(self, weight: np.ndarray) -> "Data":
         return replace(self, weight=weight, labels=self.labels.reweighted(weight))
@@ -113,6 +119,14 @@ def read_init(init: Any, data: Data) -> Params:
         position = {name: at for at, name in enumerate(names)}
         coef = coef[[position[name] for name in data.X.names]]
     return Params(coef, data.fit_intercept * read_floats(init.intercept, "init.intercept", data.labels.score_shape))
+
+
+def read_row_ids(ids: Any, name: str, X: Any, data: Data) -> np.ndarray:
+    """A label for each row, such as its group, as that label's rank."""
+    if isinstance(ids, str):
+        raise ValueError(f"{name} must hold a label for each row. Pass the column {ids!r} itself, not its name.")
+    require_same_row_order(X, **{name: ids})
+    return read_ids(ids, name, data.X.shape[0])
 
 
 def require_same_row_order(X: Any, **others: Any) -> None:

@@ -14,7 +14,13 @@ from jaxlogit.model import Params
 def fit_any(data: Data, init: Params | None, tol: float | None, max_steps: int, history: bool = False) -> Answer:
     """By the default solver for that penalty. Call it with 64-bit types enabled."""
     with Stock(data) as stock:
-        solve = fit_default if data.penalty.is_smooth else fit_proximal
-        answer = solve(data, stock, init, tol, max_steps, history)
+        answer = fit_stocked(data, stock, init, tol, max_steps, history)
         is_coarse = stock.dtype is np.float32 and data.tolerance < 1e-6
     return answer._replace(cost=exact_cost(data, answer.params)) if is_coarse else answer
+
+
+def fit_stocked(
+    data: Data, stock: Stock, init: Params | None, tol: float | None, max_steps: int, history: bool = False
+) -> Answer:
+    """The same, on a copy of X that other fits share. The cost may have the rounding of float32 products."""
+    return (fit_default if data.penalty.is_smooth else fit_proximal)(data, stock, init, tol, max_steps, history)

@@ -40,6 +40,13 @@ def score_gradient(data: Data, scores: np.ndarray) -> np.ndarray:
     return np.asarray(_score_gradient(*_padded(scores, data.labels.targets, data.weights(), padding)))[: len(scores)]
 
 
+def log_probabilities(scores: np.ndarray) -> np.ndarray:
+    """Of each class, from one score or K. The classes are along the first axis."""
+    from scipy.special import log_softmax
+
+    return log_softmax(np.concatenate([np.zeros_like(scores), scores]) if len(scores) == 1 else scores, axis=0)
+
+
 def _padded(scores: np.ndarray, y: np.ndarray, weight: np.ndarray, count: int) -> tuple[np.ndarray, ...]:
     """With `count` more rows, of no weight: fewer shapes mean fewer compilations."""
     repeated = (np.concatenate([array, np.repeat(array[:1], count, axis=0)]) for array in (scores, y))

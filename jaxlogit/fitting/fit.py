@@ -98,16 +98,23 @@ def fit(
         else:
             answer = custom.fit_with_optimizer(data, init, run)
     result = to_fit(answer, data)
-    if result.status is Status.SEPARATED:
-        warnings.warn(separation_message(result, data), SeparationWarning, stacklevel=2)
-    elif falls_short(result.status, tol):
-        too_tight = tol is not None and tol < data.tolerance
-        message = f"jl.fit stopped after {result.steps:,} steps, at a best cost of {result.cost:.10g}: "
-        message += _cause(result, data, too_tight, optimizer is not None, batch_size is not None)
-        if optimizer is None and not too_tight and (max_steps is None or result.steps < budget):
-            raise ConvergenceError(f"{message} The last iterate is this error's .fit.", result)
-        warnings.warn(message, ConvergenceWarning, stacklevel=2)
+    report_trouble(result, data, tol, max_steps is not None and result.steps >= budget, 3, run)
     return result
+
+
+def report_trouble(
+    result: Fit, data: Data, tol: float | None, spent_own_budget: bool, stacklevel: int, run: custom.Run | None = None
+) -> None:
+    """Warn where the data or the caller's settings are the cause, and raise where the default solver is."""
+    if result.status is Status.SEPARATED:
+        warnings.warn(separation_message(result, data), SeparationWarning, stacklevel=stacklevel)
+    elif falls_short(result.status, tol):
+        too_tight, own_optimizer = tol is not None and tol < data.tolerance, bool(run and run.optimizer)
+        message = f"jl.fit stopped after {result.steps:,} steps, at a best cost of {result.cost:.10g}: "
+        message += _cause(result, data, too_tight, own_optimizer, bool(run and run.batch_size))
+        if not (own_optimizer or too_tight or spent_own_budget):
+            raise ConvergenceError(f"{message} The last iterate is this error's .fit.", result)
+        warnings.warn(message, ConvergenceWarning, stacklevel=stacklevel)
 
 
 def _read_run(optimizer: Any, tol: Any, max_steps: Any, history: bool, batch_size: Any, seed: Any) -> custom.Run:

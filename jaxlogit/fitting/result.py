@@ -144,9 +144,12 @@ class Classifier:
                 return labels[index]
         return self.classes[np.asarray(index)]
 
+    def describe_classes(self) -> str:
+        event = f" (the event is {listing(self.classes[1:])})" if len(self.classes) == 2 else ""
+        return f"classes: {listing(self.classes)}{event}"
+
     def _summary(self, headline: str, *notes: str) -> str:
-        event = f" (the event is {listing(self.classes[1:])})" if self.coef.ndim == 1 else ""
-        lines = [headline, *notes, f"classes: {listing(self.classes)}{event}"]
+        lines = [headline, *notes, self.describe_classes()]
         coef = np.asarray(self.coef).reshape(len(self.coef), np.size(self.intercept))
         shown = np.flatnonzero(coef.any(axis=1)) if len(coef) > _SHOWN_TERMS else np.arange(len(coef))
         n_used, shown = len(shown), shown[:_SHOWN_TERMS]
@@ -206,7 +209,8 @@ class Fit(Classifier):
             return f"Fit(coef={self.coef!r}, intercept={self.intercept!r}, status={self.status!r})"
         if self._lanes:
             lanes = " x ".join(f"{size:,}" for size in self._lanes)
-            return f"{lanes} logistic regressions on {self.n_rows:,} rows: {tally(self.status)}\n  coef has shape {self.coef.shape}"
+            headline = f"{lanes} logistic regressions on {self.n_rows:,} rows: {tally(self.status)}"
+            return f"{headline}\n{self.describe_classes()}\ncoef has shape {self.coef.shape}"
         status = Status(int(self.status))
         notes = [] if self.converged else [status.message]
         if status is Status.SEPARATED and self.separating == ():

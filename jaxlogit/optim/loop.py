@@ -56,12 +56,12 @@ class Loop(NamedTuple):
         """Step while `watch.going`, and show each new iterate to `observe`."""
 
         def advance(carry: tuple[Iterate, W]) -> tuple[Iterate, W]:
-            iterate = self.step(carry[0])
+            iterate = self._step(carry[0])
             return iterate, observe(carry[1], iterate)
 
         return jax.lax.while_loop(lambda carry: carry[1].going, advance, (iterate, watch))
 
-    def step(self, iterate: Iterate) -> Iterate:
+    def _step(self, iterate: Iterate) -> Iterate:
         params, value, grad, state, step, history = iterate
         params, state = take_step(self.optimizer, self.cost, params, value, grad, state)
         # Only a search that had the last word knows the new point: a later link of a chain may have changed its step.

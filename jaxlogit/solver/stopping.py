@@ -14,7 +14,7 @@ from jaxlogit.status import Status, first_that_holds
 
 PERFECT_FIT = 1e-11  # a cost this low, with weights of about 1, means that a hyperplane separates the classes
 HIDDEN = 0.3  # where damping is this much of a direction's curvature, rounding could be all the rest
-DOUBTFUL = 0.1  # of the leverage of 1 that a direction takes, allowing for the noise in its estimate
+_DOUBTFUL = 0.1  # of the leverage of 1 that a direction takes, allowing for the noise in its estimate
 _IDLE_ROUNDS = 3
 _FADING_ROUNDS = 45  # an outlier's curvature can take dozens of rounds to fade, with no sign of progress meanwhile
 _STEPS_BEFORE_HIDDEN = 15  # a hidden direction is harmless while others dominate, and an early sample may just miss it
@@ -80,11 +80,11 @@ def judge(
 
     # Under a penalty an optimum exists, and only an outlier can hide it.
     open_leverage = jnp.where(goal.can_separate, doubt.unsettled, doubt.outlying)
-    unsettled, proven = open_leverage > DOUBTFUL, near & (doubt.faded + open_leverage <= DOUBTFUL)
+    unsettled, proven = open_leverage > _DOUBTFUL, near & (doubt.faded + open_leverage <= _DOUBTFUL)
     # An outlier can hide a lower cost until its curvature has faded, so wait for that while float64 can tell.
-    limit = jnp.where(doubt.outlying > DOUBTFUL, 1e-20, goal.limit)
+    limit = jnp.where(doubt.outlying > _DOUBTFUL, 1e-20, goal.limit)
     at_limit = goal.can_separate & unsettled & (start_distance <= limit * end.value)
-    stalls = jnp.where(idle, last.stalls + jnp.where(doubt.faded > DOUBTFUL, 1, _FADING_ROUNDS // _IDLE_ROUNDS), 0)
+    stalls = jnp.where(idle, last.stalls + jnp.where(doubt.faded > _DOUBTFUL, 1, _FADING_ROUNDS // _IDLE_ROUNDS), 0)
     blind = goal.stop_if_hidden & (hidden > HIDDEN) & (last.hidden > HIDDEN) & (end.step >= _STEPS_BEFORE_HIDDEN)
     status = first_that_holds(
         (~jnp.isfinite(end.value), Status.INVALID_INPUT),

@@ -9,22 +9,24 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxlogit.fitting import default
+from jaxlogit.fitting.crew import Count, run_together
 from jaxlogit.fitting.data import Data, read_data
 from jaxlogit.fitting.features import listing
 from jaxlogit.fitting.fit import require_concrete
 from jaxlogit.fitting.minimize import read_budget
-from jaxlogit.fitting.paths.crew import Count, run_together
+from jaxlogit.fitting.paths.approximate import Approximation
 from jaxlogit.fitting.paths.folds import Split, read_splits
 from jaxlogit.fitting.paths.grid import Grid, read_grid
 from jaxlogit.fitting.paths.path import collect, warn_of_failures
 from jaxlogit.fitting.paths.results import CrossValidation, Path
-from jaxlogit.fitting.paths.rotation import rotate
 from jaxlogit.fitting.paths.scoring import METRICS, HeldOut, Metric
 from jaxlogit.fitting.paths.walk import counted, walk
 from jaxlogit.fitting.placement import Stock
 from jaxlogit.fitting.progress import progress_bar
 from jaxlogit.fitting.regularization import read_l1_ratio
 from jaxlogit.fitting.result import Stretch
+from jaxlogit.fitting.rotation import rotate
+from jaxlogit.fitting.weight_kinds import read_weight_kind
 from jaxlogit.status import ConvergenceWarning, SeparationWarning, Status
 
 
@@ -41,6 +43,7 @@ def cross_validate(
     n_alphas: int = 100,
     min_ratio: float | None = None,
     sample_weight: Any = None,
+    weight_kind: str | None = None,
     offset: Any = None,
     fit_intercept: bool = True,
     penalty_factor: Any = None,
@@ -55,11 +58,12 @@ def cross_validate(
 
     Args:
         folds: A number of stratified, shuffled folds; (n,) fold labels; (train, test) pairs of row positions or
-            masks; or a scikit-learn splitter.
+            masks; a scikit-learn splitter; or "alo", to approximate leave-one-out from the fits to all rows.
         groups: (n,) labels. Rows with the same one stay in the same fold.
         seed: Seeds the shuffle.
         scoring: "log_loss" or "brier", where less is better; "accuracy" or "auc", where more is.
         l1_ratio: One value, or a list to choose from. By default each has its own alphas.
+        weight_kind: What `sample_weight` means, which "alo" alone needs: "frequency", "trials" or "sampling".
 
     Each fold scales alpha by its share of the weight, so that alpha means the same as in the refit.
 
@@ -86,45 +90,102 @@ def cross_validate(
         classes=classes,
         n_classes=n_classes,
     )
+    metric, is_approximate = METRICS[scoring], isinstance(folds, str) and folds == "alo"
+    if is_approximate:
+        _require_approximable(groups, metric)
+        weight_kind = read_weight_kind(weight_kind, data)
     data = replace(data, weight=data.weights())  # so that the refit shares the folds' compiled code
-    metric, splits = METRICS[scoring], read_splits(folds, groups, seed, data, X, y)
-    fold_weights, missing = _inspect(data, splits, metric, scoring)
-    usable = np.flatnonzero(fold_weights)
+    splits = [] if is_approximate else read_splits(folds, groups, seed, data, X, y)
+    fold_weights, missing = _inspect(data, splits, metric, scoring) if splits else (np.zeros(0), {})
     tasks = [data.with_l1_ratio(ratio) for ratio in ratios]
     grids = [read_grid(task, alphas, n_alphas, min_ratio) for task in tasks]
     table = np.array([grid.alphas for grid in grids])
-    solved, turn_back = rotate(data.with_l1_ratio(max(ratios)), table)
+    solved, turn_back = rotate(data.with_l1_ratio(max(ratios)), table, always=is_approximate)
     solver = _Solver(solved, turn_back, Stock(solved.at(table.max())), tol, budget)
-
-    shape = (*table.shape, len(splits))
-    fold_scores, fold_status = np.full(shape, np.nan), np.full(shape, int(Status.INVALID_INPUT))
-    with progress_bar(progress, table.size * len(usable) + table.shape[1], "jl.cross_validate") as count, solver.stock:
-        places = [(row, fold) for row in range(len(ratios)) for fold in usable]
-        jobs: list[Any] = [partial(solver.score, ratios[row], grids[row], splits[fold], metric) for row, fold in places]
-        refits = [partial(solver.refit, task, grid) for task, grid in zip(tasks, grids, strict=True)]
-        results = run_together(jobs + refits * (len(ratios) == 1), count)
-        for (row, fold), result in zip(places, results, strict=False):
-            fold_scores[row, :, fold], fold_status[row, :, fold] = result
-        scores, std_err = _pooled(fold_scores[..., usable], fold_weights[usable])
-        row, best, simplest = _choose(table, metric.sign * scores, std_err)
-        path = results[-1] if len(ratios) == 1 else run_together([refits[row]], count)[0]
+    n_fits = table.size if is_approximate else table.size * np.count_nonzero(fold_weights) + table.shape[1]
+    with progress_bar(progress, n_fits, "jl.cross_validate") as count, solver.stock:
+        if is_approximate:
+            found = _by_approximation(solver, tasks, grids, metric, weight_kind, count)
+        else:
+            found = _by_folds(solver, tasks, grids, metric, splits, fold_weights, count)
+        row, best, simplest = _choose(table, metric.sign * found.scores, found.std_err)
+        path = (
+            found.paths[row] if found.paths else run_together([partial(solver.refit, tasks[row], grids[row])], count)[0]
+        )
     warn_of_failures(path, data)
-    _warn_of_folds(fold_status[..., [fold for fold in usable if fold not in missing]], fold_status[..., usable], path)
+    usable = np.flatnonzero(fold_weights)
+    complete = [fold for fold in usable if fold not in missing]
+    _warn_of_folds(found.fold_status[..., complete], found.fold_status[..., usable], path)
     rows = slice(None) if np.ndim(l1_ratio) else 0
     return CrossValidation(
         scoring=scoring,
         l1_ratios=np.array(ratios),
         alphas=table[rows],
-        scores=scores[rows],
-        std_err=std_err[rows],
-        fold_scores=fold_scores[rows],
-        fold_status=fold_status[rows],
+        scores=found.scores[rows],
+        std_err=found.std_err[rows],
+        fold_scores=found.fold_scores[rows],
+        fold_status=found.fold_status[rows],
         missing_classes=missing,
         test_rows=[split.test for split in splits],
         path=path,
         index=best,
         index_1se=simplest,
     )
+
+
+class _Scored(NamedTuple):
+    """By l1_ratio, alpha and fold."""
+
+    scores: np.ndarray
+    std_err: np.ndarray
+    fold_scores: np.ndarray
+    fold_status: np.ndarray
+    paths: list[Path]  # on all rows, for every l1_ratio or for none
+
+
+def _by_folds(
+    solver: "_Solver",
+    tasks: list[Data],
+    grids: list[Grid],
+    metric: Metric,
+    splits: list[Split],
+    fold_weights: np.ndarray,
+    count: Count,
+) -> _Scored:
+    shape, usable = (len(grids), len(grids[0].alphas), len(splits)), np.flatnonzero(fold_weights)
+    fold_scores, fold_status = np.full(shape, np.nan), np.full(shape, int(Status.INVALID_INPUT))
+    places = [(row, fold) for row in range(len(tasks)) for fold in usable]
+    jobs: list[Any] = [
+        partial(solver.score, tasks[row].penalty.l1_ratio, grids[row], splits[fold], metric) for row, fold in places
+    ]
+    results = run_together(jobs + [partial(solver.refit, tasks[0], grids[0])] * (len(tasks) == 1), count)
+    for (row, fold), result in zip(places, results, strict=False):
+        fold_scores[row, :, fold], fold_status[row, :, fold] = result
+    pooled = _pooled(fold_scores[..., usable], fold_weights[usable])
+    return _Scored(*pooled, fold_scores, fold_status, results[len(places) :])
+
+
+def _by_approximation(
+    solver: "_Solver", tasks: list[Data], grids: list[Grid], metric: Metric, weight_kind: str | None, count: Count
+) -> _Scored:
+    watchers = [Approximation(solver.data.with_l1_ratio(task.penalty.l1_ratio), weight_kind, metric) for task in tasks]
+    paths = [
+        solver.refit(task, grid, count, watcher) for task, grid, watcher in zip(tasks, grids, watchers, strict=True)
+    ]
+    results = [np.array(watcher.results)[np.argsort(grid.order)] for watcher, grid in zip(watchers, grids, strict=True)]
+    scores, std_err = np.moveaxis(results, -1, 0)
+    if np.isnan(scores).all():
+        raise ValueError(f"folds='alo' needs an optimum, but {paths[0][0].status.message}. Or use a number of folds.")
+    return _Scored(scores, std_err, np.zeros((*scores.shape, 0)), np.zeros((*scores.shape, 0), int), paths)
+
+
+def _require_approximable(groups: Any, metric: Metric) -> None:
+    if groups is not None:
+        raise ValueError(
+            "folds='alo' leaves out single rows, so it cannot keep groups together. Use a number of folds."
+        )
+    if metric.by_class is None:
+        raise ValueError("The AUC of leave-one-out scores is biased low. Use another scoring, or a number of folds.")
 
 
 class _Solver(NamedTuple):
@@ -146,9 +207,10 @@ class _Solver(NamedTuple):
         as_given = np.argsort(grid.order)
         return np.array(scores)[as_given], np.array(status)[as_given]
 
-    def refit(self, data: Data, grid: Grid, count: Count) -> Path:
+    def refit(self, data: Data, grid: Grid, count: Count, watcher: Approximation | None = None) -> Path:
         solved = self.data.with_l1_ratio(data.penalty.l1_ratio)
         stretches = walk(solved, self.stock, grid.descending, grid.start, self.tol, self.max_steps)
+        stretches = watcher.watch(grid.descending, stretches) if watcher else stretches
         return collect(data, grid, map(self.turn_back, counted(stretches, count)))
 
 
@@ -191,6 +253,7 @@ def _pooled(fold_scores: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, n
 
 def _choose(alphas: np.ndarray, losses: np.ndarray, std_err: np.ndarray) -> tuple[int, int, int]:
     """The best row, and in it the largest alphas that are best and that are within a standard error of that."""
+    losses = np.where(np.isnan(losses), np.inf, losses)
     row = int(losses.min(axis=1).argmin())
 
     def largest_within(margin: float) -> int:

@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxlogit.fitting.arrays import read_count, to_numpy
-from jaxlogit.fitting.data import Data, require_same_row_order
+from jaxlogit.fitting.data import Data, read_row_ids, require_same_row_order
 from jaxlogit.fitting.labels import read_ids
 
-_FORMS = "folds must be a number, a label for each row, a list of (train, test) pairs, or a splitter such as KFold(5)"
+_FORMS = (
+    "folds must be a number, 'alo', a label for each row, a list of (train, test) pairs, or a splitter such as KFold(5)"
+)
 
 
 class Split(NamedTuple):
@@ -28,10 +30,8 @@ def read_splits(folds: Any, groups: Any, seed: Any, data: Data, X: Any, y: Any) 
     require_same_row_order(X, groups=groups, folds=folds)
     if isinstance(folds, str | type | None):
         raise ValueError(f"{_FORMS}, but is {folds!r}.")
-    if isinstance(groups, str):
-        raise ValueError(f"groups must hold a label for each row. Pass the column {groups!r} itself, not its name.")
     if isinstance(folds, Real):
-        units = np.arange(n) if groups is None else read_ids(groups, "groups", n)
+        units = np.arange(n) if groups is None else read_row_ids(groups, "groups", X, data)
         return _dealt(data, units, read_count(folds, "folds", 2), read_count(seed, "seed", 0), groups is not None)
     if hasattr(folds, "split"):
         folds = folds.split(X, y, **({} if groups is None else {"groups": groups}))

@@ -14,11 +14,11 @@ from jaxlogit.fitting.fit import require_concrete, separation_message
 from jaxlogit.fitting.minimize import read_budget
 from jaxlogit.fitting.paths.grid import Grid, read_grid
 from jaxlogit.fitting.paths.results import Path
-from jaxlogit.fitting.paths.rotation import rotate
 from jaxlogit.fitting.paths.walk import counted, walk
 from jaxlogit.fitting.placement import Stock
 from jaxlogit.fitting.progress import progress_bar
 from jaxlogit.fitting.result import Stretch, to_fit
+from jaxlogit.fitting.rotation import rotate
 from jaxlogit.status import ConvergenceWarning, SeparationWarning, Status
 
 

@@ -154,7 +154,7 @@ class CrossValidation:
         for name, at in (("best", self.index), ("1 se", self.index_1se)):
             table.append([name, *(f"{x[at]:.4g}" for x in (self.path.alphas, scores, errors)), f"{counts[at]:,}"])
         others = f", the best of {listing(self.l1_ratios)}" * (len(self.l1_ratios) > 1)
-        lines = [f"Cross-validation, folds = {len(self.test_rows)}, l1_ratio = {self.l1_ratio:g}{others}"]
+        lines = [f"Cross-validation, folds = {len(self.test_rows) or 'alo'}, l1_ratio = {self.l1_ratio:g}{others}"]
         notes = [f"fold {fold} has no training row of {listing(lost)}" for fold, lost in self.missing_classes.items()]
         edge = ["the best alpha is the least one tried, so a smaller one may do better"] * self.at_edge
         return "\n".join([*lines, *aligned(table), *notes[:5], *edge])

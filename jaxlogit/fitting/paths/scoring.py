@@ -7,31 +7,32 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxlogit.fitting.data import Data
+from jaxlogit.fitting.evaluation import log_probabilities
 from jaxlogit.fitting.result import Stretch
 
 _MOST_SCORES = 2**22  # held at once
 
 
 class Metric(NamedTuple):
-    """`measure` takes log-probabilities (K, alphas, n) and each row's weight in each class (K, n), adding up to 1."""
+    """`by_class` takes log-probabilities (K, alphas, n) to what each row would score if it were of each class."""
 
-    measure: Callable[[np.ndarray, np.ndarray], np.ndarray]
+    by_class: Callable[[np.ndarray], np.ndarray] | None  # None for the AUC, which is no mean over rows
     sign: int  # 1 if less is better
 
+    def measure(self, log_p: np.ndarray, mass: np.ndarray) -> np.ndarray:
+        """`mass` is each row's weight in each class, (K, n), adding up to 1."""
+        return _auc(log_p, mass) if self.by_class is None else np.einsum("kan,kn->a", self.by_class(log_p), mass)
 
-def _log_loss(log_p: np.ndarray, mass: np.ndarray) -> np.ndarray:
-    return -np.einsum("kan,kn->a", log_p, mass)
 
-
-def _brier(log_p: np.ndarray, mass: np.ndarray) -> np.ndarray:
+def _brier(log_p: np.ndarray) -> np.ndarray:
     p = np.exp(log_p)
-    total = 1 - 2 * np.einsum("kan,kn->a", p, mass) + np.einsum("kan,kan,n->a", p, p, mass.sum(axis=0))
+    total = 1 - 2 * p + np.sum(p**2, axis=0)
     return total / 2 if len(p) == 2 else total  # with two classes, the convention is to count the event alone
 
 
-def _accuracy(log_p: np.ndarray, mass: np.ndarray) -> np.ndarray:
-    predicted = (log_p[1] >= log_p[0]).astype(np.intp) if len(log_p) == 2 else log_p.argmax(axis=0)
-    return np.take_along_axis(mass, predicted, axis=0).sum(axis=1)
+def _accuracy(log_p: np.ndarray) -> np.ndarray:
+    predicted = log_p[1] >= log_p[0] if len(log_p) == 2 else log_p.argmax(axis=0)
+    return predicted == np.arange(len(log_p))[:, None, None]
 
 
 def _auc(log_p: np.ndarray, mass: np.ndarray) -> np.ndarray:
@@ -52,9 +53,9 @@ def _area(rank: np.ndarray, events: np.ndarray, others: np.ndarray) -> float:
 
 
 METRICS = {
-    "log_loss": Metric(_log_loss, 1),
+    "log_loss": Metric(np.negative, 1),
     "accuracy": Metric(_accuracy, -1),
-    "auc": Metric(_auc, -1),
+    "auc": Metric(None, -1),
     "brier": Metric(_brier, 1),
 }
 
@@ -80,11 +81,5 @@ class HeldOut:
             by_column = coef.reshape(len(coef), X.shape[1], n_scores).transpose(1, 2, 0)
             s = X.product(by_column.reshape(X.shape[1], intercept.size)).T + intercept.T.reshape(-1, 1)
             s = np.ascontiguousarray(s).reshape(n_scores, len(coef), -1) + (0 if self.offset is None else self.offset)
-            parts.append(self.metric.measure(_log_probabilities(s), self.mass))
+            parts.append(self.metric.measure(log_probabilities(s), self.mass))
         return np.concatenate(parts)
-
-
-def _log_probabilities(s: np.ndarray) -> np.ndarray:
-    from scipy.special import log_softmax
-
-    return log_softmax(np.concatenate([np.zeros_like(s), s]) if len(s) == 1 else s, axis=0)

@@ -1,6 +1,7 @@
 """Curvature from the Cholesky factors of dense blocks."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -10,7 +11,7 @@ from jax import Array
 from jaxlogit.solver.curvature.base import Curvature, inverse_root, least_damping, triangular_solve
 
 
-class _Factors(NamedTuple):
+class Factors(NamedTuple):
     """lower lowerᵀ = scale H scale + damping I, where `scale` gives H a unit diagonal."""
 
     lower: Array
@@ -22,12 +23,16 @@ def factored(
     block: Callable[[Array], Array], count: int, theta: Array, cost: Array, alike: Array | bool = False
 ) -> Curvature:
     """`block(i)` is the Hessian's block for class i or, if `count` is 1, all of it."""
-    factorize = jax.jit(lambda index: _factorize(block(index), cost))
+    factorize_block = jax.jit(lambda index: factorize(block(index), cost))
     if count == 1:
-        lower, scale, damping = (array[None] for array in factorize(jnp.int32(0)))
-    else:
-        lower, scale, damping = _factorize_each(factorize, count, alike)
-    width = lower.shape[-1]
+        return from_factors(factorize_block(jnp.int32(0)), theta)
+    return from_factors(_factorize_each(factorize_block, count, alike), theta)
+
+
+def from_factors(factors: Factors, theta: Array) -> Curvature:
+    """Of the whole Hessian, or of each class's block along a first axis."""
+    lower, scale, damping = factors if factors.lower.ndim == 3 else (array[None] for array in factors)
+    count, width, _ = lower.shape
 
     def to_blocks(array: Array) -> Array:
         return array.T.reshape(count, width, 1).astype(lower.dtype)
@@ -50,8 +55,8 @@ def factored(
     )
 
 
-def _factorize_each(factorize: Callable[[Array], _Factors], count: int, alike: Array | bool) -> _Factors:
-    def step(last: _Factors, index: Array) -> tuple[_Factors, _Factors]:
+def _factorize_each(factorize: Callable[[Array], Factors], count: int, alike: Array | bool) -> Factors:
+    def step(last: Factors, index: Array) -> tuple[Factors, Factors]:
         factors = jax.lax.cond(alike & (index > 0), lambda: last, lambda: factorize(index))
         # LAPACK wants columns contiguous, and stacking the transposes saves a copy.
         return factors, factors._replace(lower=factors.lower.T)
@@ -61,17 +66,22 @@ def _factorize_each(factorize: Callable[[Array], _Factors], count: int, alike: A
     return stacked._replace(lower=stacked.lower.mT)
 
 
-def _factorize(hessian: Array, cost: Array) -> _Factors:
-    """With the least damping that rounding allows. A Cholesky factorisation that fails gives NaN."""
+def factorize(hessian: Array, cost: Array) -> Factors:
+    """With the least damping that rounding allows."""
+
+    def attempt(last: Factors) -> Factors:
+        return factorize_once(
+            hessian, cost, 10 * last.damping, partial(jax.lax.linalg.cholesky, symmetrize_input=False)
+        )
+
+    least = jnp.asarray(least_damping(hessian.dtype), hessian.dtype)
+    untried = Factors(jnp.full_like(hessian, jnp.nan), jnp.zeros_like(hessian[:, :1]), least / 10)
+    return jax.lax.while_loop(lambda last: jnp.isnan(last.lower[-1, -1]) & (last.damping < 1), attempt, untried)
+
+
+def factorize_once(hessian: Array, cost: Array, damping: Array, cholesky: Callable[[Array], Array]) -> Factors:
+    """A Cholesky factorisation that fails gives NaN."""
     identity = jnp.eye(len(hessian), dtype=hessian.dtype)
     # A term whose curvature has all but vanished must not be scaled up without bound: so would its rounding errors be.
     scale = inverse_root(jnp.sum(hessian * identity, axis=1, keepdims=True) + 1e-9 * cost.astype(hessian.dtype))
-
-    def attempt(last: _Factors) -> _Factors:
-        damped = scale * hessian * scale.T + 10 * last.damping * identity
-        return _Factors(jax.lax.linalg.cholesky(damped, symmetrize_input=False), scale, 10 * last.damping)
-
-    untried = _Factors(
-        jnp.full_like(hessian, jnp.nan), scale, jnp.asarray(least_damping(hessian.dtype) / 10, hessian.dtype)
-    )
-    return jax.lax.while_loop(lambda last: jnp.isnan(last.lower[-1, -1]) & (last.damping < 1), attempt, untried)
+    return Factors(cholesky(scale * hessian * scale.T + damping * identity), scale, damping)

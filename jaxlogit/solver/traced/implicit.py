@@ -10,10 +10,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from jaxlogit.design import Dense, Shared
+from jaxlogit.design import Buffer, Dense, Shared
+from jaxlogit.optim import Penalty
 from jaxlogit.solver.traced.inverse import Point, solve_at
 from jaxlogit.solver.traced.task import Found, Layout, Task
 from jaxlogit.status import Status
@@ -29,17 +31,19 @@ def attach_derivatives(found: Found, task: Task, layout: Layout) -> Found:
     return found._replace(theta=theta, value=value)
 
 
+def active_set(table: Buffer, penalty: Penalty) -> Buffer:
+    """The terms of theta, as a table (1 + p, scores), that are at no kink and no bound."""
+    l1, l2, lower, upper = (side.reshape(table.shape) for side in penalty)
+    free = ((table != 0) | (l1 == 0)) & (lower < table) & (table < upper)
+    # Where nothing resists a shift across classes, the first one is held still.
+    is_first = np.arange(table.shape[1]) == 0 if table.shape[1] > 1 else np.zeros(1, bool)
+    return free & ~((free & (l2 == 0)).all(axis=1, keepdims=True) & is_first[None])
+
+
 def _free(found: Found, task: Task) -> Array:
-    """The active set: the terms that are at no kink and no bound."""
     table = found.theta.reshape(len(found.theta), -1)
-    free = jnp.broadcast_to(~found.aliased[:, None], table.shape)
-    if task.kinks is None:
-        return free.reshape(found.theta.shape)
-    l1, l2, lower, upper = (side.reshape(table.shape) for side in task.kinks)
-    free &= ((table != 0) | (l1 == 0)) & (lower < table) & (table < upper)
-    if table.shape[1] > 1:  # where nothing resists a shift across classes, the first one is held still
-        free = free.at[:, 0].set(free[:, 0] & ~jnp.all(free & (l2 == 0), axis=1))
-    return free.reshape(found.theta.shape)
+    free = jnp.ones(table.shape, bool) if task.kinks is None else active_set(table, task.kinks)
+    return (free & ~found.aliased[:, None]).reshape(found.theta.shape)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))

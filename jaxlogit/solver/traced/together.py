@@ -9,20 +9,25 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array
 
 from jaxlogit.design import Shared, matmul
-from jaxlogit.optim import newton, preconditioned_lbfgs
+from jaxlogit.model import scores
+from jaxlogit.optim import preconditioned_lbfgs
 from jaxlogit.optim.loop import Iterate, Loop
 from jaxlogit.solver import leverage, plan
 from jaxlogit.solver.curvature import Curvature, measure
-from jaxlogit.solver.curvature.base import inverse_root
+from jaxlogit.solver.curvature.base import inverse_root, least_damping
+from jaxlogit.solver.curvature.cholesky import Factors, factorize_once, from_factors
+from jaxlogit.solver.curvature.hessian import joint_hessian
 from jaxlogit.solver.descent import caution
 from jaxlogit.solver.plan import Form
-from jaxlogit.solver.problem import Problem
+from jaxlogit.solver.problem import Problem, Rows
 from jaxlogit.solver.sampling import Sample
-from jaxlogit.solver.stopping import DOUBTFUL, HIDDEN
+from jaxlogit.solver.stopping import HIDDEN
 from jaxlogit.solver.traced.lanes import Lanes, any_batched
+from jaxlogit.solver.traced.small_cholesky import small_cholesky
 from jaxlogit.solver.traced.task import Found, Layout, Task
 from jaxlogit.status import Status
 
@@ -69,37 +74,70 @@ def fit_together(lanes: Lanes, pace: Pace, typical: Task) -> Found:
     return lanes.map(lambda task: fit(task._replace(problem=in_step(task.problem, pace, shares_X))), pace.lanes)
 
 
-class _Watch(NamedTuple):
-    going: Array
+def _going(task: Task, steps: Array, most_steps: int) -> Array:
+    return task.valid & (steps < jnp.minimum(task.goal.max_steps, most_steps))
+
+
+def _is_done(task: Task, distance: Array, last_distance: Array, aim: Array, cost: Array) -> Array:
+    """Near enough, or as near as rounding allows, or NaN."""
+    levelled = (distance > last_distance / 2) & (distance <= task.goal.accept * cost / 1000)
+    return ~(distance > aim * cost) | levelled
+
+
+class _Stride(NamedTuple):
+    theta: Array
+    steps: Array
+    factors: Factors  # these three are of the latest step
+    step: Array
     distance: Array
-
-
-def _watch(task: Task, last: _Watch, iterate: Iterate, distance: Array, aim: Array, most_steps: int) -> _Watch:
-    levelled = (distance > last.distance / 2) & (distance <= task.goal.accept * iterate.value / 1000)
-    can_go_on = (
-        task.valid & (iterate.state.step_size > 0) & (iterate.step < jnp.minimum(task.goal.max_steps, most_steps))
-    )
-    return _Watch(can_go_on & (distance > aim * iterate.value) & ~levelled, distance)
-
-
-def _start(task: Task, loop: Loop) -> tuple[Iterate, _Watch]:
-    start = loop.start(Found.unstarted(task).theta)
-    return start, _Watch(task.valid & (task.goal.max_steps > 0), start.value + jnp.inf)
+    going: Array
 
 
 def _by_newton(task: Task) -> Found:
-    problem = task.problem
-    aim = jnp.maximum(task.goal.aim, 1e-11)  # the step after the proof squares it
+    """In full steps, which never need the cost itself. A lane that they lead astray is left at its start."""
+    problem, blank = task.problem, Found.unstarted(task)
+    aim = jnp.maximum(task.goal.aim / 10, 1e-10)  # the last step squares it
+    rough_cost = jnp.min(task.totals) / jnp.sum(task.totals) * jnp.sum(problem.weights()) + 1
 
-    def advance(carry: tuple[Iterate, _Watch]) -> tuple[Iterate, _Watch]:
-        curvature = measure(problem, carry[0].params, carry[0].value, Form.JOINT)
-        iterate = Loop(problem.cost, newton(curvature.solve)).step(carry[0])
-        return iterate, _watch(task, carry[1], iterate, curvature.decrement(iterate.grad), aim, _NEWTON_STEPS)
+    def factorized(theta: Array) -> Factors:
+        hessian = joint_hessian(problem, theta, None)
+        return factorize_once(
+            hessian, rough_cost, jnp.array(least_damping(hessian.dtype), hessian.dtype), small_cholesky
+        )
 
-    end, _ = jax.lax.while_loop(lambda carry: carry[1].going, advance, _start(task, Loop(problem.cost, newton())))
-    found, curvature = _judged(task, problem, end)
-    last_step = jnp.where(found.status == Status.CONVERGED, curvature.solve(end.grad), 0)
-    return found._replace(theta=found.theta - last_step)
+    def advance(last: _Stride) -> _Stride:
+        grad, factors = jax.grad(problem.cost)(last.theta), factorized(last.theta)
+        step = from_factors(factors, grad).solve(grad)
+        distance = jnp.sum(grad * step) / 2
+        going = _going(task, last.steps + 1, _NEWTON_STEPS) & ~_is_done(task, distance, last.distance, aim, rough_cost)
+        return _Stride(last.theta - step, last.steps + 1, factors, step, distance, going)
+
+    shapes = jax.eval_shape(factorized, blank.theta)
+    first = blank.theta, blank.steps, jax.tree.map(jnp.zeros_like, shapes), blank.theta, blank.value
+    end = jax.lax.while_loop(lambda at: at.going, advance, _Stride(*first, _going(task, blank.steps, 1)))
+    value = problem.cost(end.theta)
+    proven = _is_proven(task, problem, from_factors(end.factors, end.theta), end.step, end.distance, value)
+    found = blank._replace(theta=end.theta, value=value, steps=end.steps, status=jnp.int32(Status.CONVERGED))
+    return optax.tree.where(proven, found, blank)
+
+
+def _is_proven(
+    task: Task, witnesses: Problem, curvature: Curvature, step: Array, distance: Array, cost: Array
+) -> Array:
+    """From a Newton step on the Hessian of some or all rows.
+
+    Changing those rows' probabilities to first order along the step cancels the gradient exactly. If they are still
+    probabilities, they are a feasible point of the dual problem: an optimum exists, and `distance` is about the gap.
+    """
+
+    def widen(widest: Array, rows: Rows, _: Array) -> Array:
+        moves = scores(witnesses.params(step), rows.X)
+        spans = jnp.abs(moves) if moves.ndim == 1 else jnp.ptp(moves, axis=1)
+        return jnp.maximum(widest, jnp.max(jnp.where(rows.weights(spans.dtype) > 0, spans, 0)))
+
+    is_short = witnesses.fold(widen, jnp.zeros((), witnesses.rows.X.scale.dtype)) <= 0.3
+    is_exact = curvature.hidden(leverage.white_noise(step)[0]) <= HIDDEN
+    return task.valid & is_short & is_exact & (1.5 * distance <= task.goal.accept * cost)
 
 
 class _Axes(NamedTuple):
@@ -129,9 +167,14 @@ def _total_curvature(problem: Problem, theta: Array) -> Array:
     return problem.total(lambda rows: jnp.sum(problem.moments(theta, rows)[1]), theta[0])
 
 
+class _Watch(NamedTuple):
+    going: Array
+    distance: Array
+
+
 def _by_lbfgs(axes: _Axes, task: Task) -> Found:
-    problem = task.problem
-    mass = _total_curvature(problem, Found.unstarted(task).theta)
+    problem, blank = task.problem, Found.unstarted(task)
+    mass = _total_curvature(problem, blank.theta)
     scale = inverse_root(mass * axes.spread + matmul(problem.ridge, axes.directions**2))
     curvature = Curvature(
         lambda white: matmul(axes.directions, scale * white), lambda grad: scale * matmul(grad, axes.directions)
@@ -141,22 +184,13 @@ def _by_lbfgs(axes: _Axes, task: Task) -> Found:
 
     def observe(last: _Watch, iterate: Iterate) -> _Watch:
         distance = caution(iterate.step) * curvature.decrement(iterate.grad)
-        return _watch(task, last, iterate, distance, aim, _LBFGS_STEPS)
+        is_done = _is_done(task, distance, last.distance, aim, iterate.value) | (iterate.state.step_size == 0)
+        return _Watch(_going(task, iterate.step, _LBFGS_STEPS) & ~is_done, distance)
 
     loop = Loop(problem.cost, preconditioned_lbfgs(curvature.solve, memory=8))
-    end, _ = loop.run(*_start(task, loop), observe)
-    return _judged(task, problem.on(axes.witnesses), end)[0]
-
-
-def _judged(task: Task, witnesses: Problem, end: Iterate) -> tuple[Found, Curvature]:
-    """The Hessian of any rows is a floor under that of all. If it cannot fade nearby, it bounds the distance."""
-    curvature = measure(witnesses, end.params, end.value, Form.JOINT)
-    distance = curvature.decrement(end.grad)
-    doubt = leverage.audit(
-        witnesses, end.params, end.params, leverage.make_probes(curvature, end.params), distance, False
-    )
-    visible = curvature.hidden(leverage.white_noise(end.params)[0]) <= HIDDEN
-    proven = task.valid & (1.5 * distance <= task.goal.accept * end.value) & (doubt.unsettled <= DOUBTFUL) & visible
-    found = Found.unstarted(task)
-    status = jnp.where(proven, jnp.int32(Status.CONVERGED), found.status)
-    return found._replace(theta=end.params, value=end.value, steps=end.step, status=status), curvature
+    end, _ = loop.run(loop.start(blank.theta), _Watch(_going(task, blank.steps, 1), blank.value), observe)
+    witnesses = problem.on(axes.witnesses)
+    floor = measure(witnesses, end.params, end.value, Form.JOINT)
+    proven = _is_proven(task, witnesses, floor, floor.solve(end.grad), floor.decrement(end.grad), end.value)
+    status = jnp.where(proven, jnp.int32(Status.CONVERGED), blank.status)
+    return blank._replace(theta=end.params, value=end.value, steps=end.step, status=status)

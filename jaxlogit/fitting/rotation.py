@@ -9,17 +9,22 @@ from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.features import SparseFeatures, read_features
 from jaxlogit.fitting.regularization import Regularization
 from jaxlogit.fitting.result import Stretch
+from jaxlogit.model import Params
+from jaxlogit.status import Status
 
 _MOST_ENTRIES = 2**26  # of X: the rotation takes three float64 copies
 _ROWS_PER_FIT = 100  # rotating takes as long as one fit to the wide table for this many rows
 
 
-def rotate(data: Data, alphas: np.ndarray) -> tuple[Data, Callable[[Stretch], Stretch]]:
-    """An equivalent problem, and what turns its answers back. Where that would not pay, both change nothing."""
+def rotate(data: Data, alphas: np.ndarray, always: bool = False) -> tuple[Data, Callable[[Stretch], Stretch]]:
+    """An equivalent problem, and what turns its answers back. Where that would not pay, both change nothing.
+
+    It pays for enough alphas, or `always` where the wide table itself is of no use.
+    """
     (n, p), penalty = data.X.shape, data.penalty
     turned, kept = np.flatnonzero(penalty.factors), np.flatnonzero(penalty.factors == 0)
     is_ridge = penalty.l1_ratio == 0 and not penalty.is_bounded.any() and alphas.all()
-    pays = len(turned) > max(2 * n, 256) and n * p <= _MOST_ENTRIES and 1 + n / _ROWS_PER_FIT < alphas.size
+    pays = len(turned) > max(2 * n, 256) and n * p <= _MOST_ENTRIES and (always or 1 + n / _ROWS_PER_FIT < alphas.size)
     if not (is_ridge and pays) or isinstance(data.X, SparseFeatures) or data.X.accelerated is not None:
         return data, lambda stretch: stretch
     data.X.require_finite()
@@ -45,3 +50,12 @@ def rotate(data: Data, alphas: np.ndarray) -> tuple[Data, Callable[[Stretch], St
     factors, endless = np.repeat([0.0, 1.0], [len(kept), n]), np.full(len(kept) + n, np.inf)
     square_X = read_features(np.hstack([X[:, kept], triangle.T]))
     return replace(data, X=square_X, penalty=Regularization(penalty.alpha, 0.0, factors, -endless, endless)), turn_back
+
+
+def turned_back(turn_back: Callable[[Stretch], Stretch], params: Params) -> Params:
+    """For bare parameters, along a first axis."""
+    blank = np.zeros(len(params.coef))
+    stretch = turn_back(
+        Stretch(np.arange(params.coef.shape[1]), *params, blank, blank, [Status.CONVERGED] * len(blank))
+    )
+    return Params(stretch.coef, stretch.intercept)

@@ -1,4 +1,4 @@
-"""Running several paths at once. One path seldom keeps more than one core busy."""
+"""Running several jobs at once. One path, or one batch of small fits, seldom keeps more than one core busy."""
 
 import os
 import threading
@@ -11,7 +11,7 @@ import jax
 T = TypeVar("T")
 Count = Callable[[int], Any]
 
-_MOST_THREADS = 4  # each holds its own working set and Hessian
+N_THREADS = min(os.cpu_count() or 1, 4)  # each holds its own working set and Hessian
 
 
 def run_together(jobs: Sequence[Callable[[Count], T]], count: Count) -> list[T]:
@@ -28,7 +28,7 @@ def run_together(jobs: Sequence[Callable[[Count], T]], count: Count) -> list[T]:
         with jax.default_device(device):  # the caller's choice holds only in the caller's thread
             return job(count_or_stop)
 
-    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
+    pool = ThreadPoolExecutor(N_THREADS)
     try:
         return [_result(future) for future in [pool.submit(run, job) for job in jobs]]
     finally:

@@ -1,0 +1,1 @@
+"""Statistics: each function fits, and then says how sure the fit is."""

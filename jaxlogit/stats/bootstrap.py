@@ -1,0 +1,123 @@
+"""`jl.bootstrap`."""
+
+import math
+import warnings
+from copy import copy
+from typing import Any
+
+import numpy as np
+
+from jaxlogit.fitting.arrays import read_count
+from jaxlogit.fitting.data import Data, read_row_ids
+from jaxlogit.fitting.leave_one_out import TooManyTerms
+from jaxlogit.fitting.paths.grid import MOST_WEIGHTS
+from jaxlogit.fitting.progress import progress_bar
+from jaxlogit.fitting.result import Answer
+from jaxlogit.fitting.rotation import rotate, turned_back
+from jaxlogit.fitting.weight_kinds import by_outcome, observation_weights
+from jaxlogit.model import Params
+from jaxlogit.stats.bootstrap_result import Bootstrap, read_interval
+from jaxlogit.stats.identification import limits
+from jaxlogit.stats.influence import moves_without
+from jaxlogit.stats.intervals import read_level
+from jaxlogit.stats.refits import Refitter, Variants
+from jaxlogit.stats.resamples import Scheme
+from jaxlogit.stats.study import Study, read_study
+from jaxlogit.status import Status
+
+
+def bootstrap(
+    X: Any,
+    y: Any,
+    *,
+    n_resamples: int = 2000,
+    seed: int = 0,
+    cluster: Any = None,
+    interval: str = "percentile",
+    level: float = 0.95,
+    weight_kind: str | None = None,
+    chunk_size: int | None = None,
+    progress: bool | None = None,
+    **options: Any,
+) -> Bootstrap:
+    """Refit to resamples of the rows, drawn with replacement. `options` are those of `jl.fit`'s default solver.
+
+    Args:
+        cluster: (n,) labels. Whole clusters are then drawn.
+        interval: "percentile", or "bca", which corrects for bias and skew.
+        level: The intervals' coverage.
+        weight_kind: Required with `sample_weight`. Under "frequency" and "trials" the counted observations are drawn;
+            under "sampling", rows with their weights.
+        chunk_size: The most resamples that a thread holds at once. It does not change the result.
+        progress: Whether to show a bar. By default only long jobs do, on a terminal or in a notebook.
+
+    Resamples that have no finite optimum give a warning, and are counted in the result.
+
+    >>> X = np.linspace(-2, 2, 80)[:, None]
+    >>> boot = jl.bootstrap(X, X[:, 0] + 2 * np.sin(100 * X[:, 0]) > 0, n_resamples=200)
+    >>> boot.coef.shape, boot.n_separated, bool(boot.lower[1] > 0)
+    ((200, 1), 0, True)
+    """
+    study = read_study("jl.bootstrap", X, y, weight_kind, options)
+    total, interval, level = read_count(n_resamples, "n_resamples", 2), read_interval(interval), read_level(level)
+    if (size := total * math.prod(study.data.theta_shape)) > MOST_WEIGHTS:
+        raise ValueError(f"{total:,} resamples make {size:,} weights, and the limit is {MOST_WEIGHTS:,}. Use fewer.")
+    clusters = None if cluster is None else read_row_ids(cluster, "cluster", X, study.data)
+    data, origins = by_outcome(study.data, study.weight_kind if clusters is None else None)
+    if clusters is not None and not (clusters := np.unique(clusters[origins], return_inverse=True)[1]).any():
+        raise ValueError("cluster has only one label, so every resample would be the same.")
+    are_counts = study.weight_kind in ("frequency", "trials")
+    scheme = Scheme(copy(data.weight), clusters, are_counts, len(origins), read_count(seed, "seed", 0))
+    answer, fit = study.fit()
+    try:
+        acceleration = _acceleration(study, data, answer, scheme)
+    except TooManyTerms as error:
+        if interval == "bca":
+            raise ValueError(f"BCa rests on each row's influence. {error} Or use interval='percentile'.") from None
+        acceleration = None
+    with progress_bar(progress, total, "jl.bootstrap") as count:
+        params, status = _refit(study, data, answer, scheme, total, chunk_size, count)
+    result = Bootstrap(fit, *params, status, interval, level, acceleration, scheme, origins)
+    for category, message in result.troubles():
+        warnings.warn(message, category, stacklevel=2)
+    return result
+
+
+def _refit(
+    study: Study, data: Data, answer: Answer, scheme: Scheme, total: int, chunk_size: Any, count: Any
+) -> tuple[Params, np.ndarray]:
+    kept = np.setdiff1d(np.arange(data.X.shape[1]), [] if answer.aliased is None else answer.aliased)
+    part = data if len(kept) == data.X.shape[1] else data.of(kept)
+    solved, turn_back = rotate(part, np.array([data.penalty.alpha]), always=True)
+    start = (answer if solved is data else study.solve(solved)).params if answer.status is Status.CONVERGED else None
+    refitter, draw = Refitter(solved, start, study.tol, study.max_steps, chunk_size), scheme.drawer()
+    refits = refitter.run(lambda size: Variants(weight=draw(size)), total, count, limits)
+    assert refits.params is not None
+    coef, intercept = turned_back(turn_back, refits.params)
+    if part is not data:
+        coef, found = np.full((total, *answer.params.coef.shape), np.nan), coef
+        coef[:, kept] = found
+    return Params(coef, intercept), refits.status
+
+
+def _acceleration(study: Study, data: Data, answer: Answer, scheme: Scheme) -> np.ndarray:
+    """A sixth of the skewness of the sum of the drawn units' influences."""
+    by_cluster = None if scheme.clusters is None else np.zeros((scheme.n_units, *data.theta_shape))
+    omitted = observation_weights(data, study.weight_kind if by_cluster is None else None)
+    powers, repeats = np.zeros((3, *data.theta_shape)), data.weights() / omitted
+
+    def add(moves: np.ndarray, repeats: np.ndarray) -> None:
+        powers[:] += [np.einsum("n,n...->...", repeats, power) for power in (moves, moves**2, moves**2 * moves)]
+
+    for block, moves in moves_without(study, data, answer, omitted, linear=True):
+        theta = -np.concatenate([moves.intercept[:, None], moves.coef], axis=1)
+        if by_cluster is None or scheme.clusters is None:
+            add(theta, repeats[block.rows])
+        else:
+            np.add.at(by_cluster, scheme.clusters[block.rows], theta)
+    if by_cluster is not None:
+        add(by_cluster, np.ones(len(by_cluster)))
+    first, second, third = powers
+    mean = first / scheme.n_units  # not 0 under a penalty
+    spread, skew = second - mean * first, third - 3 * mean * second + 2 * mean**2 * first
+    return skew / (6 * np.where(spread > 0, spread, np.inf) ** 1.5)

@@ -1,0 +1,146 @@
+"""What a bootstrap returns."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from jaxlogit.fitting.features import listing
+from jaxlogit.fitting.result import Fit, aligned, tally
+from jaxlogit.stats import intervals
+from jaxlogit.stats.resamples import Scheme
+from jaxlogit.status import ConvergenceWarning, SeparationWarning, Status
+
+_SHOWN_LINES = 30
+
+
+def read_interval(interval: Any) -> str:
+    if not (isinstance(interval, str) and interval.lower() in ("percentile", "bca")):
+        raise ValueError(f"interval must be 'percentile' or 'bca', but is {interval!r}.")
+    return interval.lower()
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Bootstrap:
+    """The result of `jl.bootstrap`.
+
+    `coef` is (resamples, p) or (resamples, p, K), and `intercept` and `status` have an entry for each resample too. A
+    term that runs away in a resample is ±infinity there, and one that the resample does not determine is NaN.
+    `estimate`, `std_err`, `lower` and `upper` are (1 + p,) or (1 + p, K), in the order of `terms`: the intercept first.
+
+    >>> X = np.linspace(-2, 2, 80)[:, None]
+    >>> boot = jl.bootstrap(X, X[:, 0] + 2 * np.sin(100 * X[:, 0]) > 0, n_resamples=200)
+    >>> lower, upper = boot.interval("bca", level=0.9)
+    >>> boot.terms, lower.shape, float(boot.weights(0).sum())
+    (('intercept', 'x0'), (2,), 80.0)
+    """
+
+    fit: Fit
+    coef: np.ndarray
+    intercept: np.ndarray
+    status: np.ndarray
+    method: str
+    level: float
+    _acceleration: np.ndarray | None
+    _scheme: Scheme
+    _origins: np.ndarray  # the caller's row for each of the scheme's
+
+    @property
+    def terms(self) -> tuple[Any, ...]:
+        return "intercept", *(self.fit.feature_names or (f"x{column}" for column in range(self.coef.shape[1])))
+
+    @property
+    def converged(self) -> np.ndarray:
+        return self.status == Status.CONVERGED
+
+    @property
+    def n_separated(self) -> int:
+        return int(np.sum(self.status == Status.SEPARATED))
+
+    @property
+    def estimate(self) -> np.ndarray:
+        return np.concatenate([np.asarray(self.fit.intercept)[None], self.fit.coef])
+
+    @property
+    def std_err(self) -> np.ndarray:
+        """The standard deviation of each term's finite estimates."""
+        return np.ma.filled(np.ma.masked_invalid(self._draws).std(axis=0, ddof=1), np.nan)
+
+    @property
+    def lower(self) -> np.ndarray:
+        return self._ends[0]
+
+    @property
+    def upper(self) -> np.ndarray:
+        return self._ends[1]
+
+    def interval(self, method: str | None = None, *, level: float | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """The lower and upper ends by another method, "percentile" or "bca", or at another level."""
+        level = self.level if level is None else intervals.read_level(level)
+        if read_interval(self.method if method is None else method) == "percentile":
+            lower, upper = intervals.percentile(self._draws, level)
+        elif self._acceleration is None:
+            raise ValueError("This fit has too many coefficients for BCa intervals. Use 'percentile'.")
+        else:
+            lower, upper = intervals.bca(self._draws, level, self.estimate, self._acceleration)
+        return lower, upper
+
+    def weights(self, index: int) -> np.ndarray:
+        """The weight of each row in that resample: (n,). Under "trials" the row's share of events varies too."""
+        draw, most = self._scheme.drawer(), max(2**20 // len(self._origins), 1)
+        for first in range(0, position := range(len(self.status))[index], most):
+            draw(min(most, position - first))
+        return np.bincount(self._origins, draw(1)[0], self.fit.n_rows)
+
+    def troubles(self) -> Iterator[tuple[type[Warning], str]]:
+        """What a reader of the intervals must know, each with its kind of warning."""
+        draws, total = self._draws.reshape(*self._draws.shape[:1], len(self.terms), -1), len(self.status)
+
+        def named(found: np.ndarray) -> str:
+            return listing(term for term, holds in zip(self.terms, found.any(axis=(0, 2)), strict=True) if holds)
+
+        if self.n_separated:
+            yield (
+                SeparationWarning,
+                f"In {self.n_separated:,} of {total:,} resamples the classes are separated. These terms are infinite "
+                f"there, which the intervals allow for and std_err leaves out: {named(np.isinf(draws))}. "
+                "A small alpha keeps them finite.",
+            )
+        if (failed := ~self.converged & (self.status != Status.SEPARATED)).any():
+            yield ConvergenceWarning, f"Of {total:,} resamples, these have no estimates: {tally(self.status[failed])}."
+        unknown = np.isnan(draws[~failed])
+        if (unknown := unknown & ~unknown.all(axis=0)).any():  # those that are aliased in the fit itself are no news
+            yield (
+                UserWarning,
+                f"{unknown.any(axis=(1, 2)).sum():,} of {total:,} resamples lack the rows that determine some terms, "
+                f"which are NaN there and left out of the intervals: {named(unknown)}.",
+            )
+
+    @cached_property
+    def _ends(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.interval()
+
+    @property
+    def _draws(self) -> np.ndarray:
+        return np.concatenate([self.intercept[:, None], self.coef], axis=1)
+
+    def __repr__(self) -> str:
+        unit = "" if self._scheme.clusters is None else f" of {self._scheme.n_units:,} clusters"
+        classes = [f" [{label}]" for label in self.fit.classes] if self.coef.ndim == 3 else [""]
+        names = [f"{term}{label}" for term in self.terms[:_SHOWN_LINES] for label in classes][:_SHOWN_LINES]
+        columns = [column.ravel() for column in (self.estimate, self.std_err, self.lower, self.upper)]
+        table = [["", "estimate", "std_err", "lower", "upper"]]
+        table += [[name, *(f"{column[at]:.5g}" for column in columns)] for at, name in enumerate(names)]
+        return "\n".join(
+            [
+                f"Bootstrap, {len(self.status):,} resamples{unit}: {tally(self.status)}",
+                self.fit.describe_classes(),
+                f"{100 * self.level:g}% {'BCa' if self.method == 'bca' else 'percentile'} intervals",
+                *aligned(table),
+                *[f"  ... estimate has shape {self.estimate.shape}"] * (len(columns[0]) > _SHOWN_LINES),
+                *[f"aliased columns: {listing(self.fit.aliased or ())}"] * bool(self.fit.aliased),
+                *(message for _, message in self.troubles()),
+            ]
+        )

@@ -1,0 +1,49 @@
+"""Which terms of a fit have no one finite value."""
+
+import numpy as np
+
+from jaxlogit.fitting.aliasing import find_aliasing
+from jaxlogit.fitting.data import Data
+from jaxlogit.fitting.evaluation import log_probabilities
+from jaxlogit.fitting.result import Answer
+from jaxlogit.fitting.scaling import robust_scaling
+from jaxlogit.model import Params
+from jaxlogit.status import Status
+
+
+def limits(data: Data, answer: Answer) -> Params:
+    """The parameters, with ±infinity for those that run away and NaN for those that the data do not determine."""
+    theta = np.concatenate([np.asarray(answer.params.intercept)[None], answer.params.coef])
+    if answer.status is Status.SEPARATED:
+        running = _undetermined(data, data.weights() * _is_uncertain(data, answer))
+        running[1:] &= ~data.penalty.is_bounded
+        running[[] if answer.separating is None else 1 + answer.separating] = True
+        theta[running] = np.copysign(np.inf, theta[running])
+    elif answer.status is not Status.CONVERGED:
+        theta[:] = np.nan
+    if answer.aliased is not None and len(answer.aliased):
+        theta[_undetermined(data, data.weights())] = np.nan
+    return Params(theta[1:], theta[0])
+
+
+def _is_uncertain(data: Data, answer: Answer) -> np.ndarray:
+    """The rows whose probabilities have not been driven to 0. Only they pin anything down."""
+    scores = data.X.product(answer.params.coef) + answer.params.intercept + (0 if data.offset is None else data.offset)
+    least = log_probabilities(scores.reshape(len(scores), -1).T).min(axis=0)
+    return least > np.log(1e-6 + data.tolerance * answer.cost * data.n_counted_rows / data.labels.totals.sum())
+
+
+def _undetermined(data: Data, weight: np.ndarray) -> np.ndarray:
+    """The terms, (1 + p,), in some unpenalised combination that is 0 in all rows with that weight."""
+    free = np.concatenate([[data.fit_intercept], data.penalty.is_unpenalised])
+    if not weight.any():
+        return free
+    scaling = robust_scaling(data := data.reweighted(weight))
+    if (aliasing := find_aliasing(data, scaling)) is None:
+        return free
+    null = np.zeros((len(free), len(aliasing.aliased)))
+    null[aliasing.aliased, np.arange(null.shape[1])], null[aliasing.kept] = -1, aliasing.combinations
+    null[np.abs(null) < 1e-7 * np.abs(null).max(axis=0, initial=0)] = 0
+    shifts = np.concatenate([[-1], scaling.centre * scaling.scale])[:, None] * null
+    null[0] = np.abs(shifts.sum(axis=0)) > 1e-7 * np.abs(shifts).sum(axis=0)  # the intercept of uncentred columns
+    return free & null.any(axis=1)

@@ -1,0 +1,144 @@
+"""Thousands of fits to one X, a chunk at a time."""
+
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxlogit.design import Buffer, aligned_zeros
+from jaxlogit.fitting.arrays import read_count
+from jaxlogit.fitting.compiling import compiled
+from jaxlogit.fitting.crew import N_THREADS, Count, run_together
+from jaxlogit.fitting.data import Data
+from jaxlogit.fitting.dispatch import fit_stocked
+from jaxlogit.fitting.placement import Stock, is_small, rounded_up
+from jaxlogit.fitting.result import Answer
+from jaxlogit.fitting.traced.fit import Outcome, fit_arrays
+from jaxlogit.fitting.traced.reading import Given, Setting, prepare
+from jaxlogit.model import Params
+from jaxlogit.solver.traced.together import pace
+from jaxlogit.status import Status
+
+_CHUNK_ENTRIES = 2**22  # of the weights or labels in one chunk
+_LANES_IN_TURN = 64
+
+
+class Variants(NamedTuple):
+    """What differs from the data, with a row for each fit."""
+
+    y: np.ndarray | None = None
+    weight: np.ndarray | None = None
+    offset: np.ndarray | None = None
+
+
+class Refits(NamedTuple):
+    params: Params | None
+    cost: np.ndarray
+    status: np.ndarray
+
+
+Review = Callable[[Data, Answer], Params]
+
+
+class Refitter:
+    """Fits in step where that is quicker. Any that this leaves in doubt gets all the care of `jl.fit`."""
+
+    def __init__(self, data: Data, start: Params | None, tol: float | None, max_steps: int, chunk_size: Any) -> None:
+        self.data, self.start, self.tol, self.max_steps = replace(data, weight=data.weights()), start, tol, max_steps
+        self.stock, n = Stock(self.data), data.X.shape[0]
+        with jax.enable_x64(True):
+            self.given, self.setting = _batch_inputs(self.data, start, tol, max_steps)
+        in_step, most = (
+            pace(self.setting.layout, shares_X=True),
+            _CHUNK_ENTRIES // (n * self.setting.layout.shape.scores),
+        )
+        # A small fit takes less time than a call from Python, so those are compiled in a batch in any case.
+        self.is_batched = most >= 4 and (in_step is not None or is_small(data))
+        usual = min(most, in_step.lanes if in_step else _LANES_IN_TURN) if self.is_batched else 1
+        self.chunk_size = usual if chunk_size is None else min(read_count(chunk_size, "chunk_size", 1), max(most, 1))
+
+    def run(self, draw: Callable[[int], Variants], total: int, count: Count, review: Review | None = None) -> Refits:
+        """`draw(size)` gives the next fits. `review` gives a doubtful one's parameters; without it none are kept."""
+        shape = self.data.theta_shape
+        params = review and Params(np.empty((total, shape[0] - 1, *shape[1:])), np.empty((total, *shape[1:])))
+        results, lock = Refits(params, np.empty(total), np.empty(total, int)), threading.Lock()
+
+        def chunks() -> Iterator[tuple[slice, Variants]]:
+            for first in range(0, total, self.chunk_size):
+                size = min(self.chunk_size, total - first)
+                yield slice(first, first + size), draw(size)
+
+        def work(queue: Iterator[tuple[slice, Variants]], count: Count) -> None:
+            while True:
+                with lock:  # drawn in order, whichever thread asks
+                    at, variants = next(queue, (None, Variants()))
+                if at is None:
+                    return
+                with jax.enable_x64(True):
+                    self._fit_chunk(variants, jax.tree.map(lambda array, at=at: array[at], results), review, count)
+
+        with self.stock:
+            run_together([partial(work, chunks())] * N_THREADS, count)
+        return results
+
+    def _fit_chunk(self, variants: Variants, results: Refits, review: Review | None, count: Count) -> None:
+        size, doubtful = len(results.cost), np.ones(len(results.cost), bool)
+        if self.is_batched:
+            rows = self.setting.layout.shape.rows
+            filled = jax.tree.map(partial(_filled, max(self.chunk_size, 2), rows), variants)
+            found = compiled(_fit_lanes, self.data, "setting")(self.given, filled, self.setting)
+            found = jax.tree.map(lambda array: np.asarray(array)[:size], found)
+            _store(results, slice(None), found.params, found.cost, found.status)
+            doubtful = (found.status != Status.CONVERGED) | found.aliased.any(axis=1)
+            count(size - int(doubtful.sum()))
+        for lane in np.flatnonzero(doubtful):
+            data = _varied(self.data, jax.tree.map(lambda array, lane=lane: array[lane], variants))
+            answer = fit_stocked(data, self.stock, self.start, self.tol, self.max_steps)
+            _store(results, lane, review and review(data, answer), answer.cost, answer.status)
+            count(1)
+
+
+def _batch_inputs(data: Data, start: Params | None, tol: float | None, max_steps: int) -> tuple[Given, Setting]:
+    """In float64, where the rounding that a chunk's size changes is of no account."""
+    n = data.X.shape[0]
+    rows = n if data.X.accelerated is not None else rounded_up(n, 32)
+    given, setting = prepare(data, start, {}, tol, max_steps, rows)
+    weight = np.pad(data.weights(), (0, rows - n))
+    given = jax.device_put(given._replace(weight=weight, usual_weight=weight / weight.mean()), data.device)
+    in_step = pace(setting.layout, shares_X=True)
+    polish = setting.polish and (in_step is None or in_step.newton)  # where it takes one more step, not a dozen
+    return given, setting._replace(layout=setting.layout._replace(thorough=False), polish=polish)
+
+
+def _fit_lanes(given: Given, variants: Variants, setting: Setting) -> Outcome:
+    def fit_lane(own: Variants) -> Outcome:
+        lane = given._replace(**{name: array for name, array in own._asdict().items() if array is not None})
+        if own.weight is not None:
+            lane = lane._replace(weight=own.weight * (given.weight > 0))
+        return fit_arrays(lane, setting)
+
+    return jax.vmap(fit_lane)(variants)
+
+
+def _filled(lanes: int, rows: int, array: np.ndarray) -> Buffer:
+    """In the shape that was compiled for."""
+    full = aligned_zeros((lanes, rows, *array.shape[2:]), array.dtype)
+    full[: len(array), : array.shape[1]], full[: len(array), array.shape[1] :] = array, array[:, :1]
+    full[len(array) :] = full[0]
+    return full
+
+
+def _varied(data: Data, variant: Variants) -> Data:
+    labels = data.labels if variant.y is None else data.labels._replace(targets=variant.y)
+    data = replace(data, labels=labels, offset=data.offset if variant.offset is None else variant.offset)
+    return data.reweighted(data.weights() if variant.weight is None else variant.weight.astype(np.float64))
+
+
+def _store(results: Refits, at: Any, params: Any, cost: Any, status: Any) -> None:
+    results.cost[at], results.status[at] = cost, status
+    if results.params is not None:
+        results.params.coef[at], results.params.intercept[at] = params

@@ -1,0 +1,40 @@
+"""Bootstrap resamples as weights, so that X is never copied."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+_FEW = 2**15  # counts that stay in the cache
+
+
+class Scheme(NamedTuple):
+    """What is drawn with replacement: clusters, rows, or the observations that rows' weights count."""
+
+    weight: np.ndarray | None
+    clusters: np.ndarray | None  # each row's, numbered from 0
+    are_counts: bool
+    n_rows: int
+    seed: int
+
+    @property
+    def n_units(self) -> int:
+        if self.clusters is not None:
+            return int(self.clusters.max()) + 1
+        return round(float(np.sum(self.weight))) if self.are_counts else self.n_rows
+
+    def drawer(self) -> Callable[[int], np.ndarray]:
+        """Gives the weights of the next so many resamples, (count, n). How the calls divide them changes nothing."""
+        random, n_units = np.random.default_rng(self.seed), self.n_units
+
+        def draw(count: int) -> np.ndarray:
+            if self.are_counts and self.clusters is None and self.weight is not None:
+                return random.multinomial(n_units, self.weight / self.weight.sum(), count)
+            times = np.empty((count, n_units), np.uint8)  # no unit is ever drawn 256 times: the odds are under 1e-500
+            for part in np.array_split(times, min(-(-times.size // _FEW), count)):
+                picks = random.integers(n_units, size=part.shape) + n_units * np.arange(len(part))[:, None]
+                part[:] = np.bincount(picks.ravel(), minlength=part.size).reshape(part.shape)
+            times = times if self.clusters is None else times[:, self.clusters]
+            return times if self.weight is None else times * self.weight
+
+        return draw

@@ -1,0 +1,45 @@
+"""The arguments that every statistic shares, and the fit that it is about."""
+
+import inspect
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxlogit.fitting import default
+from jaxlogit.fitting.data import Data, read_data
+from jaxlogit.fitting.dispatch import fit_any
+from jaxlogit.fitting.features import listing
+from jaxlogit.fitting.fit import report_trouble, require_concrete
+from jaxlogit.fitting.minimize import read_budget
+from jaxlogit.fitting.result import Answer, Fit, to_fit
+from jaxlogit.fitting.weight_kinds import read_weight_kind
+
+_OPTIONS = [*list(inspect.signature(read_data).parameters)[2:], "tol", "max_steps"]
+
+
+class Study(NamedTuple):
+    data: Data
+    weight_kind: str | None
+    tol: float | None
+    max_steps: int
+
+    def solve(self, data: Data | None = None) -> Answer:
+        with jax.enable_x64(True):
+            return fit_any(data or self.data, None, self.tol, self.max_steps)
+
+    def fit(self) -> tuple[Answer, Fit]:
+        """With the warnings and errors of `jl.fit`."""
+        fit = to_fit(answer := self.solve(), self.data)
+        report_trouble(fit, self.data, self.tol, self.max_steps != default.MAX_STEPS, stacklevel=4)
+        return answer, fit
+
+
+def read_study(name: str, X: Any, y: Any, weight_kind: Any, options: dict[str, Any]) -> Study:
+    require_concrete(name)
+    if unknown := [option for option in options if option not in _OPTIONS]:
+        raise TypeError(f"{name} has no option {listing(unknown)}. Of jl.fit's, it takes {', '.join(_OPTIONS)}.")
+    tol, budget = read_budget(
+        options.pop("tol", None), options.pop("max_steps", None), default.MAX_STEPS, history=False
+    )
+    data = read_data(X, y, **options)
+    return Study(data, read_weight_kind(weight_kind, data), tol, budget)
