@@ -1,7 +1,7 @@
 """What a fit returns."""
 
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -84,6 +84,8 @@ class Classifier:
     has_offset: bool
     steps: Any
     status: Any
+    _anchor: tuple[float, ...] | None = field(default=None, kw_only=True)  # a point amid the rows,
+    _level: Any = field(default=None, kw_only=True)  # and the scores there, from which float32 can get the others
 
     @property
     def coef(self) -> Any:
@@ -112,7 +114,7 @@ class Classifier:
         features = read_features(X, self.feature_names)
         if features.shape[1] != (n_columns := self.coef.shape[len(self._lanes)]):
             raise ValueError(f"X has {features.shape[1]} columns, but the fit had {n_columns}.")
-        if self._lanes or is_traced((self.params, offset)):
+        if self._lanes or self._anchor or is_traced((self.params, offset)):
             if not isinstance(X, jax.Array):
                 features.require_finite()
                 X = features.by_row if isinstance(features, SparseFeatures) else features.rows(slice(0, len(X)))
@@ -129,10 +131,13 @@ class Classifier:
         return s
 
     def _by_lane(self, X: Any, offset: Any) -> jax.Array:
+        params = self.params
+        if self._anchor and not hasattr(X, "tocsr"):
+            X, params = X - np.array([self._anchor]), Params(self.coef, self._level)
         function: Any = partial(model.scores, X=X, offset=offset)
         for _ in self._lanes:
             function = jax.vmap(function)
-        return function(self.params)
+        return function(params)
 
     def predict(self, X: Any, *, offset: Any = None) -> Any:
         """The label of each row, one of `classes`: shape (n,)."""
@@ -225,7 +230,7 @@ class Fit(Classifier):
         )
 
 
-_ARRAYS = "params", "cost", "steps", "status", "alpha", "l1_ratio", "history"
+_ARRAYS = "params", "cost", "steps", "status", "alpha", "l1_ratio", "history", "_level"
 
 
 def _flatten(fit: Fit) -> tuple[list[tuple[Any, Any]], Hashable]:

@@ -28,13 +28,13 @@ class Scaling(NamedTuple):
 
     def ridge(self, data: Data) -> Buffer:
         """The L2 strength of each term, intercept first. One that is left out gets 1, to hold it at 0."""
-        xp = namespace(self.scale)
+        xp = namespace(self.scale, data.penalty.factors)
         by_column = xp.where(self.scale > 0, data.penalty.ridge / self.unit * self.scale * self.scale, 1)
         return xp.concatenate([xp.full(1, 0 if data.fit_intercept else 1, by_column.dtype), by_column])
 
     def unit_penalty(self, data: Data) -> Penalty:
         """For each term of theta, at an alpha of 1."""
-        (_, ratio, factors, lower, upper), scale, xp = data.penalty, self.scale, namespace(self.scale)
+        (_, ratio, factors, lower, upper), scale, xp = data.penalty, self.scale, namespace(data.penalty.factors)
         strength, reach = factors * scale / self.unit, np.inf if data.fit_intercept else 0
         with np.errstate(over="ignore"):
             by_column = ratio * strength, (1 - ratio) * strength * scale, lower / scale, upper / scale
@@ -54,8 +54,8 @@ class Scaling(NamedTuple):
         coef = (params.coef.T / xp.where(self.scale > 0, self.scale, np.inf)).T
         return xp.concatenate([(params.intercept + self.shift(params.coef))[None], coef])
 
-    def to_params(self, theta: Buffer, centre: bool = True) -> Params:
-        theta = centred(theta) if centre else theta
+    def to_params(self, theta: Buffer) -> Params:
+        theta = centred(theta)
         coef = (theta[1:].T * self.scale).T
         return Params(coef + 0.0, theta[0] - self.shift(coef))  # adding 0 turns -0.0 into 0.0
 

@@ -5,7 +5,6 @@ xᵀH⁻¹x, the row's looseness; that times the row's curvature is its leverage
 number of parameters, and rows that alone determine some direction have at least 1 between them.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -49,7 +48,7 @@ def sample_rows(problem: Problem, theta: Array, survey: Survey, size: int) -> Sa
     def importance(rows: Rows) -> Array:
         return jnp.sum(_importance(problem, theta, survey, rows, per_class=False)[0], axis=1)
 
-    return draw(_tabulate(problem, importance, ()), size)
+    return draw(problem.tabulate(importance, ()), size)
 
 
 def sample_for_each_class(problem: Problem, theta: Array, survey: Survey, size: int, blind: Array | bool) -> Sample:
@@ -67,7 +66,7 @@ def sample_for_each_class(problem: Problem, theta: Array, survey: Survey, size: 
         def both(rows: Rows) -> Array:
             return jnp.stack([part.T for part in _importance(problem, theta, survey, rows, per_class=True)], axis=1)
 
-        return jax.lax.map(draw_weighted, _tabulate(problem, both, (n_classes, 2)))
+        return jax.lax.map(draw_weighted, problem.tabulate(both, (n_classes, 2)))
 
     def by_weight() -> Sample:
         curvatures = (problem.weights() * (1 - 1 / n_classes) / n_classes).astype(problem.rows.X.scale.dtype)
@@ -89,16 +88,6 @@ def _importance(problem: Problem, theta: Array, survey: Survey, rows: Rows, per_
     )
     importance = jnp.maximum(curvatures * (looseness + typical[None] / 2), jnp.where(before > 0.1, before, 0))
     return jnp.minimum(importance, 1), curvatures
-
-
-def _tabulate(problem: Problem, function: Callable[[Rows], Array], shape: tuple[int, ...]) -> Array:
-    """`function` of every block, side by side along the last axis. It must give 0 for rows of no weight."""
-
-    def fill(table: Array, rows: Rows, start: Array) -> Array:
-        so_far = jax.lax.dynamic_slice_in_dim(table, start, problem.block, axis=-1)
-        return jax.lax.dynamic_update_slice_in_dim(table, so_far + function(rows), start, axis=table.ndim - 1)
-
-    return problem.fold(fill, jnp.zeros((*shape, problem.capacity), problem.rows.X.scale.dtype))
 
 
 class Doubt(NamedTuple):

@@ -135,6 +135,15 @@ class Problem:
 
         return self.fold(add, jax.tree.map(lambda part: jnp.zeros(part.shape, part.dtype), like))
 
+    def tabulate(self, function: Callable[[Rows], Array], shape: tuple[int, ...]) -> Array:
+        """`function` of every block, side by side along the last axis. It must give 0 for rows of no weight."""
+
+        def fill(table: Array, rows: Rows, start: Array) -> Array:
+            so_far = jax.lax.dynamic_slice_in_dim(table, start, self.block, axis=-1)
+            return jax.lax.dynamic_update_slice_in_dim(table, so_far + function(rows), start, axis=table.ndim - 1)
+
+        return self.fold(fill, jnp.zeros((*shape, self.capacity), self.rows.X.scale.dtype))
+
     def on(self, sample: Sample | None) -> "Problem":
         """The problem on a sample of the rows."""
         if sample is None:

@@ -5,11 +5,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 
 from jaxlogit.fitting import custom, default
 from jaxlogit.fitting.data import Data
+from jaxlogit.fitting.features import SparseFeatures
 from jaxlogit.fitting.proximal import centred_coef
 from jaxlogit.fitting.result import Fit
 from jaxlogit.fitting.scaling import Scaling
@@ -17,6 +19,7 @@ from jaxlogit.fitting.traced.posing import pose
 from jaxlogit.fitting.traced.reading import Given, Setting, prepare, read_traced
 from jaxlogit.model import Params
 from jaxlogit.optim.loop import History
+from jaxlogit.solver.problem import centred
 from jaxlogit.solver.traced.implicit import attach_derivatives
 from jaxlogit.solver.traced.optimum import find_optimum
 from jaxlogit.solver.traced.task import Found
@@ -27,6 +30,7 @@ class Outcome(NamedTuple):
     """In the caller's units."""
 
     params: Params
+    level: Array  # the scores at the columns' centres
     cost: Array
     steps: Array
     status: Array
@@ -57,6 +61,8 @@ def fit_traced(X: Any, y: Any, options: dict[str, Any], init: Any, run: custom.R
         history=outcome.history,
         aliased=None,
         separating=None,
+        _anchor=(anchor := _anchor(given, setting, data)),
+        _level=anchor and outcome.level,
     )
 
 
@@ -87,16 +93,32 @@ def _with_optimizer(given: Given, setting: Setting, run: custom.Run) -> Outcome:
     status = jnp.where(end.status == Status.CONVERGED, jnp.where(is_short, Status.STALLED, best.status), end.status)
     status = jnp.where(task.valid, status, Status.INVALID_INPUT).astype(jnp.int32)
     history = jax.tree.map(lambda series: series / scaling.unit, end.history)
-    found = jax.lax.stop_gradient(Found(theta, value, end.steps, status, best.aliased, history))
+    found = jax.lax.stop_gradient(Found(theta, value, end.steps, status, best.aliased, history, best.probes))
     return _in_callers_units(attach_derivatives(found, task, setting.layout), data, scaling, setting)
 
 
 def _in_callers_units(found: Found, data: Data, scaling: Scaling, setting: Setting) -> Outcome:
-    coef, intercept = scaling.to_params(found.theta, centre=not setting.layout.plans)
+    theta = found.theta if setting.layout.plans else centred(found.theta)
+    coef, level = (theta[1:].T * scaling.scale).T + 0.0, theta[0]  # adding 0 turns -0.0 into 0.0
     if setting.layout.plans and coef.ndim == 2:
-        coef, intercept = centred_coef(coef, data.penalty), intercept - intercept.mean()
-    validity = jnp.where(found.status == Status.INVALID_INPUT, jnp.nan, 1)
+        coef, level = centred_coef(coef, data.penalty), level - level.mean()
+    intercept = level - scaling.shift(coef)
     history = jax.tree.map(lambda series: jax.lax.stop_gradient(scaling.unit * series), found.history)
-    numbers = optax.tree.scale(validity, (Params(coef, intercept), scaling.unit * found.value, history))
-    params, cost, history = optax.tree.cast(numbers, setting.dtype)
-    return Outcome(params, cost, found.steps, found.status, found.aliased[1:], history)
+    numbers = (
+        Params(coef, centred(intercept[None])[0]),
+        level - (intercept.mean() if coef.ndim == 2 else 0),
+        scaling.unit * found.value,
+    )
+    blank = jnp.where(found.status == Status.INVALID_INPUT, jnp.nan, 0)  # added, so that derivatives pass it by
+    params, level, cost = jax.tree.map(lambda array: (array + blank).astype(setting.dtype), numbers)
+    return Outcome(
+        params, level, cost, found.steps, found.status, found.aliased[1:], optax.tree.cast(history, setting.dtype)
+    )
+
+
+def _anchor(given: Given, setting: Setting, data: Data) -> tuple[float, ...] | None:
+    """The columns' centres, where float32 would lose the scores between a huge intercept and a huge column."""
+    if not isinstance(given.X, tuple) or setting.dtype != np.float32 or isinstance(data.X, SparseFeatures):
+        return None
+    centre, scale, _ = given.X[1]
+    return tuple(centre.tolist()) if np.any(np.abs(centre) * scale > 256) else None

@@ -96,8 +96,11 @@ def _standardized(X: Any, data: Data, setting: Setting, real: Any) -> tuple[Desi
         # The barrier keeps XLA from computing with a constant X while it compiles.
         return jax.lax.optimization_barrier(X[0]), X[1]._replace(unit=1.0), jnp.bool_(True)
     dtype = setting.dtype
-    live = jnp.ones(len(X), bool) if data.weight is None else data.weight > 0
-    centre, spread = rough_units(_some_rows(jax.lax.stop_gradient(X), live).astype(real), data.fit_intercept)
+    if data.weight is None:
+        sample = X[(evenly_spread(SAMPLE_ROWS) * len(X)).astype(np.int32)]
+    else:
+        sample = _some_rows(jax.lax.stop_gradient(X), data.weight > 0)
+    centre, spread = rough_units(jax.lax.stop_gradient(sample).astype(real), data.fit_intercept)
     scaling = Scaling(centre, 1 / power_of_two(spread), 1.0)
     in_place = Dense(X, centre.astype(dtype), scaling.scale.astype(dtype))
     if X.shape[0] >= X.shape[1] and not setting.layout.plans:
@@ -110,7 +113,7 @@ def _standardized(X: Any, data: Data, setting: Setting, real: Any) -> tuple[Desi
 def _live_rows(X: Array, live: Array) -> Array:
     rank = jnp.cumsum(live, dtype=jnp.int32)
     picks = (evenly_spread(SAMPLE_ROWS).astype(np.float32) * rank[-1].astype(np.float32)).astype(jnp.int32)
-    return jnp.take(X, jnp.sum(rank[None] <= picks[:, None], axis=1), axis=0, mode="clip")
+    return jnp.take(X, jnp.searchsorted(rank, picks, side="right"), axis=0, mode="clip")
 
 
 _some_rows = custom_vmap(_live_rows)

@@ -1,6 +1,7 @@
 """Dense blocks of the Hessian, in the dtype of the products."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxlogit.design import Shared, Sparse, gram_strips, matmul, symmetric
+from jaxlogit.model import scores
 from jaxlogit.solver.problem import LEAST_GRAM_ROWS, Problem, Rows
 from jaxlogit.solver.sampling import Sample
 
@@ -76,6 +78,29 @@ def class_blocks(
     like = jax.eval_shape(jax.vmap(gram_strips), jax.ShapeDtypeStruct((theta.shape[1], 1, len(theta)), dtype))
     strips = problem.in_blocks_of(max(problem.block, LEAST_GRAM_ROWS)).total(grams, like)
     return lambda index: symmetric([strip[index] for strip in strips]) + _penalty(problem, basis)
+
+
+def hessian_product(problem: Problem, theta: Array) -> Callable[[Array], Array]:
+    """The cross-entropy's Hessian as a linear map. The rows' curvatures are kept, so each use reads X only once."""
+
+    def masses(rows: Rows) -> Array:
+        p, curvatures = problem.moments(theta, rows)
+        return curvatures[:, 0] if theta.ndim == 1 else (rows.weights(p.dtype)[:, None] * p).T
+
+    def quadratic(step: Array, rows: Rows) -> Array:
+        moves, mass = scores(problem.params(step), rows.X).T, jnp.asarray(rows.offset).T
+        if theta.ndim == 2:  # only scores relative to the others count
+            total = jnp.sum(mass, axis=0, keepdims=True)
+            moves -= jax.lax.stop_gradient(
+                jnp.sum(mass * moves, axis=0, keepdims=True) / jnp.where(total > 0, total, 1)
+            )
+        return jnp.sum(rows.weights(mass.dtype) * jnp.sum(jnp.atleast_2d(mass * moves**2), axis=0)) / 2
+
+    # Riding in the place of the offsets, the masses are cut into the same blocks as X.
+    carrier = replace(
+        problem, rows=problem.rows._replace(weight=None, offset=problem.tabulate(masses, theta.shape[1:]).T)
+    )
+    return lambda step: carrier.total(lambda rows: jax.grad(quadratic)(step, rows), step)
 
 
 def weighted_gram(problem: Problem, mass: Callable[[Rows], Array], basis: Array | None = None) -> Array:

@@ -23,10 +23,11 @@ from jaxlogit.status import Status
 
 def attach_derivatives(found: Found, task: Task, layout: Layout) -> Found:
     """Its theta and value then vary with the task's problem and penalty. Unless it converged, they vary by NaN."""
-    aim = jnp.clip(task.goal.aim / 10, (10 * jnp.finfo(found.theta.dtype).eps) ** 2, 1e-8)
+    aim = jnp.clip(task.goal.aim / 5, (10 * jnp.finfo(found.theta.dtype).eps) ** 2, 1e-7)
     # An aliased term is held by its penalty: taking its column out would give each lane of a `vmap` its own X.
     problem = replace(task.problem, ridge=jnp.where(found.aliased, 1e15, task.problem.ridge))
-    point = Point(problem, task.kinks, found.theta, found.value, _free(found, task), aim)
+    theta = jnp.where(found.status == Status.INVALID_INPUT, 0, found.theta)
+    point = Point(problem, task.kinks, theta, found.value, _free(found, task), found.probes, aim)
     theta, value = _optimum(layout, point, found.status == Status.CONVERGED)
     return found._replace(theta=theta, value=value)
 

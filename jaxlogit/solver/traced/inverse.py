@@ -10,9 +10,10 @@ from jax import Array
 
 from jaxlogit.optim import Penalty
 from jaxlogit.optim.conjugate import Progress, conjugate_gradients
-from jaxlogit.solver import leverage, plan
-from jaxlogit.solver.curvature import diagonal
+from jaxlogit.solver import plan
 from jaxlogit.solver.curvature.cholesky import factored
+from jaxlogit.solver.curvature.hessian import hessian_product
+from jaxlogit.solver.leverage import Survey
 from jaxlogit.solver.plan import Form, Method, Stage
 from jaxlogit.solver.problem import Problem, centred
 from jaxlogit.solver.proximal import plan as proximal_plan
@@ -35,6 +36,7 @@ class Point(NamedTuple):
     theta: Array
     value: Array
     free: Array  # shaped like theta
+    probes: Array
     aim: Array  # for the square of the relative error
 
     def confine(self, vector: Array) -> Array:
@@ -68,19 +70,20 @@ def solve_at(point: Point, right: Array, layout: Layout) -> Array:
 
 
 def _solve(point: Point, right: Array, layout: Layout, stages: list[Stage] | None = None) -> Array:
-    gradient = jax.grad(lambda theta: point.problem.total_misfit(theta) + point.penalty(theta))
+    by_misfit = hessian_product(point.problem, point.theta)
     if point.kinks is None:
         stages = stages or plan.stages(layout.shape)
-        tries = [(partial(_smooth_preconditioner, point, method), steps) for method, steps in stages]
+        tries = [(partial(_smooth_preconditioner, method), steps) for method, steps in stages]
     else:
-        tries = [(partial(_kinked_preconditioner, point, layout.plans[0].method), None)]
+        tries = [(partial(_kinked_preconditioner, layout.plans[0].method), None)]
 
     def times(vector: Array) -> Array:
-        return point.confine(jax.jvp(gradient, (point.theta,), (vector,))[1])
+        return point.confine(by_misfit(vector) + jax.jvp(jax.grad(point.penalty), (point.theta,), (vector,))[1])
 
-    def attempt(make: Callable[[], LinearMap], most: int, carry: tuple[Array, ...]) -> tuple[Array, ...]:
-        solution, residual, gain, _, _ = carry
-        precondition = make()
+    def attempt(make: Callable[[Point], LinearMap], most: int, carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        # Tied to the carry, the curvature cannot be hoisted out of a loop that seldom runs.
+        theta, (solution, residual, gain, _, _) = jax.lax.optimization_barrier((point.theta, carry))
+        precondition = make(point._replace(theta=theta))
 
         def unsolved(at: Progress) -> Array:
             return at.left > point.aim * (gain + jnp.minimum(at.gain, at.first_left))
@@ -101,13 +104,12 @@ def _solve(point: Point, right: Array, layout: Layout, stages: list[Stage] | Non
     return jnp.where(carry[3], jnp.nan, size * carry[0])
 
 
-def _smooth_preconditioner(point: Point, method: Method) -> LinearMap:
-    problem, theta = point.problem, point.theta
-    probes = leverage.make_probes(diagonal(problem, theta), theta) if method.sample else leverage.white_noise(theta)
-    return survey_curvature(problem, theta, point.value, method, leverage.Survey(probes, theta, False))[0].solve
+def _smooth_preconditioner(method: Method, point: Point) -> LinearMap:
+    survey = Survey(point.probes, point.theta, False)
+    return survey_curvature(point.problem, point.theta, point.value, method, survey)[0].solve
 
 
-def _kinked_preconditioner(point: Point, method: proximal_plan.Method) -> LinearMap:
+def _kinked_preconditioner(method: proximal_plan.Method, point: Point) -> LinearMap:
     """The Hessian of as many free terms as a working set holds, and the diagonal for any others."""
     assert point.kinks is not None
     problem, theta, free, ridge = point.problem, point.theta, point.free.ravel(), point.kinks.l2

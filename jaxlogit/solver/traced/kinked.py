@@ -102,4 +102,4 @@ def _outcome(leg: Leg, kinks: Penalty, last: Found) -> Found:
         (jnp.bool_(True), Status.MAX_STEPS),
     )
     theta = jnp.where(done, best.reshape(last.theta.shape), position.theta)
-    return Found(theta, value, points.steps[0], status, last.aliased, position.history)
+    return last._replace(theta=theta, value=value, steps=points.steps[0], status=status, history=position.history)

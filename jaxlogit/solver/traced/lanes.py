@@ -25,7 +25,7 @@ class Lanes(NamedTuple):
 
     def map(self, function: Callable[[Any], Any], at_once: int = 1) -> Any:
         """`function` of each lane. Up to `at_once` run in step, under `vmap`."""
-        if at_once == 1 or not self.size:
+        if at_once == 1 and self.size:
             return jax.lax.map(lambda index: function(self.pick(index)), jnp.arange(self.size))
         in_step = jax.vmap(function, (jax.tree.map(lambda own: 0 if own else None, self.batched),), 0, None, self.size)
         if at_once >= self.size:

@@ -39,7 +39,10 @@ def fit_smooth(task: Task, so_far: Found, layout: Layout) -> Found:
         is_last = at == len(stages) - 1 and not has_last_resort
         stage = partial(_stage, task, method, most_steps, is_last, probes, None)
         so_far, probes = jax.lax.cond(so_far.is_unfinished, stage, lambda found: found, so_far), None
-    return _with_care(task, exact, _Care.WITHOUT_ALIASED, so_far) if has_last_resort else so_far
+    if not has_last_resort:
+        return so_far
+    with_care = partial(_with_care, task, exact, _Care.WITHOUT_ALIASED)
+    return jax.lax.cond(so_far.is_unfinished, with_care, lambda found: found, so_far)
 
 
 def _with_care(task: Task, method: Method, first: _Care, so_far: Found) -> Found:
@@ -108,4 +111,6 @@ def _stage(
         jnp.where(status == RUNNING, solution.status, status),
         jax.tree.map(join, last.history, solution.history),
     )
-    return Found(solution.theta, solution.value, last.steps + solution.steps, status, last.aliased, history)
+    return Found(
+        solution.theta, solution.value, last.steps + solution.steps, status, last.aliased, history, solution.probes
+    )

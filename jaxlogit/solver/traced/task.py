@@ -8,6 +8,7 @@ from jax import Array
 from jaxlogit.design import Buffer
 from jaxlogit.optim import Penalty
 from jaxlogit.optim.loop import History, blank_history
+from jaxlogit.solver.leverage import white_noise
 from jaxlogit.solver.plan import Shape
 from jaxlogit.solver.problem import Problem
 from jaxlogit.solver.proximal.plan import Plan
@@ -47,13 +48,14 @@ class Found(NamedTuple):
     status: Array
     aliased: Array  # (1 + p,): the terms that were left out
     history: History | None
+    probes: Array  # random steps with a covariance like H⁻¹, which tell the rows that H rests on
 
     @staticmethod
     def unstarted(task: Task, history_length: int = 0) -> "Found":
         theta = task.null if task.start is None else task.start
         status = jnp.where(task.valid, jnp.int32(Status.MAX_STEPS), jnp.int32(Status.INVALID_INPUT))
         unknown, history = jnp.array(jnp.inf, theta.dtype), blank_history(history_length, theta.dtype)
-        return Found(theta, unknown, jnp.int32(0), status, jnp.zeros(len(theta), bool), history)
+        return Found(theta, unknown, jnp.int32(0), status, jnp.zeros(len(theta), bool), history, white_noise(theta))
 
     @property
     def is_unfinished(self) -> Array:

@@ -193,4 +193,5 @@ def _by_lbfgs(axes: _Axes, task: Task) -> Found:
     floor = measure(witnesses, end.params, end.value, Form.JOINT)
     proven = _is_proven(task, witnesses, floor, floor.solve(end.grad), floor.decrement(end.grad), end.value)
     status = jnp.where(proven, jnp.int32(Status.CONVERGED), blank.status)
-    return blank._replace(theta=end.params, value=end.value, steps=end.step, status=status)
+    probes = leverage.make_probes(curvature, end.params)
+    return blank._replace(theta=end.params, value=end.value, steps=end.step, status=status, probes=probes)
