@@ -197,6 +197,7 @@ def test_bad_input_is_refused_before_any_compiling(arguments, message, compilati
     assert not compilations
 
 
-def test_a_traced_fit_is_refused():
+@pytest.mark.parametrize("function", [jl.fit_path, jl.cross_validate, jl.bootstrap, jl.permutation_test, jl.influence])
+def test_only_a_fit_can_be_traced(function):
     with pytest.raises(ValueError, match="under jit"):
-        jax.jit(lambda: jl.fit(X, Y).cost)()
+        jax.jit(lambda: function(X, Y))()

@@ -3,7 +3,7 @@
 import argparse
 import os
 
-from experiments.benchmark import footprint
+from experiments.benchmark import batches, footprint
 from experiments.benchmark.problems import PROBLEMS
 from experiments.benchmark.race import race
 from experiments.benchmark.solvers import SOLVERS
@@ -20,12 +20,16 @@ def main() -> None:
     parser.add_argument("--gpu", action="store_true", help="put X on the GPU first, and race PyTorch's L-BFGS")
     parser.add_argument("--memory", action="store_true", help="measure peak memory instead")
     parser.add_argument("--startup", action="store_true", help="time a new process's first small fit instead")
+    parser.add_argument("--batches", action="store_true", help="time resampling, vmap and derivatives instead")
     options = parser.parse_args()
     if unknown := set(options.problems) - set(PROBLEMS):
         parser.error(f"no such problem: {', '.join(unknown)}")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # leave PyTorch some of the card
     if options.startup:
         print(footprint.startup())
+    elif options.batches:
+        for line in batches.report():
+            print(line, flush=True)
     elif options.memory:
         for name in options.problems:
             print(f"{name}: {footprint.memory(PROBLEMS[name]())}", flush=True)

@@ -3,7 +3,7 @@
 from jaxlogit.design.buffers import Buffer, aligned_zeros
 from jaxlogit.design.chunks import pack, summed_in_own_type
 from jaxlogit.design.dense import Dense, Shared
-from jaxlogit.design.kernels import dot, dot_from_left, gram_strips, matmul, symmetric, take
+from jaxlogit.design.kernels import dot, dot_from_left, gram_strips, lane_matmul, matmul, symmetric, take
 from jaxlogit.design.products import Design, Matrix, product
 from jaxlogit.design.sparse import Sparse
 
@@ -18,6 +18,7 @@ __all__ = [
     "dot",
     "dot_from_left",
     "gram_strips",
+    "lane_matmul",
     "matmul",
     "pack",
     "product",

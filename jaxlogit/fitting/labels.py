@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxlogit.costs import ROW_SUM_TOLERANCE
+from jaxlogit.design import Buffer
 from jaxlogit.fitting.arrays import holds_numbers, is_numeric, read_count, read_floats, to_numpy
 from jaxlogit.fitting.features import listing
 from jaxlogit.tracing import is_traced
@@ -15,7 +16,7 @@ _MANY_CLASSES = 50  # past this, a label that most rows have to themselves is ta
 class Labels(NamedTuple):
     targets: np.ndarray  # class indices (n,), the event's share (n,), or class probabilities (n, K)
     classes: np.ndarray
-    totals: np.ndarray  # the weight of each class
+    totals: Buffer  # the weight of each class
 
     @property
     def score_shape(self) -> tuple[int, ...]:

@@ -36,7 +36,7 @@ class Omissions(NamedTuple):
     rows: slice
     scores: np.ndarray  # (m, scores): each row's own, from the fit without it
     leverage: np.ndarray
-    steps: np.ndarray | None  # (m, terms): how the fit moves, in units that make the Hessian the identity
+    steps: np.ndarray  # (m, terms), if asked for: how the fit moves, in units that make the Hessian the identity
 
 
 class LeaveOneOut:
@@ -75,7 +75,7 @@ class LeaveOneOut:
             if not linear:  # a row that alone determines a direction has a share of 1, to within rounding
                 rest = (1 + 1e-10) * np.eye(len(self.free)) - share
                 pull = pull / rest if len(self.free) == 1 else np.linalg.solve(rest, pull)
-            steps = np.sum(white * pull, axis=1) if with_steps else None
+            steps = np.sum(white * pull, axis=1) if with_steps else np.zeros(0)
             yield Omissions(rows, self.scores[rows] + (looseness @ pull)[..., 0], np.einsum("nkk->n", share), steps)
 
     def moves(self, steps: np.ndarray) -> Params:

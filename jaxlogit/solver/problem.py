@@ -99,11 +99,13 @@ class Problem:
         dtype = rows.X.scale.dtype
         s = scores(self.params(theta), rows.X, offset=rows.offset).astype(dtype)
         if theta.ndim == 1:
-            p, not_p = sigmoid(s)[:, None], sigmoid(-s)[:, None]
+            p, lesser = sigmoid(s)[:, None], sigmoid(-jnp.abs(s))[:, None]
+            variance = lesser * (1 - lesser)
         else:
             log_p = log_softmax(s.T).T
-            p, not_p = jnp.exp(log_p), -jnp.expm1(log_p)
-        return p, rows.weights(dtype)[:, None] * p * not_p
+            p = jnp.exp(log_p)
+            variance = -p * jnp.expm1(log_p)
+        return p, rows.weights(dtype)[:, None] * variance
 
     def fold(self, combine: Callable[[T, Rows, Array], T], initial: T) -> T:
         """Apply `combine(carry, rows, first row's index)` to each block in turn."""

@@ -20,7 +20,7 @@ from jaxlogit.fitting.result import Answer
 from jaxlogit.fitting.traced.fit import Outcome, fit_arrays
 from jaxlogit.fitting.traced.reading import Given, Setting, prepare
 from jaxlogit.model import Params
-from jaxlogit.solver.traced.together import pace
+from jaxlogit.solver.traced.together.pace import pace
 from jaxlogit.status import Status
 
 _CHUNK_ENTRIES = 2**22  # of the weights or labels in one chunk
@@ -109,8 +109,7 @@ def _batch_inputs(data: Data, start: Params | None, tol: float | None, max_steps
     given, setting = prepare(data, start, {}, tol, max_steps, rows)
     weight = np.pad(data.weights(), (0, rows - n))
     given = jax.device_put(given._replace(weight=weight, usual_weight=weight / weight.mean()), data.device)
-    in_step = pace(setting.layout, shares_X=True)
-    polish = setting.polish and (in_step is None or in_step.newton)  # where it takes one more step, not a dozen
+    polish = setting.polish and pace(setting.layout, shares_X=True) is None  # in step, it takes a quarter longer
     return given, setting._replace(layout=setting.layout._replace(thorough=False), polish=polish)
 
 
@@ -118,7 +117,7 @@ def _fit_lanes(given: Given, variants: Variants, setting: Setting) -> Outcome:
     def fit_lane(own: Variants) -> Outcome:
         lane = given._replace(**{name: array for name, array in own._asdict().items() if array is not None})
         if own.weight is not None:
-            lane = lane._replace(weight=own.weight * (given.weight > 0))
+            lane = lane._replace(weight=own.weight * (given.weight != 0))  # padding stays at 0
         return fit_arrays(lane, setting)
 
     return jax.vmap(fit_lane)(variants)

@@ -21,7 +21,7 @@ class Scheme(NamedTuple):
     def n_units(self) -> int:
         if self.clusters is not None:
             return int(self.clusters.max()) + 1
-        return round(float(np.sum(self.weight))) if self.are_counts else self.n_rows
+        return round(self.weight.sum()) if self.are_counts and self.weight is not None else self.n_rows
 
     def drawer(self) -> Callable[[int], np.ndarray]:
         """Gives the weights of the next so many resamples, (count, n). How the calls divide them changes nothing."""

@@ -173,7 +173,7 @@ def _by_approximation(
         solver.refit(task, grid, count, watcher) for task, grid, watcher in zip(tasks, grids, watchers, strict=True)
     ]
     results = [np.array(watcher.results)[np.argsort(grid.order)] for watcher, grid in zip(watchers, grids, strict=True)]
-    scores, std_err = np.moveaxis(results, -1, 0)
+    scores, std_err = np.moveaxis(np.array(results), -1, 0)
     if np.isnan(scores).all():
         raise ValueError(f"folds='alo' needs an optimum, but {paths[0][0].status.message}. Or use a number of folds.")
     return _Scored(scores, std_err, np.zeros((*scores.shape, 0)), np.zeros((*scores.shape, 0), int), paths)

@@ -128,8 +128,15 @@ def _(_: int, batched: list[bool], X: Array, live: Array) -> tuple[Array, bool]:
 
 def _is_valid(data: Data) -> Array:
     alpha, l1_ratio, factors, lower, upper = data.penalty
-    amounts = [alpha, l1_ratio, 1 - l1_ratio, factors, data.labels.totals, *[data.weight] * (data.weight is not None)]
-    checks = [jnp.isfinite(amount) & (amount >= 0) for amount in amounts]
+    amounts: list[Any] = [
+        alpha,
+        l1_ratio,
+        1 - l1_ratio,
+        factors,
+        data.labels.totals,
+        *[data.weight] * (data.weight is not None),
+    ]
+    checks: list[Any] = [jnp.isfinite(amount) & (amount >= 0) for amount in amounts]
     checks += [(lower <= upper) & (lower < jnp.inf) & (upper > -jnp.inf), jnp.count_nonzero(data.labels.totals) > 1]
     checks += [] if data.offset is None else [jnp.isfinite(data.offset)]
     return jnp.all(jnp.stack([jnp.all(check) for check in checks]))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,12 +14,12 @@ from jaxlogit.model import scores
 from jaxlogit.solver.problem import LEAST_GRAM_ROWS, Problem, Rows
 from jaxlogit.solver.sampling import Sample
 
-_MOST_PAIRED_TERMS = 128  # past this, writing out the pairs takes longer than it saves
+MOST_PAIRED_TERMS = 128  # past this, writing out the pairs takes longer than it saves
 
 
 def joint_hessian(problem: Problem, theta: Array, basis: Array | None) -> Array:
     """All of it. With K classes the terms are in order of class."""
-    if isinstance(problem.rows.X, Shared) and len(theta) <= _MOST_PAIRED_TERMS:
+    if isinstance(problem.rows.X, Shared) and len(theta) <= MOST_PAIRED_TERMS:
         return _from_pairs(problem, theta)
     if theta.ndim == 1:
         return weighted_gram(problem, lambda rows: problem.moments(theta, rows)[1][:, 0], basis)
@@ -41,7 +42,7 @@ def _from_pairs(problem: Problem, theta: Array) -> Array:
         masses = masses.T if theta.ndim == 1 else rows.weights(p.dtype)[None] * p.T[one] * p.T[other]
         return matmul(masses, (terms[left] * terms[right]).T)
 
-    like = jax.ShapeDtypeStruct((max(len(one), 1), len(left)), problem.rows.X.scale.dtype)
+    like: Any = jax.ShapeDtypeStruct((max(len(one), 1), len(left)), problem.rows.X.scale.dtype)
     blocks = problem.in_blocks_of(min(problem.block, max(2**18 // len(left), 256))).total(sums, like)[:, by_terms]
     if theta.ndim == 1:
         return blocks[0] + _penalty(problem, None)

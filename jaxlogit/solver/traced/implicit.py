@@ -61,7 +61,7 @@ def _optimum_jvp(layout: Layout, primals: tuple[Point, Array], tangents: tuple[P
 
     def conditions(*inputs: Array) -> tuple[Array, Array, Array]:
         given = dict(zip(moving, inputs, strict=True))
-        moved = structure.unflatten([given.get(at, leaf) for at, leaf in enumerate(leaves)])
+        moved = jax.tree.unflatten(structure, [given.get(at, leaf) for at, leaf in enumerate(leaves)])
         held = _following_bounds(moved, theta)
         return held, *jax.value_and_grad(partial(_cost, moved))(held)
 

@@ -21,7 +21,7 @@ from jaxlogit.solver.proximal.working_set import WorkingSet
 from jaxlogit.solver.solve import survey_curvature
 from jaxlogit.solver.traced.lanes import Lanes, any_batched, with_batch_rule
 from jaxlogit.solver.traced.task import Layout
-from jaxlogit.solver.traced.together import in_step, pace
+from jaxlogit.solver.traced.together.pace import in_step, pace
 
 _MOST_ITERATIONS = 5000
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from jaxlogit.design import Buffer
 from jaxlogit.optim import Penalty
 from jaxlogit.solver.proximal.follow import Course, Halt, Leg, Position, blank_state, follow, locate
 from jaxlogit.solver.proximal.plan import Plan
@@ -43,7 +44,7 @@ def fit_kinked(task: Task, found: Found, layout: Layout) -> Found:
     return found._replace(status=jnp.where(separated & stopped, jnp.int32(Status.SEPARATED), found.status))
 
 
-def is_unbounded(coef: Array, lower: Array, upper: Array) -> Array:
+def is_unbounded(coef: Buffer, lower: Buffer, upper: Buffer) -> Buffer:
     """For each column, whether it has no bound on the side that its weights have moved to."""
     open_below, open_above = lower == -float("inf"), upper == float("inf")
     if coef.ndim == 2:  # a shift across classes gets any weights inside a single bound

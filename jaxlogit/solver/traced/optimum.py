@@ -10,7 +10,7 @@ from jaxlogit.solver.traced.kinked import fit_kinked
 from jaxlogit.solver.traced.lanes import Lanes, any_batched, with_batch_rule
 from jaxlogit.solver.traced.smooth import fit_smooth
 from jaxlogit.solver.traced.task import Found, Layout, Task
-from jaxlogit.solver.traced.together import fit_together, pace
+from jaxlogit.solver.traced.together.pace import fit_together, pace
 
 
 def find_optimum(task: Task, layout: Layout) -> Found:

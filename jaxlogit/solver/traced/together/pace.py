@@ -1,0 +1,54 @@
+"""Which method fits the lanes in step, and how many at once."""
+
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+from jaxlogit.design import Shared
+from jaxlogit.solver import plan
+from jaxlogit.solver.problem import Problem
+from jaxlogit.solver.traced.lanes import Lanes, any_batched
+from jaxlogit.solver.traced.task import Found, Layout, Task
+from jaxlogit.solver.traced.together.lbfgs import by_lbfgs, common_axes
+from jaxlogit.solver.traced.together.newton import by_newton
+
+_MOST_NEWTON_TERMS, _MOST_NEWTON_SIZE, _MOST_SHARED_TERMS = 40, 200, 1100
+
+
+class Pace(NamedTuple):
+    newton: bool  # or else L-BFGS, on curvature that the lanes share
+    lanes: int  # at once
+    block: int  # rows
+
+
+def pace(layout: Layout, shares_X: bool) -> Pace | None:
+    """None where fits in step would be no quicker than fits in turn."""
+    shape = layout.shape
+    is_cheap = plan.stages(shape)[0].method.is_newton
+    if shape.scores > 1:
+        use_newton = shape.size <= _MOST_NEWTON_SIZE
+    else:
+        use_newton = shape.terms <= _MOST_NEWTON_TERMS or (is_cheap and shape.rows < 8 * shape.terms)
+    use_lbfgs = shape.scores == 1 and shape.terms <= _MOST_SHARED_TERMS
+    if layout.plans or layout.history_length or shape.entries is not None:
+        return None
+    if not ((use_newton or use_lbfgs) if shares_X else is_cheap):
+        return None
+    entries = 2**17 if layout.on_cpu else 2**26  # in a block of all lanes: what the cache holds, or ample work
+    width = shape.scores**2 if shares_X else shape.size
+    lanes = min(entries // (min(shape.rows, 512) * width), 64 * entries // shape.size**2, 2**26 // shape.rows)
+    lanes = max(lanes, 2)
+    return Pace(use_newton or not shares_X, lanes, max(entries // (lanes * width), 512))
+
+
+def in_step(problem: Problem, pace: Pace, shares_X: bool) -> Problem:
+    """The problem in the form that suits `vmap`."""
+    X = Shared(*problem.rows.X) if shares_X else problem.rows.X
+    return replace(problem, rows=problem.rows._replace(X=X)).in_blocks_of(pace.block)
+
+
+def fit_together(lanes: Lanes, pace: Pace, typical: Task) -> Found:
+    """`typical` is like the lanes' tasks, and sets the curvature that they share."""
+    shares_X = not any_batched(lanes.batched.problem.rows.X)
+    fit = by_newton if pace.newton else partial(by_lbfgs, common_axes(typical))
+    return lanes.map(lambda task: fit(task._replace(problem=in_step(task.problem, pace, shares_X))), pace.lanes)
