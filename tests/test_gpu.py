@@ -50,3 +50,16 @@ def test_checks_and_diagnoses_reach_data_on_the_card():
     assert jl.fit(X.at[:, 3].set(X[:, 0]), y).aliased == (3,)
     assert jl.fit(X, y, optimizer=optax.lbfgs()).converged
     assert jl.check_gradient(jl.cost, jl.Params(jnp.ones(4), 0.0), X, y, reference=jl.analytic.gradient).ok
+
+
+def test_batches_and_derivatives_match_the_cpu():
+    X, y = simulate(3000, 60)
+    alphas = np.array([0.5, 50.0])
+
+    def slopes():
+        by_alpha = jax.jit(jax.vmap(jax.grad(lambda alpha: jl.fit(X, y, alpha=alpha).coef[0])))(alphas)
+        return np.concatenate([by_alpha, jl.bootstrap(X, y, n_resamples=50).std_err])
+
+    with jax.default_device(jax.devices("cpu")[0]), jax.enable_x64(True):
+        expected = slopes()
+    np.testing.assert_allclose(slopes(), expected, rtol=2e-3)
