@@ -13,6 +13,8 @@ from jaxlogit.model import Params, predict, predict_proba, scores, sigmoid
 from jaxlogit.optim.loop import History
 from jaxlogit.stats.bootstrap import bootstrap
 from jaxlogit.stats.bootstrap_result import Bootstrap
+from jaxlogit.stats.inference.infer import infer
+from jaxlogit.stats.inference.table import Table
 from jaxlogit.stats.influence import Influence, influence
 from jaxlogit.stats.permutation import PermutationTest, permutation_test
 from jaxlogit.status import ConvergenceError, ConvergenceWarning, SeparationWarning, Status
@@ -36,6 +38,7 @@ __all__ = [
     "PermutationTest",
     "SeparationWarning",
     "Status",
+    "Table",
     "analytic",
     "bootstrap",
     "check_gradient",
@@ -45,6 +48,7 @@ __all__ = [
     "fit",
     "fit_path",
     "fit_perceptron",
+    "infer",
     "influence",
     "likelihood",
     "log_likelihood",

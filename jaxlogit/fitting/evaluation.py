@@ -36,21 +36,31 @@ def penalty_value(data: Data, coef: np.ndarray) -> float:
 
 def score_gradient(data: Data, scores: np.ndarray) -> np.ndarray:
     """Of the cross-entropy, with respect to each score. Call it with 64-bit types enabled."""
-    padding = (1 << len(scores).bit_length()) - len(scores)
+    padding = (1 << (len(scores) - 1).bit_length()) - len(scores)
     return np.asarray(_score_gradient(*_padded(scores, data.labels.targets, data.weights(), padding)))[: len(scores)]
 
 
 def log_probabilities(scores: np.ndarray) -> np.ndarray:
     """Of each class, from one score or K. The classes are along the first axis."""
+    if len(scores) == 1:
+        return np.minimum(np.concatenate([-scores, scores]), 0) - np.log1p(np.exp(-np.abs(scores)))
     from scipy.special import log_softmax
 
-    return log_softmax(np.concatenate([np.zeros_like(scores), scores]) if len(scores) == 1 else scores, axis=0)
+    return log_softmax(scores, axis=0)
+
+
+def score_curvature(logs: np.ndarray) -> np.ndarray:
+    """The Hessian of each row's loss in the scores of some classes, (m, m, n), from their log-probabilities."""
+    p = np.exp(logs)
+    curvature = -p[:, None] * p
+    curvature[np.diag_indices(len(p))] = -p * np.expm1(logs)
+    return curvature
 
 
 def _padded(scores: np.ndarray, y: np.ndarray, weight: np.ndarray, count: int) -> tuple[np.ndarray, ...]:
     """With `count` more rows, of no weight: fewer shapes mean fewer compilations."""
     repeated = (np.concatenate([array, np.repeat(array[:1], count, axis=0)]) for array in (scores, y))
-    return (*repeated, np.pad(weight, (0, count))) if count else (scores, y, weight)
+    return (*repeated, np.concatenate([weight, np.zeros(count)])) if count else (scores, y, weight)
 
 
 @jax.jit

@@ -4,18 +4,25 @@ import warnings
 from typing import Any
 
 import jax
+import numpy as np
 import optax
 
 from jaxlogit.fitting import custom, default
 from jaxlogit.fitting.arrays import read_count
 from jaxlogit.fitting.data import Data, read_data, read_init
 from jaxlogit.fitting.dispatch import fit_any
+from jaxlogit.fitting.exact.diagnosis import confirm_separation
+from jaxlogit.fitting.exact.firth import fit_firth
 from jaxlogit.fitting.features import listing
 from jaxlogit.fitting.minimize import falls_short, read_budget, require_optimizer
 from jaxlogit.fitting.result import Fit, to_fit
 from jaxlogit.fitting.traced.fit import fit_traced
 from jaxlogit.status import ConvergenceError, ConvergenceWarning, SeparationWarning, Status
 from jaxlogit.tracing import is_traced, is_tracing
+
+_UNCONFIRMED = (
+    "The fit diverges, as it does under separation, but is too large for an exact check. Penalise it with alpha."
+)
 
 
 def fit(
@@ -31,6 +38,7 @@ def fit(
     bounds: Any = None,
     classes: Any = None,
     n_classes: int | None = None,
+    firth: bool = False,
     optimizer: optax.GradientTransformation | None = None,
     batch_size: int | None = None,
     seed: int = 0,
@@ -56,6 +64,7 @@ def fit(
         bounds: (lower, upper) for the coefficients. Each is None, a number, or (p,) numbers.
         classes: The labels in order. Of two, the last is the event.
         n_classes: Short for `classes=range(n_classes)`.
+        firth: Whether to add Firth's penalty, which reduces bias and keeps the fit finite under separation.
         optimizer: Any Optax optimizer, to use in place of the default solver.
         batch_size: Rows per update of `optimizer`. A step is then a whole shuffled pass over the rows.
         seed: Seeds that shuffle.
@@ -88,16 +97,26 @@ def fit(
         "classes": classes,
         "n_classes": n_classes,
     }
+    if _read_firth(firth, optimizer=optimizer, init=init, history=history or None) and is_tracing():
+        raise ValueError("firth=True cannot run under jit, vmap or grad. A small alpha also keeps a fit finite.")
     if is_tracing():
         return fit_traced(X, y, options, init, run)
     data, tol, budget = read_data(X, y, **options), run.tol, run.max_steps
     init = None if init is None else read_init(init, data)
     with jax.enable_x64(True):
-        if optimizer is None:
+        if firth:
+            answer = fit_firth(data, tol, budget)
+        elif optimizer is None:
             answer = fit_any(data, init, tol, budget, history)
         else:
             answer = custom.fit_with_optimizer(data, init, run)
+    answer = confirm_separation(data, answer) if answer.status is Status.SEPARATED else answer
     result = to_fit(answer, data)
+    if answer.unconfirmed:
+        warnings.warn(
+            f"{_UNCONFIRMED} Columns involved: {listing(result.separating or ())}.", SeparationWarning, stacklevel=2
+        )
+        return result
     report_trouble(result, data, tol, max_steps is not None and result.steps >= budget, 3, run)
     return result
 
@@ -129,6 +148,14 @@ def _read_run(optimizer: Any, tol: Any, max_steps: Any, history: bool, batch_siz
     return custom.Run(optimizer, tol, budget, budget + 1 if history else 0, batch_size, seed)
 
 
+def _read_firth(firth: Any, **others: Any) -> bool:
+    if not isinstance(firth, bool | np.bool_):
+        raise ValueError(f"firth must be True or False, but is {firth!r}.")
+    if firth and (given := [name for name, value in others.items() if value is not None]):
+        raise ValueError(f"firth=True has a solver of its own, which takes no {' or '.join(given)}.")
+    return bool(firth)
+
+
 def _require_static(**options: Any) -> None:
     for name, value in options.items():
         if is_traced(value):
@@ -144,7 +171,8 @@ def separation_message(result: Fit, data: Data) -> str:
     if len(empty := data.labels.classes[data.labels.totals == 0]):
         return f"No row has the class {listing(empty)}, so no finite optimum exists; leave it out of classes."
     idle = " Without alpha, l1_ratio does nothing." * bool(result.l1_ratio and not result.alpha)
-    return f"{result.status.message.capitalize()}. Columns involved: {listing(result.separating or ())}.{idle}"
+    firth = ", or use firth=True" * bool(data.penalty.is_unpenalised.all() and not data.penalty.is_bounded.any())
+    return f"{result.status.message.capitalize()}{firth}. Columns involved: {listing(result.separating or ())}.{idle}"
 
 
 def _cause(result: Fit, data: Data, too_tight: bool, own_optimizer: bool, batched: bool) -> str:

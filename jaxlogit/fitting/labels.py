@@ -22,7 +22,7 @@ class Labels(NamedTuple):
     def score_shape(self) -> tuple[int, ...]:
         return () if len(self.classes) == 2 else (len(self.classes),)
 
-    def shares(self, rows: np.ndarray) -> np.ndarray:
+    def shares(self, rows: np.ndarray | slice) -> np.ndarray:
         """Those rows' share in each class: (rows, K)."""
         targets = self.targets[rows]
         if not self.score_shape:

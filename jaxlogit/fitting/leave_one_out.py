@@ -11,7 +11,8 @@ import jax
 import numpy as np
 
 from jaxlogit.fitting.data import Data
-from jaxlogit.fitting.evaluation import log_probabilities, score_gradient
+from jaxlogit.fitting.evaluation import log_probabilities, score_curvature, score_gradient
+from jaxlogit.fitting.exact.terms import inverse_factor
 from jaxlogit.fitting.proximal import centred_coef
 from jaxlogit.fitting.result import Answer
 from jaxlogit.fitting.scaling import no_scaling, robust_scaling
@@ -41,8 +42,6 @@ class Omissions(NamedTuple):
 
 class LeaveOneOut:
     def __init__(self, data: Data, answer: Answer) -> None:
-        from scipy.linalg import cholesky, lapack
-
         self.data, self.params, (n, p) = data, answer.params, data.X.shape
         theta = np.concatenate([np.asarray(self.params.intercept)[None], self.params.coef]).reshape(1 + p, -1)
         penalty = no_scaling(data).unit_penalty(data).times(data.penalty.alpha)
@@ -60,10 +59,10 @@ class LeaveOneOut:
         self.by_score = by_score.reshape(n, -1)
         ridge = np.concatenate([[0], self.part.penalty.ridge * self.scaling.scale**2])
         hessian = self._hessian() + np.diag(np.broadcast_to(ridge, self.free.shape)[self.free])
-        scale = (np.diagonal(hessian) + 1e-300) ** -0.5
         # Equal columns can share a weight under L1. The damping allows for that, and moves no score.
-        upper = cholesky(scale[:, None] * hessian * scale + 1e-12 * np.eye(len(scale)), check_finite=False)
-        self.unwhiten = scale[:, None] * (lapack.dtrtri(upper)[0] if len(upper) else upper)
+        self.unwhiten = inverse_factor((np.triu(hessian) + np.triu(hessian, 1).T) * (1 + 1e-12 * np.eye(len(hessian))))[
+            0
+        ]
 
     def omissions(self, weight: np.ndarray, with_steps: bool, linear: bool = False) -> Iterator[Omissions]:
         """For each row in turn losing that much `weight`. If `linear`, the Hessian is that of all rows."""
@@ -108,6 +107,4 @@ class LeaveOneOut:
         for rows in (slice(start, min(start + size, n)) for start in range(0, n, size)):
             terms = np.ones((rows.stop - rows.start, self.free.shape[1]))
             terms[:, 1:] = (self.part.X.rows(rows) - self.scaling.centre) * self.scaling.scale
-            logs = log_probabilities(self.scores[rows].T)[-n_scores:].T
-            p = np.exp(logs)[:, :, None]
-            yield rows, terms, np.where(np.eye(n_scores, dtype=bool), -p * np.expm1(logs)[:, :, None], -p * p.mT)
+            yield rows, terms, np.moveaxis(score_curvature(log_probabilities(self.scores[rows].T)[-n_scores:]), -1, 0)

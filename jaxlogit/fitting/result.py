@@ -12,7 +12,7 @@ import numpy as np
 from jaxlogit import model
 from jaxlogit.fitting.arrays import read_floats
 from jaxlogit.fitting.data import Data, require_same_row_order
-from jaxlogit.fitting.features import SparseFeatures, listing, read_features
+from jaxlogit.fitting.features import Features, SparseFeatures, listing, read_features
 from jaxlogit.model import Params
 from jaxlogit.optim.loop import History
 from jaxlogit.status import Status
@@ -32,6 +32,7 @@ class Answer(NamedTuple):
     history: History | None
     aliased: np.ndarray | None = None
     separating: np.ndarray | None = None
+    unconfirmed: bool = False  # whether the problem was too large to check its separation exactly
 
 
 class Stretch(NamedTuple):
@@ -100,6 +101,12 @@ class Classifier:
         return self.status == Status.CONVERGED
 
     @property
+    def terms(self) -> tuple[Hashable, ...]:
+        """Names for the intercept and then each column."""
+        n_columns = self.coef.shape[len(self._lanes)]
+        return "intercept", *(self.feature_names or (f"x{column}" for column in range(n_columns)))
+
+    @property
     def _lanes(self) -> tuple[int, ...]:
         """The leading axes that `vmap` has added."""
         return np.shape(self.status)
@@ -110,17 +117,12 @@ class Classifier:
             raise ValueError("The fit had an offset, so prediction needs offset= too. Pass offset=0 for none.")
         if isinstance(X, jax.core.Tracer):
             return self._by_lane(X, offset)
-        require_same_row_order(X, offset=offset)
-        features = read_features(X, self.feature_names)
-        if features.shape[1] != (n_columns := self.coef.shape[len(self._lanes)]):
-            raise ValueError(f"X has {features.shape[1]} columns, but the fit had {n_columns}.")
+        features, offset = self.read_rows(X, offset)
         if self._lanes or self._anchor or is_traced((self.params, offset)):
             if not isinstance(X, jax.Array):
                 features.require_finite()
                 X = features.by_row if isinstance(features, SparseFeatures) else features.rows(slice(0, len(X)))
-            return self._by_lane(X, offset if offset is None or is_traced(offset) else np.asarray(offset))
-        if offset is not None:
-            offset = read_floats(offset, "offset", (features.shape[0], *self.coef.shape[1:]))
+            return self._by_lane(X, offset)
         if isinstance(X, jax.Array):
             s = _device_scores(self.params, X, offset=offset)
         else:
@@ -129,6 +131,16 @@ class Classifier:
         if not np.isfinite(float(s.sum())):
             features.require_finite()
         return s
+
+    def read_rows(self, X: Any, offset: Any) -> tuple[Features, np.ndarray | None]:
+        """New rows and their offset, checked against the fit."""
+        require_same_row_order(X, offset=offset)
+        features = read_features(X, self.feature_names)
+        if features.shape[1] != (n_columns := self.coef.shape[len(self._lanes)]):
+            raise ValueError(f"X has {features.shape[1]} columns, but the fit had {n_columns}.")
+        if offset is not None and not is_traced(offset):
+            offset = read_floats(offset, "offset", (features.shape[0], *self.coef.shape[len(self._lanes) + 1 :]))
+        return features, offset
 
     def _by_lane(self, X: Any, offset: Any) -> jax.Array:
         params = self.params

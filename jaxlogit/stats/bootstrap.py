@@ -22,7 +22,7 @@ from jaxlogit.stats.influence import moves_without
 from jaxlogit.stats.intervals import read_level
 from jaxlogit.stats.refits import Refitter, Variants
 from jaxlogit.stats.resamples import Scheme
-from jaxlogit.stats.study import Study, read_study
+from jaxlogit.stats.study import Study, read_clusters, read_study
 from jaxlogit.status import Status
 
 
@@ -64,8 +64,7 @@ def bootstrap(
         raise ValueError(f"{total:,} resamples make {size:,} weights, and the limit is {MOST_WEIGHTS:,}. Use fewer.")
     clusters = None if cluster is None else read_row_ids(cluster, "cluster", X, study.data)
     data, origins = by_outcome(study.data, study.weight_kind if clusters is None else None)
-    if clusters is not None and not (clusters := np.unique(clusters[origins], return_inverse=True)[1]).any():
-        raise ValueError("cluster has only one label, so every resample would be the same.")
+    clusters = None if clusters is None else read_clusters(clusters, origins)
     are_counts = study.weight_kind in ("frequency", "trials")
     scheme = Scheme(copy(data.weight), clusters, are_counts, len(origins), read_count(seed, "seed", 0))
     answer, fit = study.fit()

@@ -49,7 +49,7 @@ class Bootstrap:
 
     @property
     def terms(self) -> tuple[Any, ...]:
-        return "intercept", *(self.fit.feature_names or (f"x{column}" for column in range(self.coef.shape[1])))
+        return self.fit.terms
 
     @property
     def converged(self) -> np.ndarray:

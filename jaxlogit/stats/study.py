@@ -4,10 +4,12 @@ import inspect
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from jaxlogit.fitting import default
 from jaxlogit.fitting.data import Data, read_data
 from jaxlogit.fitting.dispatch import fit_any
+from jaxlogit.fitting.exact.firth import fit_firth
 from jaxlogit.fitting.features import listing
 from jaxlogit.fitting.fit import report_trouble, require_concrete
 from jaxlogit.fitting.minimize import read_budget
@@ -23,8 +25,10 @@ class Study(NamedTuple):
     tol: float | None
     max_steps: int
 
-    def solve(self, data: Data | None = None) -> Answer:
+    def solve(self, data: Data | None = None, firth: bool = False) -> Answer:
         with jax.enable_x64(True):
+            if firth:
+                return fit_firth(self.data, self.tol, self.max_steps)
             return fit_any(data or self.data, None, self.tol, self.max_steps)
 
     def fit(self) -> tuple[Answer, Fit]:
@@ -43,3 +47,11 @@ def read_study(name: str, X: Any, y: Any, weight_kind: Any, options: dict[str, A
     )
     data = read_data(X, y, **options)
     return Study(data, read_weight_kind(weight_kind, data), tol, budget)
+
+
+def read_clusters(ids: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Of those rows, numbered from 0 without gaps."""
+    clusters = np.unique(ids[rows], return_inverse=True)[1]
+    if not clusters.any():
+        raise ValueError("cluster has only one label, and at least two clusters are needed.")
+    return clusters

@@ -16,6 +16,8 @@ _FRAME_CHUNK_ENTRIES = 2**21  # slicing a dataframe has a high fixed cost
 
 def read_features(X: Any, columns: tuple[Hashable, ...] | None = None) -> Features:
     """Check the type and shape of X. If X is a dataframe, `columns` picks from it by name."""
+    if isinstance(X, Features):
+        return X
     if hasattr(type(X), "collect"):
         raise ValueError("X is a lazy frame. Pass X.collect().")
     if hasattr(X, "columns") and hasattr(X, "dtypes"):

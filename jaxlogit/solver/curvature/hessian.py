@@ -34,8 +34,8 @@ def joint_hessian(problem: Problem, theta: Array, basis: Array | None) -> Array:
 
 def _from_pairs(problem: Problem, theta: Array) -> Array:
     """From the products of each row's pairs of terms, which all lanes of a `vmap` share: X is never weighted."""
-    (left, right, by_terms), n_scores = _pairs(len(theta), 0), theta.size // len(theta)
-    one, other, by_classes = _pairs(n_scores, 1)
+    (left, right, by_terms), n_scores = pairs(len(theta), 0), theta.size // len(theta)
+    one, other, by_classes = pairs(n_scores, 1)
 
     def sums(rows: Rows) -> Array:
         terms, (p, masses) = problem.terms(rows).T, problem.moments(theta, rows)
@@ -49,7 +49,7 @@ def _from_pairs(problem: Problem, theta: Array) -> Array:
     return _couple(blocks[by_classes].transpose(0, 2, 1, 3).reshape(theta.size, -1), _penalty(problem, None), n_scores)
 
 
-def _pairs(count: int, gap: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def pairs(count: int, gap: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The pairs i + gap ≤ j, and a symmetric table of their positions."""
     first, second = np.triu_indices(count, gap)
     table = np.zeros((count, count), np.int32)

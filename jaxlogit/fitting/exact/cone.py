@@ -1,0 +1,122 @@
+"""Separation, exactly: the cone of directions along which no row's likelihood falls (Albert and Anderson, 1984)."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxlogit.fitting.evaluation import score_curvature
+from jaxlogit.fitting.exact.likelihood import Likelihood
+
+MOST_ENTRIES = 250_000  # of the linear program, after equal rows are merged
+_SUSPECT = 1e-4  # a fit drives the share of a class that is ruled out far below this
+_NEGLIGIBLE = 1e-8
+
+
+class Cone(NamedTuple):
+    """Directions of phi, flattened, are `span @ z` with `walls @ z ≥ 0`."""
+
+    impossible: np.ndarray  # (K, n): the classes that the limit rules out in each row
+    span: np.ndarray
+    walls: np.ndarray
+    inside: np.ndarray  # a z that is on no wall
+
+    def moves(self, contrasts: Any) -> np.ndarray:
+        """What each z does to each row of `contrasts`, with rounding errors cleared."""
+        moves = contrasts @ self.span
+        return np.where(
+            np.abs(moves) > _NEGLIGIBLE * (abs(contrasts) @ np.abs(self.span)).max(axis=1, keepdims=True), moves, 0
+        )
+
+    def limits(self, contrasts: Any) -> np.ndarray:
+        """Where each contrast tends: ±infinity if all directions agree, NaN if they do not, and 0 if none moves it."""
+        moves, which = _distinct(self.moves(contrasts))
+        sign = np.sign(np.where(np.abs(moves @ self.inside) > _NEGLIGIBLE, moves @ self.inside, 0))
+        forced = (sign[:, None] * (moves @ self.walls.T)).max(axis=1) > 1 - 1e-12  # by a single wall
+        open_ended = (sign != 0) & ~forced
+        for at in np.flatnonzero(open_ended):
+            if open_ended[at]:
+                z = _solve(sign[at] * moves[at], -self.walls, (-1, 1))
+                open_ended &= sign * (moves @ z) > -1e-7
+                forced[at] = open_ended[at]
+        return np.where(forced, np.copysign(np.inf, sign), np.where(moves.any(axis=1), np.nan, 0))[which]
+
+
+class TooLarge(ValueError):
+    def __init__(self) -> None:
+        super().__init__(
+            "The fit diverges, as it does under separation, but is too large for the exact check that would tell "
+            "which terms stay finite. Use firth=True, or jl.fit with alpha."
+        )
+
+
+def find_cone(likelihood: Likelihood, logs: np.ndarray) -> Cone | None:
+    """None if the classes are not separated. `logs` are the log-probabilities of a fit whose cost is at its infimum.
+
+    Only a class that the fit has all but ruled out in a row can be separated from it. That keeps the program small.
+    """
+    from scipy.sparse import csr_array, eye_array, hstack
+
+    weight, unseen = likelihood.data.weights(), likelihood.data.labels.shares(slice(None)).T == 0
+    impossible = unseen & (np.exp(logs) * weight < _SUSPECT * weight.mean())
+    while impossible.any():
+        span = _null_space(likelihood, impossible)
+        if not span.size:
+            break
+        walls, which = _walls(likelihood, impossible, span)
+        # As many walls as possible are left behind, each by a margin of up to 1.
+        n_walls, width = walls.shape
+        program = hstack([csr_array(-walls), eye_array(n_walls)])
+        found = _solve(np.repeat([0, -1], [width, n_walls]), program, [(None, None)] * width + [(0, 1)] * n_walls)
+        if (is_strict := found[width:] > 0.5).all():
+            return Cone(impossible, span, walls, found[:width] / np.abs(found[:width]).max())
+        impossible[impossible] = is_strict[which]
+    return None
+
+
+def _null_space(likelihood: Likelihood, impossible: np.ndarray) -> np.ndarray:
+    """A basis, as sparse as pivoting makes it, of the directions that keep the odds among the possible classes."""
+    from scipy.linalg import lapack, solve_triangular
+
+    with np.errstate(divide="ignore"):
+        even = np.log(~impossible / np.sum(~impossible, axis=0))
+    gram = likelihood.terms.joint_gram(score_curvature(even[likelihood.others]))
+    matrix = likelihood.terms.matrix
+    scale = np.tile((matrix * matrix).sum(axis=0) ** -0.5, len(likelihood.others))
+    upper, order, rank, _ = lapack.dpstrf(scale[:, None] * gram * scale, tol=1e-13)
+    rank *= np.diagonal(gram).dot(scale**2) > 1e-13  # LAPACK always takes its first pivot
+    span = np.empty((len(gram), len(gram) - rank))
+    span[order - 1] = np.vstack([-solve_triangular(upper[:rank, :rank], upper[:rank, rank:]), np.eye(span.shape[1])])
+    span = scale[:, None] * np.where(np.abs(span) > _NEGLIGIBLE, span, 0)
+    return span / np.abs(span).max(axis=0)
+
+
+def _walls(likelihood: Likelihood, impossible: np.ndarray, span: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """How each z moves a row's own class ahead of an impossible one. Gives the distinct rows, and which each is."""
+    classes, rows = np.nonzero(impossible)
+    if len(rows) * span.shape[1] > 200 * MOST_ENTRIES:
+        raise TooLarge
+    terms, own = likelihood.terms.matrix[rows], likelihood.data.labels.likeliest()[rows]
+    walls, noise = np.zeros((len(rows), span.shape[1])), _NEGLIGIBLE * abs(terms).sum(axis=1)[:, None]
+    for other, part in zip(likelihood.others, np.split(span, len(likelihood.others)), strict=True):
+        walls += (1 * (own == other) - (classes == other))[:, None] * (terms @ part)
+    walls, which = _distinct(np.where(np.abs(walls) > noise, walls, 0))
+    if np.count_nonzero(walls) > MOST_ENTRIES:
+        raise TooLarge
+    return walls, which
+
+
+def _distinct(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Scaled to a length of 1."""
+    rows = rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-300)
+    fingerprint = np.einsum("nz,z->n", rows.round(12), np.random.default_rng(0).normal(size=rows.shape[1]))
+    _, first, which = np.unique(fingerprint, return_index=True, return_inverse=True)
+    return rows[first], which
+
+
+def _solve(cost: np.ndarray, at_most_zero: Any, bounds: Any) -> np.ndarray:
+    from scipy.optimize import linprog
+
+    found = linprog(cost, at_most_zero, np.zeros(at_most_zero.shape[0]), bounds=bounds)
+    if not found.success:
+        raise TooLarge
+    return found.x

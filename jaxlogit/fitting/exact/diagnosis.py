@@ -1,0 +1,40 @@
+"""Checking a solver's verdict of separation."""
+
+import numpy as np
+
+from jaxlogit.fitting.data import Data
+from jaxlogit.fitting.evaluation import log_probabilities
+from jaxlogit.fitting.exact.cone import TooLarge, find_cone
+from jaxlogit.fitting.exact.likelihood import MOST_COEFFICIENTS, MOST_MODEL_ENTRIES, read_likelihood
+from jaxlogit.fitting.features import SparseFeatures
+from jaxlogit.fitting.result import Answer
+from jaxlogit.status import Status
+
+
+def confirm_separation(data: Data, answer: Answer) -> Answer:
+    """With exactly the columns that diverge. Where the check does not apply, or is too large, the verdict stands."""
+    free, (n, _) = data.penalty.is_unpenalised, data.X.shape
+    if not free.any() or (free & data.penalty.is_bounded).any() or not data.labels.totals.all():
+        return answer
+    columns = np.setdiff1d(np.flatnonzero(free), [] if answer.aliased is None else answer.aliased)
+    entries = data.X.matrix.nnz if isinstance(data.X, SparseFeatures) else n * len(columns)
+    if (len(columns) + 1) * (len(data.labels.classes) - 1) > MOST_COEFFICIENTS or entries > MOST_MODEL_ENTRIES:
+        return answer._replace(unconfirmed=True)
+    likelihood = read_likelihood(data, columns)
+    likelihood = likelihood._replace(terms=likelihood.terms.orthogonalized(likelihood.data.weights()))
+    scores = data.X.product(answer.params.coef) + answer.params.intercept + (0 if data.offset is None else data.offset)
+    try:
+        cone = find_cone(likelihood, log_probabilities(scores[data.weights() > 0].reshape(-1, scores.size // n).T))
+    except TooLarge:
+        return answer._replace(unconfirmed=True)
+    if cone is None:  # the cost is at its limit, so that is an optimum, unless a penalty was too weak to be felt
+        return answer._replace(status=Status.CONVERGED, separating=None) if free.all() else answer
+    if answer.aliased is not None and len(answer.aliased):
+        return answer  # it names the fewest columns, which may be the aliased ones
+    parts = np.split(cone.span, len(likelihood.others))
+    involved = np.flatnonzero(
+        sum(cone._replace(span=part).moves(likelihood.terms.to_raw).any(axis=1) for part in parts)[1:]
+    )
+    prominent = np.zeros(0, np.intp) if answer.separating is None else answer.separating
+    named = np.concatenate([prominent[np.isin(prominent, involved)], np.setdiff1d(involved, prominent)])
+    return answer._replace(separating=named)

@@ -1,0 +1,102 @@
+"""A float64 copy of X in good units, dense or sparse, with the intercept as a column."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxlogit.fitting.data import Data
+from jaxlogit.fitting.features import SparseFeatures
+from jaxlogit.fitting.scaling import Scaling, robust_scaling
+
+_BLOCK_ENTRIES = 2**18
+
+
+class Terms(NamedTuple):
+    """Rows (1, x) times `to_raw` are rows of `matrix`, and `to_raw` takes weights on its columns to the caller's."""
+
+    matrix: Any  # (n, d)
+    to_raw: Any  # (1 + p, d)
+    from_raw: Any  # (d, 1 + p)
+
+    def blocks(self, width: int = 1) -> Iterator[slice]:
+        n, d = self.matrix.shape
+        size = max(_BLOCK_ENTRIES // max(d * width, 1), min(4 * d, 2048), 16)
+        return (slice(start, start + size) for start in range(0, n, size))
+
+    def gram(self, mass: np.ndarray) -> np.ndarray:
+        """Σ mass · t tᵀ over the rows t."""
+        if not isinstance(self.matrix, np.ndarray):
+            return (self.matrix.T @ self.matrix.multiply(mass[:, None]).tocsr()).toarray()
+        total, root = np.zeros(self.matrix.shape[1:] * 2), np.sqrt(mass)[:, None] if mass.min() >= 0 else None
+        for rows in self.blocks():
+            left = self.matrix[rows] * (mass[rows, None] if root is None else root[rows])
+            total += left.T @ (self.matrix[rows] if root is None else left)  # the second takes half the time
+        return total
+
+    def joint_gram(self, masses: np.ndarray) -> np.ndarray:
+        """A block for each entry of a symmetric table of masses, (m, m, n)."""
+        classes = range(len(masses))
+        blocks = {(k, j): self.gram(masses[k, j]) for k in classes for j in classes[k:]}
+        return (
+            blocks[0, 0]
+            if len(masses) == 1
+            else np.block([[blocks[min(k, j), max(k, j)] for j in classes] for k in classes])
+        )
+
+    def orthogonalized(self, weight: np.ndarray, always: bool = False) -> "Terms":
+        """With orthogonal columns, if they are so nearly collinear that a Gram matrix would lose its digits."""
+        gram = self.gram(weight / weight.mean())
+        inverse, least_pivot = inverse_factor(gram + 1e-13 * np.diag(np.diagonal(gram)))
+        if least_pivot > WELL_CONDITIONED and not always:
+            return self
+        inverse *= len(weight) ** 0.5
+        return Terms(self.matrix @ inverse, self.to_raw @ inverse, np.linalg.inv(inverse) @ self.from_raw)
+
+
+WELL_CONDITIONED = 1e-6  # the least share of a column that the earlier ones do not explain, squared
+
+
+def inverse_factor(gram: np.ndarray) -> tuple[np.ndarray, float]:
+    """W with W Wᵀ = gram⁻¹, and the least pivot on a unit diagonal: 0 if it is not positive definite."""
+    from scipy.linalg import lapack
+
+    if not len(gram):
+        return gram, 1.0
+    scale = (np.diagonal(gram) + 1e-300) ** -0.5
+    upper, failed = lapack.dpotrf((scale[:, None] * gram * scale).T, overwrite_a=True)
+    least = 0.0 if failed else float(np.diagonal(upper).min() ** 2)
+    return scale[:, None] * lapack.dtrtri(upper, overwrite_c=True)[0], least
+
+
+def read_terms(data: Data, columns: np.ndarray) -> Terms:
+    """Of those columns alone."""
+    (n, p), first = data.X.shape, int(data.fit_intercept)
+    part = data if len(columns) == p else data.of(columns)
+    scaling, kept = robust_scaling(part.at(0)), np.concatenate([np.zeros(first, np.intp), 1 + columns])
+    if isinstance(part.X, SparseFeatures):
+        return _sparse_terms(part.X, scaling, kept, 1 + p)
+    matrix = np.empty((n, len(kept)))
+
+    def copy(rows: slice) -> None:
+        matrix[rows, :first] = 1
+        np.multiply(part.X.rows(rows) - scaling.centre, scaling.scale, out=matrix[rows, first:])
+
+    part.X.map_chunks(copy)
+    to_raw, from_raw, own = np.zeros((1 + p, len(kept))), np.zeros((len(kept), 1 + p)), np.arange(len(kept))
+    to_raw[kept, own] = np.concatenate([np.ones(first), scaling.scale])
+    from_raw[own, kept] = 1 / to_raw[kept, own]
+    to_raw[0, first:], from_raw[:first, 1 + columns] = -scaling.centre * scaling.scale, scaling.centre
+    return Terms(matrix, to_raw, from_raw)
+
+
+def _sparse_terms(X: SparseFeatures, scaling: Scaling, kept: np.ndarray, n_raw: int) -> Terms:
+    from scipy.sparse import csr_array, hstack
+
+    first, own = len(kept) - X.shape[1], np.arange(len(kept))
+    scale, centre = np.concatenate([np.ones(first), scaling.scale]), np.concatenate([np.zeros(first), scaling.centre])
+    to_raw = csr_array((np.r_[scale, -centre * scale], (np.r_[kept, 0 * own], np.r_[own, own])), (n_raw, len(kept)))
+    from_raw = csr_array((np.r_[1 / scale, centre], (np.r_[own, 0 * own], np.r_[kept, kept])), (len(kept), n_raw))
+    to_raw.eliminate_zeros()
+    raw = hstack([csr_array(np.ones((X.shape[0], first))), X.by_row], "csr", np.float64)
+    return Terms(raw @ to_raw[kept], to_raw, from_raw)

@@ -1,0 +1,1 @@
+"""Solvers that hold the whole Fisher information: Firth's fit, and the ends of profile-likelihood intervals."""

@@ -1,0 +1,75 @@
+"""An unpenalised model with a reference class, and Firth's penalty on it."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxlogit.costs import cross_entropy
+from jaxlogit.design import Buffer, matmul
+from jaxlogit.model import Params, log_softmax, scores, sigmoid
+from jaxlogit.solver.curvature.hessian import pairs
+
+_MOST_PAIRS = 2**22  # in all rows together
+
+
+class Model(NamedTuple):
+    """Its parameters `phi` are flat: the weights of all terms, for each class but the reference in turn."""
+
+    terms: Buffer  # (n, d)
+    y: Buffer
+    weight: Buffer
+    offset: Buffer
+    coding: Buffer  # (classes − 1, scores): 1 where a row of phi belongs
+    pins: Buffer | None = None  # a curvature for the directions that the cost ignores
+
+    def params(self, phi: Array) -> Params:
+        table = phi.reshape(len(self.coding), -1)
+        return Params(table[0] if len(table) == 1 else matmul(table.T, self.coding), 0.0)
+
+    def information(self, phi: Array, weight: Array) -> Array:
+        """Fisher's, for rows of those weights."""
+        s, (n, d), m = scores(self.params(phi), self.terms, offset=self.offset), self.terms.shape, len(self.coding)
+        if m == 1:
+            lesser = sigmoid(jnp.where(s >= 0, -s, s))
+            masses = (weight * lesser * (1 - lesser))[None]
+        else:
+            logs = matmul(self.coding, log_softmax(s.T))[:, None]
+            rest = jnp.where(jnp.eye(m, dtype=bool)[..., None], -jnp.expm1(logs), -jnp.exp(logs).swapaxes(0, 1))
+            masses = (weight[None, None] * jnp.exp(logs) * rest).reshape(m * m, n)
+        if n * d * d <= 2 * _MOST_PAIRS:  # then one product serves all the lanes of a `vmap`
+            left, right, by_terms = pairs(d, 0)
+            blocks = matmul(masses, self.terms[:, left] * self.terms[:, right])[:, by_terms]
+        else:
+            blocks = matmul(self.terms.T[None] * masses[:, None], self.terms)
+        return blocks.reshape(m, m, d, d).swapaxes(1, 2).reshape(m * d, m * d)
+
+    def cost(self, phi: Array, firth: bool, weight: Array | None = None) -> Array:
+        """The cross-entropy; under `firth`, less half the log-determinant of the information, at that `weight`."""
+        misfit = cross_entropy(self.params(phi), self.terms, self.y, sample_weight=self.weight, offset=self.offset)
+        if not firth:
+            return misfit
+        return misfit - _log_determinant(self.information(phi, self.weight if weight is None else weight)) / 2
+
+    def expand(self, phi: Array, firth: bool) -> tuple[Array, Array, Array]:
+        """The cost, its gradient, and a positive definite matrix that is near its Hessian."""
+        value, (grad, by_weight) = jax.value_and_grad(self.cost, (0, 2))(phi, firth, self.weight)
+        # Firth's penalty acts like more weight on each row, in proportion to its leverage, which is −2 weight by_weight.
+        curvature = self.information(phi, self.weight * (1 - (1 + 1 / len(self.coding)) * by_weight))
+        return value, grad, curvature if self.pins is None else curvature + self.pins
+
+
+@jax.custom_jvp
+def _log_determinant(matrix: Array) -> Array:
+    return 2 * jnp.sum(jnp.log(jnp.diagonal(jnp.linalg.cholesky(matrix))))
+
+
+@_log_determinant.defjvp
+def _log_determinant_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    # The trace of I⁻¹ dI, which takes a fraction of the time of differentiating the factorisation.
+    return _log_determinant(primals[0]), jnp.sum(solve(primals[0], jnp.eye(len(primals[0]))) * tangents[0])
+
+
+def solve(matrix: Array, right: Array) -> Array:
+    return jax.scipy.linalg.cho_solve((jnp.linalg.cholesky(matrix), True), right)

@@ -1,0 +1,94 @@
+"""Classical and sandwich covariances, with the small-sample factors of R's `sandwich`."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxlogit.fitting.evaluation import score_curvature
+from jaxlogit.fitting.weight_kinds import observation_weights
+from jaxlogit.stats.inference.optimum import Optimum
+
+_KINDS = "classical", "HC0", "HC1", "HC2", "HC3"
+
+
+def read_covariance(covariance: Any, clustered: bool, weight_kind: str | None, firth: bool) -> str:
+    needs_sandwich = clustered or weight_kind == "sampling"
+    kind = {name.lower(): name for name in _KINDS}.get(str(covariance).lower())
+    if covariance is None or (clustered and covariance == "cluster"):
+        kind = "HC0" if needs_sandwich else "classical"
+    if kind is None:
+        raise ValueError(
+            f"covariance must be one of {', '.join(_KINDS)}, but is {covariance!r}. For clusters, pass cluster=."
+        )
+    if kind == "classical" and needs_sandwich:
+        raise ValueError(
+            "Classical errors are wrong with clusters or sampling weights. Leave covariance out, or use 'HC1'."
+        )
+    if kind in ("HC2", "HC3") and clustered:
+        raise ValueError(f"{kind} is not implemented for clusters. Use 'HC0' or 'HC1', or jl.bootstrap with cluster=.")
+    if kind != "classical" and firth:
+        raise ValueError("Sandwich errors, as clusters and sampling weights need, are not implemented for firth=True.")
+    return kind
+
+
+class Covariance(NamedTuple):
+    """Of flattened phi: root · meat · rootᵀ."""
+
+    kind: str
+    root: np.ndarray
+    meat: np.ndarray | None  # None for the identity
+    n_clusters: int | None
+
+    def between(self, contrasts: Any) -> np.ndarray:
+        white = contrasts @ self.root
+        return (white if self.meat is None else white @ self.meat) @ white.T
+
+    def std_err(self, contrasts: Any) -> np.ndarray:
+        white = contrasts @ self.root
+        return np.sqrt(np.abs(np.einsum("ij,ij->i", white if self.meat is None else white @ self.meat, white)))
+
+
+def estimate_covariance(
+    optimum: Optimum, kind: str, weight_kind: str | None, clusters: np.ndarray | None
+) -> Covariance:
+    from scipy.sparse import csr_array
+
+    if kind == "classical":
+        return Covariance(kind, optimum.root, None, None)
+    likelihood, root = optimum.likelihood, optimum.root
+    terms, weight = likelihood.terms, likelihood.data.weights()
+    each = observation_weights(likelihood.data, weight_kind if weight_kind == "frequency" else None)
+    residuals, n, n_clusters = likelihood.residuals(optimum.phi), np.sum(weight / each), None
+    if kind == "HC1" and n <= len(root):
+        raise ValueError(f"HC1 needs more observations than the {len(root):,} coefficients.")
+    if clusters is None:
+        if kind in ("HC2", "HC3"):
+            residuals = _inflated(optimum, residuals, each, 0.5 if kind == "HC2" else 1)
+        meat = terms.joint_gram(residuals[:, None] * residuals * (each / weight))
+        meat *= n / (n - len(root)) if kind == "HC1" else 1
+    else:
+        n_clusters, rows = int(clusters.max()) + 1, np.arange(len(clusters))
+        sums = [csr_array((own, (clusters, rows))) @ terms.matrix for own in residuals]
+        blocks = [[left.T @ right for right in sums] for left in sums]
+        meat = np.block(
+            [[block if isinstance(block, np.ndarray) else block.toarray() for block in row] for row in blocks]
+        )
+        meat *= n_clusters / (n_clusters - 1) * ((n - 1) / (n - len(root)) if kind == "HC1" else 1)
+    return Covariance(kind, root, root.T @ meat @ root, n_clusters)
+
+
+def _inflated(optimum: Optimum, residuals: np.ndarray, each: np.ndarray, power: float) -> np.ndarray:
+    """Over a power of one less the row's leverage, which with K classes is a matrix."""
+    terms, m = optimum.likelihood.terms, len(residuals)
+    curvature = np.moveaxis(score_curvature(optimum.logs[optimum.likelihood.others]) * each, -1, 0)
+    inflated, by_class = np.empty_like(residuals), np.split(np.ascontiguousarray(optimum.root), m)
+    for rows in terms.blocks(m * m):
+        white = np.stack([terms.matrix[rows] @ part for part in by_class], axis=1)
+        rest = np.eye(m) - curvature[rows] @ np.einsum("nks,nls->nkl", white, white)
+        values, vectors = (rest[:, 0], np.ones_like(rest)) if m == 1 else np.linalg.eig(rest)
+        if values.real.min() < 1e-10:
+            raise ValueError("HC2 and HC3 are undefined where one row alone determines a coefficient. Use 'HC1'.")
+        own = residuals[:, rows].T[..., None]
+        along = (own if m == 1 else np.linalg.solve(vectors, own)) / values[..., None] ** power
+        inflated[:, rows] = (vectors @ along)[..., 0].real.T
+    return inflated

@@ -1,0 +1,104 @@
+"""Coefficients by name, with predictions for the caller's kind of data."""
+
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from jaxlogit.fitting.features import Features
+from jaxlogit.fitting.result import Fit
+from jaxlogit.stats.inference.report import Report
+
+PENALISED = "A penalised or bounded fit has no classical standard errors or p-values. For intervals, use jl.bootstrap."
+
+
+class Encoded(NamedTuple):
+    X: Any
+    offset: Any
+    complete: np.ndarray | None  # the caller's rows that X holds; None for all
+
+
+class Change(NamedTuple):
+    """The rows of the fit, with one variable lower and higher."""
+
+    name: str
+    low: Features
+    high: Features
+    width: Any
+
+
+class Encoder(Protocol):
+    """What leads from a dataframe to X."""
+
+    def encode(self, frame: Any, offset: Any) -> Encoded: ...
+    def describe(self) -> list[str]: ...
+    def changes(self, variables: Any) -> Iterator[Change]: ...
+
+    @property
+    def groups(self) -> dict[str, list[str]]: ...
+    @property
+    def n_dropped(self) -> int: ...
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Estimates(Report):
+    """The part of a `jl.Table` that a penalised fit has too."""
+
+    fit: Fit
+    terms: tuple[Hashable, ...]
+    classes: Any  # those that the estimates are for
+    reference: Any
+    estimate: np.ndarray
+    _encoder: Encoder | None
+
+    @property
+    def odds_ratio(self) -> np.ndarray:
+        with np.errstate(over="ignore"):
+            return np.exp(self.estimate)
+
+    @property
+    def n_dropped(self) -> int:
+        """The rows that a formula left out for their missing values."""
+        return self._encoder.n_dropped if self._encoder else 0
+
+    def predict_proba(self, X: Any, *, offset: Any = None) -> np.ndarray:
+        """As for a fit. A formula takes a dataframe, and gives NaN for a row with a missing value."""
+        encoded = self._encode(X, offset)
+        return restored(self.fit.predict_proba(encoded.X, offset=encoded.offset), encoded.complete)
+
+    def predict(self, X: Any, *, offset: Any = None) -> np.ndarray:
+        """As for a fit. A formula takes a dataframe, and gives None for a row with a missing value."""
+        encoded = self._encode(X, offset)
+        return restored(self.fit.predict(encoded.X, offset=encoded.offset), encoded.complete, None)
+
+    def _encode(self, X: Any, offset: Any) -> Encoded:
+        return self._encoder.encode(X, offset) if self._encoder else Encoded(X, offset, None)
+
+    def _columns(self) -> dict[str, np.ndarray]:
+        return {"estimate": self.estimate, "odds_ratio": self.odds_ratio}
+
+    def _heading(self) -> list[str]:
+        penalty = f", alpha = {self.fit.alpha:g}, l1_ratio = {self.fit.l1_ratio:g}" * bool(self.fit.alpha)
+        against = f" (the reference is {self.reference!r})" * (len(self.classes) > 1)
+        return [
+            f"Logistic regression on {self.fit.n_rows:,} rows{penalty}: {self.fit.status}",
+            *(self._encoder.describe() if self._encoder else []),
+            self.fit.describe_classes() + against,
+        ]
+
+    def _footing(self) -> list[str]:
+        return [PENALISED]
+
+    def __getattr__(self, name: str) -> Any:
+        refused = type(self) is Estimates and name in ("std_err", "z", "p_value", "lower", "upper", "interval")
+        raise AttributeError(PENALISED if refused else f"{type(self).__name__} has no attribute {name!r}")
+
+
+def restored(values: Any, complete: np.ndarray | None, blank: Any = np.nan) -> Any:
+    """With a row for each of the caller's."""
+    if complete is None or complete.all():
+        return values
+    whole = np.full((len(complete), *values.shape[1:]), blank)
+    whole[complete] = values
+    return whole

@@ -1,0 +1,134 @@
+"""`jl.infer`."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxlogit.fitting.data import Data, read_row_ids
+from jaxlogit.fitting.exact.likelihood import MOST_COEFFICIENTS, against, read_likelihood
+from jaxlogit.fitting.features import listing
+from jaxlogit.fitting.fit import report_trouble
+from jaxlogit.fitting.result import Fit, to_fit
+from jaxlogit.stats.inference.covariance import estimate_covariance, read_covariance
+from jaxlogit.stats.inference.estimates import PENALISED, Encoder, Estimates
+from jaxlogit.stats.inference.optimum import settle
+from jaxlogit.stats.inference.table import Table, read_method
+from jaxlogit.stats.intervals import read_level
+from jaxlogit.stats.study import Study, read_clusters, read_study
+from jaxlogit.status import ConvergenceError, Status
+
+
+def infer(
+    X: Any,
+    y: Any,
+    *,
+    covariance: str | None = None,
+    cluster: Any = None,
+    interval: str = "wald",
+    level: float = 0.95,
+    reference: Any = None,
+    weight_kind: str | None = None,
+    firth: bool = False,
+    **options: Any,
+) -> Table:
+    """Fit without a penalty, and give standard errors, tests and intervals. `options` are those of `jl.fit`.
+
+    Args:
+        covariance: "classical", or a sandwich: "HC0" to "HC3". By default classical, or HC0 with `cluster` or sampling
+            weights.
+        cluster: (n,) labels of groups whose rows may be dependent.
+        interval: "wald", or "profile" for profile-likelihood intervals.
+        level: The intervals' coverage.
+        reference: With over two classes, the one that the others are compared with. By default the first.
+        weight_kind: Required with `sample_weight`: "frequency", "trials" or "sampling".
+        firth: Whether to use Firth's bias-reduced fit, which is finite under separation.
+
+    >>> table = jl.infer([[0], [1]], [0.25, 0.5], sample_weight=[40, 40], weight_kind="trials")
+    >>> table.terms, table.estimate.round(3).tolist(), table.std_err.round(3).tolist()
+    (('intercept', 'x0'), [-1.099, 1.099], [0.365, 0.483])
+    """
+    study = read_study("jl.infer", X, y, weight_kind, options)
+    clusters = None if cluster is None else read_row_ids(cluster, "cluster", X, study.data)
+    return tabulate(study, clusters, None, covariance, interval, level, reference, firth)
+
+
+def tabulate(
+    study: Study,
+    clusters: np.ndarray | None,
+    encoder: Encoder | None,
+    covariance: Any,
+    interval: Any,
+    level: Any,
+    reference: Any,
+    firth: bool,
+) -> Table:
+    data = study.data
+    if is_penalised(data):
+        raise ValueError(PENALISED)
+    kind = read_covariance(covariance, clusters is not None, study.weight_kind, firth)
+    method, level, base = read_method(interval, kind), read_level(level), _read_reference(reference, data)
+    clusters = None if clusters is None else read_clusters(clusters, np.flatnonzero(data.weights()))
+    if (size := data.theta_shape[0] * (len(data.labels.classes) - 1)) > MOST_COEFFICIENTS:
+        raise ValueError(
+            f"The table would have {size:,} estimates, and the limit is {MOST_COEFFICIENTS:,}. Use jl.fit."
+        )
+    if len(empty := data.labels.classes[data.labels.totals == 0]):
+        raise ValueError(f"No row has the class {listing(empty)}. Leave it out of classes.")
+    answer = study.solve(firth=firth)
+    if answer.status not in (Status.CONVERGED, Status.SEPARATED):
+        raise ConvergenceError(f"Inference needs the optimum, but {answer.status.message}.", to_fit(answer, data))
+    plain = read_likelihood(
+        data, np.delete(np.arange(data.X.shape[1]), [] if answer.aliased is None else answer.aliased), base
+    )
+    optimum = settle(plain, answer.params, answer.status is Status.SEPARATED, firth)
+    errors, contrasts = estimate_covariance(optimum, kind, study.weight_kind, clusters), optimum.contrasts()
+    estimate, positions = contrasts @ optimum.phi.ravel(), np.arange(size).reshape(len(optimum.phi), -1).T
+    estimate[abs(contrasts).sum(axis=1) == 0] = np.nan
+    if optimum.cone is None:
+        answer = answer._replace(
+            params=optimum.likelihood.to_params(optimum.phi), status=Status.CONVERGED, separating=None
+        )
+    else:
+        limits = optimum.cone.limits(contrasts)
+        estimate, separating = estimate + limits, np.flatnonzero((limits != 0)[positions[1:]].any(axis=1))
+        answer = answer._replace(status=Status.SEPARATED, separating=separating)
+    report_trouble(fit := to_fit(answer, data), data, None, False, stacklevel=4)
+    std_err = np.where(np.isfinite(estimate), errors.std_err(contrasts), np.nan)
+    positions = _as_shown(positions, data)
+    named = _labelled(fit, data, base, estimate[positions], encoder)
+    table = Table(
+        *named, std_err[positions], method, level, firth, study.weight_kind, optimum, errors, plain, positions
+    )
+    table.lower  # noqa: B018 (so that any trouble with the intervals shows now)
+    return table
+
+
+def estimate_only(study: Study, encoder: Encoder, reference: Any) -> Estimates:
+    """For a penalised fit."""
+    base, fit = _read_reference(reference, study.data), study.fit()[1]
+    estimate = against(fit.params, np.delete(np.arange(len(fit.classes)), base))
+    return Estimates(*_labelled(fit, study.data, base, _as_shown(estimate, study.data), encoder))
+
+
+def is_penalised(data: Data) -> bool:
+    return bool(not data.penalty.is_unpenalised.all() or data.penalty.is_bounded.any())
+
+
+def _as_shown(by_term: np.ndarray, data: Data) -> np.ndarray:
+    return by_term[1 - data.fit_intercept :, 0 if by_term.shape[1] == 1 else slice(None)]
+
+
+def _labelled(
+    fit: Fit, data: Data, base: int, estimate: np.ndarray, encoder: Encoder | None
+) -> tuple[Fit, tuple[Any, ...], np.ndarray, Any, np.ndarray, Encoder | None]:
+    terms = fit.terms[1 - data.fit_intercept :]
+    return fit, terms, np.delete(fit.classes, base), fit.classes.tolist()[base], estimate, encoder
+
+
+def _read_reference(reference: Any, data: Data) -> int:
+    classes = data.labels.classes.tolist()
+    if reference is not None and reference not in classes:
+        raise ValueError(f"reference must be one of the classes {listing(classes)}, but is {reference!r}.")
+    if len(classes) == 2 and reference == classes[1]:
+        raise ValueError(f"Of two classes the last is the event. To reverse them, pass classes={classes[::-1]!r}.")
+    return 0 if reference is None else classes.index(reference)

@@ -1,0 +1,80 @@
+"""What needs further fits: profile-likelihood intervals, and the cost of dropping terms."""
+
+import warnings
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxlogit.fitting import default
+from jaxlogit.fitting.compiling import compiled
+from jaxlogit.fitting.dispatch import fit_any
+from jaxlogit.fitting.exact.firth import JOB, solve_firth
+from jaxlogit.fitting.exact.likelihood import Likelihood
+from jaxlogit.fitting.features import read_features
+from jaxlogit.fitting.progress import progress_bar
+from jaxlogit.fitting.regularization import read_regularization
+from jaxlogit.solver.likelihood.model import Model
+from jaxlogit.solver.likelihood.profile import profile_ends
+from jaxlogit.stats.inference.optimum import Optimum
+from jaxlogit.status import ConvergenceError, ConvergenceWarning, Status
+
+_CHUNK_ENTRIES = 2**21  # rows times coefficients, over all the ends that are sought at once
+
+
+def profile_intervals(optimum: Optimum, contrasts: Any, level: float, firth: bool) -> np.ndarray:
+    """The lower and upper end for each contrast: (2, contrasts)."""
+    from scipy.special import chdtri
+
+    model = optimum.likelihood.model("A profile-likelihood interval")._replace(pins=optimum.pins)
+    contrasts = contrasts if isinstance(contrasts, np.ndarray) else contrasts.toarray()
+    both, ends = np.concatenate([-contrasts, contrasts]), []
+    size = int(
+        np.clip(_CHUNK_ENTRIES // (model.terms.size * len(optimum.phi) ** 2 + 1), 1, max(2 * optimum.phi.size, 1))
+    )
+    with jax.enable_x64(True), progress_bar(None, len(both), "profiles") as count:
+        solve, rise = compiled(profile_ends, optimum.likelihood.data, "firth"), chdtri(1, 1 - level) / 2
+        for start in range(0, len(both), size):
+            part = both[start : start + size]
+            filled = np.resize(part, (size, part.shape[1]))
+            ends.extend(np.asarray(solve(model, optimum.phi.ravel(), filled, rise, firth))[: len(part)])
+            count(len(part))
+    if n_lost := np.isnan(ends).sum():
+        warnings.warn(
+            f"{n_lost} ends of profile intervals were not found, and are NaN.", ConvergenceWarning, stacklevel=4
+        )
+    return np.reshape(ends, (2, -1)) * [[-1], [1]]
+
+
+def cost_without(plain: Likelihood, dropped: np.ndarray) -> float:
+    """The infimum of the cost with those of the caller's columns held at 0. `plain` has one term for each column."""
+    is_used = abs(plain.terms.to_raw[1:]).sum(axis=0) > 0
+    X = read_features(
+        plain.terms.matrix[:, np.flatnonzero(is_used & (abs(plain.terms.to_raw[1 + dropped]).sum(axis=0) == 0))]
+    )
+    data = replace(plain.data, X=X, penalty=read_regularization(X, 0.0, 0.0, None, None))
+    with jax.enable_x64(True):
+        answer = fit_any(data, None, 1e-13, default.MAX_STEPS)
+    _require_success(answer.status)
+    return answer.cost
+
+
+def firth_rise(optimum: Optimum, contrasts: Any) -> float:
+    """What it costs to hold those contrasts at 0, under the whole model's penalty (Heinze and Schemper, 2002)."""
+    from scipy.linalg import null_space
+
+    contrasts = contrasts if isinstance(contrasts, np.ndarray) else contrasts.toarray()
+    free = null_space(contrasts / np.linalg.norm(contrasts, axis=1, keepdims=True))
+    with jax.enable_x64(True):
+        _, held, _, status = solve_firth(optimum.likelihood, 0 * optimum.phi, free, None, default.MAX_STEPS)
+        best = compiled(Model.cost, optimum.likelihood.data, "firth")(
+            optimum.likelihood.model(JOB), optimum.phi.ravel(), True
+        )
+        _require_success(status)
+        return held - float(best)
+
+
+def _require_success(status: Status) -> None:
+    if status not in (Status.CONVERGED, Status.SEPARATED):
+        raise ConvergenceError(f"The fit without those terms failed: {status.message}.")

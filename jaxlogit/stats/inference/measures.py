@@ -1,0 +1,32 @@
+"""Measures of a whole fit, as R's `glm` has them."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxlogit.fitting.data import Data
+
+
+class Measures(NamedTuple):
+    n_observations: float
+    log_likelihood: float
+    deviance: float
+    null_deviance: float
+    aic: float
+    bic: float
+    mcfadden_r2: float
+
+
+def measure_fit(data: Data, weight_kind: str | None, cost: float, null_cost: float, n_coefficients: int) -> Measures:
+    """Sampling weights give no likelihood, so what rests on one is NaN."""
+    from scipy.special import gammaln, xlogy
+
+    weight, shares = data.weights(), data.labels.shares(slice(None))
+    counts, n = weight[:, None] * shares, weight.sum() if weight_kind == "frequency" else len(weight)
+    saturated = -np.sum(xlogy(counts, shares)) if data.labels.targets.dtype.kind == "f" else 0.0
+    orderings = gammaln(weight + 1).sum() - gammaln(counts + 1).sum() if weight_kind == "trials" else 0.0
+    log_likelihood = math.nan if weight_kind == "sampling" else orderings - cost
+    aic, bic = (price * n_coefficients - 2 * log_likelihood for price in (2, math.log(n)))
+    deviances = (2 * max(misfit - saturated, 0) for misfit in (cost, null_cost))
+    return Measures(*map(float, (n, log_likelihood, *deviances, aic, bic, 1 - cost / null_cost)))

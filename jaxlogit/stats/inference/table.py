@@ -1,0 +1,239 @@
+"""What `jl.infer` returns."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from jaxlogit.fitting.exact.likelihood import Likelihood
+from jaxlogit.fitting.features import listing
+from jaxlogit.stats.inference import effects
+from jaxlogit.stats.inference.covariance import Covariance
+from jaxlogit.stats.inference.estimates import Estimates, restored
+from jaxlogit.stats.inference.likelihood_ratio import cost_without, firth_rise, profile_intervals
+from jaxlogit.stats.inference.measures import Measures, measure_fit
+from jaxlogit.stats.inference.optimum import Optimum
+from jaxlogit.stats.inference.results import Effects, Normal, Prediction, Test, wald_interval
+from jaxlogit.stats.intervals import read_level
+
+
+def read_method(interval: Any, covariance: str) -> str:
+    if interval not in ("wald", "profile"):
+        raise ValueError(f"interval must be 'wald' or 'profile', but is {interval!r}.")
+    if interval == "profile":
+        _require_likelihood(covariance, "Profile intervals", "interval='wald'")
+    return interval
+
+
+def _require_likelihood(covariance: str, what: str, instead: str) -> None:
+    if covariance != "classical":
+        raise ValueError(f"{what} trust the likelihood, which sandwich errors do not. Use {instead}.")
+
+
+def _measure(name: str) -> Any:
+    return property(lambda table: getattr(table._measures, name))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Table(Normal, Estimates):
+    """The result of `jl.infer`.
+
+    `estimate`, `std_err`, `z`, `p_value`, `lower`, `upper` and `odds_ratio` are (terms,), in the order of `terms`: the
+    intercept first. With K classes they are (terms, K − 1), for `classes` against `reference`. Under separation an
+    estimate is ±infinity, or NaN if not even its sign is identified; an aliased one is NaN.
+
+    >>> table = jl.infer([[0], [0], [1], [1]], [0, 1, 0, 1], sample_weight=[30, 10, 20, 20], weight_kind="frequency")
+    >>> table.odds_ratio.round(3).tolist(), round(table.lr_test().p_value, 3)
+    ([0.333, 3.0], 0.02)
+    """
+
+    std_err: np.ndarray
+    method: str
+    level: float
+    firth: bool
+    weight_kind: str | None
+    _optimum: Optimum
+    _covariance: Covariance
+    _plain: Likelihood  # before any change of basis or limit
+    _positions: np.ndarray  # of the estimates among the optimum's contrasts
+
+    n_observations, log_likelihood = _measure("n_observations"), _measure("log_likelihood")
+    deviance, null_deviance = _measure("deviance"), _measure("null_deviance")
+    aic, bic, mcfadden_r2 = _measure("aic"), _measure("bic"), _measure("mcfadden_r2")
+
+    @property
+    def lower(self) -> np.ndarray:
+        return self._ends[0]
+
+    @property
+    def upper(self) -> np.ndarray:
+        return self._ends[1]
+
+    @property
+    def covariance(self) -> np.ndarray:
+        """Of the estimates, class by class, in the order of `to_frame()`."""
+        known = np.where(np.isfinite(self.estimate.T.ravel()), 1, np.nan)
+        return self._covariance.between(self._contrasts(self._positions.T.ravel())) * known * known[:, None]
+
+    def interval(self, method: str | None = None, *, level: float | None = None, terms: Any = None) -> tuple[Any, Any]:
+        """The lower and upper ends by another method, "wald" or "profile", at another level, or of some terms alone."""
+        level, rows = (
+            self.level if level is None else read_level(level),
+            slice(None) if terms is None else self._rows(terms),
+        )
+        if read_method(method or self.method, self._covariance.kind) == "wald":
+            return wald_interval(self.estimate[rows], self.std_err[rows], level)
+        known = np.isfinite(self.estimate[rows])
+        ends = np.full((2, *known.shape), np.nan)
+        ends[:, known] = profile_intervals(
+            self._optimum, self._contrasts(self._positions[rows][known]), level, self.firth
+        )
+        return ends[0], ends[1]
+
+    def wald_test(self, terms: Any = None, *, contrasts: Any = None, value: Any = 0.0) -> Test:
+        """That those terms, by default all but the intercept, equal `value` in every class.
+
+        Or that `contrasts @ estimate.T.ravel()` does, for one row of contrasts or several.
+        """
+        estimate, positions = self.estimate.T.ravel(), self._positions.T.ravel()
+        if contrasts is None:
+            rows = np.eye(len(positions))[np.isin(positions, self._positions[self._tested(terms)])]
+        elif (rows := np.atleast_2d(np.asarray(contrasts, float))).shape[1:] != estimate.shape or terms is not None:
+            raise ValueError(f"Give either terms, or contrasts with {len(estimate)} columns: one for each estimate.")
+        if not np.isfinite(estimate[used := rows.any(axis=0)]).all():
+            raise ValueError("A Wald test needs finite estimates. Under separation use lr_test, or firth=True.")
+        gap = rows[:, used] @ estimate[used] - value
+        spread = self._covariance.between(rows[:, used] @ self._contrasts(positions[used]))
+        scale = np.sqrt(np.diagonal(spread)) + 1e-300
+        if np.linalg.matrix_rank(correlation := spread / scale / scale[:, None], 1e-13, hermitian=True) < len(gap):
+            raise ValueError("The contrasts are not independent, or there are too few clusters to test so many.")
+        return Test.of(gap / scale @ np.linalg.solve(correlation, gap / scale), len(gap))
+
+    def lr_test(self, terms: Any = None) -> Test:
+        """The likelihood-ratio test that those terms, by default all but the intercept, are 0 in every class."""
+        _require_likelihood(self._covariance.kind, "Likelihood-ratio tests", "wald_test")
+        rows, first = self._tested(terms), int(self._plain.data.fit_intercept)
+        if rows.min() < first:
+            raise ValueError("lr_test drops columns, and not the intercept. Use wald_test.")
+        positions = self._positions[rows].ravel()
+        if self.firth:
+            return Test.of(2 * firth_rise(self._optimum, self._contrasts(positions)), len(positions))
+        return Test.of(2 * (cost_without(self._plain, rows - first) - self._cost), len(positions))
+
+    def marginal_effects(self, terms: Any = None) -> Effects:
+        """How the probabilities change with each column, on average over the rows; for a formula, with each variable."""
+        if self._optimum.cone is not None:
+            raise ValueError("Marginal effects need finite estimates, and the classes are separated. Use firth=True.")
+        if self._encoder:
+            data, found = self._plain.data, {}
+            for name, low, high, width in self._encoder.changes(terms):
+                factor = data.weights() / data.labels.totals.sum() / width
+                below, above = (
+                    effects.summed_probabilities(self._optimum, X, data.offset, factor) for X in (low, high)
+                )
+                found[name] = above - below
+            names, stacked = (
+                tuple(found),
+                np.reshape(list(found.values()), (-1, len(self.fit.classes), 1 + self._optimum.phi.size)),
+            )
+            values, gradients = stacked[..., 0], stacked[..., 1:]
+        else:
+            first = int(self._plain.data.fit_intercept)
+            rows = np.arange(first, len(self.terms)) if terms is None else np.setdiff1d(self._rows(terms), range(first))
+            values, gradients = (part[rows - first] for part in effects.average_slopes(self._optimum))
+            names, values = tuple(self.terms[row] for row in rows), np.where(gradients.any(axis=2), values, np.nan)
+        errors = (
+            self._covariance.std_err(gradients.reshape(values.size, gradients.shape[2])).reshape(values.shape)
+            + 0 * values
+        )
+        classes = self.fit.classes
+        if len(classes) == 2:
+            values, errors, classes = values[:, 1], errors[:, 1], classes[1:]
+        return Effects(names, classes, values, errors, *wald_interval(values, errors, self.level), self.level)
+
+    def predict_interval(self, X: Any, *, offset: Any = None, level: float | None = None) -> Prediction:
+        """Probabilities with Wald intervals on their log-odds, so that the ends lie within 0 and 1."""
+        from scipy.special import expit
+
+        X, offset, complete = self._encode(X, offset)
+        probability = np.asarray(self.fit.predict_proba(X, offset=offset))
+        odds, errors = effects.log_odds(self._optimum, self._covariance, *self.fit.read_rows(X, offset))
+        ends = wald_interval(odds, errors, self.level if level is None else read_level(level))
+        return Prediction(
+            *(restored(part, complete) for part in (probability, *expit(ends).reshape(2, *probability.shape)))
+        )
+
+    @cached_property
+    def _ends(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.interval()
+
+    @cached_property
+    def _cost(self) -> float:
+        return self._optimum.likelihood.cost(self._optimum.logs)
+
+    @cached_property
+    def _measures(self) -> Measures:
+        data = self._plain.data
+        if data.offset is None and data.fit_intercept:
+            totals = data.labels.totals[data.labels.totals > 0]
+            null_cost = float(-totals @ np.log(totals / totals.sum()))
+        else:
+            null_cost = cost_without(self._plain, np.arange(data.X.shape[1]))
+        return measure_fit(data, self.weight_kind, self._cost, null_cost, self._optimum.phi.size)
+
+    def _contrasts(self, positions: np.ndarray) -> Any:
+        return self._optimum.contrasts()[positions]
+
+    def _rows(self, terms: Any) -> np.ndarray:
+        """Of terms given by name. A formula's term stands for all its columns."""
+        groups, known = self._encoder.groups if self._encoder else {}, {term: at for at, term in enumerate(self.terms)}
+        asked: list[Hashable] = [terms] if isinstance(terms, str | int | np.integer) else list(terms)
+        names = [name for term in asked for name in groups.get(str(term), [term])]
+        if unknown := [name for name in names if name not in known]:
+            raise ValueError(f"The table has no term {listing(unknown)}. It has {listing([*groups] or self.terms)}.")
+        return np.array([known[name] for name in dict.fromkeys(names)], np.intp)
+
+    def _tested(self, terms: Any) -> np.ndarray:
+        rows = np.arange(self._plain.data.fit_intercept, len(self.terms)) if terms is None else self._rows(terms)
+        if not len(rows := rows[~self._is_aliased[rows]]):
+            raise ValueError("There is no term to test, aliased ones aside.")
+        return rows
+
+    @cached_property
+    def _is_aliased(self) -> np.ndarray:
+        return abs(self._plain.terms.to_raw).sum(axis=1)[1 - self._plain.data.fit_intercept :] == 0
+
+    def _columns(self) -> dict[str, np.ndarray]:
+        names = "estimate", "std_err", "z", "p_value", "lower", "upper", "odds_ratio"
+        return {name: getattr(self, name) for name in names}
+
+    def _heading(self) -> list[str]:
+        kind, n_clusters = self._covariance.kind, self._covariance.n_clusters
+        errors = f"{kind} errors" + (f" for {n_clusters:,} clusters" if n_clusters else "")
+        parts = ["Firth's fit"] * self.firth + [f"{self.weight_kind} weights"] * bool(self.weight_kind)
+        method = "Wald" if self.method == "wald" else "profile-likelihood"
+        return [*super()._heading(), ", ".join([*parts, errors, f"{100 * self.level:g}% {method} intervals"])]
+
+    def _footing(self) -> list[str]:
+        shown = {
+            "deviance": "deviance",
+            "null deviance": "null_deviance",
+            "AIC": "aic",
+            "BIC": "bic",
+            "McFadden's R2": "mcfadden_r2",
+        }
+        numbers = {label: getattr(self, name) for label, name in shown.items()}
+        separated = (
+            "The classes are separated. Finite estimates are at their limits; firth=True makes all of them finite."
+        )
+        return [
+            ", ".join(
+                f"{label} {value:.{4 if value < 1 else 7}g}" for label, value in numbers.items() if not np.isnan(value)
+            ),
+            *[separated] * (self._optimum.cone is not None),
+        ]
+
+    def _remark(self, term: int, column: int) -> str:
+        return "aliased" if self._is_aliased[term] else "not identified"
