@@ -38,9 +38,9 @@ _MESSAGES = {
     Status.MAX_STEPS: "the step budget ran out before the optimum; raise max_steps",
     Status.DIVERGED: "the optimizer diverged: its last cost is above its first, or not finite; lower the learning rate",
     Status.STALLED: "the steps stopped making progress short of the optimum; rescale extreme values, or raise alpha",
-    Status.SEPARATED: "the classes are separated, so the fit diverges and no finite optimum exists; penalise with alpha",
+    Status.SEPARATED: "the classes are separated, so the fit diverges and no finite optimum exists; set alpha",
     Status.NOT_SEPARABLE: "the classes are not linearly separable, so the perceptron cannot settle; use jl.fit",
-    Status.INVALID_INPUT: "the cost is not finite at the start; look for NaN, infinity and labels out of range",
+    Status.INVALID_INPUT: "the input is invalid; look for NaN, infinity, negative weights, and labels beyond n_classes",
 }
 
 

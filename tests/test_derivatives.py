@@ -72,6 +72,19 @@ def test_a_failed_fit_has_no_derivative_and_spoils_no_other():
     assert_allclose(jax.grad(sum_of_converged)(0.0), sum(expected), rtol=1e-6)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_the_lasso_on_every_dummy_of_a_factor(dtype):
+    X, y = simulate(150, 4)
+    X[:, :2] = np.eye(2)[1 * (X[:, 1] > 0)]
+
+    def loss(alpha):
+        return jl.cross_entropy(jl.fit(X, y, alpha=alpha, l1_ratio=1.0).params, X, y)
+
+    expected = difference(loss, 1.0)
+    with jax.enable_x64(dtype == np.float64):
+        assert_allclose(jax.grad(loss)(1.0), expected, rtol=1e-3)
+
+
 def test_second_derivatives_beside_an_aliased_column():
     X, y = simulate(150, 4)
     X[:, 3] = X[:, 2]

@@ -125,3 +125,16 @@ def test_products_that_are_taken_in_groups(x64):
     chunks = jax.device_put(pack(matrix, np.float64, 300))
     assert_allclose(jax.jit(type(chunks).times)(chunks, right), matrix @ right, atol=1e-12)
     assert_array_equal(chunks.dense(np.array([7, 299, 7]), 90), matrix[[7, 299, 7]].toarray())
+
+
+def test_nested_factors_with_more_levels_than_can_be_written_out(monkeypatch):
+    monkeypatch.setattr("jaxlogit.fitting.features.sparse._MOST_WRITTEN", 0)
+    rows, rng = np.arange(4000), np.random.default_rng(0)
+    store, share = rows // 10, (rows // 10 % 7 + 1) / 10
+    dummies = [
+        scipy.sparse.eye_array(400, format="csr")[level][:, 1:size] for level, size in ((store % 3, 3), (store, 400))
+    ]
+    X = scipy.sparse.hstack([*dummies, rng.normal(size=(400, 5))[store]], "csr")
+    fit = jl.fit(X, rows % 10 < 10 * share - 0.5)
+    assert fit.converged and len(fit.aliased) == 7
+    assert_allclose(fit.predict_proba(X), share, atol=1e-3)

@@ -2,8 +2,9 @@
 
 import argparse
 import os
+import warnings
 
-from experiments.benchmark import batches, footprint
+from experiments.benchmark import batches, footprint, tables
 from experiments.benchmark.problems import PROBLEMS
 from experiments.benchmark.race import race
 from experiments.benchmark.solvers import SOLVERS
@@ -21,14 +22,16 @@ def main() -> None:
     parser.add_argument("--memory", action="store_true", help="measure peak memory instead")
     parser.add_argument("--startup", action="store_true", help="time a new process's first small fit instead")
     parser.add_argument("--batches", action="store_true", help="time resampling, vmap and derivatives instead")
+    parser.add_argument("--tables", action="store_true", help="time jl.infer and formulas instead")
     options = parser.parse_args()
     if unknown := set(options.problems) - set(PROBLEMS):
         parser.error(f"no such problem: {', '.join(unknown)}")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # leave PyTorch some of the card
     if options.startup:
         print(footprint.startup())
-    elif options.batches:
-        for line in batches.report():
+    elif options.batches or options.tables:
+        warnings.simplefilter("ignore")
+        for line in (batches if options.batches else tables).report():
             print(line, flush=True)
     elif options.memory:
         for name in options.problems:

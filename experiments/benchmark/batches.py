@@ -3,7 +3,6 @@
 import subprocess
 import sys
 import time
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -119,15 +118,14 @@ def _gradient(n: int, p: int, n_classes: int, l1_ratio: float) -> str:
 
 
 def report() -> Iterator[str]:
-    with warnings.catch_warnings(action="ignore"):
-        yield _bootstrap(500, 10, 100)
-        yield _bootstrap(20_000, 50, 10)
-        for x64 in (False, True):
-            with jax.enable_x64(x64):
-                yield from map(_label_vectors, (0.8, 0.0))
-                for shape in ((500, 10, 2, 0), (500_000, 50, 2, 0), (10_000, 256, 2, 0), (5000, 100, 10, 0)):
-                    yield _gradient(*shape)
-                yield from (_gradient(300, 5000, 2, l1_ratio) for l1_ratio in (0, 1))
+    yield _bootstrap(500, 10, 100)
+    yield _bootstrap(20_000, 50, 10)
+    for x64 in (False, True):
+        with jax.enable_x64(x64):
+            yield from map(_label_vectors, (0.8, 0.0))
+            for shape in ((500, 10, 2, 0), (500_000, 50, 2, 0), (10_000, 256, 2, 0), (5000, 100, 10, 0)):
+                yield _gradient(*shape)
+            yield from (_gradient(300, 5000, 2, l1_ratio) for l1_ratio in (0, 1))
     for n, p in ((500, 10), (20_000, 50)):
         peak = subprocess.check_output([sys.executable, "-c", _MEMORY.format(n=n, p=p)], text=True).strip()
         yield f"100,000 resamples of {n:,} x {p}: {peak}"

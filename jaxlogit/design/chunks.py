@@ -58,6 +58,22 @@ class Chunks(NamedTuple):
         sizes = reduce(jnp.maximum, (jnp.abs(self.values[:, at] * take(scale, self.columns[:, at])) for at in places))
         return jnp.zeros(self.n_rows, sizes.dtype).at[self.owner].max(sizes, indices_are_sorted=True, **_UNCHECKED)
 
+    def gram(self, mass: Array, n_columns: int) -> Array:
+        """Σ mass · x xᵀ over the rows, from the pairs of entries in each. It suits short rows."""
+        values, columns = self.values.astype(mass.dtype), self.columns.astype(jnp.int32)
+        weighted, position = take(mass, self.owner)[:, None] * values, jnp.arange(len(self.owner), dtype=jnp.int32)
+
+        def add_pairs(gap: Array, half: Array) -> Array:
+            """Of chunks that far apart. Adding the transpose counts those at no distance twice."""
+            other = jnp.minimum(position + gap, len(position) - 1)
+            share = jnp.where(position + gap < take(self.first, self.owner + 1), jnp.where(gap == 0, 0.5, 1), 0)
+            products = (share.astype(mass.dtype)[:, None] * weighted)[:, :, None] * take(values, other)[:, None]
+            return half.at[n_columns * columns[:, :, None] + take(columns, other)[:, None]].add(products, **_UNCHECKED)
+
+        blank = jnp.zeros(n_columns**2, mass.dtype)
+        half = jax.lax.fori_loop(jnp.int32(0), jnp.max(jnp.diff(self.first)), add_pairs, blank).reshape(n_columns, -1)
+        return half + half.T
+
     def dense(self, rows: Array, n_columns: int) -> Array:
         """Those rows, written out in full."""
         begin = take(self.first, rows)

@@ -47,6 +47,9 @@ class Sparse(NamedTuple):
         sums = self.by_column.times(power * (weights[:, 0] if weights.shape[1] == 1 else weights), power)
         return sums.reshape(-1, weights.shape[1]) * (self.scale[:, None] ** power / power)
 
+    def gram(self, mass: Array) -> Array:
+        return self.by_row.gram(mass, len(self.scale)) * self.scale[:, None] * self.scale[None]
+
     def largest_squares(self) -> Array:
         return self.by_row.largest(self.scale) ** 2
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxlogit.fitting.data import Data
+from jaxlogit.fitting.exact.terms import MOST_COEFFICIENTS, inverse_factor, read_terms
 from jaxlogit.fitting.scaling import Scaling, spread_rows
 
 _ALIASED = 1e-10  # the part of a column that earlier ones do not explain; below this, float64 cannot fit it
@@ -58,7 +59,16 @@ def find_aliasing(data: Data, scaling: Scaling) -> Aliasing | None:
         if not len(witnesses):
             return found
         rows = np.concatenate([rows, witnesses])
-    return None
+    return _from_gram(part, units, free) if len(free) <= MOST_COEFFICIENTS else None
+
+
+def _from_gram(part: Data, units: Scaling, free: np.ndarray) -> Aliasing:
+    """For more sparse columns than can be written out. It tells them apart only to 1e-6."""
+    gram = read_terms(part, np.arange(part.X.shape[1]), units).gram(part.weights())
+    floor = 1e-12 * np.diagonal(gram) + 1e-200
+    is_aliased = floor @ inverse_factor(gram + np.diag(floor))[0] ** 2 > 0.5  # the floor's share of what is left of it
+    root = inverse_factor(gram[np.ix_(~is_aliased, ~is_aliased)])[0]
+    return Aliasing(free[is_aliased], free[~is_aliased], root @ (root.T @ gram[np.ix_(~is_aliased, is_aliased)]))
 
 
 def _terms(data: Data, scaling: Scaling, rows: slice | np.ndarray) -> np.ndarray:

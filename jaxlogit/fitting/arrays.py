@@ -76,7 +76,7 @@ def read_floats(
         where = tuple(np.argwhere(~good)[0])
         found = f"has {array[where]} in {position(where, axis)}" if array.ndim else f"is {array}"
         raise ValueError(f"{name} must be finite{' and not negative' if non_negative else ''}, but {found}.")
-    return np.broadcast_to(array, shape)
+    return np.broadcast_to(array, shape) if shape else array
 
 
 def read_count(value: Any, name: str, least: int) -> int:

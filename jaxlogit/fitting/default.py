@@ -79,7 +79,7 @@ def _with_more_care(journey: Journey, solution: Solution, scaling: Scaling) -> S
     if not journey.in_doubt(solution):
         return solution
     basis = None
-    if method.form in (Form.JOINT, Form.PER_CLASS) and solution.hidden > HIDDEN:
+    if method.form in (Form.JOINT, Form.PER_CLASS) and solution.hidden > HIDDEN and data.X.can_write(*data.X.shape):
         basis = compiled(orthogonal_basis, data)(journey.stock.problem(data, np.float64, scaling), solution.value)
     return journey.travel(Route([Stage(method)], np.float64, basis, last_resort=True), scaling, solution.theta)
 

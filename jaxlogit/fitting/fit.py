@@ -105,7 +105,7 @@ def fit(
     init = None if init is None else read_init(init, data)
     with jax.enable_x64(True):
         if firth:
-            answer = fit_firth(data, tol, budget)
+            answer = fit_firth(data, tol, budget)[0]
         elif optimizer is None:
             answer = fit_any(data, init, tol, budget, history)
         else:

@@ -26,8 +26,8 @@ _BLOCK_ENTRIES = 2**20
 class TooManyTerms(ValueError):
     def __init__(self, count: int) -> None:
         super().__init__(
-            f"Approximate leave-one-out needs the Hessian of {count:,} coefficients, and its limit is {MOST_TERMS:,}. "
-            "Use fewer columns, an L1 penalty, or real folds."
+            f"Leaving rows out needs the Hessian of {count:,} coefficients, and its limit is {MOST_TERMS:,}. "
+            "Use fewer columns or an L1 penalty. Under L2 a dense X may be wider, if it has fewer rows than that."
         )
 
 

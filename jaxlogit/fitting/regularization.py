@@ -57,7 +57,8 @@ def read_l1_ratio(l1_ratio: Any) -> float:
 
 
 def _read_bounds(bounds: Any, X: Features) -> tuple[np.ndarray, np.ndarray]:
-    bounds = (None, None) if bounds is None else bounds
+    if bounds is None:
+        return np.full(X.shape[1], -np.inf), np.full(X.shape[1], np.inf)
     if not isinstance(bounds, tuple | list) or len(bounds) != 2:
         raise ValueError("bounds must be a pair (lower, upper). Each is None, a number, or a number for each column.")
     lower, upper = _read_bound(bounds[0], "lower", -np.inf, X), _read_bound(bounds[1], "upper", np.inf, X)

@@ -159,6 +159,8 @@ class Classifier:
             labels = jnp.asarray(self.classes)
             if isinstance(s, jax.core.Tracer) or np.array_equal(labels, self.classes):  # 32 bits may not hold them
                 return labels[index]
+        if is_traced(s):
+            raise ValueError("Labels that are no numbers cannot be traced. Use predict_proba, or predict afterwards.")
         return self.classes[np.asarray(index)]
 
     def describe_classes(self) -> str:

@@ -100,9 +100,9 @@ def _rough_median(sample: Buffer) -> Buffer:
     """Medians of medians of three rows, which on a wide table are several times quicker than a sort."""
     xp = namespace(sample)
     while len(sample) > 1:
-        a, b, c = xp.split(sample, 3)
+        a, b, c = sample.reshape(3, len(sample) // 3, sample.shape[1])
         low, high = xp.minimum(a, b), xp.maximum(a, b)
-        sample = c.clip(low, high)
+        sample = xp.minimum(xp.maximum(c, low), high)
     return sample[0]
 
 

@@ -41,7 +41,13 @@ def tidied(frame: pd.DataFrame) -> pd.DataFrame:
             return column.cat.remove_unused_categories()
         if pd.api.types.is_numeric_dtype(column.dtype):
             return column.to_numpy(getattr(column.dtype, "numpy_dtype", None))
-        return column.astype(object).infer_objects() if column.dtype == object else column
+        return (
+            column.infer_objects()
+            if column.dtype == object
+            else column.astype(object)
+            if column.dtype == "string"
+            else column
+        )
 
     return pd.DataFrame(
         {name: plain(column) for name, column in frame.reset_index(drop=True).items()}, pd.RangeIndex(len(frame))

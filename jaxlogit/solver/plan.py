@@ -80,6 +80,12 @@ def most_exact(shape: Shape) -> Method:
     return _method(Form.JOINT, shape) or stages(shape)[-1].method
 
 
+def has_short_rows(shape: Shape) -> bool:
+    """Whether the Hessian of a sparse X is best summed from the pairs of entries in each row."""
+    few = shape.entries is not None and shape.entries <= shape.rows * min(shape.terms / 50, 16)
+    return few and shape.scores == 1
+
+
 def pilot_rows(shape: Shape) -> int | None:
     """How many rows a first, rough fit should use; None where it would not save passes over them all."""
     rows = _power_of_two(max(100 * shape.size, 8192))
@@ -115,6 +121,8 @@ def _method(form: Form, shape: Shape) -> Method | None:
         return None
     row_time = blocks * (width * (0.008 * width + 2) + 10)
     factor_time = 0.005 * blocks * width**3
+    if form is Form.JOINT and entries is not None and has_short_rows(shape):
+        return Method(form, None, _price(2 * n * (entries / n + 4) ** 2 + 10 * width**2 + factor_time, shape))
     # A sample of m rows lets each step cut the excess cost by about width / m. Spend two passes' time on it.
     sample = int(min(max(6 * width, 2 * shape.pass_time / row_time), 512 * width, 2**25 / width))
     if form is Form.SHARED:

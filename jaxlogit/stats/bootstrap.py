@@ -76,7 +76,18 @@ def bootstrap(
         acceleration = None
     with progress_bar(progress, total, "jl.bootstrap") as count:
         params, status = _refit(study, data, answer, scheme, total, chunk_size, count)
-    result = Bootstrap(fit, *params, status, interval, level, acceleration, scheme, origins)
+    coef, intercept = limits(data, answer._replace(aliased=None)) if fit.status == Status.SEPARATED else answer.params
+    result = Bootstrap(
+        fit,
+        np.concatenate([np.asarray(intercept)[None], coef]),
+        *params,
+        status,
+        interval,
+        level,
+        acceleration,
+        scheme,
+        origins,
+    )
     for category, message in result.troubles():
         warnings.warn(message, category, stacklevel=2)
     return result

@@ -38,6 +38,7 @@ class Bootstrap:
     """
 
     fit: Fit
+    estimate: np.ndarray
     coef: np.ndarray
     intercept: np.ndarray
     status: np.ndarray
@@ -58,10 +59,6 @@ class Bootstrap:
     @property
     def n_separated(self) -> int:
         return int(np.sum(self.status == Status.SEPARATED))
-
-    @property
-    def estimate(self) -> np.ndarray:
-        return np.concatenate([np.asarray(self.fit.intercept)[None], self.fit.coef])
 
     @property
     def std_err(self) -> np.ndarray:
@@ -104,9 +101,9 @@ class Bootstrap:
         if self.n_separated:
             yield (
                 SeparationWarning,
-                f"In {self.n_separated:,} of {total:,} resamples the classes are separated. These terms are infinite "
-                f"there, which the intervals allow for and std_err leaves out: {named(np.isinf(draws))}. "
-                "A small alpha keeps them finite.",
+                f"In {self.n_separated:,} of {total:,} resamples the classes are separated, or one is missing. "
+                "These terms are infinite there, which the intervals allow for and std_err leaves out: "
+                f"{named(np.isinf(draws))}. A small alpha keeps the columns' coefficients finite.",
             )
         if (failed := ~self.converged & (self.status != Status.SEPARATED)).any():
             yield ConvergenceWarning, f"Of {total:,} resamples, these have no estimates: {tally(self.status[failed])}."

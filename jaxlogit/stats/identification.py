@@ -19,6 +19,8 @@ def limits(data: Data, answer: Answer) -> Params:
         running[1:] &= ~data.penalty.is_bounded
         running[[] if answer.separating is None else 1 + answer.separating] = True
         theta[running] = np.copysign(np.inf, theta[running])
+        if not data.labels.totals.all():  # the intercept alone rules out a class with no rows, whatever its weights
+            theta[1:][data.penalty.is_unpenalised] = np.nan
     elif answer.status is not Status.CONVERGED:
         theta[:] = np.nan
     if answer.aliased is not None and len(answer.aliased):

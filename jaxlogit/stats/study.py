@@ -9,7 +9,6 @@ import numpy as np
 from jaxlogit.fitting import default
 from jaxlogit.fitting.data import Data, read_data
 from jaxlogit.fitting.dispatch import fit_any
-from jaxlogit.fitting.exact.firth import fit_firth
 from jaxlogit.fitting.features import listing
 from jaxlogit.fitting.fit import report_trouble, require_concrete
 from jaxlogit.fitting.minimize import read_budget
@@ -25,10 +24,8 @@ class Study(NamedTuple):
     tol: float | None
     max_steps: int
 
-    def solve(self, data: Data | None = None, firth: bool = False) -> Answer:
+    def solve(self, data: Data | None = None) -> Answer:
         with jax.enable_x64(True):
-            if firth:
-                return fit_firth(self.data, self.tol, self.max_steps)
             return fit_any(data or self.data, None, self.tol, self.max_steps)
 
     def fit(self) -> tuple[Answer, Fit]:

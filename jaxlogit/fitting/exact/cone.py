@@ -81,7 +81,8 @@ def _null_space(likelihood: Likelihood, impossible: np.ndarray) -> np.ndarray:
         even = np.log(~impossible / np.sum(~impossible, axis=0))
     gram = likelihood.terms.joint_gram(score_curvature(even[likelihood.others]))
     matrix = likelihood.terms.matrix
-    scale = np.tile((matrix * matrix).sum(axis=0) ** -0.5, len(likelihood.others))
+    squares = np.einsum("nd,nd->d", matrix, matrix) if isinstance(matrix, np.ndarray) else (matrix**2).sum(axis=0)
+    scale = np.tile(squares**-0.5, len(likelihood.others))
     upper, order, rank, _ = lapack.dpstrf(scale[:, None] * gram * scale, tol=1e-13)
     rank *= np.diagonal(gram).dot(scale**2) > 1e-13  # LAPACK always takes its first pivot
     span = np.empty((len(gram), len(gram) - rank))

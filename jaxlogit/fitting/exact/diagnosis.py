@@ -20,8 +20,7 @@ def confirm_separation(data: Data, answer: Answer) -> Answer:
     entries = data.X.matrix.nnz if isinstance(data.X, SparseFeatures) else n * len(columns)
     if (len(columns) + 1) * (len(data.labels.classes) - 1) > MOST_COEFFICIENTS or entries > MOST_MODEL_ENTRIES:
         return answer._replace(unconfirmed=True)
-    likelihood = read_likelihood(data, columns)
-    likelihood = likelihood._replace(terms=likelihood.terms.orthogonalized(likelihood.data.weights()))
+    likelihood = read_likelihood(data, columns).well_conditioned()
     scores = data.X.product(answer.params.coef) + answer.params.intercept + (0 if data.offset is None else data.offset)
     try:
         cone = find_cone(likelihood, log_probabilities(scores[data.weights() > 0].reshape(-1, scores.size // n).T))

@@ -1,5 +1,6 @@
 """Firth's (1993) bias-reduced fit, which is finite even where the classes are separated."""
 
+import jax
 import numpy as np
 
 from jaxlogit.fitting.aliasing import find_aliasing
@@ -10,35 +11,46 @@ from jaxlogit.fitting.journey import null_model
 from jaxlogit.fitting.result import Answer
 from jaxlogit.fitting.scaling import robust_scaling
 from jaxlogit.model import Params
-from jaxlogit.solver.likelihood.firth import minimize_firth
+from jaxlogit.solver.likelihood.scoring import Scored, score
 from jaxlogit.status import Status
 
 JOB = "Firth's fit"
 
 
-def fit_firth(data: Data, tol: float | None, max_steps: int) -> Answer:
-    """Call it with 64-bit types enabled."""
+def fit_firth(data: Data, tol: float | None, max_steps: int, reference: int = 0) -> tuple[Answer, Likelihood]:
+    """The fit, and the likelihood of the columns that are not aliased."""
     if not data.penalty.is_unpenalised.all() or data.penalty.is_bounded.any():
         raise ValueError("firth=True is a penalty of its own, and cannot be combined with alpha or bounds.")
     require_model_size(data.n_counted_rows, data.theta_shape[0], len(data.labels.classes) - 1, JOB)
     data.X.require_finite()
-    aliasing = find_aliasing(data, robust_scaling(data))
-    aliased = np.zeros(0, np.intp) if aliasing is None else aliasing.aliased - 1
-    likelihood = read_likelihood(data, kept := np.delete(np.arange(data.X.shape[1]), aliased))
-    likelihood = likelihood._replace(terms=likelihood.terms.orthogonalized(likelihood.data.weights(), always=True))
-    null = null_model(data)[0]
-    start = likelihood.to_phi(Params(null[1:], null[0]))
-    phi, value, steps, status = solve_firth(likelihood, start, np.eye(start.size), tol, max_steps)
+    plain, aliased = read_likelihood(data, kept := np.arange(data.X.shape[1]), reference), kept[:0]
+    if not (is_sound := plain.terms.is_well_conditioned(plain.data.weights())):
+        aliasing = find_aliasing(data, robust_scaling(data))
+        aliased = aliased if aliasing is None else aliasing.aliased - 1
+        plain = read_likelihood(data, kept := np.delete(kept, aliased), reference)
+    likelihood = plain if is_sound else plain.well_conditioned()
+    found = maximize(likelihood, None, max_steps, firth=True)
     # In the caller's units the information differs by a constant factor.
-    to_raw = likelihood.terms.to_raw[np.concatenate([np.zeros(int(data.fit_intercept), np.intp), 1 + kept])]
-    cost = value + len(phi) * float(np.linalg.slogdet(to_raw)[1])
-    return Answer(likelihood.to_params(phi), cost, steps, status, None, aliased)
+    rows = np.concatenate([np.zeros(int(data.fit_intercept), np.intp), 1 + kept])
+    cost = float(found.value) + len(found.phi) * float(
+        np.linalg.slogdet(likelihood.terms.to_raw[rows] @ np.eye(len(rows)))[1]
+    )
+    return Answer(
+        likelihood.to_params(found.phi), cost, int(found.steps), status_of(found, tol, max_steps), None, aliased
+    ), plain
 
 
-def solve_firth(
-    likelihood: Likelihood, start: np.ndarray, free: np.ndarray, tol: float | None, max_steps: int
-) -> tuple[np.ndarray, float, int, Status]:
-    """Along the columns of `free`. Call it with 64-bit types enabled."""
-    inputs = likelihood.model(JOB), start.ravel(), free, np.float64(1e-8 if tol is None else tol), np.int32(max_steps)
-    phi, value, steps, status = map(np.asarray, compiled(minimize_firth, likelihood.data)(*inputs))
-    return phi.reshape(start.shape), float(value), int(steps), Status(int(status))
+def maximize(likelihood: Likelihood, free: np.ndarray | None, max_steps: int, firth: bool) -> Scored:
+    """From the null model, or from 0 along the columns of `free`."""
+    null = null_model(likelihood.data)[0] * (free is None)
+    start, model = likelihood.to_phi(Params(null[1:], null[0])), likelihood.model(JOB)
+    with jax.enable_x64(True):
+        found = compiled(score, likelihood.data, "firth")(model, start.ravel(), free, np.int32(max_steps), firth)
+    phi, *rest = map(np.asarray, found)
+    return Scored(phi.reshape(start.shape), *rest)
+
+
+def status_of(found: Scored, tol: float | None, max_steps: int) -> Status:
+    if found.gain <= (tol or 1e-8) / 100:
+        return Status.CONVERGED
+    return Status.MAX_STEPS if found.steps >= max_steps else Status.STALLED

@@ -8,13 +8,12 @@ import numpy as np
 
 from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.evaluation import log_probabilities, score_curvature, score_gradient
-from jaxlogit.fitting.exact.terms import Terms, read_terms
+from jaxlogit.fitting.exact.terms import MOST_COEFFICIENTS, Terms, read_terms
 from jaxlogit.fitting.features import Features
 from jaxlogit.fitting.placement import padded, rounded_up
 from jaxlogit.model import Params
 from jaxlogit.solver.likelihood.model import Model
 
-MOST_COEFFICIENTS = 6000  # their Hessian takes 288 MB
 MOST_MODEL_ENTRIES = 2**26  # rows times terms times the square of the classes less one
 _RULED_OUT = 1e3  # a score this far down has a probability of exactly 0
 
@@ -54,6 +53,14 @@ class Likelihood(NamedTuple):
     def information(self, logs: np.ndarray) -> np.ndarray:
         return self.terms.joint_gram(score_curvature(logs[self.others]) * self.data.weights())
 
+    def well_conditioned(self) -> "Likelihood":
+        """With orthogonal terms, if they are so nearly collinear that a Gram matrix would lose its digits."""
+        weight, (n, d) = self.data.weights(), self.terms.matrix.shape
+        must_stay_sparse = not isinstance(self.terms.matrix, np.ndarray) and n * d > MOST_MODEL_ENTRIES
+        if must_stay_sparse or self.terms.is_well_conditioned(weight):
+            return self
+        return self._replace(terms=self.terms.orthogonalized(weight))
+
     def ruling_out(self, impossible: np.ndarray) -> "Likelihood":
         """The limit in which those classes, (K, n), have no probability in those rows."""
         shift = -_RULED_OUT * (impossible.T if len(impossible) > 2 else 1.0 * impossible[1] - impossible[0])
@@ -81,7 +88,10 @@ class Likelihood(NamedTuple):
         )
         columns = matrix if isinstance(matrix, np.ndarray) else matrix.toarray(), data.labels.targets, offset
         terms, y, offset = (padded(column, rows) for column in columns)
-        weight, coding = np.pad(data.weights(), (0, rows - n)), np.eye(m + 1)[self.others] if m > 1 else np.ones((1, 1))
+        weight, coding = (
+            np.concatenate([data.weights(), np.zeros(rows - n)]),
+            np.eye(m + 1)[self.others] if m > 1 else np.ones((1, 1)),
+        )
         return Model(terms, y.astype(np.float64), weight, offset, coding)
 
 

@@ -9,6 +9,8 @@ from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.features import SparseFeatures
 from jaxlogit.fitting.scaling import Scaling, robust_scaling
 
+MOST_COEFFICIENTS = 6000  # their Hessian takes 288 MB
+WELL_CONDITIONED = 1e-6  # the least share of a column that the earlier ones do not explain, squared
 _BLOCK_ENTRIES = 2**18
 
 
@@ -44,17 +46,13 @@ class Terms(NamedTuple):
             else np.block([[blocks[min(k, j), max(k, j)] for j in classes] for k in classes])
         )
 
-    def orthogonalized(self, weight: np.ndarray, always: bool = False) -> "Terms":
-        """With orthogonal columns, if they are so nearly collinear that a Gram matrix would lose its digits."""
-        gram = self.gram(weight / weight.mean())
-        inverse, least_pivot = inverse_factor(gram + 1e-13 * np.diag(np.diagonal(gram)))
-        if least_pivot > WELL_CONDITIONED and not always:
-            return self
-        inverse *= len(weight) ** 0.5
+    def is_well_conditioned(self, weight: np.ndarray) -> bool:
+        return inverse_factor(self.gram(weight))[1] > WELL_CONDITIONED
+
+    def orthogonalized(self, weight: np.ndarray) -> "Terms":
+        gram = self.gram(weight / weight.sum())
+        inverse = inverse_factor(gram + 1e-13 * np.diag(np.diagonal(gram)))[0]
         return Terms(self.matrix @ inverse, self.to_raw @ inverse, np.linalg.inv(inverse) @ self.from_raw)
-
-
-WELL_CONDITIONED = 1e-6  # the least share of a column that the earlier ones do not explain, squared
 
 
 def inverse_factor(gram: np.ndarray) -> tuple[np.ndarray, float]:
@@ -69,11 +67,11 @@ def inverse_factor(gram: np.ndarray) -> tuple[np.ndarray, float]:
     return scale[:, None] * lapack.dtrtri(upper, overwrite_c=True)[0], least
 
 
-def read_terms(data: Data, columns: np.ndarray) -> Terms:
+def read_terms(data: Data, columns: np.ndarray, scaling: Scaling | None = None) -> Terms:
     """Of those columns alone."""
     (n, p), first = data.X.shape, int(data.fit_intercept)
     part = data if len(columns) == p else data.of(columns)
-    scaling, kept = robust_scaling(part.at(0)), np.concatenate([np.zeros(first, np.intp), 1 + columns])
+    scaling, kept = scaling or robust_scaling(part.at(0)), np.concatenate([np.zeros(first, np.intp), 1 + columns])
     if isinstance(part.X, SparseFeatures):
         return _sparse_terms(part.X, scaling, kept, 1 + p)
     matrix = np.empty((n, len(kept)))

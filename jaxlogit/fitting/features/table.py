@@ -13,7 +13,7 @@ import numpy as np
 from jaxlogit.design import product
 
 _CHUNK_ENTRIES = 2**17  # stays in a core's cache
-_MOST_THREADS = 8
+_N_THREADS = min(os.cpu_count() or 1, 8)
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Features:
 
     def map_chunks(self, function: Callable[[slice], Any]) -> list[Any]:
         """`function` of each chunk, in order, on several threads if there are many."""
-        chunks, n_threads = self.chunks(), min(os.cpu_count() or 1, _MOST_THREADS)
+        chunks, n_threads = self.chunks(), _N_THREADS
         if len(chunks) < 4 * n_threads:
             return [function(chunk) for chunk in chunks]
         share = -(-len(chunks) // n_threads)

@@ -59,6 +59,8 @@ def read_traced(X: Any, y: Any, init: Any, options: dict[str, Any]) -> tuple[Dat
                 options["bounds"][side] = np.broadcast_to(far, traced[name].shape)
     elif is_traced(bounds):
         options["bounds"] = ()
+    if hasattr(X, "todense") and is_traced(X):
+        raise ValueError("A sparse X cannot be traced. Let the function close over a SciPy matrix instead.")
     X, y = (jnp.asarray(array) if is_traced(array) else array for array in (X, y))
     data = read_data(X, y, **options)
     traced |= {name: array for name, array in (("X", X), ("y", y)) if is_traced(array)}

@@ -11,6 +11,7 @@ from jax import Array
 
 from jaxlogit.design import Shared, Sparse, gram_strips, matmul, symmetric
 from jaxlogit.model import scores
+from jaxlogit.solver.plan import Shape, has_short_rows
 from jaxlogit.solver.problem import LEAST_GRAM_ROWS, Problem, Rows
 from jaxlogit.solver.sampling import Sample
 
@@ -21,6 +22,11 @@ def joint_hessian(problem: Problem, theta: Array, basis: Array | None) -> Array:
     """All of it. With K classes the terms are in order of class."""
     if isinstance(problem.rows.X, Shared) and len(theta) <= MOST_PAIRED_TERMS:
         return _from_pairs(problem, theta)
+    X = problem.rows.X
+    if isinstance(X, Sparse) and problem.sample is None and basis is None:
+        least_entries = X.by_row.values.size // 4  # the rest may be padding
+        if has_short_rows(Shape(problem.capacity, len(theta), theta.size // len(theta), least_entries)):
+            return _from_entries(problem, X, theta)
     if theta.ndim == 1:
         return weighted_gram(problem, lambda rows: problem.moments(theta, rows)[1][:, 0], basis)
 
@@ -30,6 +36,13 @@ def joint_hessian(problem: Problem, theta: Array, basis: Array | None) -> Array:
         return (roots[:, :, None] * _terms(problem, rows, basis)[:, None, :]).reshape(len(p), -1)
 
     return _couple(_gram(problem, spread_over_classes, theta.size), _penalty(problem, basis), theta.shape[1])
+
+
+def _from_entries(problem: Problem, X: Sparse, theta: Array) -> Array:
+    """A sample of rows would miss the levels of a large factor, and writing out all rows would take far longer."""
+    mass = problem.moments(theta, problem.rows._replace(weight=problem.weights()))[1].astype(theta.dtype)
+    edge, corner = problem.constant * X.transposed_times(mass), problem.constant * jnp.sum(mass, keepdims=True)
+    return jnp.block([[corner, edge.T], [edge, X.gram(mass[:, 0])]]).astype(X.scale.dtype) + _penalty(problem, None)
 
 
 def _from_pairs(problem: Problem, theta: Array) -> Array:

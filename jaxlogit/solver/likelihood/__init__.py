@@ -1,1 +1,1 @@
-"""Solvers that hold the whole Fisher information: Firth's fit, and the ends of profile-likelihood intervals."""
+"""Solvers that hold the whole Fisher information: Firth's fit and profile-likelihood intervals. All is float64."""

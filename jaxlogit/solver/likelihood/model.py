@@ -11,7 +11,7 @@ from jaxlogit.design import Buffer, matmul
 from jaxlogit.model import Params, log_softmax, scores, sigmoid
 from jaxlogit.solver.curvature.hessian import pairs
 
-_MOST_PAIRS = 2**22  # in all rows together
+_MOST_PAIRS = 2**23  # in all rows together
 
 
 class Model(NamedTuple):
@@ -23,6 +23,20 @@ class Model(NamedTuple):
     offset: Buffer
     coding: Buffer  # (classes − 1, scores): 1 where a row of phi belongs
     pins: Buffer | None = None  # a curvature for the directions that the cost ignores
+    products: Buffer | None = None  # of each row's pairs of terms, (n, pairs)
+
+    @property
+    def suits_pairs(self) -> bool:
+        return self.terms.size * self.terms.shape[1] <= 2 * _MOST_PAIRS
+
+    def with_products(self) -> "Model":
+        """Then the information is one matrix product, which serves all the lanes of a `vmap`."""
+        left, right, _ = pairs(self.terms.shape[1], 0)
+        return (
+            self._replace(products=jax.lax.optimization_barrier(self.terms[:, left] * self.terms[:, right]))
+            if self.suits_pairs
+            else self
+        )
 
     def params(self, phi: Array) -> Params:
         table = phi.reshape(len(self.coding), -1)
@@ -38,12 +52,15 @@ class Model(NamedTuple):
             logs = matmul(self.coding, log_softmax(s.T))[:, None]
             rest = jnp.where(jnp.eye(m, dtype=bool)[..., None], -jnp.expm1(logs), -jnp.exp(logs).swapaxes(0, 1))
             masses = (weight[None, None] * jnp.exp(logs) * rest).reshape(m * m, n)
-        if n * d * d <= 2 * _MOST_PAIRS:  # then one product serves all the lanes of a `vmap`
-            left, right, by_terms = pairs(d, 0)
-            blocks = matmul(masses, self.terms[:, left] * self.terms[:, right])[:, by_terms]
+        if self.products is not None:
+            blocks = (masses @ self.products)[:, pairs(d, 0)[2]]
         else:
-            blocks = matmul(self.terms.T[None] * masses[:, None], self.terms)
+            blocks = (masses[:, None] * self.terms.T[None]).reshape(m * m * d, n) @ self.terms
         return blocks.reshape(m, m, d, d).swapaxes(1, 2).reshape(m * d, m * d)
+
+    def widest_move(self, step: Array) -> Array:
+        """The most that it changes a score."""
+        return jnp.max(jnp.abs(scores(self.params(step), self.terms)))
 
     def cost(self, phi: Array, firth: bool, weight: Array | None = None) -> Array:
         """The cross-entropy; under `firth`, less half the log-determinant of the information, at that `weight`."""
@@ -55,8 +72,10 @@ class Model(NamedTuple):
     def expand(self, phi: Array, firth: bool) -> tuple[Array, Array, Array]:
         """The cost, its gradient, and a positive definite matrix that is near its Hessian."""
         value, (grad, by_weight) = jax.value_and_grad(self.cost, (0, 2))(phi, firth, self.weight)
-        # Firth's penalty acts like more weight on each row, in proportion to its leverage, which is −2 weight by_weight.
-        curvature = self.information(phi, self.weight * (1 - (1 + 1 / len(self.coding)) * by_weight))
+        # Firth's penalty acts like more weight on each row, in step with its leverage: −2 · weight · by_weight.
+        curvature = self.information(
+            phi, self.weight * (1 - (1 + 1 / len(self.coding)) * by_weight) if firth else self.weight
+        )
         return value, grad, curvature if self.pins is None else curvature + self.pins
 
 

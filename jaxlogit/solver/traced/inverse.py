@@ -11,7 +11,8 @@ from jax import Array
 from jaxlogit.optim import Penalty
 from jaxlogit.optim.conjugate import Progress, conjugate_gradients
 from jaxlogit.solver import plan
-from jaxlogit.solver.curvature.cholesky import factored
+from jaxlogit.solver.curvature.base import triangular_solve
+from jaxlogit.solver.curvature.cholesky import Factors, factorize, from_factors
 from jaxlogit.solver.curvature.hessian import hessian_product
 from jaxlogit.solver.leverage import Survey
 from jaxlogit.solver.plan import Form, Method, Stage
@@ -19,6 +20,7 @@ from jaxlogit.solver.problem import Problem, centred
 from jaxlogit.solver.proximal import plan as proximal_plan
 from jaxlogit.solver.proximal.working_set import WorkingSet
 from jaxlogit.solver.solve import survey_curvature
+from jaxlogit.solver.stopping import HIDDEN
 from jaxlogit.solver.traced.lanes import Lanes, any_batched, with_batch_rule
 from jaxlogit.solver.traced.task import Layout
 from jaxlogit.solver.traced.together.pace import in_step, pace
@@ -122,10 +124,9 @@ def _kinked_preconditioner(method: proximal_plan.Method, point: Point) -> Linear
     chosen = (
         whole if method.size is None else WorkingSet.choose(problem, 0 * theta, priority, method.size, method.block)
     )
-    inside = chosen.select(free)
-    hessian = jnp.where(inside[:, None] & inside[None], chosen.hessian(chosen.select(theta.ravel())), 0)
-    hessian += jnp.diag(jnp.where(inside, chosen.select(ridge), 1)).astype(hessian.dtype)
-    exact = factored(lambda _: hessian, 1, chosen.select(theta.ravel()), point.value).solve
+    inside, w = chosen.select(free), chosen.select(theta.ravel())
+    hessian = chosen.hessian(w)
+    exact = _on_independent(hessian + jnp.diag(chosen.select(ridge)).astype(hessian.dtype), inside, w, point.value)
     if method.size is None:
         return lambda vector: exact(vector.ravel()).reshape(theta.shape)
     outside, measured = free & ~chosen.expand(inside).ravel(), measure(theta.ravel())
@@ -135,3 +136,21 @@ def _kinked_preconditioner(method: proximal_plan.Method, point: Point) -> Linear
         return rest + chosen.expand(exact(chosen.select(vector.ravel())))
 
     return precondition
+
+
+def _on_independent(hessian: Array, free: Array, w: Array, cost: Array) -> LinearMap:
+    """H⁻¹ on the free terms that earlier ones do not explain. Under L1 or bounds, collinear columns can all be free."""
+
+    def factorize_on(used: Array) -> tuple[Array, Factors]:
+        return used, factorize(
+            jnp.where(used[:, None] & used[None], hessian, jnp.eye(len(w), dtype=hessian.dtype)), cost
+        )
+
+    def without_explained() -> tuple[Array, Factors]:
+        inverse = triangular_solve(first.lower, jnp.eye(len(w), dtype=hessian.dtype))
+        return factorize_on(free & (first.damping * jnp.sum(inverse**2, axis=1) < HIDDEN))
+
+    first = factorize_on(free)[1]
+    is_suspect = jnp.min(jnp.diagonal(first.lower)) ** 2 < len(w) * first.damping / HIDDEN
+    used, factors = jax.lax.cond(is_suspect, without_explained, lambda: (free, first))
+    return lambda vector: used * from_factors(factors, w).solve(used * vector)

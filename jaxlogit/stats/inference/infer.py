@@ -1,21 +1,27 @@
 """`jl.infer`."""
 
+import math
 from typing import Any
 
 import numpy as np
 
+from jaxlogit.fitting import default
 from jaxlogit.fitting.data import Data, read_row_ids
-from jaxlogit.fitting.exact.likelihood import MOST_COEFFICIENTS, against, read_likelihood
+from jaxlogit.fitting.exact.firth import fit_firth
+from jaxlogit.fitting.exact.likelihood import MOST_COEFFICIENTS, Likelihood, against, read_likelihood
 from jaxlogit.fitting.features import listing
 from jaxlogit.fitting.fit import report_trouble
-from jaxlogit.fitting.result import Fit, to_fit
+from jaxlogit.fitting.result import Answer, Fit, to_fit
+from jaxlogit.model import Params
 from jaxlogit.stats.inference.covariance import estimate_covariance, read_covariance
 from jaxlogit.stats.inference.estimates import PENALISED, Encoder, Estimates
-from jaxlogit.stats.inference.optimum import settle
+from jaxlogit.stats.inference.optimum import Optimum, settle, shortcut
 from jaxlogit.stats.inference.table import Table, read_method
 from jaxlogit.stats.intervals import read_level
 from jaxlogit.stats.study import Study, read_clusters, read_study
 from jaxlogit.status import ConvergenceError, Status
+
+_SMALL = 2**21  # rows times the square of the parameters
 
 
 def infer(
@@ -74,13 +80,7 @@ def tabulate(
         )
     if len(empty := data.labels.classes[data.labels.totals == 0]):
         raise ValueError(f"No row has the class {listing(empty)}. Leave it out of classes.")
-    answer = study.solve(firth=firth)
-    if answer.status not in (Status.CONVERGED, Status.SEPARATED):
-        raise ConvergenceError(f"Inference needs the optimum, but {answer.status.message}.", to_fit(answer, data))
-    plain = read_likelihood(
-        data, np.delete(np.arange(data.X.shape[1]), [] if answer.aliased is None else answer.aliased), base
-    )
-    optimum = settle(plain, answer.params, answer.status is Status.SEPARATED, firth)
+    answer, plain, optimum = _find_optimum(study, base, firth)
     errors, contrasts = estimate_covariance(optimum, kind, study.weight_kind, clusters), optimum.contrasts()
     estimate, positions = contrasts @ optimum.phi.ravel(), np.arange(size).reshape(len(optimum.phi), -1).T
     estimate[abs(contrasts).sum(axis=1) == 0] = np.nan
@@ -101,6 +101,31 @@ def tabulate(
     )
     table.lower  # noqa: B018 (so that any trouble with the intervals shows now)
     return table
+
+
+def _find_optimum(study: Study, base: int, firth: bool) -> tuple[Answer, Likelihood, Optimum]:
+    data, columns = study.data, np.arange(study.data.X.shape[1])
+    if (
+        not firth
+        and data.X.shape[0] * math.prod(data.theta_shape) ** 2 <= _SMALL
+        and study.max_steps == default.MAX_STEPS
+    ):
+        data.X.require_finite()
+        if quick := shortcut(plain := read_likelihood(data, columns, base)):
+            optimum, found = quick
+            return (
+                Answer(Params(None, None), float(found.value), int(found.steps), Status.CONVERGED, None),
+                plain,
+                optimum,
+            )
+    if firth:
+        answer, plain = fit_firth(data, study.tol, study.max_steps, base)
+    else:
+        answer = study.solve()
+        plain = read_likelihood(data, np.delete(columns, [] if answer.aliased is None else answer.aliased), base)
+    if answer.status not in (Status.CONVERGED, Status.SEPARATED):
+        raise ConvergenceError(f"Inference needs the optimum, but {answer.status.message}.", to_fit(answer, data))
+    return answer, plain, settle(plain, answer.params, answer.status is Status.SEPARATED, firth)
 
 
 def estimate_only(study: Study, encoder: Encoder, reference: Any) -> Estimates:

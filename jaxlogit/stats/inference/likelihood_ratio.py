@@ -10,7 +10,7 @@ import numpy as np
 from jaxlogit.fitting import default
 from jaxlogit.fitting.compiling import compiled
 from jaxlogit.fitting.dispatch import fit_any
-from jaxlogit.fitting.exact.firth import JOB, solve_firth
+from jaxlogit.fitting.exact.firth import JOB, maximize, status_of
 from jaxlogit.fitting.exact.likelihood import Likelihood
 from jaxlogit.fitting.features import read_features
 from jaxlogit.fitting.progress import progress_bar
@@ -20,7 +20,7 @@ from jaxlogit.solver.likelihood.profile import profile_ends
 from jaxlogit.stats.inference.optimum import Optimum
 from jaxlogit.status import ConvergenceError, ConvergenceWarning, Status
 
-_CHUNK_ENTRIES = 2**21  # rows times coefficients, over all the ends that are sought at once
+_CHUNK_ENTRIES = 2**21  # held for all the ends that are sought at once
 
 
 def profile_intervals(optimum: Optimum, contrasts: Any, level: float, firth: bool) -> np.ndarray:
@@ -30,9 +30,10 @@ def profile_intervals(optimum: Optimum, contrasts: Any, level: float, firth: boo
     model = optimum.likelihood.model("A profile-likelihood interval")._replace(pins=optimum.pins)
     contrasts = contrasts if isinstance(contrasts, np.ndarray) else contrasts.toarray()
     both, ends = np.concatenate([-contrasts, contrasts]), []
-    size = int(
-        np.clip(_CHUNK_ENTRIES // (model.terms.size * len(optimum.phi) ** 2 + 1), 1, max(2 * optimum.phi.size, 1))
+    per_end = (
+        len(model.y) * len(optimum.phi) ** 2 * (4 if model.suits_pairs else model.terms.shape[1]) + optimum.phi.size**2
     )
+    size = max(min(_CHUNK_ENTRIES // per_end, 2 * optimum.phi.size), 1)
     with jax.enable_x64(True), progress_bar(None, len(both), "profiles") as count:
         solve, rise = compiled(profile_ends, optimum.likelihood.data, "firth"), chdtri(1, 1 - level) / 2
         for start in range(0, len(both), size):
@@ -67,12 +68,12 @@ def firth_rise(optimum: Optimum, contrasts: Any) -> float:
     contrasts = contrasts if isinstance(contrasts, np.ndarray) else contrasts.toarray()
     free = null_space(contrasts / np.linalg.norm(contrasts, axis=1, keepdims=True))
     with jax.enable_x64(True):
-        _, held, _, status = solve_firth(optimum.likelihood, 0 * optimum.phi, free, None, default.MAX_STEPS)
+        held = maximize(optimum.likelihood, free, default.MAX_STEPS, firth=True)
         best = compiled(Model.cost, optimum.likelihood.data, "firth")(
             optimum.likelihood.model(JOB), optimum.phi.ravel(), True
         )
-        _require_success(status)
-        return held - float(best)
+        _require_success(status_of(held, None, default.MAX_STEPS))
+        return float(held.value - best)
 
 
 def _require_success(status: Status) -> None:

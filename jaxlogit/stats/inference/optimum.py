@@ -5,12 +5,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxlogit.fitting.exact.cone import Cone, find_cone
+from jaxlogit.fitting.exact.firth import maximize
 from jaxlogit.fitting.exact.likelihood import Likelihood
 from jaxlogit.fitting.exact.terms import WELL_CONDITIONED, inverse_factor
 from jaxlogit.model import Params
+from jaxlogit.solver.likelihood.scoring import Scored
 from jaxlogit.status import ConvergenceError
 
-_MOST_STEPS = 8
+_MOST_STEPS, _MOST_QUICK_STEPS = 8, 12
 _SETTLED = 1e-7  # the most that a last step may change a score, and so the information
 
 
@@ -34,11 +36,20 @@ class Optimum(NamedTuple):
         return np.kron(np.eye(m), rows) if isinstance(rows, np.ndarray) else block_diag([rows] * m, "csr")
 
 
+def shortcut(likelihood: Likelihood) -> tuple[Optimum, Scored] | None:
+    """The optimum of a small and ordinary problem, without the default solver's preparations."""
+    found = maximize(likelihood, None, _MOST_QUICK_STEPS, firth=False)
+    root, pivot = inverse_factor(found.curvature)
+    if not (found.move <= _SETTLED and pivot > WELL_CONDITIONED):
+        return None
+    return Optimum(likelihood, found.phi, likelihood.logs(found.phi), root, None, None), found
+
+
 def settle(likelihood: Likelihood, params: Params, is_separated: bool, firth: bool) -> Optimum:
     """From a fit. Firth's is taken as it is."""
     if not is_separated and (found := _polish(likelihood, likelihood.to_phi(params), None, firth, WELL_CONDITIONED)):
         return found
-    likelihood = likelihood._replace(terms=likelihood.terms.orthogonalized(likelihood.data.weights()))
+    likelihood = likelihood.well_conditioned()
     phi = likelihood.to_phi(params)
     if (cone := None if firth else find_cone(likelihood, likelihood.logs(phi))) is not None:
         likelihood = likelihood.ruling_out(cone.impossible)
@@ -66,7 +77,7 @@ def _polish(
             return Optimum(likelihood, phi, logs, root, cone, pins)
         step = (root @ ((likelihood.residuals(phi) @ matrix).ravel() @ root)).reshape(phi.shape)
         # A class that is all but ruled out has a score of no consequence, which outliers can leave far from settled.
-        move = np.max(np.abs(matrix @ step.T).max(axis=1) * (np.sort(logs, axis=0)[-2] > -50), initial=0)
+        move = np.max(np.abs(matrix @ step.T).max(axis=1) * (np.sum(logs > -50, axis=0) > 1), initial=0)
         phi = phi - step
         if move <= _SETTLED or last / 2 < move <= 1e3 * _SETTLED:
             return Optimum(likelihood, phi, logs, root, cone, pins)

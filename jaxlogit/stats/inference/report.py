@@ -62,12 +62,14 @@ class Report:
 
         def row(cells: list[str], tag: str) -> str:
             name, *numbers = map(html.escape, cells)
-            return f'<tr><th style="text-align:left">{name}</th>{"".join(f"<{tag}>{n}</{tag}>" for n in numbers)}</tr>'
+            rest = "".join(f"<{tag}>{number}</{tag}>" for number in numbers)
+            return f'<tr><th style="text-align:left">{name}</th>{rest}</tr>'
 
         head, *body = self._cells()
-        table = f"<table><thead>{row(head, 'th')}</thead><tbody>{''.join(row(cells, 'td') for cells in body)}</tbody></table>"
+        rows = f"<thead>{row(head, 'th')}</thead><tbody>{''.join(row(cells, 'td') for cells in body)}</tbody>"
+        content = f"{paragraph(self._heading())}<table>{rows}</table>{paragraph(self._notes())}"
         # The classes keep a notebook from reading dollar signs in a name as mathematics.
-        return f'<div class="tex2jax_ignore mathjax_ignore">{paragraph(self._heading())}{table}{paragraph(self._notes())}</div>'
+        return f'<div class="tex2jax_ignore mathjax_ignore">{content}</div>'
 
 
 def _number(column: str, value: float) -> str:

@@ -123,7 +123,7 @@ class Table(Normal, Estimates):
         return Test.of(2 * (cost_without(self._plain, rows - first) - self._cost), len(positions))
 
     def marginal_effects(self, terms: Any = None) -> Effects:
-        """How the probabilities change with each column, on average over the rows; for a formula, with each variable."""
+        """The mean change in the probabilities with each column, or with each variable of a formula."""
         if self._optimum.cone is not None:
             raise ValueError("Marginal effects need finite estimates, and the classes are separated. Use firth=True.")
         if self._encoder:

@@ -1,0 +1,83 @@
+"""Fisher scoring, for the likelihood alone or with Firth's penalty."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from jaxlogit.design import Buffer
+from jaxlogit.optim.line_search import ARMIJO
+from jaxlogit.solver.likelihood.model import Model, solve
+
+_AIM = 1e-17  # for a step's gain, which is half the square of its length in standard errors
+
+
+class Scored(NamedTuple):
+    phi: Buffer
+    value: Buffer
+    gain: Buffer  # of a further step
+    move: Buffer  # the most that it would change a score
+    curvature: Buffer
+    steps: Buffer
+
+
+class Base(NamedTuple):
+    """The latest point that lowered the cost, and the full step from it."""
+
+    phi: Array
+    value: Array
+    step: Array
+    gain: Array
+    size: Array
+
+
+def backtracking() -> optax.GradientTransformationExtraArgs:
+    """Take the given step, or if the last one did not pay, go back and take a third of that.
+
+    Unlike a line search it evaluates nothing itself, so one pass gives the cost, its gradient and the next step.
+    """
+
+    def init(phi: Array) -> Base:
+        unknown = jnp.array(jnp.inf, phi.dtype)
+        return Base(phi, unknown, jnp.zeros_like(phi), unknown, jnp.zeros_like(unknown))
+
+    def update(step: Array, base: Base, phi: Array, *, value: Array, gain: Array, size: Array) -> tuple[Array, Base]:
+        enough = jnp.where(base.size > 0, 2 * ARMIJO * base.size * base.gain, 0) - 1e-12 * (1 + jnp.abs(value))
+        paid = (base.value - value >= enough) & jnp.isfinite(gain)
+        base = optax.tree.where(paid, Base(phi, value, step, gain, size), base._replace(size=base.size / 3))
+        return base.phi + base.size * base.step - phi, base
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+class _Round(NamedTuple):
+    phi: Array
+    base: Base
+    curvature: Array
+    count: Array
+    going: Array
+
+
+def score(model: Model, start: Array, free: Array | None, max_steps: Array, firth: bool) -> Scored:
+    """From `start`, along the columns of `free` if it is given."""
+    optimizer = backtracking()
+
+    def advance(last: _Round) -> _Round:
+        value, grad, curvature = model.expand(last.phi, firth)
+        step = solve(curvature, -grad) if free is None else free @ solve(free.T @ curvature @ free, -grad @ free)
+        gain, size = -grad @ step / 2, jnp.minimum(reach(last.count) / model.widest_move(step), 1)
+        update, base = optimizer.update(step, last.base, last.phi, value=value, gain=gain, size=size)
+        levelled = (base.gain >= last.base.gain) & (base.gain <= 1e3 * _AIM)
+        going = (base.gain > _AIM) & ~levelled & (base.size > 1e-12) & (last.count < max_steps)
+        return _Round(optax.apply_updates(last.phi, update), base, curvature, last.count + 1, going)
+
+    first = _Round(start, optimizer.init(start), jnp.zeros((len(start),) * 2), jnp.int32(0), jnp.bool_(True))
+    _, base, curvature, count, _ = jax.lax.while_loop(lambda at: at.going, advance, first)
+    return Scored(base.phi, base.value, base.gain, model.widest_move(base.step), curvature, count - 1)
+
+
+def reach(count: Array) -> Array:
+    """How far a step may move a score. An early one must not leap to where all curvature has vanished."""
+    return 5 + count**2
