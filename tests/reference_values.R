@@ -17,8 +17,8 @@ binary <- function(name, formula, data) {
 housed <- multinom(Sat ~ Infl + Type + Cont, housing, weights = Freq, reltol = 1e-16, maxit = 2000, trace = FALSE)
 writeLines(c("{", paste(c(
   binary("mtcars", am ~ hp + wt, mtcars),
-  binary("birthwt", low ~ age + lwt + factor(race) + smoke + ht + ui, birthwt),
-  binary("birthwt_with_offset", low ~ age + smoke + offset(-lwt / 50), birthwt),
+  binary("infert", case ~ age + parity + education + induced + spontaneous, infert),
+  binary("infert_with_offset", case ~ parity + spontaneous + offset(-age / 10), infert),
   binary("menarche_counts", cbind(Menarche, Total - Menarche) ~ Age, menarche),
   entry("housing", X = rows(model.matrix(~ Infl + Type + Cont, housing)[, -1]), y = numbers(as.integer(housing$Sat)),
         weight = numbers(housing$Freq), estimate = rows(t(coef(housed))))

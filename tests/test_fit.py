@@ -20,7 +20,7 @@ R = json.loads(Path(__file__).with_name("reference_values.json").read_text())
 pytestmark = pytest.mark.usefixtures("either_precision")
 
 
-@pytest.mark.parametrize("name", ["mtcars", "birthwt", "birthwt_with_offset", "menarche_counts"])
+@pytest.mark.parametrize("name", ["mtcars", "infert", "infert_with_offset", "menarche_counts"])
 def test_coefficients_match_r_glm(name):
     case = R[name]
     fit = jl.fit(case["X"], case["y"], sample_weight=case["weight"], offset=case["offset"])

@@ -131,10 +131,8 @@ def test_nested_factors_with_more_levels_than_can_be_written_out(monkeypatch):
     monkeypatch.setattr("jaxlogit.fitting.features.sparse._MOST_WRITTEN", 0)
     rows, rng = np.arange(4000), np.random.default_rng(0)
     store, share = rows // 10, (rows // 10 % 7 + 1) / 10
-    dummies = [
-        scipy.sparse.eye_array(400, format="csr")[level][:, 1:size] for level, size in ((store % 3, 3), (store, 400))
-    ]
-    X = scipy.sparse.hstack([*dummies, rng.normal(size=(400, 5))[store]], "csr")
+    dummies = [sp.eye_array(400, format="csr")[level][:, 1:size] for level, size in ((store % 3, 3), (store, 400))]
+    X = sp.hstack([*dummies, rng.normal(size=(400, 5))[store]], "csr")
     fit = jl.fit(X, rows % 10 < 10 * share - 0.5)
     assert fit.converged and len(fit.aliased) == 7
     assert_allclose(fit.predict_proba(X), share, atol=1e-3)

@@ -30,10 +30,9 @@ def confirm_separation(data: Data, answer: Answer) -> Answer:
         return answer._replace(status=Status.CONVERGED, separating=None) if free.all() else answer
     if answer.aliased is not None and len(answer.aliased):
         return answer  # it names the fewest columns, which may be the aliased ones
-    parts = np.split(cone.span, len(likelihood.others))
-    involved = np.flatnonzero(
-        sum(cone._replace(span=part).moves(likelihood.terms.to_raw).any(axis=1) for part in parts)[1:]
-    )
+    by_class = np.split(cone.span, len(likelihood.others))
+    moves = np.hstack([cone._replace(span=part).moves(likelihood.terms.to_raw) for part in by_class])
+    involved = np.flatnonzero(moves[1:].any(axis=1))
     prominent = np.zeros(0, np.intp) if answer.separating is None else answer.separating
     named = np.concatenate([prominent[np.isin(prominent, involved)], np.setdiff1d(involved, prominent)])
     return answer._replace(separating=named)

@@ -1,5 +1,6 @@
 """The likelihood as a function of `phi`: a row of weights on the terms for each class but the reference."""
 
+from copy import copy
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -113,7 +114,7 @@ def read_likelihood(data: Data, columns: np.ndarray, reference: int = 0) -> Like
     """Of those columns, and of the rows that have a weight."""
     if data.n_counted_rows < data.X.shape[0]:
         data = data.on(np.flatnonzero(data.weights()))
-    weight, offset, targets = (None if a is None else a.copy() for a in (data.weight, data.offset, data.labels.targets))
+    weight, offset, targets = copy(data.weight), copy(data.offset), copy(data.labels.targets)
     rest: Any = {"weight": weight, "offset": offset, "labels": data.labels._replace(targets=targets), "device": None}
     others = np.delete(np.arange(len(data.labels.classes)), reference)
     return Likelihood(

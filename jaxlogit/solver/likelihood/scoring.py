@@ -56,7 +56,7 @@ class _Round(NamedTuple):
     phi: Array
     base: Base
     curvature: Array
-    count: Array
+    turn: Array
     going: Array
 
 
@@ -67,11 +67,11 @@ def score(model: Model, start: Array, free: Array | None, max_steps: Array, firt
     def advance(last: _Round) -> _Round:
         value, grad, curvature = model.expand(last.phi, firth)
         step = solve(curvature, -grad) if free is None else free @ solve(free.T @ curvature @ free, -grad @ free)
-        gain, size = -grad @ step / 2, jnp.minimum(reach(last.count) / model.widest_move(step), 1)
+        gain, size = -grad @ step / 2, jnp.minimum(reach(last.turn) / model.widest_move(step), 1)
         update, base = optimizer.update(step, last.base, last.phi, value=value, gain=gain, size=size)
         levelled = (base.gain >= last.base.gain) & (base.gain <= 1e3 * _AIM)
-        going = (base.gain > _AIM) & ~levelled & (base.size > 1e-12) & (last.count < max_steps)
-        return _Round(optax.apply_updates(last.phi, update), base, curvature, last.count + 1, going)
+        going = (base.gain > _AIM) & ~levelled & (base.size > 1e-12) & (last.turn < max_steps)
+        return _Round(optax.apply_updates(last.phi, update), base, curvature, last.turn + 1, going)
 
     first = _Round(start, optimizer.init(start), jnp.zeros((len(start),) * 2), jnp.int32(0), jnp.bool_(True))
     _, base, curvature, count, _ = jax.lax.while_loop(lambda at: at.going, advance, first)

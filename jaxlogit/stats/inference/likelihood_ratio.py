@@ -29,7 +29,7 @@ def profile_intervals(optimum: Optimum, contrasts: Any, level: float, firth: boo
 
     model = optimum.likelihood.model("A profile-likelihood interval")._replace(pins=optimum.pins)
     contrasts = contrasts if isinstance(contrasts, np.ndarray) else contrasts.toarray()
-    both, ends = np.concatenate([-contrasts, contrasts]), []
+    both, ends = np.concatenate([-contrasts, contrasts]), list[float]()
     per_end = (
         len(model.y) * len(optimum.phi) ** 2 * (4 if model.suits_pairs else model.terms.shape[1]) + optimum.phi.size**2
     )

@@ -72,7 +72,7 @@ class Report:
         return f'<div class="tex2jax_ignore mathjax_ignore">{content}</div>'
 
 
-def _number(column: str, value: float) -> str:
+def _number(column: str, value: Any) -> str:
     if np.isnan(value):
         return ""
     if column == "p_value":

@@ -127,7 +127,7 @@ class Table(Normal, Estimates):
         if self._optimum.cone is not None:
             raise ValueError("Marginal effects need finite estimates, and the classes are separated. Use firth=True.")
         if self._encoder:
-            data, found = self._plain.data, {}
+            data, found = self._plain.data, dict[Hashable, np.ndarray]()
             for name, low, high, width in self._encoder.changes(terms):
                 factor = data.weights() / data.labels.totals.sum() / width
                 below, above = (
