@@ -81,6 +81,55 @@ def test_counts_wildcards_and_quoted_names():
     assert logit("won ~ half(age)", FRAME, context={"half": lambda x: x / 2}).predict(FRAME[:1]).shape == (1,)
 
 
+def test_narrow_numbers_do_not_overflow():
+    whole = FRAME.assign(age=FRAME.age.round(), C=1)
+    narrow, formula = (
+        whole.astype({"age": "int8", "firm": "int8", "rank": "uint8"}),
+        "won ~ age * firm + I(age**2) + C(rank)",
+    )
+    table = logit(formula, whole)
+    pd.testing.assert_frame_equal(logit(formula, narrow).to_frame(), table.to_frame())
+    assert_allclose(table.predict_proba(narrow), table.predict_proba(whole))
+
+
+@pytest.mark.parametrize("term", ["I(age > 40.5)", "I(firm > 0)", "np.sqrt(firm)", "I(day.dt.month)"])
+def test_no_marginal_effect_where_there_is_no_derivative(term):
+    frame = FRAME.assign(band=pd.cut(FRAME["shift"], [-9, 0, 9]), day=pd.date_range("2020", periods=200))
+    table = logit(f"won ~ {term} + band", frame)
+    with pytest.raises(ValueError, match="no derivative"):
+        table.marginal_effects()
+    assert np.sign(table.marginal_effects("band").estimate) == np.sign(table.estimate[2])
+
+
+@pytest.mark.parametrize("term", ["I(age - age.mean())", "I(age > np.median(age))"])
+def test_a_term_that_depends_on_other_rows_cannot_predict(term):
+    with pytest.raises(ValueError, match="depends on other rows"):
+        logit(f"won ~ {term}", FRAME).predict(FRAME[:5])
+
+
+@pytest.mark.parametrize("firth", [False, True])
+def test_tests_of_aliased_terms_compare_whole_models(firth):
+    tables = [logit(f"won ~ {terms}", FRAME, firth=firth) for terms in ("rank + C(rank)", "C(rank) + rank")]
+    for test in ("lr_test", "wald_test"):
+        found = [getattr(table, test)("C(rank)") for table in tables]
+        assert_allclose(*found, rtol=1e-6)
+        assert found[0].df == 1
+    if not firth:
+        assert_allclose(tables[1].lr_test("C(rank)")[0], logit("won ~ rank", FRAME).deviance - tables[1].deviance)
+    with pytest.raises(ValueError, match="nothing to test"):
+        tables[0].lr_test("rank")
+
+
+def test_an_empty_cell_has_no_interval_and_no_effect():
+    table = logit("won ~ town * C(rank)", FRAME[(FRAME.town == "a") | (FRAME["rank"] < 3)])
+    assert np.isnan(table.predict_interval(pd.DataFrame({"town": ["a", "b"], "rank": 3})).lower).tolist() == [
+        False,
+        True,
+    ]
+    assert table.marginal_effects().to_frame().std_err.dropna().index.tolist() == ["rank: 2 - 1"]
+    assert table.lr_test("C(rank):town").df == 1
+
+
 def test_a_penalty_gives_estimates_without_errors():
     found = logit("won ~ age + town", FRAME, alpha=5.0, sample_weight="weight")
     exact = jl.fit(np.column_stack([FRAME.age, FRAME.town == "b"]), FRAME.won, alpha=5.0, sample_weight=FRAME.weight)
@@ -100,7 +149,8 @@ def test_a_factor_with_many_levels_stays_sparse():
     ("formula", "options", "message"),
     [
         ("won ~ agee", {}, "agee"),
-        ("age + town", {}, "one outcome"),
+        ("age + town", {}, "an outcome"),
+        ("won ~ age + offset(shift)", {}, "offset="),
         ("won ~ age +", {}, "cannot be read"),
         ("won ~ np.log(shift)", {}, r"NaN.*np\.log\(shift\)"),
         ("won ~ age", {"cluster": FRAME.firm}, "name of a column"),

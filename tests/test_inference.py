@@ -150,7 +150,7 @@ def test_a_table_is_its_own_and_shows_names_as_text():
     values = frame.to_numpy().copy()
     table, unnamed = jl.infer(frame, Y), jl.infer(values, Y)
     values[:] = 0
-    assert unnamed.lr_test("x1") == pickle.loads(pickle.dumps(table)).lr_test("b")
+    assert unnamed.lr_test("x2") == pickle.loads(pickle.dumps(table)).lr_test("c")
     assert_allclose(table.std_err, [*jl.infer(X, Y).std_err, np.nan])
     assert table.fit.aliased == ("sum",) and "aliased" in str(table) and table.lr_test().df == 4
     assert "&lt;b&gt;a" in table._repr_html_() and "<b>" not in table._repr_html_()

@@ -104,7 +104,9 @@ class Classifier:
     def terms(self) -> tuple[Hashable, ...]:
         """Names for the intercept and then each column."""
         n_columns = self.coef.shape[len(self._lanes)]
-        return "intercept", *(self.feature_names or (f"x{column}" for column in range(n_columns)))
+        return "(intercept)" if "intercept" in (self.feature_names or ()) else "intercept", *(
+            self.feature_names or (f"x{column}" for column in range(n_columns))
+        )
 
     @property
     def _lanes(self) -> tuple[int, ...]:

@@ -3,21 +3,20 @@
 import re
 import warnings
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from formulaic import ModelSpec
-from formulaic.errors import DataMismatchWarning, FormulaicError
+from formulaic.errors import DataMismatchWarning
 
-from jaxlogit.fitting.features import Features, listing, read_features
-from jaxlogit.fitting.features.sparse import read_sparse
+from jaxlogit.fitting.features import Features, listing
+from jaxlogit.formula.changes import between_levels, small_step
 from jaxlogit.formula.frames import select, tidied
+from jaxlogit.formula.terms import factors, materialize
 from jaxlogit.stats.inference.estimates import Change, Encoded
-
-_SPARSE_ROWS = 1000  # from here on, columns are built sparse
-_SPARSE_SHARE = 0.1  # and stay so, if no more than this much of them is filled
 
 
 @dataclass(frozen=True)
@@ -40,6 +39,7 @@ class Encoding:
         return [self.formula, f"{self.n_dropped:,} row{'s' * (self.n_dropped != 1)} dropped for missing values"]
 
     def encode(self, frame: Any, offset: Any) -> Encoded:
+        self._require_rowwise()
         names = [] if offset is not None or self.offset is None else np.ravel(self.offset).tolist()
         frame = select(frame, [*self.training.columns, *names])
         complete = frame.notna().all(axis=1).to_numpy()
@@ -53,32 +53,45 @@ class Encoding:
 
     def changes(self, variables: Any) -> Iterator[Change]:
         """From a factor's first level to each other one; for a number, a small step."""
+        self._require_rowwise()
         names = list(self.training.columns) if variables is None else np.ravel(variables).tolist()
         if unknown := [name for name in names if name not in self.training.columns]:
-            raise ValueError(
-                f"The formula has no variable {listing(unknown)}. It has {listing(self.training.columns)}."
-            )
+            raise ValueError(f"The formula has no variable {listing(unknown)}, only {listing(self.training.columns)}.")
         for name in names:
-            column = self.training[name]
 
-            def at(values: Any, name: str = name) -> Features:
+            def encode(values: Any, name: str = name) -> Features:
                 return self._matrix(self.training.assign(**{name: values}))
 
-            if (levels := self._levels(name)) is not None:
-                first = at(levels[0])
-                yield from (Change(f"{name}: {level} - {levels[0]}", first, at(level), 1.0) for level in levels[1:])
-            else:  # a spline is undefined beyond the training range
-                step = 1e-5 * np.where(column != 0, np.minimum(column.std(), column.abs()), column.std())
-                low, high = ((column + side * step).clip(column.min(), column.max()) for side in (-1, 1))
-                yield Change(name, at(low), at(high), np.where(high > low, high - low, 1))
+            column, levels = self.training[name], self._levels(name)
+            yield from [small_step(column, encode)] if levels is None else between_levels(column, levels, encode)
+
+    def _require_rowwise(self) -> None:
+        if self._entangled:
+            raise ValueError(
+                f"The term {listing(self._entangled)} depends on other rows, so it would mean something else on new "
+                "ones. Use center(), scale() or poly(), which remember the fit, or compute it as a column of the frame."
+            )
+
+    @cached_property
+    def _entangled(self) -> list[Any]:
+        """The columns of X in which a row alone differs from that row among others, as under `x - x.mean()`."""
+        computed = set().union(*(names for text, names in factors(self.spec.formula).items() if names != {text}))
+        numbers = [column for name, column in self.training.items() if name in computed and column.dtype.kind in "iufM"]
+        if not (extremes := sorted({row for column in numbers for row in (column.argmin(), column.argmax())})):
+            return []
+        rows = [*extremes, *range(0, len(self.training), len(self.training) // 100 + 1)]
+        together = self._matrix(self.training.iloc[rows].reset_index(drop=True))
+        alone = [self._matrix(self.training.iloc[[row]].reset_index(drop=True)).rows(slice(1))[0] for row in extremes]
+        same = np.isclose(together.rows(slice(len(extremes))), alone, rtol=1e-9, atol=1e-12).all(axis=0)
+        return [together.name(column) for column in np.flatnonzero(~same)]
 
     def _levels(self, name: str) -> list[Any] | None:
-        """None for a variable that enters as a number."""
+        """None for a variable that enters as a number or a time."""
         for expression, (_, state) in self.spec.encoder_state.items():
             if "categories" in state and re.fullmatch(rf"(C\()?`?{re.escape(name)}`?(\)|,.*)?", expression):
                 return list(state["categories"])
         column = self.training[name]
-        return None if column.dtype.kind in "iuf" else sorted(column.unique())
+        return None if column.dtype.kind in "iufMm" else sorted(column.unique())
 
     def _matrix(self, frame: pd.DataFrame) -> Features:
         for name, column in frame.items():
@@ -97,23 +110,3 @@ class Encoding:
                     message = f"The column {name!r} has a level that the fit did not see: {listing(unseen)}."
                     raise ValueError(f"{message} Drop or recode such rows.") from None
             raise ValueError(f"The frame has a level that the fit did not see. {warning}") from None
-
-
-def materialize(spec: Any, frame: pd.DataFrame, context: Mapping[str, Any]) -> tuple[Features, ModelSpec]:
-    """The columns but the intercept, and what fixes their encoding."""
-    spec = ModelSpec.from_spec(spec, output="sparse" if len(frame) >= _SPARSE_ROWS else "numpy", na_action="ignore")
-    try:
-        with np.errstate(all="ignore"):  # a value that is not finite gets an error that names its column
-            wrapped = spec.get_model_matrix(frame, context=context)
-    except FormulaicError as error:
-        raise ValueError(f"The formula cannot be evaluated. {error}") from error
-    first = int(has_intercept(wrapped.model_spec.formula))
-    matrix, names = wrapped.__wrapped__[:, first:], tuple(wrapped.model_spec.column_names[first:])
-    if isinstance(matrix, np.ndarray) or matrix.nnz > _SPARSE_SHARE * matrix.shape[0] * matrix.shape[1]:
-        dense = matrix if isinstance(matrix, np.ndarray) else matrix.toarray(order="C")
-        return replace(read_features(dense), names=names), wrapped.model_spec
-    return read_sparse(matrix, names), wrapped.model_spec
-
-
-def has_intercept(terms: Any) -> bool:
-    return len(terms) > 0 and terms[0] == "1"

@@ -1,18 +1,15 @@
 """`jaxlogit.formula.logit`."""
 
-import ast
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from formulaic import Formula
-from formulaic.errors import FormulaicError
-from formulaic.utils.code import sanitize_variable_names
 
 from jaxlogit.fitting.labels import read_ids
-from jaxlogit.formula.encoding import Encoding, has_intercept, materialize
+from jaxlogit.formula.encoding import Encoding
 from jaxlogit.formula.frames import column_names, select, tidied
+from jaxlogit.formula.terms import has_intercept, materialize, parse, variables
 from jaxlogit.stats.inference.estimates import PENALISED
 from jaxlogit.stats.inference.infer import estimate_only, is_penalised, tabulate
 from jaxlogit.stats.study import read_study
@@ -56,9 +53,10 @@ def logit(
     if "fit_intercept" in options:
         raise ValueError("The formula decides on the intercept. To leave it out, end the formula with '- 1'.")
     context, names = {"cbind": lambda *columns: dict(enumerate(columns)), **(context or {})}, column_names(frame)
-    parsed = _parse(formula, [name for name in names if name not in extras])
-    outcomes, variables = (_variables(side, names) for side in (parsed.lhs, parsed.rhs))
-    whole = select(frame, [*outcomes, *variables, *extras])
+    parsed = parse(formula, [name for name in names if name not in extras])
+    outcomes, inputs = (variables(side, names) for side in (parsed.lhs, parsed.rhs))
+    whole = select(frame, [*outcomes, *inputs, *extras])
+    n_dropped = int(whole.isna().any(axis=1).sum())
     if not len(rows := tidied(whole.dropna())):
         raise ValueError(
             f"No row is complete. These columns have missing values: {[*whole.columns[whole.isna().any()]]}."
@@ -76,7 +74,7 @@ def logit(
         rows, y, weight = tidied(rows[live]), y[live], np.asarray(weight)[live]
     X, spec = materialize(parsed.rhs, rows, context)
     del context["cbind"]
-    encoding = Encoding(formula, spec, context, rows[variables], offset, len(whole) - len(whole.dropna()))
+    encoding = Encoding(formula, spec, context, rows[inputs], offset, n_dropped)
     options |= {"sample_weight": weight, "offset": offset and rows[offset], "fit_intercept": has_intercept(parsed.rhs)}
     penalised = bool(options.get("alpha")) or options.get("bounds") is not None
     study = read_study("logit", X, y, weight_kind or ("sampling" if penalised else None), options)
@@ -96,35 +94,6 @@ def _read_names(**arguments: Any) -> list[str]:
             raise ValueError(f"{argument} must be the name of a column, so that it keeps in line with the rows.")
         names += given
     return names
-
-
-def _parse(formula: Any, available: list[Any]) -> Any:
-    try:
-        parsed: Any = Formula(formula, _context={"__formulaic_variables_available__": available})
-    except (FormulaicError, SyntaxError) as error:
-        raise ValueError(f"The formula cannot be read. {error}") from error
-    if not hasattr(parsed, "lhs") or isinstance(parsed.rhs, tuple) or len(parsed.lhs) != 1:
-        raise ValueError(
-            f"A formula has one outcome, a tilde and terms, as in 'y ~ age + C(rank)', but is {formula!r}."
-        )
-    return parsed
-
-
-def _variables(side: Any, names: list[Any]) -> list[str]:
-    """The frame's columns that it mentions, in the frame's order."""
-
-    mentioned = set()
-    for factor in (factor for term in side for factor in term.factors):
-        aliases: dict[str, str] = {}
-        if factor.eval_method.value != "python":
-            mentioned.add(factor.expr)
-            continue
-        for node in ast.walk(ast.parse(sanitize_variable_names(factor.expr, {}, aliases))):
-            if isinstance(node, ast.Name):
-                mentioned.add(aliases.get(node.id, node.id))
-            elif isinstance(node, ast.Call) and ast.unparse(node.func) == "Q":
-                raise ValueError("Quote a column's name with backticks, as in `my column`, and not with Q().")
-    return [name for name in names if name in mentioned]
 
 
 def _outcome(side: Any, rows: pd.DataFrame, context: Mapping[str, Any]) -> tuple[Any, np.ndarray | None]:

@@ -38,14 +38,19 @@ def _is_uncertain(data: Data, answer: Answer) -> np.ndarray:
 def _undetermined(data: Data, weight: np.ndarray) -> np.ndarray:
     """The terms, (1 + p,), in some unpenalised combination that is 0 in all rows with that weight."""
     free = np.concatenate([[data.fit_intercept], data.penalty.is_unpenalised])
-    if not weight.any():
-        return free
-    scaling = robust_scaling(data := data.reweighted(weight))
+    null = null_directions(data.reweighted(weight)) if weight.any() else None
+    return free if null is None else free & null.any(axis=1)
+
+
+def null_directions(data: Data) -> np.ndarray | None:
+    """For each aliased column, the intercept and weights that change no score and give it −1: (1 + p, aliased)."""
+    scaling = robust_scaling(data)
     if (aliasing := find_aliasing(data, scaling)) is None:
-        return free
-    null = np.zeros((len(free), len(aliasing.aliased)))
+        return None
+    null = np.zeros((data.theta_shape[0], len(aliasing.aliased)))
     null[aliasing.aliased, np.arange(null.shape[1])], null[aliasing.kept] = -1, aliasing.combinations
     null[np.abs(null) < 1e-7 * np.abs(null).max(axis=0, initial=0)] = 0
-    shifts = np.concatenate([[-1], scaling.centre * scaling.scale])[:, None] * null
-    null[0] = np.abs(shifts.sum(axis=0)) > 1e-7 * np.abs(shifts).sum(axis=0)  # the intercept of uncentred columns
-    return free & null.any(axis=1)
+    null[1:] *= scaling.scale[:, None]
+    shifts = np.concatenate([[1], -scaling.centre])[:, None] * null
+    null[0] = np.where(np.abs(shifts.sum(axis=0)) > 1e-9 * np.abs(shifts).sum(axis=0), shifts.sum(axis=0), 0)
+    return null / scaling.scale[aliasing.aliased - 1]

@@ -1,6 +1,6 @@
 """Probabilities and their averages, each with its gradient in phi, for the delta method."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,7 @@ import numpy as np
 from jaxlogit.fitting.evaluation import score_curvature
 from jaxlogit.fitting.features import Features, SparseFeatures
 from jaxlogit.stats.inference.covariance import Covariance
+from jaxlogit.stats.inference.estimates import Change
 from jaxlogit.stats.inference.optimum import Optimum
 
 
@@ -22,10 +23,23 @@ def average_slopes(optimum: Optimum) -> tuple[np.ndarray, np.ndarray]:
         change = spread * ((np.arange(len(p)) == other)[:, None] - p[other])[:, None] - p[:, None] * spread[others, at]
         bends[:, :, at] = ((change * share).reshape(-1, len(share)) @ likelihood.terms.matrix).reshape(len(p), m, d)
     gradients = np.einsum("km,jd->jkmd", mean, to_raw) + np.einsum("jl,klmd->jkmd", coef, bends)
+    if optimum.null is not None:  # such a column cannot change while the others stay
+        coef[optimum.null[1:].any(axis=1)] = np.nan
     return coef @ mean.T, gradients.reshape(len(coef), len(p), m * d)
 
 
-def summed_probabilities(optimum: Optimum, X: Features, offset: Any, factor: np.ndarray) -> np.ndarray:
+def average_changes(optimum: Optimum, changes: Iterable[Change]) -> tuple[tuple[Any, ...], np.ndarray, np.ndarray]:
+    """Their names, and the same two arrays for them."""
+    data, found = optimum.likelihood.data, {}
+    for name, low, high, width in changes:
+        factor = data.weights() / data.labels.totals.sum() / width
+        below, above = (_summed_probabilities(optimum, X, data.offset, factor) for X in (low, high))
+        found[name] = above - below
+    stacked = np.reshape(list(found.values()), (-1, len(optimum.logs), 1 + optimum.phi.size))
+    return tuple(found), stacked[..., 0], stacked[..., 1:]
+
+
+def _summed_probabilities(optimum: Optimum, X: Features, offset: Any, factor: np.ndarray) -> np.ndarray:
     """Σ factor · p over those rows for each class, and then its gradient: (K, 1 + phi.size)."""
     likelihood = optimum.likelihood
     total = np.zeros((len(optimum.logs), 1 + optimum.phi.size))
@@ -51,16 +65,19 @@ def log_odds(optimum: Optimum, covariance: Covariance, X: Features, offset: Any)
             by_score = ((others == own)[:, None] - np.exp(rest[others] - total)).T
             contrasts = (by_score[:, :, None] * terms[:, None]).reshape(len(terms), -1)
             unknown = False if optimum.cone is None else optimum.cone.moves(contrasts).any(axis=1)
-            errors[rows, at] = np.where(unknown, np.nan, covariance.std_err(contrasts))
+            errors[rows, at] = np.where(unknown | np.isnan(total), np.nan, covariance.std_err(contrasts))
     return odds, errors
 
 
 def _blocks(optimum: Optimum, X: Features, offset: Any, entries: int) -> Iterator[tuple[slice, Any, np.ndarray]]:
-    """Rows of the caller's X, as terms, and their log-probabilities."""
+    """Rows of the caller's X, as terms, and their log-probabilities: NaN where the data do not determine them."""
     from scipy.sparse import csr_array, hstack
 
     for rows, block in X.blocks(max(entries // (1 + X.shape[1]), 1)):
         ones = np.ones((block.shape[0], 1))
         raw = hstack([csr_array(ones), block], "csr") if isinstance(X, SparseFeatures) else np.hstack([ones, block])
         terms = raw @ optimum.likelihood.terms.to_raw
-        yield rows, terms, optimum.likelihood.logs(optimum.phi, terms, None if offset is None else offset[rows])
+        logs = optimum.likelihood.logs(optimum.phi, terms, None if offset is None else offset[rows])
+        if optimum.null is not None:
+            logs[:, np.any(np.abs(raw @ optimum.null) > 1e-8 * (abs(raw) @ np.abs(optimum.null)), axis=1)] = np.nan
+        yield rows, terms, logs

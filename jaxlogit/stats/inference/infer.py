@@ -13,6 +13,7 @@ from jaxlogit.fitting.features import listing
 from jaxlogit.fitting.fit import report_trouble
 from jaxlogit.fitting.result import Answer, Fit, to_fit
 from jaxlogit.model import Params
+from jaxlogit.stats.identification import null_directions
 from jaxlogit.stats.inference.covariance import estimate_covariance, read_covariance
 from jaxlogit.stats.inference.estimates import PENALISED, Encoder, Estimates
 from jaxlogit.stats.inference.optimum import Optimum, settle, shortcut
@@ -125,7 +126,9 @@ def _find_optimum(study: Study, base: int, firth: bool) -> tuple[Answer, Likelih
         plain = read_likelihood(data, np.delete(columns, [] if answer.aliased is None else answer.aliased), base)
     if answer.status not in (Status.CONVERGED, Status.SEPARATED):
         raise ConvergenceError(f"Inference needs the optimum, but {answer.status.message}.", to_fit(answer, data))
-    return answer, plain, settle(plain, answer.params, answer.status is Status.SEPARATED, firth)
+    optimum = settle(plain, answer.params, answer.status is Status.SEPARATED, firth)
+    is_aliased = answer.aliased is not None and len(answer.aliased) > 0
+    return answer, plain, optimum._replace(null=null_directions(data) if is_aliased else None)
 
 
 def estimate_only(study: Study, encoder: Encoder, reference: Any) -> Estimates:

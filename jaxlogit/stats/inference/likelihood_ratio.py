@@ -48,12 +48,19 @@ def profile_intervals(optimum: Optimum, contrasts: Any, level: float, firth: boo
     return np.reshape(ends, (2, -1)) * [[-1], [1]]
 
 
-def cost_without(plain: Likelihood, dropped: np.ndarray) -> float:
-    """The infimum of the cost with those of the caller's columns held at 0. `plain` has one term for each column."""
-    is_used = abs(plain.terms.to_raw[1:]).sum(axis=0) > 0
-    X = read_features(
-        plain.terms.matrix[:, np.flatnonzero(is_used & (abs(plain.terms.to_raw[1 + dropped]).sum(axis=0) == 0))]
-    )
+def cost_without(plain: Likelihood, dropped: np.ndarray, null: np.ndarray | None) -> float:
+    """The least cost without those of the caller's columns. `plain` has a term for each that is not aliased."""
+    from scipy.sparse import csr_array, hstack
+
+    matrix, to_raw, from_raw = plain.terms
+    is_kept = (abs(to_raw[1:]).sum(axis=0) > 0) & (abs(to_raw[1 + dropped]).sum(axis=0) == 0)
+    columns = matrix[:, np.flatnonzero(is_kept)]
+    if null is not None:  # an aliased column that rested on the dropped ones now counts
+        aliased = np.flatnonzero(abs(to_raw[1:]).sum(axis=1) == 0)
+        revived = from_raw @ null[:, null[1 + dropped].any(axis=0) & ~np.isin(aliased, dropped)]
+        is_dense = isinstance(matrix, np.ndarray)
+        columns = np.hstack([columns, matrix @ revived]) if is_dense else hstack([columns, matrix @ csr_array(revived)])
+    X = read_features(columns)
     data = replace(plain.data, X=X, penalty=read_regularization(X, 0.0, 0.0, None, None))
     with jax.enable_x64(True):
         answer = fit_any(data, None, 1e-13, default.MAX_STEPS)

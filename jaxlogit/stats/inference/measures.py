@@ -28,5 +28,5 @@ def measure_fit(data: Data, weight_kind: str | None, cost: float, null_cost: flo
     orderings = gammaln(weight + 1).sum() - gammaln(counts + 1).sum() if weight_kind == "trials" else 0.0
     log_likelihood = math.nan if weight_kind == "sampling" else orderings - cost
     aic, bic = (price * n_coefficients - 2 * log_likelihood for price in (2, math.log(n)))
-    deviances = (2 * max(misfit - saturated, 0) for misfit in (cost, null_cost))
-    return Measures(*map(float, (n, log_likelihood, *deviances, aic, bic, 1 - cost / null_cost)))
+    deviances = (2 * max(0.0, misfit - saturated) for misfit in (cost, null_cost))
+    return Measures(*map(float, (n, log_likelihood, *deviances, aic, bic, round(1 - cost / null_cost, 14) + 0.0)))

@@ -25,6 +25,7 @@ class Optimum(NamedTuple):
     root: np.ndarray  # root rootᵀ is the inverse of the information
     cone: Cone | None
     pins: np.ndarray | None  # what stands in for the information along the cone
+    null: np.ndarray | None = None  # the directions that aliasing leaves free, in the caller's terms: (1 + p, aliased)
 
     def contrasts(self) -> Any:
         """What takes flattened phi to the caller's intercept and weights, for each class in turn."""

@@ -76,4 +76,4 @@ class Effects(Normal, Report):
         return [f"Average marginal effects on the probability of {whose}, with {100 * self.level:g}% intervals"]
 
     def _remark(self, term: int, column: int) -> str:
-        return "aliased"
+        return "not identified"

@@ -93,13 +93,13 @@ class Table(Normal, Estimates):
         return ends[0], ends[1]
 
     def wald_test(self, terms: Any = None, *, contrasts: Any = None, value: Any = 0.0) -> Test:
-        """That those terms, by default all but the intercept, equal `value` in every class.
+        """That those terms, by default all but the intercept, are 0 in every class.
 
-        Or that `contrasts @ estimate.T.ravel()` does, for one row of contrasts or several.
+        Or that `contrasts @ estimate.T.ravel()` equals `value`, for one row of contrasts or several.
         """
         estimate, positions = self.estimate.T.ravel(), self._positions.T.ravel()
         if contrasts is None:
-            rows = np.eye(len(positions))[np.isin(positions, self._positions[self._tested(terms)])]
+            rows = self._hypothesis(self._asked(terms))
         elif (rows := np.atleast_2d(np.asarray(contrasts, float))).shape[1:] != estimate.shape or terms is not None:
             raise ValueError(f"Give either terms, or contrasts with {len(estimate)} columns: one for each estimate.")
         if not np.isfinite(estimate[used := rows.any(axis=0)]).all():
@@ -114,40 +114,29 @@ class Table(Normal, Estimates):
     def lr_test(self, terms: Any = None) -> Test:
         """The likelihood-ratio test that those terms, by default all but the intercept, are 0 in every class."""
         _require_likelihood(self._covariance.kind, "Likelihood-ratio tests", "wald_test")
-        rows, first = self._tested(terms), int(self._plain.data.fit_intercept)
-        if rows.min() < first:
+        rows, first = self._asked(terms), int(self._plain.data.fit_intercept)
+        if (rows < first).any():
             raise ValueError("lr_test drops columns, and not the intercept. Use wald_test.")
-        positions = self._positions[rows].ravel()
+        tested = self._hypothesis(rows)
         if self.firth:
-            return Test.of(2 * firth_rise(self._optimum, self._contrasts(positions)), len(positions))
-        return Test.of(2 * (cost_without(self._plain, rows - first) - self._cost), len(positions))
+            rise = firth_rise(self._optimum, tested @ self._contrasts(self._positions.T.ravel()))
+        else:
+            rise = cost_without(self._plain, rows - first, self._optimum.null) - self._cost
+        return Test.of(2 * rise, len(tested))
 
     def marginal_effects(self, terms: Any = None) -> Effects:
         """The mean change in the probabilities with each column, or with each variable of a formula."""
         if self._optimum.cone is not None:
             raise ValueError("Marginal effects need finite estimates, and the classes are separated. Use firth=True.")
         if self._encoder:
-            data, found = self._plain.data, dict[Hashable, np.ndarray]()
-            for name, low, high, width in self._encoder.changes(terms):
-                factor = data.weights() / data.labels.totals.sum() / width
-                below, above = (
-                    effects.summed_probabilities(self._optimum, X, data.offset, factor) for X in (low, high)
-                )
-                found[name] = above - below
-            names, stacked = (
-                tuple(found),
-                np.reshape(list(found.values()), (-1, len(self.fit.classes), 1 + self._optimum.phi.size)),
-            )
-            values, gradients = stacked[..., 0], stacked[..., 1:]
+            names, values, gradients = effects.average_changes(self._optimum, self._encoder.changes(terms))
         else:
             first = int(self._plain.data.fit_intercept)
             rows = np.arange(first, len(self.terms)) if terms is None else np.setdiff1d(self._rows(terms), range(first))
+            names = tuple(self.terms[row] for row in rows)
             values, gradients = (part[rows - first] for part in effects.average_slopes(self._optimum))
-            names, values = tuple(self.terms[row] for row in rows), np.where(gradients.any(axis=2), values, np.nan)
-        errors = (
-            self._covariance.std_err(gradients.reshape(values.size, gradients.shape[2])).reshape(values.shape)
-            + 0 * values
-        )
+        errors = self._covariance.std_err(gradients.reshape(values.size, gradients.shape[2]))
+        errors = np.where(np.isnan(values), np.nan, errors.reshape(values.shape))
         classes = self.fit.classes
         if len(classes) == 2:
             values, errors, classes = values[:, 1], errors[:, 1], classes[1:]
@@ -180,7 +169,7 @@ class Table(Normal, Estimates):
             totals = data.labels.totals[data.labels.totals > 0]
             null_cost = float(-totals @ np.log(totals / totals.sum()))
         else:
-            null_cost = cost_without(self._plain, np.arange(data.X.shape[1]))
+            null_cost = cost_without(self._plain, np.arange(data.X.shape[1]), None)
         return measure_fit(data, self.weight_kind, self._cost, null_cost, self._optimum.phi.size)
 
     def _contrasts(self, positions: np.ndarray) -> Any:
@@ -190,16 +179,26 @@ class Table(Normal, Estimates):
         """Of terms given by name. A formula's term stands for all its columns."""
         groups, known = self._encoder.groups if self._encoder else {}, {term: at for at, term in enumerate(self.terms)}
         asked: list[Hashable] = [terms] if isinstance(terms, str | int | np.integer) else list(terms)
-        names = [name for term in asked for name in groups.get(str(term), [term])]
+        in_any_order = {frozenset(term.split(":")): columns for term, columns in groups.items()}
+        names = [name for term in asked for name in in_any_order.get(frozenset(str(term).split(":")), [term])]
         if unknown := [name for name in names if name not in known]:
             raise ValueError(f"The table has no term {listing(unknown)}. It has {listing([*groups] or self.terms)}.")
         return np.array([known[name] for name in dict.fromkeys(names)], np.intp)
 
-    def _tested(self, terms: Any) -> np.ndarray:
-        rows = np.arange(self._plain.data.fit_intercept, len(self.terms)) if terms is None else self._rows(terms)
-        if not len(rows := rows[~self._is_aliased[rows]]):
-            raise ValueError("There is no term to test, aliased ones aside.")
-        return rows
+    def _asked(self, terms: Any) -> np.ndarray:
+        return np.arange(self._plain.data.fit_intercept, len(self.terms)) if terms is None else self._rows(terms)
+
+    def _hypothesis(self, rows: np.ndarray) -> np.ndarray:
+        """Contrasts of the estimates that are all 0 if the model can do without those terms."""
+        from scipy.linalg import null_space
+
+        contrasts = (rows[:, None] == np.arange(len(self.terms))).astype(float)
+        if self._optimum.null is not None:  # an aliased column that stays can stand in for some of them
+            null = self._optimum.null[1 - self._plain.data.fit_intercept :][rows]
+            contrasts = null_space(null.T / (np.abs(null).max(axis=0)[:, None] + 1e-300), 1e-9).T @ contrasts
+        if not len(contrasts):
+            raise ValueError("There is nothing to test: the other terms already hold all that these do.")
+        return np.kron(np.eye(len(self._optimum.phi)), contrasts * ~self._is_aliased)
 
     @cached_property
     def _is_aliased(self) -> np.ndarray:

@@ -1,0 +1,44 @@
+"""The training rows with one variable changed, for marginal effects."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxlogit.fitting.features import Features, SparseFeatures
+from jaxlogit.stats.inference.estimates import Change
+
+Encode = Callable[[Any], Features]  # from the variable's new values
+
+
+def between_levels(column: pd.Series, levels: list[Any], encode: Encode) -> Iterator[Change]:
+    def at(level: Any) -> Features:
+        return encode(pd.Series([level] * len(column), dtype=column.dtype))
+
+    first = at(levels[0])
+    return (Change(f"{column.name}: {level} - {levels[0]}", first, at(level), 1.0) for level in levels[1:])
+
+
+def small_step(column: pd.Series, encode: Encode) -> Change:
+    def step(size: float) -> Change:
+        reach = size * np.where(column != 0, np.minimum(column.std(), column.abs()), column.std())
+        low, high = ((column + side * reach).clip(least, most) for side in (-1, 1))  # a spline ends there
+        return Change(column.name, encode(low), encode(high), np.where(high > low, high - low, 1))
+
+    if column.dtype.kind in "iuf":
+        least, most = column.min(), column.max()
+        change, whole_range = step(1e-5), Change("", encode(0 * column + least), encode(0 * column + most), 1.0)
+        slopes, coarser = _slopes(change), _slopes(step(4e-5))
+        if np.allclose(slopes, coarser, rtol=1e-2, atol=0) and not np.any((slopes == 0) & (_slopes(whole_range) > 0)):
+            return change
+    raise ValueError(
+        f"The formula has no derivative in {column.name!r}, as with a threshold or a date. "
+        "Compute that term as a column of the frame, or name the other variables in terms=."
+    )
+
+
+def _slopes(change: Change) -> np.ndarray:
+    """For each column of X, the sum of their sizes."""
+    low, high = (X.matrix if isinstance(X, SparseFeatures) else X.rows(slice(None)) for X in (change.low, change.high))
+    return np.broadcast_to(1 / change.width, low.shape[0]) @ abs(high - low)
