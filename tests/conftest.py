@@ -1,3 +1,4 @@
+import gc
 import os
 
 import jax
@@ -8,6 +9,7 @@ settings.register_profile("quick", derandomize=True, deadline=None, max_examples
 settings.load_profile("quick")
 # Each test process would otherwise claim most of a GPU's memory.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+gc.set_threshold(50_000, 50, 100)  # tracing makes millions of short-lived objects
 
 
 @pytest.fixture

@@ -22,7 +22,9 @@ def difference(function, at, step=1e-5):
     return (function(at + step) - function(at - step)) / (2 * step)
 
 
-@pytest.mark.parametrize(("n_classes", "kinked"), [(2, True), (3, False), (4, True)])
+@pytest.mark.parametrize(
+    ("n_classes", "kinked"), [(2, True), (3, False), pytest.param(4, True, marks=pytest.mark.slow)]
+)
 def test_every_input_forwards_and_backwards(n_classes, kinked):
     (X, y), rng = simulate(150, 4, n_classes), np.random.default_rng(1)
     inputs = {
@@ -73,6 +75,7 @@ def test_a_failed_fit_has_no_derivative_and_spoils_no_other():
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.slow
 def test_the_lasso_on_every_dummy_of_a_factor(dtype):
     X, y = simulate(150, 4)
     X[:, :2] = np.eye(2)[1 * (X[:, 1] > 0)]
@@ -85,6 +88,7 @@ def test_the_lasso_on_every_dummy_of_a_factor(dtype):
         assert_allclose(jax.grad(loss)(1.0), expected, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_second_derivatives_beside_an_aliased_column():
     X, y = simulate(150, 4)
     X[:, 3] = X[:, 2]
@@ -97,7 +101,11 @@ def test_second_derivatives_beside_an_aliased_column():
     assert np.isnan(second(2.0, 1))
 
 
-@pytest.mark.parametrize(("sparse", "l1_ratio"), [(True, 0.0), (False, 1.0)], ids=["sparse ridge", "wide lasso"])
+@pytest.mark.parametrize(
+    ("sparse", "l1_ratio"),
+    [(True, 0.0), pytest.param(False, 1.0, marks=pytest.mark.slow)],
+    ids=["sparse ridge", "wide lasso"],
+)
 def test_a_large_hessian_is_never_formed(sparse, l1_ratio):
     X, y = simulate(120, 20_000)
     X = scipy.sparse.csr_array(X * (X > 2.5)) if sparse else X

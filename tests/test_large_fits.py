@@ -76,6 +76,7 @@ def test_columns_too_collinear_for_float32(million):
     assert_allclose(objective(jl.fit(nearly, y), nearly, y), jl.fit(X, y).cost, rtol=1e-8)
 
 
+@pytest.mark.slow
 def test_rare_levels_in_raw_units_with_weights():
     X, y = simulate(150_000, 30)
     rng = np.random.default_rng(1)
@@ -87,6 +88,7 @@ def test_rare_levels_in_raw_units_with_weights():
     assert_optimal(jl.fit(X, y, alpha=1e3, sample_weight=weight), X, y, alpha=1e3, sample_weight=weight)
 
 
+@pytest.mark.slow
 def test_all_dummies_of_a_factor_in_small_integers():
     rng = np.random.default_rng(0)
     level = rng.integers(0, 30, 50_000)
@@ -121,6 +123,7 @@ def test_shared_axes_for_many_classes(forms, monkeypatch):
 
 
 @pytest.mark.parametrize("classes", [2, 3])
+@pytest.mark.slow
 def test_wide_and_badly_conditioned(forms, classes):
     rng = np.random.default_rng(0)
     X = rng.normal(size=(60, 60)) * np.geomspace(1e3, 1e-2, 60) @ rng.normal(size=(60, 2000))

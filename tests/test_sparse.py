@@ -85,6 +85,7 @@ def test_diagnoses_and_bad_values():
             call(sp.csc_array(spoilt))
 
 
+@pytest.mark.slow
 def test_one_hot_columns_with_many_classes():
     rng = np.random.default_rng(0)
     levels = np.minimum(rng.geometric(0.1, (20_000, 2)), 40) + np.array([-1, 39])

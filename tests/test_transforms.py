@@ -28,7 +28,11 @@ def fit_lane(X, y, weight, offset, alpha, **options):
 
 @pytest.mark.parametrize(
     ("n_classes", "penalty", "own_X"),
-    [(2, {}, True), (3, {}, False), (3, {"l1_ratio": 0.8, "bounds": (-0.4, None)}, True)],
+    [
+        (2, {}, True),
+        pytest.param(3, {}, False, marks=pytest.mark.slow),
+        (3, {"l1_ratio": 0.8, "bounds": (-0.4, None)}, True),
+    ],
 )
 def test_every_lane_is_at_its_own_optimum(x64, n_classes, penalty, own_X):
     rng, alphas = np.random.default_rng(0), np.array([0.0, 0.5, 20.0])
@@ -81,7 +85,7 @@ def test_hard_lanes_spoil_no_other_in_float32():
     assert np.array_equal(fit_all(*(array[[0] * len(lanes)] for array in inputs)).coef[0], fits.coef[0])
 
 
-@pytest.mark.parametrize(("p", "alpha"), [(50, 0.0), (140, 1.0)])
+@pytest.mark.parametrize(("p", "alpha"), [(50, 0.0), pytest.param(140, 1.0, marks=pytest.mark.slow)])
 def test_lanes_on_shared_curvature(x64, p, alpha):
     X, y = simulate(3000, p)
     X[:, 0], y[:6] = np.arange(3000) < 6, [0, 1, 1, 1, 1, 1]
@@ -94,7 +98,7 @@ def test_lanes_on_shared_curvature(x64, p, alpha):
         assert newton_step(lane(fits, at), X, y, alpha, weights[at])[1] < 1e-8 * fits.cost[at]
 
 
-@pytest.mark.parametrize("l1_ratio", [0.0, 1.0])
+@pytest.mark.parametrize("l1_ratio", [0.0, pytest.param(1.0, marks=pytest.mark.slow)])
 def test_a_shared_X_is_not_copied_and_keeps_its_precision_on_a_gpu(l1_ratio):
     X, y = simulate(4000, 36)
 
