@@ -71,9 +71,24 @@ def test_a_level_with_no_failure(form):
     assert np.isnan(table.predict_interval(form(X[9:11])).lower).tolist() == [True, False]
 
 
+def test_the_program_frees_rows_that_are_only_nearly_certain():
+    X, y = simulate(150, 4)
+    X[:, 0], y[:10] = np.arange(150) < 10, 1
+    X[10:12, 1], X[10:12, 3], X[12:, 3], y[10:12] = 10, [1, -1], 0, 1
+    X[:10, 3] = 0  # two far rows pull the last column opposite ways, so it has a finite optimum
+    with pytest.warns(jl.SeparationWarning, match="involved: 0\\."):
+        assert np.isfinite(jl.infer(X, y).estimate).tolist() == [True, False, True, True, True]
+
+
+def test_more_columns_than_rows():
+    with pytest.warns(jl.SeparationWarning):
+        table = jl.infer(*simulate(12, 30))
+    assert len(table.fit.aliased) == 19 and not np.isfinite(table.estimate).any() and table.deviance == 0
+
+
 def test_ordinary_fits_run_no_program_and_huge_ones_say_that_they_diverge(monkeypatch):
     X, y = simulate(150, 4)
-    monkeypatch.setattr(cone, "MOST_ENTRIES", -1)
+    monkeypatch.setattr(cone, "_MOST_WALL_ENTRIES", -1)
     assert jl.infer(X, y).fit.converged
     with pytest.warns(jl.SeparationWarning, match="diverges.*too large.*alpha"):
         assert jl.fit(X, X[:, 0] > 0).status == jl.Status.SEPARATED

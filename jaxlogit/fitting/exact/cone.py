@@ -8,6 +8,8 @@ from jaxlogit.fitting.evaluation import score_curvature
 from jaxlogit.fitting.exact.likelihood import Likelihood
 
 MOST_ENTRIES = 250_000  # of the linear program, after equal rows are merged
+_MOST_WALL_ENTRIES = 2**25  # before that
+_MOST_SIGN_WORK = 3e10  # multiplications, about twenty seconds' worth
 _SUSPECT = 1e-4  # a fit drives the share of a class that is ruled out far below this
 _NEGLIGIBLE = 1e-8
 
@@ -29,15 +31,16 @@ class Cone(NamedTuple):
 
     def limits(self, contrasts: Any) -> np.ndarray:
         """Where each contrast tends: ±infinity if all directions agree, NaN if they do not, and 0 if none moves it."""
+        from scipy.optimize import nnls
+
         moves, which = _distinct(self.moves(contrasts))
         sign = np.sign(np.where(np.abs(moves @ self.inside) > _NEGLIGIBLE, moves @ self.inside, 0))
-        forced = (sign[:, None] * (moves @ self.walls.T)).max(axis=1) > 1 - 1e-12  # by a single wall
-        open_ended = (sign != 0) & ~forced
-        for at in np.flatnonzero(open_ended):
-            if open_ended[at]:
-                z = _solve(sign[at] * moves[at], -self.walls, (-1, 1))
-                open_ended &= sign * (moves @ z) > -1e-7
-                forced[at] = open_ended[at]
+        forced = np.array([(self.walls @ move).max() for move in sign[:, None] * moves]) > 1 - 1e-12  # by a single wall
+        open_ended = np.flatnonzero((sign != 0) & ~forced)
+        if len(open_ended) * self.walls.size * len(self.inside) > _MOST_SIGN_WORK:
+            raise TooLarge
+        for at in open_ended:  # by Farkas's lemma, the sign is forced if it is that of a positive sum of walls
+            forced[at] = nnls(self.walls.T, sign[at] * moves[at], maxiter=100 * len(self.walls))[1] < _NEGLIGIBLE
         return np.where(forced, np.copysign(np.inf, sign), np.where(moves.any(axis=1), np.nan, 0))[which]
 
 
@@ -49,8 +52,8 @@ class TooLarge(ValueError):
         )
 
 
-def find_cone(likelihood: Likelihood, logs: np.ndarray) -> Cone | None:
-    """None if the classes are not separated. `logs` are the log-probabilities of a fit whose cost is at its infimum.
+def find_cone(likelihood: Likelihood, phi: np.ndarray, logs: np.ndarray) -> Cone | None:
+    """None if the classes are not separated. `phi` and its log-probabilities are a fit's, at the cost's infimum.
 
     Only a class that the fit has all but ruled out in a row can be separated from it. That keeps the program small.
     """
@@ -63,6 +66,11 @@ def find_cone(likelihood: Likelihood, logs: np.ndarray) -> Cone | None:
         if not span.size:
             break
         walls, which = _walls(likelihood, impossible, span)
+        # The fit has run off along some direction, which often proves the case by itself.
+        if (walls @ (ran := np.linalg.lstsq(span, phi.ravel())[0])).min() > 1e-7 * np.linalg.norm(ran):
+            return Cone(impossible, span, walls, ran / np.abs(ran).max())
+        if np.count_nonzero(walls) > MOST_ENTRIES:
+            raise TooLarge
         # As many walls as possible are left behind, each by a margin of up to 1.
         n_walls, width = walls.shape
         program = hstack([csr_array(-walls), eye_array(n_walls)])
@@ -94,16 +102,13 @@ def _null_space(likelihood: Likelihood, impossible: np.ndarray) -> np.ndarray:
 def _walls(likelihood: Likelihood, impossible: np.ndarray, span: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """How each z moves a row's own class ahead of an impossible one. Gives the distinct rows, and which each is."""
     classes, rows = np.nonzero(impossible)
-    if len(rows) * span.shape[1] > 200 * MOST_ENTRIES:
+    if len(rows) * span.shape[1] > _MOST_WALL_ENTRIES:
         raise TooLarge
     terms, own = likelihood.terms.matrix[rows], likelihood.data.labels.likeliest()[rows]
     walls, noise = np.zeros((len(rows), span.shape[1])), _NEGLIGIBLE * abs(terms).sum(axis=1)[:, None]
     for other, part in zip(likelihood.others, np.split(span, len(likelihood.others)), strict=True):
         walls += (1 * (own == other) - (classes == other))[:, None] * (terms @ part)
-    walls, which = _distinct(np.where(np.abs(walls) > noise, walls, 0))
-    if np.count_nonzero(walls) > MOST_ENTRIES:
-        raise TooLarge
-    return walls, which
+    return _distinct(np.where(np.abs(walls) > noise, walls, 0))
 
 
 def _distinct(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

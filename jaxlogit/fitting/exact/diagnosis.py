@@ -23,7 +23,11 @@ def confirm_separation(data: Data, answer: Answer) -> Answer:
     likelihood = read_likelihood(data, columns).well_conditioned()
     scores = data.X.product(answer.params.coef) + answer.params.intercept + (0 if data.offset is None else data.offset)
     try:
-        cone = find_cone(likelihood, log_probabilities(scores[data.weights() > 0].reshape(-1, scores.size // n).T))
+        cone = find_cone(
+            likelihood,
+            likelihood.to_phi(answer.params),
+            log_probabilities(scores[data.weights() > 0].reshape(-1, scores.size // n).T),
+        )
     except TooLarge:
         return answer._replace(unconfirmed=True)
     if cone is None:  # the cost is at its limit, so that is an optimum, unless a penalty was too weak to be felt

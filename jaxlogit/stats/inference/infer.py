@@ -123,7 +123,13 @@ def _find_optimum(study: Study, base: int, firth: bool) -> tuple[Answer, Likelih
         answer, plain = fit_firth(data, study.tol, study.max_steps, base)
     else:
         answer = study.solve()
-        plain = read_likelihood(data, np.delete(columns, [] if answer.aliased is None else answer.aliased), base)
+        plain = read_likelihood(
+            data, kept := np.delete(columns, [] if answer.aliased is None else answer.aliased), base
+        )
+        if np.delete(answer.params.coef, kept, axis=0).any():  # a fit to a wide table uses the aliased columns too
+            coef, narrow = np.zeros_like(answer.params.coef), study.solve(data.of(kept)).params
+            coef[kept] = narrow.coef
+            answer = answer._replace(params=Params(coef, narrow.intercept))
     if answer.status not in (Status.CONVERGED, Status.SEPARATED):
         raise ConvergenceError(f"Inference needs the optimum, but {answer.status.message}.", to_fit(answer, data))
     optimum = settle(plain, answer.params, answer.status is Status.SEPARATED, firth)

@@ -52,7 +52,7 @@ def settle(likelihood: Likelihood, params: Params, is_separated: bool, firth: bo
         return found
     likelihood = likelihood.well_conditioned()
     phi = likelihood.to_phi(params)
-    if (cone := None if firth else find_cone(likelihood, likelihood.logs(phi))) is not None:
+    if (cone := None if firth else find_cone(likelihood, phi, likelihood.logs(phi))) is not None:
         likelihood = likelihood.ruling_out(cone.impossible)
     if found := _polish(likelihood, phi, cone, firth, 0):
         return found
