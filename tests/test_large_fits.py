@@ -114,6 +114,7 @@ def test_groups_of_classes_that_separate_do_not_read_as_converged(forms):
     assert forms[0] == Form.PER_CLASS
 
 
+@pytest.mark.slow
 def test_shared_axes_for_many_classes(forms, monkeypatch):
     monkeypatch.setattr(plan, "_MOST_FACTOR_ENTRIES", 1000)
     monkeypatch.setattr(plan, "_MOST_JOINT_WIDTH", 100)

@@ -80,6 +80,15 @@ def test_the_program_frees_rows_that_are_only_nearly_certain():
         assert np.isfinite(jl.infer(X, y).estimate).tolist() == [True, False, True, True, True]
 
 
+@pytest.mark.slow
+def test_one_separated_row_among_many_in_float32():
+    X, y = simulate(60_000, 20)
+    X[:, 0] = np.arange(60_000) == 7
+    with pytest.warns(jl.SeparationWarning, match="involved: 0\\."):
+        assert jl.fit(X.astype(np.float32), y).status == jl.Status.SEPARATED
+        assert np.isinf(jl.infer(X.astype(np.float32), y).estimate).sum() == 1
+
+
 def test_more_columns_than_rows():
     with pytest.warns(jl.SeparationWarning):
         table = jl.infer(*simulate(12, 30))

@@ -96,6 +96,7 @@ def test_one_hot_columns_with_many_classes():
 
 
 @pytest.mark.parametrize(("alpha", "l1_ratio"), [(1.0, 0.0), (0.3, 1.0), (20.0, 1.0)])
+@pytest.mark.slow
 def test_a_matrix_too_large_to_write_out(alpha, l1_ratio):
     # Dense, it would take 80 GB. One row and one column are full.
     rng, n, p = np.random.default_rng(0), 50_000, 200_000
@@ -128,6 +129,7 @@ def test_products_that_are_taken_in_groups(x64):
     assert_array_equal(chunks.dense(np.array([7, 299, 7]), 90), matrix[[7, 299, 7]].toarray())
 
 
+@pytest.mark.slow
 def test_nested_factors_with_more_levels_than_can_be_written_out(monkeypatch):
     monkeypatch.setattr("jaxlogit.fitting.features.sparse._MOST_WRITTEN", 0)
     rows, rng = np.arange(4000), np.random.default_rng(0)

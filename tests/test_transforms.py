@@ -125,6 +125,7 @@ def test_concrete_data_keep_their_labels_names_and_digits():
     assert "2 x 2 logistic regressions on 150 rows: 4 CONVERGED" in str(fits) and "time" in str(one)
 
 
+@pytest.mark.slow
 def test_an_optimizer_of_ones_own_and_labels_that_are_not_positions():
     def fit_at(rate, y):
         return jl.fit(X, y, classes=[1, -1], alpha=1.0, optimizer=optax.sgd(rate), max_steps=200)

@@ -10,12 +10,13 @@ import optax
 from jax import Array
 
 from jaxlogit.fitting import default
+from jaxlogit.fitting.answers import Answer
 from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.dispatch import fit_any
 from jaxlogit.fitting.evaluation import penalty_value
 from jaxlogit.fitting.placement import Stock, is_small, require_writable_rows
 from jaxlogit.fitting.proximal import centred_coef
-from jaxlogit.fitting.result import Answer, trimmed
+from jaxlogit.fitting.result import trimmed
 from jaxlogit.fitting.scaling import Scaling, no_scaling
 from jaxlogit.model import Params
 from jaxlogit.optim import Penalty, within_orthant

@@ -3,11 +3,11 @@
 import numpy as np
 
 from jaxlogit.fitting.aliasing import Aliasing, find_aliasing
+from jaxlogit.fitting.answers import Answer
 from jaxlogit.fitting.compiling import compiled
 from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.journey import Journey, Route
 from jaxlogit.fitting.placement import Stock, float32_suffices, padded_shape
-from jaxlogit.fitting.result import Answer
 from jaxlogit.fitting.scaling import Scaling
 from jaxlogit.fitting.separation import runaway_columns
 from jaxlogit.model import Params

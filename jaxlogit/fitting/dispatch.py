@@ -2,12 +2,12 @@
 
 import numpy as np
 
+from jaxlogit.fitting.answers import Answer
 from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.default import fit_default
 from jaxlogit.fitting.evaluation import exact_cost
 from jaxlogit.fitting.placement import Stock
 from jaxlogit.fitting.proximal import fit_proximal
-from jaxlogit.fitting.result import Answer
 from jaxlogit.model import Params
 
 

@@ -110,7 +110,8 @@ def fit(
             answer = fit_any(data, init, tol, budget, history)
         else:
             answer = custom.fit_with_optimizer(data, init, run)
-    answer = confirm_separation(data, answer) if answer.status is Status.SEPARATED else answer
+    if answer.status is Status.SEPARATED and optimizer is None and (tol or 0) <= data.tolerance:
+        answer = confirm_separation(data, answer)  # it needs the cost at its infimum
     result = to_fit(answer, data)
     if answer.unconfirmed:
         warnings.warn(

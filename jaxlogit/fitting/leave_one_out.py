@@ -10,11 +10,11 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from jaxlogit.fitting.answers import Answer
 from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.evaluation import log_probabilities, score_curvature, score_gradient
 from jaxlogit.fitting.exact.terms import inverse_factor
 from jaxlogit.fitting.proximal import centred_coef
-from jaxlogit.fitting.result import Answer
 from jaxlogit.fitting.scaling import no_scaling, robust_scaling
 from jaxlogit.model import Params
 from jaxlogit.solver.traced.implicit import active_set

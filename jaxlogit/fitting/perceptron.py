@@ -13,11 +13,12 @@ from jax import Array
 
 from jaxlogit.costs import perceptron_cost
 from jaxlogit.fitting import default
+from jaxlogit.fitting.answers import Answer
 from jaxlogit.fitting.arrays import read_count
 from jaxlogit.fitting.data import Data, read_data
 from jaxlogit.fitting.fit import require_concrete
 from jaxlogit.fitting.placement import Stock, require_writable_rows
-from jaxlogit.fitting.result import Answer, Classifier, classifier_fields
+from jaxlogit.fitting.result import Classifier, classifier_fields
 from jaxlogit.model import predict
 from jaxlogit.optim.loop import Iterate, Loop
 from jaxlogit.optim.minibatch import by_epoch

@@ -9,11 +9,12 @@ import numpy as np
 
 from jaxlogit.design import Buffer
 from jaxlogit.fitting import default
+from jaxlogit.fitting.answers import Answer, Stretch
 from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.follower import Follower, Optima
 from jaxlogit.fitting.placement import Stock, is_small
 from jaxlogit.fitting.regularization import Regularization
-from jaxlogit.fitting.result import Answer, Stretch, trimmed
+from jaxlogit.fitting.result import trimmed
 from jaxlogit.fitting.scaling import Scaling
 from jaxlogit.model import Params
 from jaxlogit.solver.traced.kinked import is_unbounded

@@ -3,13 +3,14 @@
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxlogit import model
+from jaxlogit.fitting.answers import Answer
 from jaxlogit.fitting.arrays import read_floats
 from jaxlogit.fitting.data import Data, require_same_row_order
 from jaxlogit.fitting.features import Features, SparseFeatures, listing, read_features
@@ -20,49 +21,6 @@ from jaxlogit.tracing import is_traced
 
 _SHOWN_TERMS = 12
 _SHOWN_CLASSES = 6
-
-
-class Answer(NamedTuple):
-    """What a solver found, on the host and in the caller's units."""
-
-    params: Params
-    cost: float
-    steps: int
-    status: Status
-    history: History | None
-    aliased: np.ndarray | None = None
-    separating: np.ndarray | None = None
-    unconfirmed: bool = False  # whether the problem was too large to check its separation exactly
-
-
-class Stretch(NamedTuple):
-    """The answers for successive alphas, along the first axis. `coef` has only `columns`: the rest are 0."""
-
-    columns: np.ndarray
-    coef: np.ndarray
-    intercept: np.ndarray
-    cost: np.ndarray
-    steps: np.ndarray
-    status: list[Status]
-    aliased: np.ndarray | None = None
-    separating: np.ndarray | None = None
-
-    @staticmethod
-    def of(answer: Answer) -> "Stretch":
-        coef, intercept, cost, steps = (np.asarray(part)[None] for part in (*answer.params, answer.cost, answer.steps))
-        return Stretch(
-            np.arange(coef.shape[1]), coef, intercept, cost, steps, [answer.status], answer.aliased, answer.separating
-        )
-
-    def answer(self, index: int, n_columns: int) -> Answer:
-        coef = np.zeros((n_columns, *self.coef.shape[2:]))
-        coef[self.columns] = self.coef[index]
-        ending = float(self.cost[index]), int(self.steps[index]), self.status[index]
-        return Answer(Params(coef, self.intercept[index]), *ending, None, self.aliased, self.separating)
-
-    def diagnosis(self) -> Answer:
-        """What its answers have in common."""
-        return Answer(Params(None, None), np.nan, 0, self.status[0], None, self.aliased, self.separating)
 
 
 def aligned(table: list[list[str]]) -> list[str]:

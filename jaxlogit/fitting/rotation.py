@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from jaxlogit.fitting.answers import Stretch
 from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.features import SparseFeatures, read_features
 from jaxlogit.fitting.regularization import Regularization
-from jaxlogit.fitting.result import Stretch
 from jaxlogit.model import Params
 from jaxlogit.status import Status
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from jaxlogit.fitting.answers import Answer
 from jaxlogit.fitting.arrays import read_count
 from jaxlogit.fitting.data import Data, read_row_ids
 from jaxlogit.fitting.leave_one_out import TooManyTerms
 from jaxlogit.fitting.paths.grid import MOST_WEIGHTS
 from jaxlogit.fitting.progress import progress_bar
-from jaxlogit.fitting.result import Answer
 from jaxlogit.fitting.rotation import rotate, turned_back
 from jaxlogit.fitting.weight_kinds import by_outcome, observation_weights
 from jaxlogit.model import Params

@@ -3,9 +3,9 @@
 import numpy as np
 
 from jaxlogit.fitting.aliasing import find_aliasing
+from jaxlogit.fitting.answers import Answer
 from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.evaluation import log_probabilities
-from jaxlogit.fitting.result import Answer
 from jaxlogit.fitting.scaling import robust_scaling
 from jaxlogit.model import Params
 from jaxlogit.status import Status

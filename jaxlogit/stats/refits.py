@@ -1,5 +1,6 @@
 """Thousands of fits to one X, a chunk at a time."""
 
+import math
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -10,13 +11,13 @@ import jax
 import numpy as np
 
 from jaxlogit.design import Buffer, aligned_zeros
+from jaxlogit.fitting.answers import Answer
 from jaxlogit.fitting.arrays import read_count
 from jaxlogit.fitting.compiling import compiled
 from jaxlogit.fitting.crew import N_THREADS, Count, run_together
 from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.dispatch import fit_stocked
 from jaxlogit.fitting.placement import Stock, is_small, rounded_up
-from jaxlogit.fitting.result import Answer
 from jaxlogit.fitting.traced.fit import Outcome, fit_arrays
 from jaxlogit.fitting.traced.reading import Given, Setting, prepare
 from jaxlogit.model import Params
@@ -50,15 +51,14 @@ class Refitter:
     def __init__(self, data: Data, start: Params | None, tol: float | None, max_steps: int, chunk_size: Any) -> None:
         self.data, self.start, self.tol, self.max_steps = replace(data, weight=data.weights()), start, tol, max_steps
         self.stock, n = Stock(self.data), data.X.shape[0]
-        with jax.enable_x64(True):
-            self.given, self.setting = _batch_inputs(self.data, start, tol, max_steps)
-        in_step, most = (
-            pace(self.setting.layout, shares_X=True),
-            _CHUNK_ENTRIES // (n * self.setting.layout.shape.scores),
-        )
-        # A small fit takes less time than a call from Python, so those are compiled in a batch in any case.
-        self.is_batched = most >= 4 and (in_step is not None or is_small(data))
-        usual = min(most, in_step.lanes if in_step else _LANES_IN_TURN) if self.is_batched else 1
+        most, usual = _CHUNK_ENTRIES // (n * math.prod(data.labels.score_shape)), 1
+        self.batch: tuple[Given, Setting] | None = None
+        if most >= 4:
+            with jax.enable_x64(True):
+                batch = _batch_inputs(self.data, start, tol, max_steps)
+            # A small fit takes less time than a call from Python, so those are compiled in a batch in any case.
+            if (in_step := pace(batch[1].layout, shares_X=True)) or is_small(data):
+                self.batch, usual = batch, min(most, in_step.lanes if in_step else _LANES_IN_TURN)
         self.chunk_size = usual if chunk_size is None else min(read_count(chunk_size, "chunk_size", 1), max(most, 1))
 
     def run(self, draw: Callable[[int], Variants], total: int, count: Count, review: Review | None = None) -> Refits:
@@ -87,10 +87,10 @@ class Refitter:
 
     def _fit_chunk(self, variants: Variants, results: Refits, review: Review | None, count: Count) -> None:
         size, doubtful = len(results.cost), np.ones(len(results.cost), bool)
-        if self.is_batched:
-            rows = self.setting.layout.shape.rows
-            filled = jax.tree.map(partial(_filled, max(self.chunk_size, 2), rows), variants)
-            found = compiled(_fit_lanes, self.data, "setting")(self.given, filled, self.setting)
+        if self.batch:
+            given, setting = self.batch
+            filled = jax.tree.map(partial(_filled, max(self.chunk_size, 2), setting.layout.shape.rows), variants)
+            found = compiled(_fit_lanes, self.data, "setting")(given, filled, setting)
             found = jax.tree.map(lambda array: np.asarray(array)[:size], found)
             _store(results, slice(None), found.params, found.cost, found.status)
             doubtful = (found.status != Status.CONVERGED) | found.aliased.any(axis=1)

@@ -7,12 +7,13 @@ import jax
 import numpy as np
 
 from jaxlogit.fitting import default
+from jaxlogit.fitting.answers import Answer
 from jaxlogit.fitting.data import Data, read_data
 from jaxlogit.fitting.dispatch import fit_any
 from jaxlogit.fitting.features import listing
 from jaxlogit.fitting.fit import report_trouble, require_concrete
 from jaxlogit.fitting.minimize import read_budget
-from jaxlogit.fitting.result import Answer, Fit, to_fit
+from jaxlogit.fitting.result import Fit, to_fit
 from jaxlogit.fitting.weight_kinds import read_weight_kind
 
 _OPTIONS = [*list(inspect.signature(read_data).parameters)[2:], "tol", "max_steps"]

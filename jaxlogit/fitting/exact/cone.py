@@ -10,7 +10,7 @@ from jaxlogit.fitting.exact.likelihood import Likelihood
 MOST_ENTRIES = 250_000  # of the linear program, after equal rows are merged
 _MOST_WALL_ENTRIES = 2**25  # before that
 _MOST_SIGN_WORK = 3e10  # multiplications, about twenty seconds' worth
-_SUSPECT = 1e-4  # a fit drives the share of a class that is ruled out far below this
+MOST_SUSPECT = 0.2  # a probability; past it most rows would be suspects
 _NEGLIGIBLE = 1e-8
 
 
@@ -60,7 +60,7 @@ def find_cone(likelihood: Likelihood, phi: np.ndarray, logs: np.ndarray) -> Cone
     from scipy.sparse import csr_array, eye_array, hstack
 
     weight, unseen = likelihood.data.weights(), likelihood.data.labels.shares(slice(None)).T == 0
-    impossible = unseen & (np.exp(logs) * weight < _SUSPECT * weight.mean())
+    impossible = unseen & (np.exp(logs) * weight < min(suspect_below(likelihood, logs), MOST_SUSPECT) * weight.mean())
     while impossible.any():
         span = _null_space(likelihood, impossible)
         if not span.size:
@@ -79,6 +79,11 @@ def find_cone(likelihood: Likelihood, phi: np.ndarray, logs: np.ndarray) -> Cone
             return Cone(impossible, span, walls, found[:width] / np.abs(found[:width]).max())
         impossible[impossible] = is_strict[which]
     return None
+
+
+def suspect_below(likelihood: Likelihood, logs: np.ndarray) -> float:
+    """A fit leaves less probability than this to a class that is ruled out: what its tolerance on the cost allows."""
+    return max(1e-4, 4 * likelihood.data.tolerance * likelihood.cost(logs) / float(likelihood.data.weights().mean()))
 
 
 def _null_space(likelihood: Likelihood, impossible: np.ndarray) -> np.ndarray:

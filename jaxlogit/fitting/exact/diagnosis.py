@@ -2,12 +2,12 @@
 
 import numpy as np
 
+from jaxlogit.fitting.answers import Answer
 from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.evaluation import log_probabilities
-from jaxlogit.fitting.exact.cone import TooLarge, find_cone
+from jaxlogit.fitting.exact.cone import MOST_SUSPECT, TooLarge, find_cone, suspect_below
 from jaxlogit.fitting.exact.likelihood import MOST_COEFFICIENTS, MOST_MODEL_ENTRIES, read_likelihood
 from jaxlogit.fitting.features import SparseFeatures
-from jaxlogit.fitting.result import Answer
 from jaxlogit.status import Status
 
 
@@ -22,13 +22,12 @@ def confirm_separation(data: Data, answer: Answer) -> Answer:
         return answer._replace(unconfirmed=True)
     likelihood = read_likelihood(data, columns).well_conditioned()
     scores = data.X.product(answer.params.coef) + answer.params.intercept + (0 if data.offset is None else data.offset)
+    logs = log_probabilities(scores[data.weights() > 0].reshape(-1, scores.size // n).T)
     try:
-        cone = find_cone(
-            likelihood,
-            likelihood.to_phi(answer.params),
-            log_probabilities(scores[data.weights() > 0].reshape(-1, scores.size // n).T),
-        )
+        cone = find_cone(likelihood, likelihood.to_phi(answer.params), logs)
     except TooLarge:
+        return answer._replace(unconfirmed=True)
+    if cone is None and suspect_below(likelihood, logs) > MOST_SUSPECT:
         return answer._replace(unconfirmed=True)
     if cone is None:  # the cost is at its limit, so that is an optimum, unless a penalty was too weak to be felt
         return answer._replace(status=Status.CONVERGED, separating=None) if free.all() else answer

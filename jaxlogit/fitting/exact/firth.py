@@ -4,11 +4,11 @@ import jax
 import numpy as np
 
 from jaxlogit.fitting.aliasing import find_aliasing
+from jaxlogit.fitting.answers import Answer
 from jaxlogit.fitting.compiling import compiled
 from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.exact.likelihood import Likelihood, read_likelihood, require_model_size
 from jaxlogit.fitting.journey import null_model
-from jaxlogit.fitting.result import Answer
 from jaxlogit.fitting.scaling import robust_scaling
 from jaxlogit.model import Params
 from jaxlogit.solver.likelihood.scoring import Scored, score

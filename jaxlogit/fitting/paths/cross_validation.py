@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxlogit.fitting import default
+from jaxlogit.fitting.answers import Stretch
 from jaxlogit.fitting.crew import Count, run_together
 from jaxlogit.fitting.data import Data, read_data
 from jaxlogit.fitting.features import listing
@@ -24,7 +25,6 @@ from jaxlogit.fitting.paths.walk import counted, walk
 from jaxlogit.fitting.placement import Stock
 from jaxlogit.fitting.progress import progress_bar
 from jaxlogit.fitting.regularization import read_l1_ratio
-from jaxlogit.fitting.result import Stretch
 from jaxlogit.fitting.rotation import rotate
 from jaxlogit.fitting.weight_kinds import read_weight_kind
 from jaxlogit.status import ConvergenceWarning, SeparationWarning, Status

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxlogit.fitting import default
+from jaxlogit.fitting.answers import Stretch
 from jaxlogit.fitting.data import Data, read_data
 from jaxlogit.fitting.features import listing
 from jaxlogit.fitting.fit import require_concrete, separation_message
@@ -17,7 +18,7 @@ from jaxlogit.fitting.paths.results import Path
 from jaxlogit.fitting.paths.walk import counted, walk
 from jaxlogit.fitting.placement import Stock
 from jaxlogit.fitting.progress import progress_bar
-from jaxlogit.fitting.result import Stretch, to_fit
+from jaxlogit.fitting.result import to_fit
 from jaxlogit.fitting.rotation import rotate
 from jaxlogit.status import ConvergenceWarning, SeparationWarning, Status
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxlogit.fitting.answers import Stretch
 from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.evaluation import log_probabilities
-from jaxlogit.fitting.result import Stretch
 
 _MOST_SCORES = 2**22  # held at once
 

@@ -8,10 +8,10 @@ import jax
 import numpy as np
 
 from jaxlogit.fitting import default
+from jaxlogit.fitting.answers import Stretch
 from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.placement import Stock
 from jaxlogit.fitting.proximal import follow_path
-from jaxlogit.fitting.result import Stretch
 from jaxlogit.model import Params
 
 _MOST_RIDGE_TERMS = 800  # past this, an L2 path gains more from the smooth solver's cheaper forms of curvature

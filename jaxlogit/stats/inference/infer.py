@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 
 from jaxlogit.fitting import default
+from jaxlogit.fitting.answers import Answer
 from jaxlogit.fitting.data import Data, read_row_ids
 from jaxlogit.fitting.exact.firth import fit_firth
 from jaxlogit.fitting.exact.likelihood import MOST_COEFFICIENTS, Likelihood, against, read_likelihood
 from jaxlogit.fitting.features import listing
 from jaxlogit.fitting.fit import report_trouble
-from jaxlogit.fitting.result import Answer, Fit, to_fit
+from jaxlogit.fitting.result import Fit, to_fit
 from jaxlogit.model import Params
 from jaxlogit.stats.identification import null_directions
 from jaxlogit.stats.inference.covariance import estimate_covariance, read_covariance

@@ -1,0 +1,52 @@
+"""What the solvers hand back, before it is dressed as a result."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxlogit.model import Params
+from jaxlogit.optim.loop import History
+from jaxlogit.status import Status
+
+
+class Answer(NamedTuple):
+    """What a solver found, on the host and in the caller's units."""
+
+    params: Params
+    cost: float
+    steps: int
+    status: Status
+    history: History | None
+    aliased: np.ndarray | None = None
+    separating: np.ndarray | None = None
+    unconfirmed: bool = False  # whether the problem was too large to check its separation exactly
+
+
+class Stretch(NamedTuple):
+    """The answers for successive alphas, along the first axis. `coef` has only `columns`: the rest are 0."""
+
+    columns: np.ndarray
+    coef: np.ndarray
+    intercept: np.ndarray
+    cost: np.ndarray
+    steps: np.ndarray
+    status: list[Status]
+    aliased: np.ndarray | None = None
+    separating: np.ndarray | None = None
+
+    @staticmethod
+    def of(answer: Answer) -> "Stretch":
+        coef, intercept, cost, steps = (np.asarray(part)[None] for part in (*answer.params, answer.cost, answer.steps))
+        return Stretch(
+            np.arange(coef.shape[1]), coef, intercept, cost, steps, [answer.status], answer.aliased, answer.separating
+        )
+
+    def answer(self, index: int, n_columns: int) -> Answer:
+        coef = np.zeros((n_columns, *self.coef.shape[2:]))
+        coef[self.columns] = self.coef[index]
+        ending = float(self.cost[index]), int(self.steps[index]), self.status[index]
+        return Answer(Params(coef, self.intercept[index]), *ending, None, self.aliased, self.separating)
+
+    def diagnosis(self) -> Answer:
+        """What its answers have in common."""
+        return Answer(Params(None, None), np.nan, 0, self.status[0], None, self.aliased, self.separating)
