@@ -9,6 +9,11 @@ from jaxlogit.optim.loop import History
 from jaxlogit.status import Status
 
 
+def stacked(params: Params) -> np.ndarray:
+    """A new array of the intercept and then the weights."""
+    return np.concatenate([np.asarray(params.intercept)[None], params.coef])
+
+
 class Answer(NamedTuple):
     """What a solver found, on the host and in the caller's units."""
 
@@ -20,6 +25,13 @@ class Answer(NamedTuple):
     aliased: np.ndarray | None = None
     separating: np.ndarray | None = None
     unconfirmed: bool = False  # whether the problem was too large to check its separation exactly
+
+    @property
+    def has_aliased(self) -> bool:
+        return self.aliased is not None and len(self.aliased) > 0
+
+    def unaliased(self, columns: np.ndarray) -> np.ndarray:
+        return columns if self.aliased is None else np.setdiff1d(columns, self.aliased)
 
 
 class Stretch(NamedTuple):

@@ -34,6 +34,14 @@ def penalty_value(data: Data, coef: np.ndarray) -> float:
     return data.penalty.alpha * float(_elastic_net(coef, data.penalty.l1_ratio, data.penalty.factors))
 
 
+def host_scores(data: Data, params: Params) -> np.ndarray:
+    """Of all rows, with their offset."""
+    s = data.X.product(params.coef) if params.coef.any() else np.zeros((data.X.shape[0], *data.labels.score_shape))
+    if not np.isfinite(s).all():
+        data.X.require_finite()
+    return s + params.intercept + (0 if data.offset is None else data.offset)
+
+
 def score_gradient(data: Data, scores: np.ndarray) -> np.ndarray:
     """Of the cross-entropy, with respect to each score. Call it with 64-bit types enabled."""
     padding = (1 << (len(scores) - 1).bit_length()) - len(scores)

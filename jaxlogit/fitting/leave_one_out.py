@@ -10,9 +10,9 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxlogit.fitting.answers import Answer
+from jaxlogit.fitting.answers import Answer, stacked
 from jaxlogit.fitting.data import Data
-from jaxlogit.fitting.evaluation import log_probabilities, score_curvature, score_gradient
+from jaxlogit.fitting.evaluation import host_scores, log_probabilities, score_curvature, score_gradient
 from jaxlogit.fitting.exact.terms import inverse_factor
 from jaxlogit.fitting.proximal import centred_coef
 from jaxlogit.fitting.scaling import no_scaling, robust_scaling
@@ -43,7 +43,7 @@ class Omissions(NamedTuple):
 class LeaveOneOut:
     def __init__(self, data: Data, answer: Answer) -> None:
         self.data, self.params, (n, p) = data, answer.params, data.X.shape
-        theta = np.concatenate([np.asarray(self.params.intercept)[None], self.params.coef]).reshape(1 + p, -1)
+        theta = stacked(self.params).reshape(1 + p, -1)
         penalty = no_scaling(data).unit_penalty(data).times(data.penalty.alpha)
         free = active_set(theta, penalty)
         free[[] if answer.aliased is None else 1 + answer.aliased] = False
@@ -52,17 +52,15 @@ class LeaveOneOut:
         self.columns = np.flatnonzero(free[1:].any(axis=1))
         self.free, self.part = free[np.concatenate([[0], 1 + self.columns])].T, data.of(self.columns)
         self.scaling = robust_scaling(self.part)
-        self.scores = (data.X.product(self.params.coef) + self.params.intercept).reshape(n, -1)
-        self.scores += 0 if data.offset is None else data.offset.reshape(n, -1)
+        self.scores = host_scores(data, self.params).reshape(n, -1)
         with jax.enable_x64(True):
             by_score = score_gradient(replace(data, weight=None), self.scores.reshape(n, *data.labels.score_shape))
         self.by_score = by_score.reshape(n, -1)
         ridge = np.concatenate([[0], self.part.penalty.ridge * self.scaling.scale**2])
         hessian = self._hessian() + np.diag(np.broadcast_to(ridge, self.free.shape)[self.free])
         # Equal columns can share a weight under L1. The damping allows for that, and moves no score.
-        self.unwhiten = inverse_factor((np.triu(hessian) + np.triu(hessian, 1).T) * (1 + 1e-12 * np.eye(len(hessian))))[
-            0
-        ]
+        damped = (np.triu(hessian) + np.triu(hessian, 1).T) * (1 + 1e-12 * np.eye(len(hessian)))
+        self.unwhiten = inverse_factor(damped)[0]
 
     def omissions(self, weight: np.ndarray, with_steps: bool, linear: bool = False) -> Iterator[Omissions]:
         """For each row in turn losing that much `weight`. If `linear`, the Hessian is that of all rows."""

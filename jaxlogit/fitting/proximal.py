@@ -117,6 +117,8 @@ def _in_callers_units(optima: Optima, data: Data, scaling: Scaling) -> Stretch:
 def centred_coef(coef: Buffer, penalty: Regularization) -> Buffer:
     """Remove what shift across classes, the last axis, the penalty and the bounds leave free."""
     xp, by_mean = namespace(coef), penalty.is_unpenalised | (penalty.l1_ratio == 0)
-    shift = xp.where(by_mean, coef.mean(axis=-1), xp.where(penalty.l1_ratio == 1, xp.median(coef, axis=-1), 0))
+    # A median of a whole path takes a sort, so the host works it out only for the lasso.
+    median = xp.median(coef, axis=-1) if xp is not np or penalty.l1_ratio == 1 else 0
+    shift = xp.where(by_mean, coef.mean(axis=-1), xp.where(penalty.l1_ratio == 1, median, 0))
     least, most = coef.max(axis=-1) - penalty.upper, coef.min(axis=-1) - penalty.lower
     return coef - xp.where(shift < least, least, xp.where(shift > most, most, shift))[..., None]

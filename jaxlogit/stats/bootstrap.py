@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxlogit.fitting.answers import Answer
+from jaxlogit.fitting.answers import Answer, stacked
 from jaxlogit.fitting.arrays import read_count
 from jaxlogit.fitting.data import Data, read_row_ids
 from jaxlogit.fitting.leave_one_out import TooManyTerms
@@ -76,18 +76,8 @@ def bootstrap(
         acceleration = None
     with progress_bar(progress, total, "jl.bootstrap") as count:
         params, status = _refit(study, data, answer, scheme, total, chunk_size, count)
-    coef, intercept = limits(data, answer._replace(aliased=None)) if fit.status == Status.SEPARATED else answer.params
-    result = Bootstrap(
-        fit,
-        np.concatenate([np.asarray(intercept)[None], coef]),
-        *params,
-        status,
-        interval,
-        level,
-        acceleration,
-        scheme,
-        origins,
-    )
+    estimate = limits(data, answer._replace(aliased=None)) if fit.status == Status.SEPARATED else answer.params
+    result = Bootstrap(fit, stacked(estimate), *params, status, interval, level, acceleration, scheme, origins)
     for category, message in result.troubles():
         warnings.warn(message, category, stacklevel=2)
     return result
@@ -96,7 +86,7 @@ def bootstrap(
 def _refit(
     study: Study, data: Data, answer: Answer, scheme: Scheme, total: int, chunk_size: Any, count: Any
 ) -> tuple[Params, np.ndarray]:
-    kept = np.setdiff1d(np.arange(data.X.shape[1]), [] if answer.aliased is None else answer.aliased)
+    kept = answer.unaliased(np.arange(data.X.shape[1]))
     part = data if len(kept) == data.X.shape[1] else data.of(kept)
     solved, turn_back = rotate(part, np.array([data.penalty.alpha]), always=True)
     start = (answer if solved is data else study.solve(solved)).params if answer.status is Status.CONVERGED else None

@@ -3,9 +3,9 @@
 import numpy as np
 
 from jaxlogit.fitting.aliasing import find_aliasing
-from jaxlogit.fitting.answers import Answer
+from jaxlogit.fitting.answers import Answer, stacked
 from jaxlogit.fitting.data import Data
-from jaxlogit.fitting.evaluation import log_probabilities
+from jaxlogit.fitting.evaluation import host_scores, log_probabilities
 from jaxlogit.fitting.scaling import robust_scaling
 from jaxlogit.model import Params
 from jaxlogit.status import Status
@@ -13,7 +13,7 @@ from jaxlogit.status import Status
 
 def limits(data: Data, answer: Answer) -> Params:
     """The parameters, with ±infinity for those that run away and NaN for those that the data do not determine."""
-    theta = np.concatenate([np.asarray(answer.params.intercept)[None], answer.params.coef])
+    theta = stacked(answer.params)
     if answer.status is Status.SEPARATED:
         running = _undetermined(data, data.weights() * _is_uncertain(data, answer))
         running[1:] &= ~data.penalty.is_bounded
@@ -23,14 +23,14 @@ def limits(data: Data, answer: Answer) -> Params:
             theta[1:][data.penalty.is_unpenalised] = np.nan
     elif answer.status is not Status.CONVERGED:
         theta[:] = np.nan
-    if answer.aliased is not None and len(answer.aliased):
+    if answer.has_aliased:
         theta[_undetermined(data, data.weights())] = np.nan
     return Params(theta[1:], theta[0])
 
 
 def _is_uncertain(data: Data, answer: Answer) -> np.ndarray:
     """The rows whose probabilities have not been driven to 0. Only they pin anything down."""
-    scores = data.X.product(answer.params.coef) + answer.params.intercept + (0 if data.offset is None else data.offset)
+    scores = host_scores(data, answer.params)
     least = log_probabilities(scores.reshape(len(scores), -1).T).min(axis=0)
     return least > np.log(1e-6 + data.tolerance * answer.cost * data.n_counted_rows / data.labels.totals.sum())
 

@@ -12,6 +12,7 @@ from jaxlogit.fitting.data import Data, read_row_ids
 from jaxlogit.fitting.progress import progress_bar
 from jaxlogit.fitting.result import Fit, tally
 from jaxlogit.fitting.rotation import rotate
+from jaxlogit.fitting.weight_kinds import by_outcome
 from jaxlogit.stats.refits import Refitter, Variants
 from jaxlogit.stats.study import read_study
 from jaxlogit.status import ConvergenceWarning, Status
@@ -78,8 +79,8 @@ def permutation_test(
     data, rows = _exchangeable(study.data, study.weight_kind)
     draw = _shuffler(data, None if strata is None else strata[rows], seed)
     answer, fit = study.fit()
-    if answer.aliased is not None and len(answer.aliased):
-        data = data.of(np.setdiff1d(np.arange(data.X.shape[1]), answer.aliased))
+    if answer.has_aliased:
+        data = data.of(answer.unaliased(np.arange(data.X.shape[1])))
     solved = rotate(data, np.array([data.penalty.alpha]), always=True)[0]
     with progress_bar(progress, total, "jl.permutation_test") as count:
         _, cost, status = Refitter(solved, None, study.tol, study.max_steps, chunk_size).run(draw, total, count)
@@ -96,8 +97,7 @@ def permutation_test(
 def _exchangeable(data: Data, weight_kind: str | None) -> tuple[Data, np.ndarray]:
     """With one row for each thing that is shuffled; and the row that each came from."""
     if weight_kind != "frequency":
-        rows = np.flatnonzero(data.weights())
-        return (data if len(rows) == data.X.shape[0] else data.on(rows)), rows
+        return by_outcome(data, None)
     if (size := data.weights().sum() * data.theta_shape[0]) > _MOST_REPEATED_ENTRIES:
         raise ValueError(
             f"Shuffling repeats each row by its frequency, which makes {size:,.0f} entries, "

@@ -4,7 +4,7 @@ import numpy as np
 
 from jaxlogit.fitting.answers import Answer
 from jaxlogit.fitting.data import Data
-from jaxlogit.fitting.evaluation import log_probabilities
+from jaxlogit.fitting.evaluation import host_scores, log_probabilities
 from jaxlogit.fitting.exact.cone import MOST_SUSPECT, TooLarge, find_cone, suspect_below
 from jaxlogit.fitting.exact.likelihood import MOST_COEFFICIENTS, MOST_MODEL_ENTRIES, read_likelihood
 from jaxlogit.fitting.features import SparseFeatures
@@ -16,12 +16,12 @@ def confirm_separation(data: Data, answer: Answer) -> Answer:
     free, (n, _) = data.penalty.is_unpenalised, data.X.shape
     if not free.any() or (free & data.penalty.is_bounded).any() or not data.labels.totals.all():
         return answer
-    columns = np.setdiff1d(np.flatnonzero(free), [] if answer.aliased is None else answer.aliased)
+    columns = answer.unaliased(np.flatnonzero(free))
     entries = data.X.matrix.nnz if isinstance(data.X, SparseFeatures) else n * len(columns)
     if (len(columns) + 1) * (len(data.labels.classes) - 1) > MOST_COEFFICIENTS or entries > MOST_MODEL_ENTRIES:
         return answer._replace(unconfirmed=True)
     likelihood = read_likelihood(data, columns).well_conditioned()
-    scores = data.X.product(answer.params.coef) + answer.params.intercept + (0 if data.offset is None else data.offset)
+    scores = host_scores(data, answer.params)
     logs = log_probabilities(scores[data.weights() > 0].reshape(-1, scores.size // n).T)
     try:
         cone = find_cone(likelihood, likelihood.to_phi(answer.params), logs)
@@ -31,7 +31,7 @@ def confirm_separation(data: Data, answer: Answer) -> Answer:
         return answer._replace(unconfirmed=True)
     if cone is None:  # the cost is at its limit, so that is an optimum, unless a penalty was too weak to be felt
         return answer._replace(status=Status.CONVERGED, separating=None) if free.all() else answer
-    if answer.aliased is not None and len(answer.aliased):
+    if answer.has_aliased:
         return answer  # it names the fewest columns, which may be the aliased ones
     by_class = np.split(cone.span, len(likelihood.others))
     moves = np.hstack([cone._replace(span=part).moves(likelihood.terms.to_raw) for part in by_class])

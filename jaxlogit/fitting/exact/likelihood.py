@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxlogit.fitting.answers import stacked
 from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.evaluation import log_probabilities, score_curvature, score_gradient
 from jaxlogit.fitting.exact.terms import MOST_COEFFICIENTS, Terms, read_terms
@@ -106,7 +107,7 @@ def require_model_size(n_rows: int, n_terms: int, n_others: int, job: str) -> No
 
 def against(params: Params, others: np.ndarray) -> np.ndarray:
     """The intercept and weights of those classes, less the remaining class's: (1 + p, m)."""
-    theta = np.concatenate([np.asarray(params.intercept)[None], params.coef]).astype(np.float64, copy=False)
+    theta = stacked(params).astype(np.float64, copy=False)
     return theta[:, None] if theta.ndim == 1 else theta[:, others] - np.delete(theta, others, axis=1)
 
 

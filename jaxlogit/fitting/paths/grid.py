@@ -11,7 +11,7 @@ from jaxlogit.fitting import default
 from jaxlogit.fitting.arrays import read_count, read_floats, to_numpy
 from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.dispatch import fit_any
-from jaxlogit.fitting.evaluation import score_gradient
+from jaxlogit.fitting.evaluation import host_scores, score_gradient
 from jaxlogit.fitting.journey import null_model
 from jaxlogit.model import Params
 
@@ -70,22 +70,15 @@ def _without_weights(data: Data) -> Params:
     coef = np.multiply.outer(fixed, np.ones(data.labels.score_shape))
     if not len(free) and not fixed.any() and data.offset is None:
         return Params(coef, null_model(data)[0][0])
-    offset = _scores(data, Params(coef, 0.0))
+    offset = host_scores(data, Params(coef, 0.0))
     rest = fit_any(replace(data.of(free), offset=offset), None, 1e-15, default.MAX_STEPS).params
     coef[free] = rest.coef
     return Params(coef, rest.intercept)
 
 
-def _scores(data: Data, params: Params) -> np.ndarray:
-    s = data.X.product(params.coef) if params.coef.any() else np.zeros((data.X.shape[0], *data.labels.score_shape))
-    if not np.isfinite(s).all():
-        data.X.require_finite()
-    return s + params.intercept + (0 if data.offset is None else data.offset)
-
-
 def _lasso_range(data: Data, start: Params) -> tuple[float, float]:
     """From the least alpha that holds every penalised weight still, to where most columns are in use."""
-    penalty, by_score = data.penalty, score_gradient(data, _scores(data, start))
+    penalty, by_score = data.penalty, score_gradient(data, host_scores(data, start))
     with np.errstate(all="ignore"):
         grad = data.X.transposed_product(by_score).reshape(data.X.shape[1], -1)
     rest = penalty.nearest_zero

@@ -124,9 +124,7 @@ def _find_optimum(study: Study, base: int, firth: bool) -> tuple[Answer, Likelih
         answer, plain = fit_firth(data, study.tol, study.max_steps, base)
     else:
         answer = study.solve()
-        plain = read_likelihood(
-            data, kept := np.delete(columns, [] if answer.aliased is None else answer.aliased), base
-        )
+        plain = read_likelihood(data, kept := answer.unaliased(columns), base)
         if np.delete(answer.params.coef, kept, axis=0).any():  # a fit to a wide table uses the aliased columns too
             coef, narrow = np.zeros_like(answer.params.coef), study.solve(data.of(kept)).params
             coef[kept] = narrow.coef
@@ -134,8 +132,7 @@ def _find_optimum(study: Study, base: int, firth: bool) -> tuple[Answer, Likelih
     if answer.status not in (Status.CONVERGED, Status.SEPARATED):
         raise ConvergenceError(f"Inference needs the optimum, but {answer.status.message}.", to_fit(answer, data))
     optimum = settle(plain, answer.params, answer.status is Status.SEPARATED, firth)
-    is_aliased = answer.aliased is not None and len(answer.aliased) > 0
-    return answer, plain, optimum._replace(null=null_directions(data) if is_aliased else None)
+    return answer, plain, optimum._replace(null=null_directions(data) if answer.has_aliased else None)
 
 
 def estimate_only(study: Study, encoder: Encoder, reference: Any) -> Estimates:
