@@ -1,5 +1,8 @@
 """Logistic regression as a JAX function."""
 
+import importlib
+from types import ModuleType
+
 from jaxlogit import analytic, optim
 from jaxlogit.costs import cost, cross_entropy, likelihood, log_likelihood
 from jaxlogit.fitting.fit import fit
@@ -60,3 +63,10 @@ __all__ = [
     "scores",
     "sigmoid",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """The modules that need an extra are imported on first use."""
+    if name not in ("formula", "plot", "sklearn"):
+        raise AttributeError(f"module 'jaxlogit' has no attribute {name!r}")
+    return importlib.import_module(f"jaxlogit.{name}")

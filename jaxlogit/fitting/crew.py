@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 
 import jax
 
+from jaxlogit.fitting.progress import listening
+
 T = TypeVar("T")
 Count = Callable[[int], Any]
 
@@ -25,7 +27,8 @@ def run_together(jobs: Sequence[Callable[[Count], T]], count: Count) -> list[T]:
             count(n_fits)
 
     def run(job: Callable[[Count], T]) -> T:
-        with jax.default_device(device):  # the caller's choice holds only in the caller's thread
+        # The caller's choice of device holds only in the caller's thread.
+        with jax.default_device(device), listening(lambda steps, cost: count_or_stop(0)):
             return job(count_or_stop)
 
     pool = ThreadPoolExecutor(N_THREADS)

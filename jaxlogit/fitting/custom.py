@@ -14,14 +14,15 @@ from jaxlogit.fitting.answers import Answer
 from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.dispatch import fit_any
 from jaxlogit.fitting.evaluation import penalty_value
-from jaxlogit.fitting.placement import Stock, is_small, require_writable_rows
+from jaxlogit.fitting.placement import Stock, is_small, padded_shape, require_writable_rows
 from jaxlogit.fitting.proximal import centred_coef
 from jaxlogit.fitting.result import trimmed
 from jaxlogit.fitting.scaling import Scaling, no_scaling
+from jaxlogit.fitting.turns import Turns, in_turns
 from jaxlogit.model import Params
 from jaxlogit.optim import Penalty, within_orthant
-from jaxlogit.optim.converge import Outcome, converge
-from jaxlogit.optim.loop import History, Iterate, Loop
+from jaxlogit.optim.converge import converge
+from jaxlogit.optim.loop import History, Iterate, Job, Loop
 from jaxlogit.optim.minibatch import by_epoch
 from jaxlogit.solver.problem import Problem
 from jaxlogit.solver.sampling import Sample
@@ -52,7 +53,8 @@ def fit_with_optimizer(data: Data, init: Params | None, run: Run) -> Answer:
     theta = np.zeros(data.theta_shape) if init is None else scaling.to_theta(init)
     walls = None if data.penalty.is_smooth else kinks(data)
     inputs = problem, scaling, Params(theta[1:], theta[0]), walls, tol, run.max_steps
-    outcome = _compiled_descend(*inputs, run.seed, run.optimizer, run.history_length, run.batch_size)
+    static = {"optimizer": run.optimizer, "history_length": run.history_length, "batch_size": run.batch_size}
+    outcome = _descend_in_turns(Turns(_step_time(data, run.batch_size)), *inputs, run.seed, **static)
     del problem, inputs
     end, value, steps, status, record = jax.device_get(outcome)
     if status == Status.INVALID_INPUT:
@@ -65,6 +67,12 @@ def fit_with_optimizer(data: Data, init: Params | None, run: Run) -> Answer:
     saved_by_centring = penalty_value(data, coef) - penalty_value(data, params.coef) if coef.ndim == 2 else 0
     answer = Answer(params, float(value - saved_by_centring), int(steps), Status(int(status)), trimmed(record, steps))
     return _confirmed(answer, data, tol) if answer.status is Status.CONVERGED else answer
+
+
+def _step_time(data: Data, batch_size: int | None) -> float:
+    """A cautious guess, in nanoseconds, as an optimizer may search along each step."""
+    shape = padded_shape(data)
+    return 5 * shape.pass_time + 2e4 * (shape.rows / batch_size if batch_size else 1)
 
 
 def kinks(data: Data) -> Penalty:
@@ -113,7 +121,7 @@ def descend(
     optimizer: optax.GradientTransformation,
     history_length: int,
     batch_size: int | None,
-) -> Outcome:
+) -> Job:
     """In the caller's units, whatever those of the problem."""
 
     def cost(params: Params) -> Array:
@@ -148,8 +156,8 @@ def descend(
 
     optimizer = within_orthant(optimizer, Params(kinks, Penalty()))
     loop = Loop(whole_cost, optimizer, lambda iterate: History(iterate.value, optax.tree.norm(residual(iterate))))
-    outcome = converge(loop, inside(params), tol, max_steps, history_length, on_face)
-    return outcome._replace(params=inside(outcome.params))
+    job = converge(loop, inside(params), tol, max_steps, history_length, on_face)
+    return job._replace(result=lambda carry: (outcome := job.result(carry))._replace(params=inside(outcome.params)))
 
 
-_compiled_descend = jax.jit(descend, static_argnames=("optimizer", "history_length", "batch_size"))
+_descend_in_turns = in_turns(descend, ("optimizer", "history_length", "batch_size"))

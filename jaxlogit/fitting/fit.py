@@ -15,6 +15,7 @@ from jaxlogit.fitting.exact.diagnosis import confirm_separation
 from jaxlogit.fitting.exact.firth import fit_firth
 from jaxlogit.fitting.features import listing
 from jaxlogit.fitting.minimize import falls_short, read_budget, require_optimizer
+from jaxlogit.fitting.progress import step_counter
 from jaxlogit.fitting.result import Fit, to_fit
 from jaxlogit.fitting.traced.fit import fit_traced
 from jaxlogit.status import ConvergenceError, ConvergenceWarning, SeparationWarning, Status
@@ -46,6 +47,7 @@ def fit(
     tol: float | None = None,
     max_steps: int | None = None,
     history: bool = False,
+    progress: bool | None = None,
 ) -> Fit:
     """Minimise `jl.cost`. The default needs no tuning and no scaling of the columns.
 
@@ -72,6 +74,7 @@ def fit(
         tol: The distance from the optimal cost, relative to it: 1e-8 by default, or 1e-6 for float32 X.
         max_steps: The step budget: 5,000 by default; 10,000 with `optimizer`, or 100 with `batch_size`.
         history: Whether to record the cost and the gradient's norm at each step.
+        progress: Whether to show the steps and the cost. By default only long fits do, on a terminal or in a notebook.
 
     Raises:
         ValueError: For bad input.
@@ -101,24 +104,29 @@ def fit(
         raise ValueError("firth=True cannot run under jit, vmap or grad. A small alpha also keeps a fit finite.")
     if is_tracing():
         return fit_traced(X, y, options, init, run)
-    data, tol, budget = read_data(X, y, **options), run.tol, run.max_steps
-    init = None if init is None else read_init(init, data)
+    with step_counter(progress, "jl.fit"):
+        return fit_data(read_data(X, y, **options), init, run, firth)
+
+
+def fit_data(data: Data, init: Any, run: custom.Run, firth: bool = False) -> Fit:
+    """With the warnings and errors of `jl.fit`."""
+    init, tol, budget = None if init is None else read_init(init, data), run.tol, run.max_steps
     with jax.enable_x64(True):
         if firth:
             answer = fit_firth(data, tol, budget)[0]
-        elif optimizer is None:
-            answer = fit_any(data, init, tol, budget, history)
+        elif run.optimizer is None:
+            answer = fit_any(data, init, tol, budget, bool(run.history_length))
         else:
             answer = custom.fit_with_optimizer(data, init, run)
-    if answer.status is Status.SEPARATED and optimizer is None and (tol or 0) <= data.tolerance:
+    if answer.status is Status.SEPARATED and run.optimizer is None and (tol or 0) <= data.tolerance:
         answer = confirm_separation(data, answer)  # it needs the cost at its infimum
     result = to_fit(answer, data)
     if answer.unconfirmed:
         warnings.warn(
-            f"{_UNCONFIRMED} Columns involved: {listing(result.separating or ())}.", SeparationWarning, stacklevel=2
+            f"{_UNCONFIRMED} Columns involved: {listing(result.separating or ())}.", SeparationWarning, stacklevel=3
         )
         return result
-    report_trouble(result, data, tol, max_steps is not None and result.steps >= budget, 3, run)
+    report_trouble(result, data, tol, budget != default.MAX_STEPS and result.steps >= budget, 4, run)
     return result
 
 

@@ -9,6 +9,8 @@ from jaxlogit.fitting.compiling import compiled
 from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.journey import null_model
 from jaxlogit.fitting.placement import Stock, block_rows, float32_suffices
+from jaxlogit.fitting.progress import announce
+from jaxlogit.fitting.turns import TURN
 from jaxlogit.model import Params
 from jaxlogit.optim.loop import History
 from jaxlogit.solver.proximal import plan
@@ -17,7 +19,6 @@ from jaxlogit.solver.proximal.working_set import entry_alphas
 from jaxlogit.solver.stopping import PERFECT_FIT
 from jaxlogit.status import Status
 
-_TURN = 4e8  # nanoseconds in compiled code, which nothing can interrupt
 _LEAST_TURN = 40  # steps: a working set is chosen afresh after each turn
 _MOST_POINTS = 32  # in one turn
 _NEWTON_STEPS_IN_FLOAT32 = 80  # more mean that rounding is in the way
@@ -69,8 +70,10 @@ class Follower:
         if method.size is None and self.state is None:
             self.state = compiled(blank_state, self.data, "method")(self.problem, self.position.theta, course, method)
         leg = compiled(follow, self.data, "method")(self.problem, self.position, self.state, course, method)
-        self.position, self.state, halt = leg.position, leg.state, int(leg.halt)
+        before, self.position, self.state, halt = int(self.position.steps), leg.position, leg.state, int(leg.halt)
         optima = _converged(leg.points)
+        cost = optima.cost[-1] if optima.status else float(np.asarray(leg.points.cost)[0])
+        announce(int(optima.steps.sum()) + int(leg.position.steps) - before, self.stock.scaling.unit * cost)
         if optima.status:
             self.steps_before = 0
         if halt == Halt.CROWDED:
@@ -111,7 +114,7 @@ class Follower:
             perfect=np.float64(PERFECT_FIT * self.data.can_separate),
             slack=np.float64(1e-10 if self.polish else min(1e-5, self.tol**0.5)),
             max_steps=np.int32(min(self.max_steps, self.steps_before + (patience or self.max_steps))),
-            allowance=np.int32(max(_TURN / current.step_time, 4 if current.method.newton else _LEAST_TURN)),
+            allowance=np.int32(max(1e9 * TURN / current.step_time, 4 if current.method.newton else _LEAST_TURN)),
         )
 
     def _try_harder(self) -> bool:

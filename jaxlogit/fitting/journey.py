@@ -9,12 +9,15 @@ from jaxlogit.design import Buffer
 from jaxlogit.fitting.compiling import compiled
 from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.placement import Stock, is_small, padded_shape
+from jaxlogit.fitting.progress import announce
+from jaxlogit.fitting.rounds import solve_in_turns
 from jaxlogit.fitting.scaling import Scaling
+from jaxlogit.fitting.turns import Turns
 from jaxlogit.optim.loop import History
 from jaxlogit.solver import plan
 from jaxlogit.solver.pilot import pilot
 from jaxlogit.solver.plan import Form, Method, Stage
-from jaxlogit.solver.solve import Solution, solve
+from jaxlogit.solver.solve import Solution, Solver
 from jaxlogit.solver.stopping import HIDDEN, PERFECT_FIT, Goal
 from jaxlogit.status import Status
 from jaxlogit.tracing import namespace
@@ -42,7 +45,6 @@ class Journey:
     def travel(self, route: Route, scaling: Scaling, theta: Buffer | None) -> Solution:
         """Run the route's stages until one ends the fit. A start that is worse than no weights at all is dropped."""
         data, probes, self.route = self.data, None, route
-        compiled_solve = compiled(solve, data, "method", "history_length", "certify")
         problem, (null, ceiling) = self.stock.problem(data, route.dtype, scaling), null_model(data)
         if theta is None and self.max_steps and (size := plan.pilot_rows(padded_shape(data))):
             theta, probes = compiled(pilot, data, "size")(problem, null, data.labels.totals.astype(np.float64), size)
@@ -54,9 +56,8 @@ class Journey:
             proposed = [] if theta is None else [(theta, ceiling / scaling.unit)]
             for start, highest in [*proposed, (null, np.inf)]:
                 goal = self._goal(route, most_steps, highest)
-                solution = jax.tree.map(
-                    np.asarray, compiled_solve(problem, start, goal, method, probes, route.basis, length, certify)
-                )
+                solver = Solver(problem, goal, route.basis, method, certify)
+                solution = jax.tree.map(np.asarray, self._solve(solver, start, probes, length, scaling.unit))
                 if solution.status not in (Status.DIVERGED, Status.INVALID_INPUT):
                     break
             self._record(solution, method, scaling.unit)
@@ -90,6 +91,13 @@ class Journey:
 
     def history(self) -> History | None:
         return None if self.records is None else History(*map(np.concatenate, zip(*self.records, strict=True)))
+
+    def _solve(self, solver: Solver, theta: Buffer, probes: Buffer | None, length: int, unit: float) -> Solution:
+        if not is_small(self.data):
+            return solve_in_turns(solver, theta, probes, length, self.data, Turns(self.stock.shape.pass_time, unit))
+        solution = compiled(Solver.solve, self.data, "history_length")(solver, theta, probes, length)
+        announce(int(solution.steps), unit * float(solution.value))
+        return solution
 
     def _goal(self, route: Route, most_steps: int | None, ceiling: float) -> Goal:
         until_rounding = is_small(self.data) and self.tol <= self.data.tolerance

@@ -14,9 +14,11 @@ from jax import Array
 
 from jaxlogit.fitting.arrays import read_count, read_floats
 from jaxlogit.fitting.custom import MAX_STEPS
+from jaxlogit.fitting.progress import step_counter
 from jaxlogit.fitting.result import trimmed
-from jaxlogit.optim.converge import Outcome, converge
-from jaxlogit.optim.loop import History, Loop
+from jaxlogit.fitting.turns import Turns, in_turns
+from jaxlogit.optim.converge import converge
+from jaxlogit.optim.loop import History, Job, Loop
 from jaxlogit.status import ConvergenceWarning, Status
 from jaxlogit.tracing import is_tracing
 
@@ -46,13 +48,14 @@ def minimize(
     tol: float | None = None,
     max_steps: int | None = None,
     history: bool = False,
+    progress: bool | None = None,
 ) -> Minimum:
     """Minimise the scalar `cost_fn(params, *args)` over the pytree `params`, with any Optax optimizer.
 
     It stops when a Newton step would gain less than `tol` of the cost (1e-8, or 1e-6 in float32), so the cost must be
     twice differentiable; `tol=0` runs all `max_steps` (10,000). It returns the best iterate, and warns if that is no
     optimum. JAX parameters keep their dtype. NumPy or Python ones are optimised in float64, and come back as NumPy.
-    It also runs under `jit` and `vmap`, where `status` alone reports trouble.
+    It also runs under `jit` and `vmap`, where `status` alone reports trouble. `progress` is as for `jl.fit`.
 
     >>> result = jl.minimize(lambda w: 1 + (w["a"] - 3) ** 2, {"a": 0.0}, optax.sgd(0.1))
     >>> result.converged, round(float(result.params["a"]), 4)
@@ -60,13 +63,13 @@ def minimize(
     """
     require_optimizer(optimizer)
     tol, budget = read_budget(tol, max_steps, MAX_STEPS, history)
-    run = partial(_run, cost_fn=cost_fn, optimizer=optimizer, tol=tol, history_length=budget + 1 if history else 0)
+    job = partial(_job, cost_fn=cost_fn, optimizer=optimizer, tol=tol, history_length=budget + 1 if history else 0)
     args = jax.tree.map(lambda leaf: np.asarray(leaf) if hasattr(leaf, "to_numpy") else leaf, args)
     if is_tracing():
-        return Minimum(*run(params, args, budget))
+        return Minimum(*job(params, args, budget).run())
     on_host = not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(params))
-    with jax.enable_x64(True) if on_host else nullcontext():
-        outcome = jax.jit(run)(params, args, budget)
+    with jax.enable_x64(True) if on_host else nullcontext(), step_counter(progress, "jl.minimize"):
+        outcome = in_turns(job)(Turns(np.inf), params, args, budget)
         end = jax.device_get(outcome.params) if on_host else outcome.params
     status, steps = Status(int(outcome.status)), int(outcome.steps)
     if status is Status.INVALID_INPUT:
@@ -78,7 +81,7 @@ def minimize(
     return Minimum(end, float(outcome.value), steps, status, trimmed(jax.device_get(outcome.history), steps))
 
 
-def _run(
+def _job(
     params: Any,
     args: tuple[Any, ...],
     max_steps: Array | int,
@@ -87,7 +90,7 @@ def _run(
     optimizer: optax.GradientTransformation,
     tol: float | None,
     history_length: int,
-) -> Outcome:
+) -> Job:
     dtype = jnp.result_type(*jax.tree.leaves(params), float)
     # Python numbers and integers take the type of the other parameters.
     params = jax.tree.map(

@@ -2,7 +2,6 @@
 
 import warnings
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -18,9 +17,12 @@ from jaxlogit.fitting.arrays import read_count
 from jaxlogit.fitting.data import Data, read_data
 from jaxlogit.fitting.fit import require_concrete
 from jaxlogit.fitting.placement import Stock, require_writable_rows
+from jaxlogit.fitting.progress import step_counter
 from jaxlogit.fitting.result import Classifier, classifier_fields
+from jaxlogit.fitting.turns import Turns, in_turns
 from jaxlogit.model import predict
-from jaxlogit.optim.loop import Iterate, Loop
+from jaxlogit.optim.converge import Outcome
+from jaxlogit.optim.loop import Iterate, Job, Loop
 from jaxlogit.optim.minibatch import by_epoch
 from jaxlogit.solver.problem import Problem, Rows
 from jaxlogit.solver.sampling import Sample
@@ -48,7 +50,14 @@ class Perceptron(Classifier):
 
 
 def fit_perceptron(
-    X: Any, y: Any, *, fit_intercept: bool = True, classes: Any = None, max_steps: int = _MAX_PASSES, seed: int = 0
+    X: Any,
+    y: Any,
+    *,
+    fit_intercept: bool = True,
+    classes: Any = None,
+    max_steps: int = _MAX_PASSES,
+    seed: int = 0,
+    progress: bool | None = None,
 ) -> Perceptron:
     """Train the hard classifier on X (n, p) and labels y (n,) by Rosenblatt's rule, w ← w + (y − ŷ) x.
 
@@ -65,7 +74,7 @@ def fit_perceptron(
     data = read_data(X, y, fit_intercept=fit_intercept, classes=classes)
     if data.labels.targets.dtype.kind == "f":
         raise ValueError("y holds probabilities, and the perceptron needs class labels. Use jl.fit.")
-    with jax.enable_x64(True):
+    with jax.enable_x64(True), step_counter(progress, "jl.fit_perceptron"):
         answer = _train(data, min(max_steps, _PASSES_BEFORE_ASKING), seed)
         if answer.cost and not _is_separable(data):
             answer = answer._replace(status=Status.NOT_SEPARABLE)
@@ -93,9 +102,9 @@ def _train(data: Data, max_passes: int, seed: int) -> Answer:
     problem = stock.problem(data, np.float64)
     batch_size = -(-problem.capacity // _UPDATES_PER_PASS)
     require_writable_rows(data, batch_size, "Use jl.fit.")
-    pocket, passes = jax.device_get(_run(problem, theta, max_passes, seed, batch_size))
-    status = Status.MAX_STEPS if pocket.mistakes else Status.CONVERGED
-    return Answer(stock.scaling.to_params(pocket.theta), float(pocket.mistakes), int(passes), status, None)
+    turns = Turns(10 * stock.shape.pass_time + 1e7)
+    best = jax.device_get(_train_in_turns(turns, problem, theta, max_passes, seed, batch_size=batch_size))
+    return Answer(stock.scaling.to_params(best.params), float(best.value), int(best.steps), Status(best.status), None)
 
 
 class _Pocket(NamedTuple):
@@ -104,8 +113,7 @@ class _Pocket(NamedTuple):
     mistakes: Array
 
 
-@partial(jax.jit, static_argnames="batch_size")
-def _run(problem: Problem, theta: Array, max_passes: Array, seed: Array, batch_size: int) -> tuple[_Pocket, Array]:
+def _job(problem: Problem, theta: Array, max_passes: Array, seed: Array, batch_size: int) -> Job:
     def mistakes(theta: Array) -> Array:
         def count(rows: Rows) -> Array:
             return jnp.sum(jnp.where(predict(problem.params(theta), rows.X) == rows.y, 0, rows.weights(theta.dtype)))
@@ -120,8 +128,17 @@ def _run(problem: Problem, theta: Array, max_passes: Array, seed: Array, batch_s
         best = optax.tree.where(iterate.value < pocket.mistakes, (iterate.params, iterate.value), pocket[1:])
         return _Pocket((iterate.value > 0) & (iterate.step < max_passes), *best)
 
+    def begin() -> tuple[Iterate, _Pocket]:
+        start = loop.start(theta)
+        return start, _Pocket(start.value > 0, theta, start.value)
+
+    def result(carry: tuple[Iterate, _Pocket]) -> Outcome:
+        end, (_, best, fewest) = carry
+        return Outcome(best, fewest, end.step, jnp.where(fewest > 0, Status.MAX_STEPS, Status.CONVERGED), None)
+
     optimizer = by_epoch(optax.sgd(1.0), batch_cost, problem.capacity, batch_size, seed)
     loop = Loop(lambda theta: mistakes(jax.lax.stop_gradient(theta)), optimizer)
-    start = loop.start(theta)
-    end, pocket = loop.run(start, _Pocket(start.value > 0, theta, start.value), observe)
-    return pocket, end.step
+    return Job(begin, lambda carry, pause_at: loop.run(carry[0], carry[1], observe, pause_at), result)
+
+
+_train_in_turns = in_turns(_job, ("batch_size",))

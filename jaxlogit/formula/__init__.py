@@ -1,10 +1,9 @@
 """Logistic regression from a formula and a dataframe. It needs the `formula` extra."""
 
-try:
-    import formulaic  # noqa: F401
-except ImportError as error:
-    raise ImportError('jaxlogit.formula needs formulaic. Install it with: pip install "formulaic>=1.1"') from error
+from jaxlogit.extras import require
 
-from jaxlogit.formula.logit import logit
+require("formulaic", __name__)
+
+from jaxlogit.formula.logit import logit  # noqa: E402
 
 __all__ = ["logit"]

@@ -9,7 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxlogit.optim.decrement import decrement
-from jaxlogit.optim.loop import History, Iterate, Loop
+from jaxlogit.optim.loop import History, Iterate, Job, Loop
 from jaxlogit.status import Status, first_that_holds
 
 _POLISH = 1e-6  # within the tolerance, go on for this much of it or for as many steps again: coefficients lag the cost
@@ -30,6 +30,7 @@ class _Watch(NamedTuple):
     next_check: Array
     deadline: Array
     converged: Array
+    first_value: Array
 
 
 def converge(
@@ -39,25 +40,29 @@ def converge(
     max_steps: ArrayLike,
     history_length: int,
     smooth_model: Callable[[Iterate], tuple[Callable[[Any], Array], Any]] | None = None,
-) -> Outcome:
-    """Step until the Newton decrement is under `tol` times the cost. Returns the best iterate after the start.
+) -> Job:
+    """Step until the Newton decrement is under `tol` times the cost. The `Outcome` is the best iterate after the start.
 
     For a cost with kinks, `smooth_model` gives the function and the gradient that the decrement is taken from.
     """
-    start = loop.start(params, history_length)
-    rounding = 16 * jnp.finfo(start.value.dtype).eps
-    tol, max_steps = jnp.asarray(tol, start.value.dtype), jnp.asarray(max_steps, jnp.int32)
+
+    def begin() -> tuple[Iterate, _Watch]:
+        start, deadline = loop.start(params, history_length), jnp.asarray(max_steps, jnp.int32)
+        going, unknown = jnp.isfinite(start.value) & (deadline > 0), start.value + jnp.inf
+        return start, _Watch(going, params, unknown, jnp.int32(1), deadline, jnp.bool_(False), start.value)
 
     def observe(watch: _Watch, iterate: Iterate) -> _Watch:
-        finite = jnp.isfinite(iterate.value)
-        better = finite & (iterate.value <= watch.best_value + rounding * jnp.abs(iterate.value))
+        finite, share = jnp.isfinite(iterate.value), jnp.asarray(tol, iterate.value.dtype)
+        better = finite & (iterate.value <= watch.best_value + _rounding(iterate.value))
         best_params, best_value = optax.tree.where(
             better, (iterate.params, iterate.value), (watch.best_params, watch.best_value)
         )
         # Where the least cost is 0 nothing is near it relatively, so a sliver of the descent so far stands in.
-        allowed = tol * jnp.maximum(jnp.abs(iterate.value), tol * (start.value - iterate.value))
-        not_uphill = iterate.value <= start.value + allowed
-        due = (tol > 0) & better & not_uphill & ((iterate.step >= watch.next_check) | (iterate.step >= watch.deadline))
+        allowed = share * jnp.maximum(jnp.abs(iterate.value), share * (watch.first_value - iterate.value))
+        not_uphill = iterate.value <= watch.first_value + allowed
+        due = (
+            (share > 0) & better & not_uphill & ((iterate.step >= watch.next_check) | (iterate.step >= watch.deadline))
+        )
         cost, grad = smooth_model(iterate) if smooth_model else (loop.cost, iterate.grad)
         distance, work = decrement(cost, iterate.params, grad, allowed, due)
         near = due & (distance <= allowed)
@@ -66,16 +71,24 @@ def converge(
             due, iterate.step + 1 + jnp.minimum(work, iterate.step) // 4 + iterate.step // 16, watch.next_check
         )
         going = finite & (iterate.step < deadline) & ~(near & (distance <= _POLISH * allowed))
-        return _Watch(going, best_params, best_value, next_check, deadline, watch.converged | near)
+        return _Watch(going, best_params, best_value, next_check, deadline, watch.converged | near, watch.first_value)
 
-    valid = jnp.isfinite(start.value)
-    first = _Watch(valid & (max_steps > 0), params, start.value + jnp.inf, jnp.int32(1), max_steps, jnp.bool_(False))
-    end, watch = loop.run(start, first, observe)
+    return Job(
+        begin, lambda carry, pause_at: loop.run(carry[0], carry[1], observe, pause_at), lambda carry: _outcome(*carry)
+    )
+
+
+def _outcome(end: Iterate, watch: _Watch) -> Outcome:
+    first = watch.first_value
     status = first_that_holds(
-        (~valid, Status.INVALID_INPUT),
+        (~jnp.isfinite(first), Status.INVALID_INPUT),
         (watch.converged, Status.CONVERGED),
-        (~(end.value <= start.value + rounding * jnp.abs(start.value)) | ~jnp.isfinite(end.value), Status.DIVERGED),
+        (~(end.value <= first + _rounding(first)) | ~jnp.isfinite(end.value), Status.DIVERGED),
         (jnp.bool_(True), Status.MAX_STEPS),
     )
-    value = jnp.where(jnp.isfinite(watch.best_value), watch.best_value, start.value)
+    value = jnp.where(jnp.isfinite(watch.best_value), watch.best_value, first)
     return Outcome(watch.best_params, value, end.step, status, end.history)
+
+
+def _rounding(value: Array) -> Array:
+    return 16 * jnp.finfo(value.dtype).eps * jnp.abs(value)

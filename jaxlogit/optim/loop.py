@@ -37,6 +37,17 @@ class Watch(Protocol):
 W = TypeVar("W", bound=Watch)
 
 
+class Job(NamedTuple):
+    """A run of steps that can pause after any of them, and lose nothing. Its result has `steps` and a `value`."""
+
+    begin: Callable[[], Any]
+    advance: Callable[[Any, Array | None], Any]  # to the end, or up to the given step
+    result: Callable[[Any], Any]
+
+    def run(self) -> Any:
+        return self.result(self.advance(self.begin(), None))
+
+
 class Loop(NamedTuple):
     cost: Callable[[Any], Array]
     optimizer: optax.GradientTransformation
@@ -52,14 +63,19 @@ class Loop(NamedTuple):
         unknown, history = jnp.array(jnp.inf, params.dtype), blank_history(history_length, params.dtype)
         return Iterate(params, unknown, jnp.zeros_like(params), self.optimizer.init(params), jnp.int32(-1), history)
 
-    def run(self, iterate: Iterate, watch: W, observe: Callable[[W, Iterate], W]) -> tuple[Iterate, W]:
-        """Step while `watch.going`, and show each new iterate to `observe`."""
+    def run(
+        self, iterate: Iterate, watch: W, observe: Callable[[W, Iterate], W], pause_at: Array | None = None
+    ) -> tuple[Iterate, W]:
+        """Step while `watch.going`, or up to the step `pause_at`, and show each new iterate to `observe`."""
+
+        def going(carry: tuple[Iterate, W]) -> Array:
+            return carry[1].going if pause_at is None else carry[1].going & (carry[0].step < pause_at)
 
         def advance(carry: tuple[Iterate, W]) -> tuple[Iterate, W]:
             iterate = self._step(carry[0])
             return iterate, observe(carry[1], iterate)
 
-        return jax.lax.while_loop(lambda carry: carry[1].going, advance, (iterate, watch))
+        return jax.lax.while_loop(going, advance, (iterate, watch))
 
     def _step(self, iterate: Iterate) -> Iterate:
         params, value, grad, state, step, history = iterate

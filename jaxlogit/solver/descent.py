@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlogit.optim.loop import Iterate, Loop
+from jaxlogit.optim.loop import Iterate, Job, Loop
 from jaxlogit.solver.curvature import Curvature
 from jaxlogit.solver.plan import Form, Method
 from jaxlogit.solver.stopping import Goal, Round
@@ -13,39 +13,45 @@ from jaxlogit.solver.stopping import Goal, Round
 _PATIENCE = 20  # steps without a new least distance, after which L-BFGS is only following rounding errors
 
 
-class _Pace(NamedTuple):
+class Pace(NamedTuple):
     going: Array
     distance: Array
     least_distance: Array
     steps_since_least: Array
+    first_distance: Array
 
 
-def descend(loop: Loop, curvature: Curvature, start: Iterate, goal: Goal, method: Method, unsettled: Array) -> Round:
+def descent(loop: Loop, curvature: Curvature, start: Iterate, goal: Goal, method: Method, unsettled: Array) -> Job:
     """Step until the goal is met or new curvature would pay. If `unsettled`, go well past the goal."""
-    first = _distance(curvature, start)
 
-    def target(iterate: Iterate) -> Array:
+    def target(iterate: Iterate, first: Array) -> Array:
         return jnp.minimum(goal.aim * iterate.value, jnp.where(unsettled, first / 1000, jnp.inf))
 
-    def unfinished(iterate: Iterate, distance: Array) -> Array:
-        return (distance > target(iterate)) & (iterate.step < goal.max_steps) & ~goal.is_perfect(iterate)
+    def unfinished(iterate: Iterate, distance: Array, first: Array) -> Array:
+        return (distance > target(iterate, first)) & (iterate.step < goal.max_steps) & ~goal.is_perfect(iterate)
 
-    def observe(last: _Pace, iterate: Iterate) -> _Pace:
-        distance = _distance(curvature, iterate)
+    def observe(last: Pace, iterate: Iterate) -> Pace:
+        distance, first = _distance(curvature, iterate), last.first_distance
         if method.is_newton:
             return last._replace(going=jnp.bool_(False), distance=distance)
         steps = (iterate.step - start.step).astype(distance.dtype)
-        steps_to_go = steps * jnp.log(distance / target(iterate)) / jnp.log(jnp.maximum(first / distance, 1.01))
+        steps_to_go = steps * jnp.log(distance / target(iterate, first)) / jnp.log(jnp.maximum(first / distance, 1.01))
         renewal_pays = (steps >= _shortest_round(method, curvature, start, iterate)) & (steps_to_go > method.price + 2)
         since_least = jnp.where(distance < last.least_distance, 0, last.steps_since_least + 1)
         stuck = (iterate.state.step_size == 0) | (since_least > _PATIENCE)
-        going = unfinished(iterate, distance) & ~renewal_pays & ~stuck
-        return _Pace(going, distance, jnp.minimum(distance, last.least_distance), since_least)
+        going = unfinished(iterate, distance, first) & ~renewal_pays & ~stuck
+        return Pace(going, distance, jnp.minimum(distance, last.least_distance), since_least, first)
 
-    # L-BFGS starts afresh: what it learnt was a correction to the old curvature.
-    fresh = start._replace(state=loop.optimizer.init(start.params))
-    end, pace = loop.run(fresh, _Pace(unfinished(start, first) | (start.step < 0), first, first, jnp.int32(0)), observe)
-    return Round(start, end._replace(state=None), first, pace.distance)
+    def begin() -> tuple[Iterate, Pace]:
+        # L-BFGS starts afresh: what it learnt was a correction to the old curvature.
+        fresh, first = start._replace(state=loop.optimizer.init(start.params)), _distance(curvature, start)
+        return fresh, Pace(unfinished(start, first, first) | (start.step < 0), first, first, jnp.int32(0), first)
+
+    def result(carry: tuple[Iterate, Pace]) -> Round:
+        end, pace = carry
+        return Round(start, end._replace(state=None), pace.first_distance, pace.distance)
+
+    return Job(begin, lambda carry, pause_at: loop.run(carry[0], carry[1], observe, pause_at), result)
 
 
 def _distance(curvature: Curvature, iterate: Iterate) -> Array:

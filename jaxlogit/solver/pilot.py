@@ -9,7 +9,7 @@ from jax import Array
 from jaxlogit.solver import plan
 from jaxlogit.solver.problem import Problem
 from jaxlogit.solver.sampling import draw
-from jaxlogit.solver.solve import solve
+from jaxlogit.solver.solve import Solver
 from jaxlogit.solver.stopping import Goal
 
 
@@ -32,5 +32,5 @@ def pilot(problem: Problem, theta: Array, class_totals: Array, size: int) -> tup
     rough = jnp.asarray(theta.size / size, theta.dtype)
     method = plan.stages(plan.Shape(size, len(theta), theta.size // len(theta)))[0].method
     goal = Goal(rough, rough, rough, jnp.int32(30), jnp.bool_(False), jnp.bool_(False), rough + jnp.inf)
-    solution = solve(part, theta, goal, method, certify=False)
+    solution = Solver(part, goal, None, method, certify=False).solve(theta)
     return solution.theta, solution.probes

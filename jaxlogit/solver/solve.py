@@ -1,6 +1,7 @@
 """The default solver: measure the curvature, descend while it serves, and repeat until the optimum is certain."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import jax
@@ -10,14 +11,14 @@ from jax import Array
 
 from jaxlogit.design import Buffer
 from jaxlogit.optim import newton, preconditioned_lbfgs
-from jaxlogit.optim.loop import History, Iterate, Loop
+from jaxlogit.optim.loop import History, Iterate, Job, Loop
 from jaxlogit.solver import leverage
 from jaxlogit.solver.curvature import Curvature, diagonal, measure
-from jaxlogit.solver.descent import descend
+from jaxlogit.solver.descent import descent
 from jaxlogit.solver.plan import Form, Method
 from jaxlogit.solver.problem import Problem, centred
 from jaxlogit.solver.sampling import Sample
-from jaxlogit.solver.stopping import Goal, Verdict, first_verdict, judge
+from jaxlogit.solver.stopping import Goal, Round, Verdict, first_verdict, judge
 from jaxlogit.status import RUNNING
 
 
@@ -33,69 +34,110 @@ class Solution(NamedTuple):
     history: History | None
 
 
-def solve(
-    problem: Problem,
-    theta: Array,
-    goal: Goal,
-    method: Method,
-    probes: Array | None = None,
-    basis: Array | None = None,
-    history_length: int = 0,
-    certify: bool = True,
-) -> Solution:
-    """Minimise `problem.cost` from theta. The `probes` of an earlier solution guide the first sample of rows.
+class Standing(NamedTuple):
+    """Where a fit is between rounds."""
 
-    Without `certify` nothing checks that a small Newton decrement proves a small distance, or that theta is a
-    sensible start.
-    """
-    per_class, joint = method.form is Form.PER_CLASS, method.form is Form.JOINT
-    # While their weights are 0 the classes are alike, so the first round gives them all one block.
-    rough_start = per_class and method.sample and probes is None
-    lazy_start = method.is_newton and not certify  # one wasted Hessian is nothing beside the time to compile
-    # JOINT holds one class still. The other forms must be kept from drifting along a shift across classes.
-    confine = (lambda array: array) if joint else centred
+    iterate: Iterate
+    verdict: Verdict
+    survey: leverage.Survey
 
-    def loop(optimizer: optax.GradientTransformation) -> Loop:
-        return Loop(lambda theta: problem.cost(confine(theta)), optimizer, summarize)
+    def solution(self) -> Solution:
+        end, (status, distance, probed_distance, hidden, *_) = self.iterate, self.verdict
+        probes = self.survey.probes
+        return Solution(end.params, end.value, end.step, status, distance, probed_distance, hidden, probes, end.history)
 
-    def summarize(iterate: Iterate) -> History:
-        return History(iterate.value, problem.raw_gradient_norm(iterate.grad))
 
-    def play(carry: tuple[Iterate, Verdict, leverage.Survey]) -> tuple[Iterate, Verdict, leverage.Survey]:
-        start, last, survey = carry
-        rough = jnp.isinf(last.distance) if rough_start or lazy_start else False
-        curvature, sample = survey_curvature(problem, start.params, start.value, method, survey, basis, rough)
-        optimizer = _optimizer(method, lambda grad: confine(curvature.solve(grad)), problem, theta.size)
-        played = descend(loop(optimizer), curvature, start, goal, method, last.unsettled)
-        probes = leverage.make_probes(curvature, theta)
+class Findings(NamedTuple):
+    """What a round's verdict needs to know of its curvature."""
+
+    sample: Sample | None
+    probes: Array
+    hidden: Array
+    rough: Array | bool
+    is_floor: Array | bool
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Solver:
+    """Without `certify` nothing checks that a small decrement proves a small distance, or that a start is sensible."""
+
+    problem: Problem
+    goal: Goal
+    basis: Buffer | None
+    method: Method = field(metadata={"static": True})
+    certify: bool = field(metadata={"static": True})
+
+    def solve(self, theta: Array, probes: Array | None = None, history_length: int = 0) -> Solution:
+        """Minimise `problem.cost` from theta. The `probes` of an earlier solution guide the first sample of rows."""
+
+        def play(standing: Standing) -> Standing:
+            curvature, findings = self.measure(standing)
+            return self.conclude(standing, findings, self.descent(standing, curvature).run())
+
+        first = self.begin(theta, probes, history_length)
+        return jax.lax.while_loop(lambda standing: standing.verdict.status == RUNNING, play, first).solution()
+
+    def begin(self, theta: Array, probes: Array | None, history_length: int) -> Standing:
+        # While their weights are 0 the classes are alike, so the first round gives them all one block.
+        rough = self._is_lazy or (self._may_start_rough and probes is None)
+        if probes is None and self.method.sample and not rough:
+            probes = leverage.make_probes(diagonal(self.problem, theta), theta)
+        elif probes is None:
+            probes = jnp.zeros_like(leverage.white_noise(theta))
+        begin = Loop.before_start if self._is_lazy else Loop.start
+        start = begin(self._loop(optax.identity()), theta, history_length)._replace(state=None)
+        return Standing(start, first_verdict(start, self.goal), leverage.Survey(probes, theta, jnp.bool_(False)))
+
+    def measure(self, standing: Standing) -> tuple[Curvature, Findings]:
+        (start, last, survey), theta = standing, standing.iterate.params
+        rough: Array | bool = False
+        if self._is_lazy:
+            rough = jnp.isinf(last.distance)
+        elif self._may_start_rough:
+            rough = jnp.isinf(last.distance) & ~jnp.any(survey.probes != 0)
+        curvature, sample = survey_curvature(self.problem, theta, start.value, self.method, survey, self.basis, rough)
+        hidden = curvature.hidden(leverage.white_noise(theta)[0]) if self.certify else last.hidden
+        return curvature, Findings(sample, leverage.make_probes(curvature, theta), hidden, rough, curvature.is_floor)
+
+    def descent(self, standing: Standing, curvature: Curvature) -> Job:
+        start, unsettled = standing.iterate, standing.verdict.unsettled
+        optimizer = _optimizer(
+            self.method, lambda grad: self._confine(curvature.solve(grad)), self.problem, start.params.size
+        )
+        return descent(self._loop(optimizer), curvature, start, self.goal, self.method, unsettled)
+
+    def conclude(self, standing: Standing, findings: Findings, played: Round) -> Standing:
+        (sample, probes, hidden, rough, is_floor), form = findings, self.method.form
+        measured_at, end = played.start.params, played.end
 
         def audit() -> leverage.Doubt:
-            measured = problem if per_class else problem.on(sample)
-            return leverage.audit(measured, start.params, played.end.params, probes, played.end_distance, not joint)
+            measured = self.problem if form is Form.PER_CLASS else self.problem.on(sample)
+            return leverage.audit(
+                measured, measured_at, end.params, probes, played.end_distance, form is not Form.JOINT
+            )
 
-        hidden = curvature.hidden(leverage.white_noise(theta)[0]) if certify else last.hidden
-        verdict = judge(last, played, goal, hidden, audit if certify else None, rough, curvature.is_floor)
-        return played.end, verdict, leverage.Survey(probes, start.params, goal.can_separate)
+        verdict = judge(standing.verdict, played, self.goal, hidden, audit if self.certify else None, rough, is_floor)
+        return Standing(end, verdict, leverage.Survey(probes, measured_at, self.goal.can_separate))
 
-    if probes is None and method.sample and not rough_start:
-        probes = leverage.make_probes(diagonal(problem, theta), theta)
-    elif probes is None:
-        probes = jnp.zeros_like(leverage.white_noise(theta))
-    begin = Loop.before_start if lazy_start else Loop.start
-    start = begin(loop(optax.identity()), theta, history_length)._replace(state=None)
-    first = start, first_verdict(start, goal), leverage.Survey(probes, theta, jnp.bool_(False))
-    end, verdict, (probes, *_) = jax.lax.while_loop(lambda carry: carry[1].status == RUNNING, play, first)
-    return Solution(
-        end.params,
-        end.value,
-        end.step,
-        verdict.status,
-        verdict.distance,
-        verdict.start_distance,
-        verdict.hidden,
-        probes,
-        end.history,
-    )
+    @property
+    def _is_lazy(self) -> bool:
+        """Whether to start a step early: one wasted Hessian is nothing beside the time to compile."""
+        return self.method.is_newton and not self.certify
+
+    @property
+    def _may_start_rough(self) -> bool:
+        return self.method.form is Form.PER_CLASS and bool(self.method.sample)
+
+    def _confine(self, array: Array) -> Array:
+        """JOINT holds one class still. The other forms must be kept from drifting along a shift across classes."""
+        return array if self.method.form is Form.JOINT else centred(array)
+
+    def _loop(self, optimizer: optax.GradientTransformation) -> Loop:
+        def summarize(iterate: Iterate) -> History:
+            return History(iterate.value, self.problem.raw_gradient_norm(iterate.grad))
+
+        return Loop(lambda theta: self.problem.cost(self._confine(theta)), optimizer, summarize)
 
 
 def survey_curvature(

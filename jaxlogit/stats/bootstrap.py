@@ -58,7 +58,7 @@ def bootstrap(
     >>> boot.coef.shape, boot.n_separated, bool(boot.lower[1] > 0)
     ((200, 1), 0, True)
     """
-    study = read_study("jl.bootstrap", X, y, weight_kind, options)
+    study = read_study("jl.bootstrap", X, y, weight_kind, options, progress)
     total, interval, level = read_count(n_resamples, "n_resamples", 2), read_interval(interval), read_level(level)
     if (size := total * math.prod(study.data.theta_shape)) > MOST_WEIGHTS:
         raise ValueError(f"{total:,} resamples make {size:,} weights, and the limit is {MOST_WEIGHTS:,}. Use fewer.")

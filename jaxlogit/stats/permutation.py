@@ -73,7 +73,7 @@ def permutation_test(
     >>> jl.permutation_test(np.arange(30)[:, None], np.arange(30) > 14, alpha=1.0, n_permutations=99).p_value
     0.01
     """
-    study = read_study("jl.permutation_test", X, y, weight_kind, options)
+    study = read_study("jl.permutation_test", X, y, weight_kind, options, progress)
     total, seed = read_count(n_permutations, "n_permutations", 1), read_count(seed, "seed", 0)
     strata = None if strata is None else read_row_ids(strata, "strata", X, study.data)
     data, rows = _exchangeable(study.data, study.weight_kind)

@@ -13,6 +13,7 @@ from jaxlogit.fitting.dispatch import fit_any
 from jaxlogit.fitting.features import listing
 from jaxlogit.fitting.fit import report_trouble, require_concrete
 from jaxlogit.fitting.minimize import read_budget
+from jaxlogit.fitting.progress import step_counter
 from jaxlogit.fitting.result import Fit, to_fit
 from jaxlogit.fitting.weight_kinds import read_weight_kind
 
@@ -24,9 +25,10 @@ class Study(NamedTuple):
     weight_kind: str | None
     tol: float | None
     max_steps: int
+    progress: bool | None
 
     def solve(self, data: Data | None = None) -> Answer:
-        with jax.enable_x64(True):
+        with jax.enable_x64(True), step_counter(self.progress, "Fitting"):
             return fit_any(data or self.data, None, self.tol, self.max_steps)
 
     def fit(self) -> tuple[Answer, Fit]:
@@ -36,7 +38,7 @@ class Study(NamedTuple):
         return answer, fit
 
 
-def read_study(name: str, X: Any, y: Any, weight_kind: Any, options: dict[str, Any]) -> Study:
+def read_study(name: str, X: Any, y: Any, weight_kind: Any, options: dict[str, Any], progress: Any = None) -> Study:
     require_concrete(name)
     if unknown := [option for option in options if option not in _OPTIONS]:
         raise TypeError(f"{name} has no option {listing(unknown)}. Of jl.fit's, it takes {', '.join(_OPTIONS)}.")
@@ -44,7 +46,7 @@ def read_study(name: str, X: Any, y: Any, weight_kind: Any, options: dict[str, A
         options.pop("tol", None), options.pop("max_steps", None), default.MAX_STEPS, history=False
     )
     data = read_data(X, y, **options)
-    return Study(data, read_weight_kind(weight_kind, data), tol, budget)
+    return Study(data, read_weight_kind(weight_kind, data), tol, budget, None if progress else progress)
 
 
 def read_clusters(ids: np.ndarray, rows: np.ndarray) -> np.ndarray:

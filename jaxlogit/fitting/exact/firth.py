@@ -10,11 +10,14 @@ from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.exact.likelihood import Likelihood, read_likelihood, require_model_size
 from jaxlogit.fitting.journey import null_model
 from jaxlogit.fitting.scaling import robust_scaling
+from jaxlogit.fitting.turns import Turns, in_turns
 from jaxlogit.model import Params
-from jaxlogit.solver.likelihood.scoring import Scored, score
+from jaxlogit.solver.likelihood.scoring import Scored, score, scoring_job
 from jaxlogit.status import Status
 
 JOB = "Firth's fit"
+_BRIEF_STEP = 5e6  # nanoseconds: a fit of such steps is over before anyone would interrupt it
+_score_in_turns = in_turns(scoring_job, ("firth",))
 
 
 def fit_firth(data: Data, tol: float | None, max_steps: int, reference: int = 0) -> tuple[Answer, Likelihood]:
@@ -44,8 +47,12 @@ def maximize(likelihood: Likelihood, free: np.ndarray | None, max_steps: int, fi
     """From the null model, or from 0 along the columns of `free`."""
     null = null_model(likelihood.data)[0] * (free is None)
     start, model = likelihood.to_phi(Params(null[1:], null[0])), likelihood.model(JOB)
+    inputs, step_time = (model, start.ravel(), free, np.int32(max_steps)), 0.1 * len(model.y) * start.size**2
     with jax.enable_x64(True):
-        found = compiled(score, likelihood.data, "firth")(model, start.ravel(), free, np.int32(max_steps), firth)
+        if step_time < _BRIEF_STEP:
+            found = compiled(score, likelihood.data, "firth")(*inputs, firth)
+        else:
+            found = _score_in_turns(Turns(step_time), *inputs, firth=firth)
     phi, *rest = map(np.asarray, found)
     return Scored(phi.reshape(start.shape), *rest)
 

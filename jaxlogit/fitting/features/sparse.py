@@ -54,8 +54,8 @@ class SparseFeatures(Features):
     def can_write(self, n_rows: int, n_columns: int) -> bool:
         return n_rows * n_columns <= max(4 * self.matrix.nnz, _MOST_WRITTEN)
 
-    def product(self, coef: np.ndarray, within: slice = slice(None)) -> np.ndarray:
-        return _rows(self.matrix, within) @ coef
+    def product(self, coef: np.ndarray, within: slice = slice(None), dtype: Any = np.float64) -> np.ndarray:
+        return _rows(self.matrix, within) @ coef.astype(dtype, copy=False)
 
     def transposed_product(self, by_row: np.ndarray) -> np.ndarray:
         return self.matrix.T @ by_row

@@ -75,16 +75,16 @@ class Features:
     def _names_of(self, columns: np.ndarray | None) -> tuple[Hashable, ...] | None:
         return self.names if columns is None or self.names is None else tuple(map(self.name, columns))
 
-    def product(self, coef: np.ndarray, within: slice = slice(None)) -> np.ndarray:
-        """`X[within] @ coef` in float64, on the host."""
+    def product(self, coef: np.ndarray, within: slice = slice(None), dtype: Any = np.float64) -> np.ndarray:
+        """`X[within] @ coef`, on the host."""
         first, stop, _ = within.indices(self.shape[0])
         if self.accelerated is not None:
             with jax.enable_x64(True):
-                return np.asarray(_accelerated_product(self.accelerated, coef, first, stop - first))
-        result = np.empty((stop - first, *coef.shape[1:]))
+                return np.array(_accelerated_product(self.accelerated, coef, first, stop - first), dtype)
+        result: np.ndarray = np.empty((stop - first, *coef.shape[1:]), dtype)
         with np.errstate(invalid="ignore", over="ignore"):
             for chunk in self.chunks(within):
-                values = self.rows(chunk).astype(np.float64, copy=False)
+                values = self.rows(chunk).astype(dtype, copy=False)
                 np.matmul(values, coef, out=result[chunk.start - first : chunk.stop - first])
         return result
 

@@ -1,7 +1,7 @@
 """`jl.cross_validate`."""
 
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxlogit.fitting import default
-from jaxlogit.fitting.answers import Stretch
 from jaxlogit.fitting.crew import Count, run_together
 from jaxlogit.fitting.data import Data, read_data
 from jaxlogit.fitting.features import listing
@@ -18,16 +17,14 @@ from jaxlogit.fitting.minimize import read_budget
 from jaxlogit.fitting.paths.approximate import Approximation
 from jaxlogit.fitting.paths.folds import Split, read_splits
 from jaxlogit.fitting.paths.grid import Grid, read_grid
-from jaxlogit.fitting.paths.path import collect, warn_of_failures
+from jaxlogit.fitting.paths.path import warn_of_failures, warn_of_folds
 from jaxlogit.fitting.paths.results import CrossValidation, Path
 from jaxlogit.fitting.paths.scoring import METRICS, HeldOut, Metric
-from jaxlogit.fitting.paths.walk import counted, walk
-from jaxlogit.fitting.placement import Stock
+from jaxlogit.fitting.paths.solver import PathSolver
 from jaxlogit.fitting.progress import progress_bar
 from jaxlogit.fitting.regularization import read_l1_ratio
-from jaxlogit.fitting.rotation import rotate
 from jaxlogit.fitting.weight_kinds import read_weight_kind
-from jaxlogit.status import ConvergenceWarning, SeparationWarning, Status
+from jaxlogit.status import Status
 
 
 def cross_validate(
@@ -100,8 +97,7 @@ def cross_validate(
     tasks = [data.with_l1_ratio(ratio) for ratio in ratios]
     grids = [read_grid(task, alphas, n_alphas, min_ratio) for task in tasks]
     table = np.array([grid.alphas for grid in grids])
-    solved, turn_back = rotate(data.with_l1_ratio(max(ratios)), table, always=is_approximate)
-    solver = _Solver(solved, turn_back, Stock(solved.at(table.max())), tol, budget)
+    solver = PathSolver.prepare(data.with_l1_ratio(max(ratios)), table, tol, budget, always_rotate=is_approximate)
     n_fits = table.size if is_approximate else table.size * np.count_nonzero(fold_weights) + table.shape[1]
     with progress_bar(progress, n_fits, "jl.cross_validate") as count, solver.stock:
         if is_approximate:
@@ -110,12 +106,13 @@ def cross_validate(
             found = _by_folds(solver, tasks, grids, metric, splits, fold_weights, count)
         row, best, simplest = _choose(table, metric.sign * found.scores, found.std_err)
         path = (
-            found.paths[row] if found.paths else run_together([partial(solver.refit, tasks[row], grids[row])], count)[0]
+            found.paths[row] if found.paths else run_together([partial(solver.path, tasks[row], grids[row])], count)[0]
         )
     warn_of_failures(path, data)
     usable = np.flatnonzero(fold_weights)
     complete = [fold for fold in usable if fold not in missing]
-    _warn_of_folds(found.fold_status[..., complete], found.fold_status[..., usable], path)
+    is_news = Status.SEPARATED not in path.status
+    warn_of_folds(found.fold_status[..., complete * is_news], found.fold_status[..., usable], " See .fold_status.")
     rows = slice(None) if np.ndim(l1_ratio) else 0
     return CrossValidation(
         scoring=scoring,
@@ -144,7 +141,7 @@ class _Scored(NamedTuple):
 
 
 def _by_folds(
-    solver: "_Solver",
+    solver: PathSolver,
     tasks: list[Data],
     grids: list[Grid],
     metric: Metric,
@@ -158,7 +155,7 @@ def _by_folds(
     jobs: list[Any] = [
         partial(solver.score, tasks[row].penalty.l1_ratio, grids[row], splits[fold], metric) for row, fold in places
     ]
-    results = run_together(jobs + [partial(solver.refit, tasks[0], grids[0])] * (len(tasks) == 1), count)
+    results = run_together(jobs + [partial(solver.path, tasks[0], grids[0])] * (len(tasks) == 1), count)
     for (row, fold), result in zip(places, results, strict=False):
         fold_scores[row, :, fold], fold_status[row, :, fold] = result
     pooled = _pooled(fold_scores[..., usable], fold_weights[usable])
@@ -166,11 +163,11 @@ def _by_folds(
 
 
 def _by_approximation(
-    solver: "_Solver", tasks: list[Data], grids: list[Grid], metric: Metric, weight_kind: str | None, count: Count
+    solver: PathSolver, tasks: list[Data], grids: list[Grid], metric: Metric, weight_kind: str | None, count: Count
 ) -> _Scored:
     watchers = [Approximation(solver.data.with_l1_ratio(task.penalty.l1_ratio), weight_kind, metric) for task in tasks]
     paths = [
-        solver.refit(task, grid, count, watcher) for task, grid, watcher in zip(tasks, grids, watchers, strict=True)
+        solver.path(task, grid, count, watcher) for task, grid, watcher in zip(tasks, grids, watchers, strict=True)
     ]
     results = [np.array(watcher.results)[np.argsort(grid.order)] for watcher, grid in zip(watchers, grids, strict=True)]
     scores, std_err = np.moveaxis(np.array(results), -1, 0)
@@ -186,32 +183,6 @@ def _require_approximable(groups: Any, metric: Metric) -> None:
         )
     if metric.by_class is None:
         raise ValueError("The AUC of leave-one-out scores is biased low. Use another scoring, or a number of folds.")
-
-
-class _Solver(NamedTuple):
-    data: Data  # as rotated
-    turn_back: Callable[[Stretch], Stretch]
-    stock: Stock
-    tol: float | None
-    max_steps: int
-
-    def score(self, l1_ratio: float, grid: Grid, split: Split, metric: Metric, count: Count) -> tuple[Any, Any]:
-        """The held-out score and the status at each alpha."""
-        data = self.data.with_l1_ratio(l1_ratio)
-        training, scores, status = split.training_data(data), list[float](), list[Status]()
-        held_out = HeldOut(data, split.test, training.labels.totals, metric)
-        alphas = grid.descending * training.labels.totals.sum() / data.labels.totals.sum()
-        for stretch in counted(walk(training, self.stock, alphas, grid.start, self.tol, self.max_steps), count):
-            scores.extend(held_out.score(stretch))
-            status.extend(stretch.status)
-        as_given = np.argsort(grid.order)
-        return np.array(scores)[as_given], np.array(status)[as_given]
-
-    def refit(self, data: Data, grid: Grid, count: Count, watcher: Approximation | None = None) -> Path:
-        solved = self.data.with_l1_ratio(data.penalty.l1_ratio)
-        stretches = walk(solved, self.stock, grid.descending, grid.start, self.tol, self.max_steps)
-        stretches = watcher.watch(grid.descending, stretches) if watcher else stretches
-        return collect(data, grid, map(self.turn_back, counted(stretches, count)))
 
 
 def _inspect(
@@ -261,12 +232,3 @@ def _choose(alphas: np.ndarray, losses: np.ndarray, std_err: np.ndarray) -> tupl
 
     best = largest_within(0)
     return row, best, largest_within(np.nan_to_num(std_err[row, best]))
-
-
-def _warn_of_folds(with_all_classes: np.ndarray, status: np.ndarray, path: Path) -> None:
-    if (n_separated := np.sum(with_all_classes == Status.SEPARATED)) and Status.SEPARATED not in path.status:
-        message = f"In {n_separated:,} of the folds' fits {Status.SEPARATED.message}. See .fold_status."
-        warnings.warn(message, SeparationWarning, stacklevel=3)
-    for failure in set(map(Status, status.ravel())) - {Status.CONVERGED, Status.SEPARATED}:
-        message = f"In {np.sum(status == failure):,} of the folds' fits {failure.message}. See .fold_status."
-        warnings.warn(message, ConvergenceWarning, stacklevel=3)

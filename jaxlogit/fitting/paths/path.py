@@ -1,25 +1,19 @@
 """`jl.fit_path`."""
 
 import warnings
-from collections.abc import Iterable
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxlogit.fitting import default
-from jaxlogit.fitting.answers import Stretch
 from jaxlogit.fitting.data import Data, read_data
 from jaxlogit.fitting.features import listing
 from jaxlogit.fitting.fit import require_concrete, separation_message
 from jaxlogit.fitting.minimize import read_budget
-from jaxlogit.fitting.paths.grid import Grid, read_grid
+from jaxlogit.fitting.paths.grid import read_grid
 from jaxlogit.fitting.paths.results import Path
-from jaxlogit.fitting.paths.walk import counted, walk
-from jaxlogit.fitting.placement import Stock
+from jaxlogit.fitting.paths.solver import PathSolver
 from jaxlogit.fitting.progress import progress_bar
-from jaxlogit.fitting.result import to_fit
-from jaxlogit.fitting.rotation import rotate
 from jaxlogit.status import ConvergenceWarning, SeparationWarning, Status
 
 
@@ -74,28 +68,11 @@ def fit_path(
     )
     grid = read_grid(data, alphas, n_alphas, min_ratio)
     with progress_bar(progress, len(grid.alphas), "jl.fit_path") as count:
-        solved, turn_back = rotate(data, grid.alphas)
-        with Stock(solved.at(grid.alphas.max())) as stock:
-            stretches = walk(solved, stock, grid.descending, grid.start, tol, budget)
-            path = collect(data, grid, map(turn_back, counted(stretches, count)))
+        solver = PathSolver.prepare(data, grid.alphas, tol, budget)
+        with solver.stock:
+            path = solver.path(data, grid, count)
     warn_of_failures(path, data)
     return path
-
-
-def collect(data: Data, grid: Grid, stretches: Iterable[Stretch]) -> Path:
-    order, done, length = grid.order, 0, len(grid.alphas)
-    coef = np.zeros((length, data.X.shape[1], *data.labels.score_shape))
-    intercept, cost = np.zeros((length, *data.labels.score_shape)), np.zeros(length)
-    steps, status, details = np.zeros(length, int), np.zeros(length, int), np.empty(length, object)
-    for stretch in stretches:
-        at = order[done : done + len(stretch.status)]
-        coef[at if len(stretch.columns) == data.X.shape[1] else np.ix_(at, stretch.columns)] = stretch.coef
-        intercept[at], cost[at], steps[at], status[at] = stretch.intercept, stretch.cost, stretch.steps, stretch.status
-        details[at] = to_fit(stretch.diagnosis(), data)
-        done += len(at)
-    if data.device is not None:
-        coef, intercept = jax.device_put((coef, intercept), data.device)
-    return Path(grid.alphas, coef, intercept, cost, steps, status, tuple(details))
 
 
 def warn_of_failures(path: Path, data: Data) -> None:
@@ -107,3 +84,13 @@ def warn_of_failures(path: Path, data: Data) -> None:
             warnings.warn(f"{where}: {separation_message(path[int(at[0])], data)}", SeparationWarning, stacklevel=3)
         else:
             warnings.warn(f"{where}, {status.message}.", ConvergenceWarning, stacklevel=3)
+
+
+def warn_of_folds(separation_is_news: np.ndarray, status: np.ndarray, advice: str = "") -> None:
+    """Both arrays hold statuses: of the fits where separation deserves a warning, and of all."""
+    if n_separated := np.sum(separation_is_news == Status.SEPARATED):
+        message = f"In {n_separated:,} of the folds' fits {Status.SEPARATED.message}.{advice}"
+        warnings.warn(message, SeparationWarning, stacklevel=3)
+    for failure in set(map(Status, status.ravel())) - {Status.CONVERGED, Status.SEPARATED}:
+        message = f"In {np.sum(status == failure):,} of the folds' fits {failure.message}.{advice}"
+        warnings.warn(message, ConvergenceWarning, stacklevel=3)

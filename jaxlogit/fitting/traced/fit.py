@@ -83,7 +83,7 @@ def _with_optimizer(given: Given, setting: Setting, run: custom.Run) -> Outcome:
         )
     kinks = custom.kinks(data) if setting.layout.plans else None
     inputs = jax.lax.stop_gradient((task.problem, scaling, start, kinks, given.tol, given.max_steps * task.valid))
-    end = custom.descend(*inputs, run.seed, run.optimizer, run.history_length, run.batch_size)
+    end = custom.descend(*inputs, run.seed, run.optimizer, run.history_length, run.batch_size).run()
     theta = jax.lax.stop_gradient(scaling.to_theta(end.params._replace(intercept=data.fit_intercept * end.params[1])))
     # The loop's test is blind to separation and can miss a very flat direction, so the default solver checks it.
     goal = task.goal._replace(max_steps=jnp.int32(default.MAX_STEPS))

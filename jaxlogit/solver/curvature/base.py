@@ -32,6 +32,11 @@ class Curvature(NamedTuple):
         """gᵀ H⁻¹ g / 2: what a Newton step would gain. It does not depend on the columns' units."""
         return jnp.sum(self.whiten(grad) ** 2) / 2
 
+    def portable(self, theta: Array) -> "Portable":
+        """What steps need of it, as a pytree that one compiled call can hand to another."""
+        both, arrays = jax.closure_convert(lambda grad: (self.whiten(grad), self.solve(grad)), theta)
+        return Portable(jax.tree_util.Partial(lambda arrays, grad: both(grad, *arrays), arrays), self.is_floor)
+
     def via(self, basis: Array | None) -> "Curvature":
         """For theta, from the curvature for the coordinates u with theta = basis u."""
         if basis is None:
@@ -45,6 +50,15 @@ class Curvature(NamedTuple):
             lambda grad: self.whiten(times(basis.T, grad)),
             self.hidden,
         )
+
+
+class Portable(NamedTuple):
+    whiten_and_solve: Callable[[Array], tuple[Array, Array]]
+    is_floor: Array | bool
+
+    def unpack(self) -> Curvature:
+        whiten, solve = (lambda grad, at=at: self.whiten_and_solve(grad)[at] for at in range(2))
+        return Curvature(NotImplemented, whiten, precondition=solve, is_floor=self.is_floor)
 
 
 def least_damping(dtype: jnp.dtype) -> float:

@@ -33,6 +33,7 @@ def from_factors(factors: Factors, theta: Array) -> Curvature:
     """Of the whole Hessian, or of each class's block along a first axis."""
     lower, scale, damping = factors if factors.lower.ndim == 3 else (array[None] for array in factors)
     count, width, _ = lower.shape
+    upper = lower.mT  # which leaves compiled code in the layout that LAPACK wants
 
     def to_blocks(array: Array) -> Array:
         return array.T.reshape(count, width, 1).astype(lower.dtype)
@@ -49,8 +50,8 @@ def from_factors(factors: Factors, theta: Array) -> Curvature:
         return jnp.sqrt(jnp.sum(jax.lax.fori_loop(0, 4, iterate, to_blocks(noise)) ** 2)).astype(theta.dtype)
 
     return Curvature(
-        unwhiten=lambda white: from_blocks(scale * triangular_solve(lower, to_blocks(white), transpose_a=True)),
-        whiten=lambda grad: from_blocks(triangular_solve(lower, scale * to_blocks(grad))),
+        unwhiten=lambda white: from_blocks(scale * triangular_solve(upper.mT, to_blocks(white), transpose_a=True)),
+        whiten=lambda grad: from_blocks(triangular_solve(upper.mT, scale * to_blocks(grad))),
         hidden=hidden,
     )
 

@@ -9,6 +9,7 @@ from jax import Array
 
 from jaxlogit.design import Buffer
 from jaxlogit.optim.line_search import ARMIJO
+from jaxlogit.optim.loop import Job
 from jaxlogit.solver.likelihood.model import Model, solve
 
 _AIM = 1e-17  # for a step's gain, which is half the square of its length in standard errors
@@ -62,9 +63,13 @@ class _Round(NamedTuple):
 
 def score(model: Model, start: Array, free: Array | None, max_steps: Array, firth: bool) -> Scored:
     """From `start`, along the columns of `free` if it is given."""
+    return scoring_job(model, start, free, max_steps, firth).run()
+
+
+def scoring_job(model: Model, start: Array, free: Array | None, max_steps: Array, firth: bool) -> Job:
     optimizer = backtracking()
 
-    def advance(last: _Round) -> _Round:
+    def take_step(last: _Round) -> _Round:
         value, grad, curvature = model.expand(last.phi, firth)
         step = solve(curvature, -grad) if free is None else free @ solve(free.T @ curvature @ free, -grad @ free)
         gain, size = -grad @ step / 2, jnp.minimum(reach(last.turn) / model.widest_move(step), 1)
@@ -73,9 +78,17 @@ def score(model: Model, start: Array, free: Array | None, max_steps: Array, firt
         going = (base.gain > _AIM) & ~levelled & (base.size > 1e-12) & (last.turn < max_steps)
         return _Round(optax.apply_updates(last.phi, update), base, curvature, last.turn + 1, going)
 
-    first = _Round(start, optimizer.init(start), jnp.zeros((len(start),) * 2), jnp.int32(0), jnp.bool_(True))
-    _, base, curvature, count, _ = jax.lax.while_loop(lambda at: at.going, advance, first)
-    return Scored(base.phi, base.value, base.gain, model.widest_move(base.step), curvature, count - 1)
+    def begin() -> _Round:
+        return _Round(start, optimizer.init(start), jnp.zeros((len(start),) * 2), jnp.int32(0), jnp.bool_(True))
+
+    def advance(first: _Round, pause_at: Array | None) -> _Round:
+        return jax.lax.while_loop(lambda at: at.going & (pause_at is None or at.turn <= pause_at), take_step, first)
+
+    def result(last: _Round) -> Scored:
+        phi, value, step, gain, _ = last.base
+        return Scored(phi, value, gain, model.widest_move(step), last.curvature, last.turn - 1)
+
+    return Job(begin, advance, result)
 
 
 def reach(count: Array) -> Array:

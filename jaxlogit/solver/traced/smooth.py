@@ -12,7 +12,7 @@ from jaxlogit.solver.orthogonal import independent_basis
 from jaxlogit.solver.pilot import pilot
 from jaxlogit.solver.plan import Form, Method
 from jaxlogit.solver.separation import overlooked_separation
-from jaxlogit.solver.solve import solve
+from jaxlogit.solver.solve import Solver
 from jaxlogit.solver.stopping import HIDDEN, PERFECT_FIT
 from jaxlogit.solver.traced.task import Found, Layout, Task
 from jaxlogit.status import RUNNING, Status, first_that_holds
@@ -85,7 +85,7 @@ def _stage(
         left = jnp.where(is_last, left, jnp.minimum(left, most_steps))
     goal = task.goal._replace(max_steps=left, stop_if_hidden=~is_last)
     length = 0 if last.history is None else len(last.history.cost)
-    solution = solve(task.problem, last.theta, goal, method, probes, basis, length)
+    solution = Solver(task.problem, goal, basis, method, certify=True).solve(last.theta, probes, length)
     overlooked = jnp.bool_(False)
     if method.form is not Form.JOINT:
         overlooked = jax.lax.cond(

@@ -12,6 +12,7 @@ from jaxlogit.fitting.exact.firth import fit_firth
 from jaxlogit.fitting.exact.likelihood import MOST_COEFFICIENTS, Likelihood, against, read_likelihood
 from jaxlogit.fitting.features import listing
 from jaxlogit.fitting.fit import report_trouble
+from jaxlogit.fitting.progress import step_counter
 from jaxlogit.fitting.result import Fit, to_fit
 from jaxlogit.model import Params
 from jaxlogit.stats.identification import null_directions
@@ -121,7 +122,8 @@ def _find_optimum(study: Study, base: int, firth: bool) -> tuple[Answer, Likelih
                 optimum,
             )
     if firth:
-        answer, plain = fit_firth(data, study.tol, study.max_steps, base)
+        with step_counter(study.progress, "Fitting"):
+            answer, plain = fit_firth(data, study.tol, study.max_steps, base)
     else:
         answer = study.solve()
         plain = read_likelihood(data, kept := answer.unaliased(columns), base)

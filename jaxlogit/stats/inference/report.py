@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxlogit.extras import require
 from jaxlogit.fitting.result import aligned
 
 _SHOWN_LINES = 200
@@ -32,8 +33,7 @@ class Report:
 
     def to_frame(self) -> Any:
         """A pandas dataframe, indexed by term; with more than two classes, by class and term."""
-        import pandas as pd
-
+        pd = require("pandas", "to_frame")
         columns, index = self._columns(), pd.Index(self.terms, name="term", tupleize_cols=False)
         if columns["estimate"].ndim == 2:
             index = pd.MultiIndex.from_product([self.classes, index], names=["class", "term"])

@@ -1,0 +1,72 @@
+"""Paths that share one copy of X, and differ in their weights or their penalty."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxlogit.fitting.answers import Stretch
+from jaxlogit.fitting.crew import Count
+from jaxlogit.fitting.data import Data
+from jaxlogit.fitting.paths.approximate import Approximation
+from jaxlogit.fitting.paths.folds import Split
+from jaxlogit.fitting.paths.grid import Grid
+from jaxlogit.fitting.paths.results import Path
+from jaxlogit.fitting.paths.scoring import HeldOut, Metric
+from jaxlogit.fitting.paths.walk import counted, walk
+from jaxlogit.fitting.placement import Stock
+from jaxlogit.fitting.result import to_fit
+from jaxlogit.fitting.rotation import rotate
+from jaxlogit.status import Status
+
+
+class PathSolver(NamedTuple):
+    data: Data  # as rotated
+    turn_back: Callable[[Stretch], Stretch]
+    stock: Stock
+    tol: float | None
+    max_steps: int
+
+    @staticmethod
+    def prepare(
+        data: Data, alphas: np.ndarray, tol: float | None, max_steps: int, always_rotate: bool = False
+    ) -> "PathSolver":
+        """For any of those alphas, and for an l1_ratio up to that of `data`."""
+        solved, turn_back = rotate(data, alphas, always_rotate)
+        return PathSolver(solved, turn_back, Stock(solved.at(alphas.max())), tol, max_steps)
+
+    def path(self, data: Data, grid: Grid, count: Count, watcher: Approximation | None = None) -> Path:
+        solved = replace(self.data, weight=data.weight, labels=data.labels).with_l1_ratio(data.penalty.l1_ratio)
+        stretches = walk(solved, self.stock, grid.descending, grid.start, self.tol, self.max_steps)
+        stretches = watcher.watch(grid.descending, stretches) if watcher else stretches
+        return _collect(data, grid, map(self.turn_back, counted(stretches, count)))
+
+    def score(self, l1_ratio: float, grid: Grid, split: Split, metric: Metric, count: Count) -> tuple[Any, Any]:
+        """The held-out score and the status at each alpha, which is scaled by the training rows' share."""
+        data = self.data.with_l1_ratio(l1_ratio)
+        training, scores, status = split.training_data(data), list[float](), list[Status]()
+        held_out = HeldOut(data, split.test, training.labels.totals, metric)
+        alphas = grid.descending * training.labels.totals.sum() / data.labels.totals.sum()
+        for stretch in counted(walk(training, self.stock, alphas, grid.start, self.tol, self.max_steps), count):
+            scores.extend(held_out.score(stretch))
+            status.extend(stretch.status)
+        as_given = np.argsort(grid.order)
+        return np.array(scores)[as_given], np.array(status)[as_given]
+
+
+def _collect(data: Data, grid: Grid, stretches: Iterable[Stretch]) -> Path:
+    order, done, length = grid.order, 0, len(grid.alphas)
+    coef = np.zeros((length, data.X.shape[1], *data.labels.score_shape))
+    intercept, cost = np.zeros((length, *data.labels.score_shape)), np.zeros(length)
+    steps, status, details = np.zeros(length, int), np.zeros(length, int), np.empty(length, object)
+    for stretch in stretches:
+        at = order[done : done + len(stretch.status)]
+        coef[at if len(stretch.columns) == data.X.shape[1] else np.ix_(at, stretch.columns)] = stretch.coef
+        intercept[at], cost[at], steps[at], status[at] = stretch.intercept, stretch.cost, stretch.steps, stretch.status
+        details[at] = to_fit(stretch.diagnosis(), data)
+        done += len(at)
+    if data.device is not None:
+        coef, intercept = jax.device_put((coef, intercept), data.device)
+    return Path(grid.alphas, coef, intercept, cost, steps, status, tuple(details))

@@ -1,0 +1,82 @@
+"""What both estimators do once they have coefficients."""
+
+from typing import Any, Self
+
+import numpy as np
+from scipy.sparse import csr_array, issparse
+from scipy.special import expit
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.utils.validation import check_is_fitted
+
+from jaxlogit.fitting.data import Data
+from jaxlogit.fitting.evaluation import log_probabilities
+from jaxlogit.model import Params
+from jaxlogit.sklearn.validation import read_X
+
+
+class LinearClassifier(ClassifierMixin, BaseEstimator):
+    """Prediction runs in NumPy, so no size of batch ever compiles."""
+
+    classes_: np.ndarray
+    coef_: Any
+    intercept_: Any
+
+    def decision_function(self, X: Any) -> np.ndarray:
+        """The scores: (n,) for two classes, where a positive one means `classes_[1]`; otherwise (n, K)."""
+        params, features = self._params(), read_X(self, X, reset=False)
+        in_float32 = features.dtype == params.coef.dtype == np.float32
+        scores = features.product(params.coef, dtype=np.float32 if in_float32 else np.float64)
+        scores += params.intercept
+        if not np.isfinite(scores).all():
+            features.require_finite()
+        return scores
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The likeliest of `classes_` for each row: (n,)."""
+        scores = self.decision_function(X)
+        return self.classes_.take((scores > 0).view(np.int8) if scores.ndim == 1 else scores.argmax(axis=1))
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """The probability of each of `classes_`: (n, K), for two classes too."""
+        scores = self.decision_function(X)
+        if scores.ndim == 1:
+            return np.column_stack([1 - expit(scores, out=scores), scores])
+        scores -= scores.max(axis=1, keepdims=True)
+        np.exp(scores, out=scores)
+        scores /= np.einsum("nk->n", scores)[:, None]
+        return scores
+
+    def predict_log_proba(self, X: Any) -> np.ndarray:
+        """The logarithms of `predict_proba`, which stay finite where a probability rounds to 0."""
+        return log_probabilities(np.atleast_2d(self.decision_function(X).T)).T
+
+    def sparsify(self) -> Self:
+        """Store `coef_` as a sparse matrix."""
+        check_is_fitted(self)
+        self.coef_ = csr_array(self.coef_)
+        return self
+
+    def densify(self) -> Self:
+        """Store `coef_` as an array again."""
+        self.coef_ = np.atleast_2d(self._params().coef.T)
+        return self
+
+    def _params(self) -> Params:
+        if not self.__sklearn_is_fitted__():
+            check_is_fitted(self)
+        coef = self.coef_.toarray() if issparse(self.coef_) else np.atleast_2d(self.coef_)
+        return Params(coef[0] if len(coef) == 1 else coef.T, np.squeeze(self.intercept_))
+
+    def _keep(self, params: Params, data: Data) -> None:
+        dtype = np.float32 if data.X.dtype == np.float32 else np.float64
+        self.classes_ = data.labels.classes.copy()
+        self.coef_ = np.array(params.coef.T, dtype, order="C", ndmin=2)
+        self.intercept_ = np.array(params.intercept, dtype, ndmin=1)
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "coef_")
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags

@@ -1,0 +1,41 @@
+"""A path's scores on a fold's test rows, as scikit-learn's scorers give them."""
+
+from typing import Any
+
+import numpy as np
+from sklearn.metrics import get_scorer
+from sklearn.utils import _safe_indexing as take_rows
+
+from jaxlogit.fitting.answers import Stretch
+from jaxlogit.fitting.data import Data
+from jaxlogit.fitting.paths.results import Path
+from jaxlogit.fitting.paths.scoring import METRICS, HeldOut, Metric
+from jaxlogit.sklearn.estimator import LogisticRegression
+
+_OWN = {"accuracy": "accuracy", "neg_log_loss": "log_loss", "neg_brier_score": "brier", "roc_auc": "auc"}
+
+
+def own_metric(scoring: Any, n_classes: int) -> Metric | None:
+    """The core scores a whole path at once, in less time than a scorer takes to check its arguments."""
+    is_own = isinstance(scoring, str) and scoring in _OWN and (scoring != "roc_auc" or n_classes == 2)
+    return METRICS[_OWN[scoring]] if is_own else None
+
+
+def by_own_metric(metric: Metric, path: Path, data: Data, test: np.ndarray) -> np.ndarray:
+    held_out = HeldOut(data, test, np.ones(len(path.classes)), metric)
+    whole = Stretch(np.arange(data.X.shape[1]), path.coef, path.intercept, path.cost, path.steps, list(path.status))
+    return -metric.sign * held_out.score(whole) if held_out.weight else np.full(len(path), np.nan)
+
+
+def by_scorer(scoring: Any, data: Data, params: dict[str, Any], path: Path, test: np.ndarray) -> np.ndarray:
+    """As in scikit-learn, the scorer sees an array, and the classes as 0 to K − 1."""
+    X, y = data.X.matrix.tocsr()[test] if hasattr(data.X, "matrix") else data.X.rows(test), data.labels.targets[test]
+    by_row = {name for name, value in params.items() if np.ndim(value) and len(value) == data.X.shape[0]}
+    params = {name: take_rows(value, test) if name in by_row else value for name, value in params.items()}
+    scorer, scores = get_scorer(scoring), []
+    for fit in path:
+        model = LogisticRegression(alpha=fit.alpha, l1_ratio=fit.l1_ratio)
+        model._keep(fit.params, data)
+        model.classes_ = np.arange(len(path.classes))
+        scores.append(scorer(model, X, y.astype(np.intp), **params))
+    return np.array(scores, np.float64)
