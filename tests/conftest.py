@@ -10,6 +10,7 @@ settings.load_profile("quick")
 # Each test process would otherwise claim most of a GPU's memory.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # for the test processes, whose idle threads would spin
+os.environ.setdefault("MPLBACKEND", "agg")
 gc.set_threshold(50_000, 50, 100)  # tracing makes millions of short-lived objects
 
 

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from matplotlib import pyplot
 
 import jaxlogit as jl
 
@@ -25,6 +26,7 @@ def test_docstring_examples():
     names = {"jl": jl, "jax": jax, "jnp": jnp, "np": np, "optax": optax}
     modules = [importlib.import_module(found.name) for found in pkgutil.walk_packages(jl.__path__, "jaxlogit.")]
     results = [doctest.testmod(module, extraglobs=names) for module in modules]
+    pyplot.close("all")
     assert sum(result.failed for result in results) == 0 < sum(result.attempted for result in results)
 
 
@@ -33,6 +35,7 @@ def test_page_examples(page):
     program = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
     assert "assert " in program
     exec(compile(program, str(page), "exec"), {})
+    pyplot.close("all")
 
 
 def test_quickstart(capsys):

@@ -142,23 +142,25 @@ def test_similar_fits_share_compiled_code(compilations):
     assert len(compilations) <= 1 and len(jax.live_arrays()) < 200
 
 
-@pytest.mark.parametrize(
-    ("solver", "shape", "l1_ratio"),
-    [("solve", (4000, 100, 5), 0), ("follow", (200, 6000), 1), ("follow", (100, 6000, 3), 1)],
-)
-def test_float32_products_are_never_left_to_tf32(monkeypatch, solver, shape, l1_ratio):
+@pytest.mark.parametrize(("shape", "l1_ratio"), [((4000, 100, 5), 0), ((200, 6000), 1), ((100, 6000, 3), 1)])
+def test_float32_products_are_never_left_to_tf32(monkeypatch, shape, l1_ratio):
+    lines, jit = [], compiling._jit
+
     class Lowered(Exception):
         pass
 
-    def lowering(function, static, _):
+    def lowering(function, static, platform):
         def lower(*arguments):
-            traced = jax.jit(function, static_argnames=static).trace(*arguments)
-            raise Lowered(traced.lower(lowering_platforms=("cuda",)).as_text())
+            traced = jit(function, static, platform).trace(*arguments)
+            lines.extend(traced.lower(lowering_platforms=("cuda",)).as_text().splitlines())
+            if function.__name__ in ("follow", "conclude"):  # the last that each solver compiles
+                raise Lowered
+            return jit(function, static, platform)(*arguments)
 
-        return lower if function.__name__ == solver else jax.jit(function, static_argnames=static)
+        return lower
 
     monkeypatch.setattr(compiling, "_jit", lowering)
-    with pytest.raises(Lowered) as caught:
+    with pytest.raises(Lowered):
         jl.fit(*simulate(*shape), alpha=l1_ratio, l1_ratio=l1_ratio)
-    products = [line for line in str(caught.value).splitlines() if "dot_general" in line and "xf32>" in line]
+    products = [line for line in lines if "dot_general" in line and "xf32>" in line]
     assert products and all("HIGHEST" in line for line in products)

@@ -4,7 +4,7 @@ import argparse
 import os
 import warnings
 
-from experiments.benchmark import batches, footprint, tables
+from experiments.benchmark import batches, estimators, footprint, tables
 from experiments.benchmark.problems import PROBLEMS
 from experiments.benchmark.race import race
 from experiments.benchmark.solvers import SOLVERS
@@ -23,15 +23,16 @@ def main() -> None:
     parser.add_argument("--startup", action="store_true", help="time a new process's first small fit instead")
     parser.add_argument("--batches", action="store_true", help="time resampling, vmap and derivatives instead")
     parser.add_argument("--tables", action="store_true", help="time jl.infer and formulas instead")
+    parser.add_argument("--estimators", action="store_true", help="time the scikit-learn estimators instead")
     options = parser.parse_args()
     if unknown := set(options.problems) - set(PROBLEMS):
         parser.error(f"no such problem: {', '.join(unknown)}")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # leave PyTorch some of the card
     if options.startup:
         print(footprint.startup())
-    elif options.batches or options.tables:
+    elif options.batches or options.tables or options.estimators:
         warnings.simplefilter("ignore")
-        for line in (batches if options.batches else tables).report():
+        for line in (batches if options.batches else tables if options.tables else estimators).report():
             print(line, flush=True)
     elif options.memory:
         for name in options.problems:

@@ -47,7 +47,9 @@ def read_ids(ids: Any, name: str, n_rows: int) -> np.ndarray:
     return _factorize(_without_missing(values.reshape(-1), name), name)[1].astype(np.intp)
 
 
-def read_labels(y: Any, n_rows: int, weight: np.ndarray | None, classes: Any, n_classes: Any) -> Labels:
+def read_labels(
+    y: Any, n_rows: int, weight: np.ndarray | None, classes: Any, n_classes: Any, least_classes: int = 2
+) -> Labels:
     given = _given_classes(classes, n_classes)
     values = y if is_traced(y) else to_numpy(y, "y")
     if values.ndim not in (1, 2) or len(values) != n_rows:
@@ -66,7 +68,7 @@ def read_labels(y: Any, n_rows: int, weight: np.ndarray | None, classes: Any, n_
             labels = _from_fractions(values, weight, given)
         else:
             labels = _from_classes(values, weight, given, order)
-    if np.count_nonzero(labels.totals) < 2:
+    if np.count_nonzero(labels.totals) < least_classes:
         where = "" if weight is None else " among the rows with a positive sample_weight"
         only = listing(labels.classes[labels.totals > 0])
         raise ValueError(f"y has only one class{where}: {only}. A fit needs rows of at least two.")

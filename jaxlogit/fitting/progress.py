@@ -47,7 +47,7 @@ def progress_bar(progress: Any, total: int | None, label: str, unit: str = "fit"
             bar = tqdm(total=total, desc=label, unit=unit, leave=leave, miniters=0)
             bar.n, bar.last_print_n, bar.start_t, bar.last_print_t = done, 0, started, started
         done += more
-        if bar is not None:
+        if bar is not None and (more or note):
             bar.set_postfix_str(note, refresh=False)
             bar.update(more)
 

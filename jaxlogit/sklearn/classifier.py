@@ -1,6 +1,7 @@
 """What both estimators do once they have coefficients."""
 
-from typing import Any, Self
+from dataclasses import replace
+from typing import Any, NoReturn, Self
 
 import numpy as np
 from scipy.sparse import csr_array, issparse
@@ -24,8 +25,10 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
     def decision_function(self, X: Any) -> np.ndarray:
         """The scores: (n,) for two classes, where a positive one means `classes_[1]`; otherwise (n, K)."""
         params, features = self._params(), read_X(self, X, reset=False)
-        in_float32 = features.dtype == params.coef.dtype == np.float32
-        scores = features.product(params.coef, dtype=np.float32 if in_float32 else np.float64)
+        dtype = np.float32 if features.dtype == params.coef.dtype == np.float32 else np.float64
+        if features.dtype == dtype and features.shape[0] > 1000:  # with nothing to convert, BLAS likes long chunks
+            features = replace(features, chunk_entries=2**22)
+        scores = features.product(params.coef, dtype=dtype)
         scores += params.intercept
         if not np.isfinite(scores).all():
             features.require_finite()
@@ -60,6 +63,10 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
         """Store `coef_` as an array again."""
         self.coef_ = np.atleast_2d(self._params().coef.T)
         return self
+
+    @property
+    def set_callbacks(self) -> NoReturn:
+        raise AttributeError("These estimators take no callbacks. Use verbose=1, or jl.fit with history=True.")
 
     def _params(self) -> Params:
         if not self.__sklearn_is_fitted__():

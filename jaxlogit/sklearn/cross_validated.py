@@ -164,9 +164,7 @@ class LogisticRegressionCV(LinearClassifier):
         solver = PathSolver.prepare(data.with_l1_ratio(max(ratios)), grid.alphas, run.tol, run.max_steps)
 
         def solve(split: Split, ratio: float, count: Count) -> tuple[Path, np.ndarray | None]:
-            if np.count_nonzero((training := split.training_data(data)).labels.totals) < 2:
-                raise ValueError("A fold of cv has only one class to train on. Use stratified or shuffled folds.")
-            path = solver.path(training.with_l1_ratio(ratio), grid, count)
+            path = solver.path(split.training_data(data).with_l1_ratio(ratio), grid, count)
             return path, metric and by_own_metric(metric, path, data, split.test)
 
         jobs = [partial(solve, split, ratio) for split in splits for ratio in ratios]

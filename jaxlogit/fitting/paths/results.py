@@ -90,7 +90,19 @@ class Path:
             cells = f"{self.alphas[at]:.4g}", f"{counts[at]:,}", f"{self.cost[at]:.7g}", Status(self.status[at]).name
             table.append([str(at), *cells])
         headline = f"Path of {len(self):,} fits, l1_ratio = {self.l1_ratio:g}: {self.converged.sum():,} converged"
-        return "\n".join([headline, *aligned(table)])
+        order = np.argsort(-self.alphas, kind="stable")
+        used = np.atleast_3d(np.asarray(self.coef) != 0).any(axis=2)[order]
+        columns = np.flatnonzero(used.any(axis=0))
+        is_selective = bool(len(columns)) and not used[:, columns].all()
+        columns = columns[np.argsort(used[:, columns].argmax(axis=0), kind="stable")]
+        lead = "columns, in order of entry" if is_selective else "columns"
+        return "\n".join(
+            [headline, self._details[0].describe_classes(), *aligned(table), f"{lead}: {self._listed(columns)}"]
+        )
+
+    def _listed(self, columns: np.ndarray) -> str:
+        names = self.feature_names
+        return listing(names[column] if names else f"x{column}" for column in columns) or "none"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -157,4 +169,6 @@ class CrossValidation:
         lines = [f"Cross-validation, folds = {len(self.test_rows) or 'alo'}, l1_ratio = {self.l1_ratio:g}{others}"]
         notes = [f"fold {fold} has no training row of {listing(lost)}" for fold, lost in self.missing_classes.items()]
         edge = ["the best alpha is the least one tried, so a smaller one may do better"] * self.at_edge
-        return "\n".join([*lines, *aligned(table), *notes[:5], *edge])
+        used = np.flatnonzero(np.atleast_2d(np.asarray(self.path.coef[self.index]).T).any(axis=0))
+        kept = f"columns at the best alpha: {self.path._listed(used)}"
+        return "\n".join([*lines, self.fit.describe_classes(), *aligned(table), kept, *notes[:5], *edge])

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from jaxlogit.fitting.features import Features
+from jaxlogit.fitting.features import Features, listing
 from jaxlogit.fitting.result import Fit
 from jaxlogit.stats.inference.report import Report
 
@@ -62,6 +62,11 @@ class Estimates(Report):
         """The rows that a formula left out for their missing values."""
         return self._encoder.n_dropped if self._encoder else 0
 
+    @property
+    def groups(self) -> dict[str, list[str]]:
+        """The columns that each of a formula's terms stands for."""
+        return self._encoder.groups if self._encoder else {}
+
     def predict_proba(self, X: Any, *, offset: Any = None) -> np.ndarray:
         """As for a fit. A formula takes a dataframe, and gives NaN for a row with a missing value."""
         encoded = self._encode(X, offset)
@@ -93,6 +98,17 @@ class Estimates(Report):
     def __getattr__(self, name: str) -> Any:
         refused = type(self) is Estimates and name in ("std_err", "z", "p_value", "lower", "upper", "interval")
         raise AttributeError(PENALISED if refused else f"{type(self).__name__} has no attribute {name!r}")
+
+
+def rows_of(terms: Any, names: tuple[Hashable, ...], groups: dict[str, list[str]]) -> np.ndarray:
+    """The positions among `names` of one term or several. A formula's term stands for all its columns."""
+    known = {name: at for at, name in enumerate(names)}
+    asked: list[Hashable] = [terms] if isinstance(terms, str | int | np.integer) else list(terms)
+    in_any_order = {frozenset(term.split(":")): columns for term, columns in groups.items()}
+    columns = [name for term in asked for name in in_any_order.get(frozenset(str(term).split(":")), [term])]
+    if unknown := [name for name in columns if name not in known]:
+        raise ValueError(f"The table has no term {listing(unknown)}. It has {listing([*groups] or names)}.")
+    return np.array([known[name] for name in dict.fromkeys(columns)], np.intp)
 
 
 def restored(values: Any, complete: np.ndarray | None, blank: Any = np.nan) -> Any:

@@ -1,6 +1,5 @@
 """What `jl.infer` returns."""
 
-from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -8,10 +7,9 @@ from typing import Any
 import numpy as np
 
 from jaxlogit.fitting.exact.likelihood import Likelihood
-from jaxlogit.fitting.features import listing
 from jaxlogit.stats.inference import effects
 from jaxlogit.stats.inference.covariance import Covariance
-from jaxlogit.stats.inference.estimates import Estimates, restored
+from jaxlogit.stats.inference.estimates import Estimates, restored, rows_of
 from jaxlogit.stats.inference.likelihood_ratio import cost_without, firth_rise, profile_intervals
 from jaxlogit.stats.inference.measures import Measures, measure_fit
 from jaxlogit.stats.inference.optimum import Optimum
@@ -176,14 +174,7 @@ class Table(Normal, Estimates):
         return self._optimum.contrasts()[positions]
 
     def _rows(self, terms: Any) -> np.ndarray:
-        """Of terms given by name. A formula's term stands for all its columns."""
-        groups, known = self._encoder.groups if self._encoder else {}, {term: at for at, term in enumerate(self.terms)}
-        asked: list[Hashable] = [terms] if isinstance(terms, str | int | np.integer) else list(terms)
-        in_any_order = {frozenset(term.split(":")): columns for term, columns in groups.items()}
-        names = [name for term in asked for name in in_any_order.get(frozenset(str(term).split(":")), [term])]
-        if unknown := [name for name in names if name not in known]:
-            raise ValueError(f"The table has no term {listing(unknown)}. It has {listing([*groups] or self.terms)}.")
-        return np.array([known[name] for name in dict.fromkeys(names)], np.intp)
+        return rows_of(terms, self.terms, self.groups)
 
     def _asked(self, terms: Any) -> np.ndarray:
         return np.arange(self._plain.data.fit_intercept, len(self.terms)) if terms is None else self._rows(terms)

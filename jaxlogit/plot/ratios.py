@@ -1,0 +1,96 @@
+"""Odds ratios with their intervals."""
+
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator, StrMethodFormatter
+
+from jaxlogit.fitting.arrays import read_count
+from jaxlogit.fitting.features import listing
+from jaxlogit.plot.canvas import AS_TEXT, GREY, axes, legend_width, require_type, shortened
+from jaxlogit.stats.bootstrap_result import Bootstrap
+from jaxlogit.stats.inference.estimates import Estimates, rows_of
+
+_REACH = np.log(1e12)  # past this an arrow stands for the rest of the way
+
+
+def odds_ratios(table: Any, *, terms: Any = None, most: int = 40, ax: Axes | None = None) -> Axes:
+    """Each term's odds ratio and its interval, on a logarithmic axis. An arrow marks what lies beyond the picture.
+
+    Args:
+        table: From `jl.infer`, `jaxlogit.formula.logit` or `jl.bootstrap`.
+        terms: The names to show, in order. A formula's term stands for its columns. By default, all but the intercept.
+        most: The number of lines. Of more, it shows those whose estimates are the most standard errors from 0.
+
+    >>> table = jl.infer([[0], [0], [1], [1]], [0, 1, 0, 1], sample_weight=[30, 10, 20, 20], weight_kind="frequency")
+    >>> odds_ratios(table).get_xlabel()
+    'odds ratio for 1, with 95% intervals'
+    """
+    require_type(table, Estimates | Bootstrap, "the result of jl.infer, logit or jl.bootstrap")
+    rows, is_table = _rows(table, terms), isinstance(table, Estimates)
+    estimate, lower, upper, errors = (
+        np.ravel(getattr(table, name, np.full_like(table.estimate, np.nan))[rows])
+        for name in ("estimate", "lower", "upper", "std_err")
+    )
+    classes = list(table.classes if is_table else table.fit.classes)[-len(estimate) // len(rows) :]
+    names = [f"{table.terms[row]}{f' [{label}]' * (len(classes) > 1)}" for row in rows for label in classes]
+    with np.errstate(all="ignore"):
+        clarity = np.nan_to_num(np.abs(estimate) / np.where(np.isnan(errors), 1, errors), nan=-1)
+    shown = np.sort(np.argsort(-clarity, kind="stable")[: read_count(most, "most", 1)])
+    labels = shortened(names[at] for at in shown)
+    ax = axes(ax, 5 + 1.15 * legend_width(labels), max(1.1 + 0.24 * len(shown), 2))
+    _draw(ax, estimate[shown], lower[shown], upper[shown])
+    ax.set_yticks(range(len(shown)), labels, **AS_TEXT)
+    ax.set_ylim(len(shown) - 0.4, -0.6)
+    if len(classes) == 1:
+        label = f"odds ratio for {shortened(classes)[0]}"
+    else:
+        label = f"odds ratio against {shortened([table.reference])[0] if is_table else 'the mean class'}"
+    label += f", with {100 * table.level:g}% intervals" if hasattr(table, "level") else ""
+    ax.set_xlabel(label, **AS_TEXT)
+    if len(shown) < len(names):
+        ax.set_title(f"The {len(shown):,} clearest of {len(names):,} estimates", fontsize="medium")
+    return ax
+
+
+def _rows(table: Any, terms: Any) -> np.ndarray:
+    rows = np.arange(int(table.terms[0] == table.fit.terms[0]), len(table.terms))
+    if terms is not None:
+        rows = rows_of(terms, table.terms, getattr(table, "groups", {}))
+    if not len(rows):
+        raise ValueError(f"There is no term to show. The table has {listing(table.terms)}.")
+    return rows
+
+
+def _draw(ax: Axes, estimate: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> None:
+    """From log-odds."""
+    everything, places = np.concatenate([estimate, lower, upper]), np.arange(len(estimate))
+    visible = np.append(everything[np.abs(everything) < _REACH], 0)
+    margin = 0.06 * (np.ptp(visible) or 1)
+    low, high = visible.min() - margin, visible.max() + margin
+    ax.axvline(1, color=GREY, linewidth=0.8)
+    ax.hlines(places, *np.exp(np.clip([lower, upper], low, high)))
+    ax.plot(np.exp(np.where(np.abs(estimate) < _REACH, estimate, np.nan)), places, "o", color="C0", markersize=4)
+    for edge, marker, beyond in (
+        (low, "<", np.fmin(lower, estimate) < low),
+        (high, ">", np.fmax(upper, estimate) > high),
+    ):
+        ax.plot(np.full(beyond.sum(), np.exp(edge)), places[beyond], marker, color="C0")
+    for place in places[~np.isfinite(estimate)]:
+        remark = "not identified" if np.isnan(estimate[place]) else "separates the classes"
+        at_left = estimate[place] < 0
+        style: dict[str, Any] = {
+            "color": "0.4",
+            "fontsize": "small",
+            "va": "center",
+            "ha": "left" if at_left else "right",
+        }
+        ax.text(0.06 if at_left else 0.94, place, remark, transform=ax.get_yaxis_transform(), **style)
+    ax.set(xscale="log", xlim=np.exp([low - margin / 2, high + margin / 2]))
+    decades = (high - low) / np.log(10)
+    ax.xaxis.set_major_locator(MaxNLocator(6) if decades < 0.9 else LogLocator(subs=(1, 2, 5) if decades < 3 else (1,)))
+    ax.xaxis.set_minor_locator(NullLocator())
+    ax.xaxis.set_major_formatter(StrMethodFormatter("{x:.9g}" if decades < 0.9 else "{x:g}"))
+    ax.grid(axis="y", color="0.93")
+    ax.set_axisbelow(True)
