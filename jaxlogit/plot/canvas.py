@@ -36,10 +36,10 @@ def shortened(names: Iterable[Any]) -> list[str]:
     return [brief if counts[brief] == 1 else name for brief, name in zip(short, whole, strict=True)]
 
 
-def legend(ax: Axes, handles: Sequence[Any], names: Iterable[Any], *, beside: bool = False) -> None:
-    """`beside` the axes, or else in the emptiest place within them."""
+def legend(ax: Axes, handles: Sequence[Any], names: Iterable[Any], *, beside: bool = False, loc: str = "best") -> None:
+    """`beside` the axes, or else at `loc` within them."""
     place: dict[str, Any] = (
-        {"loc": "upper left", "bbox_to_anchor": (1, 1), "frameon": False} if beside else {"loc": "best"}
+        {"loc": "upper left", "bbox_to_anchor": (1, 1), "frameon": False} if beside else {"loc": loc}
     )
     box = ax.legend(handles, ["-"] * len(handles), fontsize="small", **place)
     for text, name in zip(box.get_texts(), shortened(names), strict=True):

@@ -43,7 +43,7 @@ def path(path: Path | CrossValidation, *, of_class: Any = None, scale: Any = Non
     named, others, alphas = ranked[:N_COLOURS], ranked[N_COLOURS:], points.alphas[order]
     labels = [f"{names[at // n_scores]}{f' [{classes[at % n_scores]}]' * (n_scores > 1)}" for at in named]
 
-    ax, is_own = axes(ax, 5.8 + legend_width([*labels, "alpha_1se"])), ax is None
+    ax = axes(ax, 5.8 + legend_width([*labels, "alpha_1se"]))
     ax.axhline(0, color="black", linewidth=0.6)
     handles: list[Any] = [
         ax.plot(alphas, curves[order, at], marker="." if len(alphas) < 8 else None)[0] for at in named
@@ -58,7 +58,8 @@ def path(path: Path | CrossValidation, *, of_class: Any = None, scale: Any = Non
     whose = "" if of_class is None else f" for {shortened([of_class])[0]}"
     ax.set_ylabel(f"{'scaled ' * (scale is not None)}coefficient{whose}", **AS_TEXT)
     if handles:
-        legend(ax, handles, labels, beside=is_own)
+        makes_room = ax.figure.get_constrained_layout()
+        legend(ax, handles, labels, beside=makes_room, loc="upper left")
     return ax
 
 

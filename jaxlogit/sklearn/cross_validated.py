@@ -38,7 +38,7 @@ class LogisticRegressionCV(LinearClassifier):
         alphas: The values to try, or how many to take from 1e4 down to 1e-4. Every fold uses them unscaled.
         Cs: Their reciprocals, or their number, to give in their place.
         l1_ratios: The values to try.
-        cv: A number of stratified folds, 5 by default; a splitter; or (train, test) pairs.
+        cv: A number of stratified folds, by default 5 if some class has as many rows; a splitter; or (train, test) pairs.
         scoring: A scorer or its name. The default is accuracy.
         refit: Whether to fit all rows with the best penalty, or to average each fold's best coefficients.
         use_legacy_attributes: If true, the attributes have the layout that scikit-learn had before 1.10.
@@ -93,7 +93,8 @@ class LogisticRegressionCV(LinearClassifier):
         if "sample_weight" in for_scorer or (self.class_weight is not None and not _is_routing()):
             for_scorer["sample_weight"] = data.weight
         targets = data.labels.targets.astype(np.intp)
-        folds = check_cv(self.cv, targets, classifier=True).split(X, targets, **for_splitter)
+        cv = int(np.clip(np.bincount(targets).max(), 2, 5)) if self.cv is None else self.cv
+        folds = check_cv(cv, targets, classifier=True).split(X, targets, **for_splitter)
         splits = [Split(*(np.arange(len(targets))[np.asarray(side)] for side in fold)) for fold in folds]
         require(self, "cv", splits, "a splitter, or a list of splits: a generator can be used only once")
         paths, scores = self._search(data, splits, ratios, read_grid(data, alphas, None, None), for_scorer)
