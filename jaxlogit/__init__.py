@@ -5,6 +5,7 @@ from types import ModuleType
 
 from jaxlogit import analytic, optim
 from jaxlogit.costs import cost, cross_entropy, likelihood, log_likelihood
+from jaxlogit.fitting.devices.shard_rows import shard_rows
 from jaxlogit.fitting.fit import fit
 from jaxlogit.fitting.minimize import Minimum, minimize
 from jaxlogit.fitting.paths.cross_validation import cross_validate
@@ -61,6 +62,7 @@ __all__ = [
     "predict",
     "predict_proba",
     "scores",
+    "shard_rows",
     "sigmoid",
 ]
 

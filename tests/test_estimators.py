@@ -9,7 +9,7 @@ from oracle import kkt_residual, simulate
 from sklearn import linear_model
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.feature_selection import SelectFromModel
-from sklearn.metrics import get_scorer
+from sklearn.metrics import get_scorer, make_scorer, recall_score
 from sklearn.model_selection import GridSearchCV, GroupKFold, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -127,6 +127,19 @@ def test_the_same_search(y, options):
     names = ["coef_", "intercept_", "C_", "Cs_", "l1_ratio_", "l1_ratios_", "scores_", "coefs_paths_"]
     assert_alike(ours, theirs, names, 1e-6)
     assert ours.n_iter_.shape == theirs.n_iter_.shape
+
+
+def test_a_scorer_that_names_a_class_sees_the_callers_labels():
+    scorer = make_scorer(recall_score, pos_label=1)
+    search = LogisticRegressionCV(alphas=[1.0], scoring=scorer).fit(X, Y + 1)
+    np.testing.assert_allclose(search.scores_.ravel(), cross_val_score(LogisticRegression(), X, Y + 1, scoring=scorer))
+
+
+def test_the_log_loss_of_an_outlier_is_clipped():
+    wild = np.vstack([1e3 * (1 - 2 * Y[0]) * jl.fit(X, Y).coef, X[1:]])
+    search = LogisticRegressionCV(alphas=[1.0], scoring="neg_log_loss").fit(wild, Y)
+    expected = cross_val_score(LogisticRegression(), wild, Y, scoring="neg_log_loss")
+    np.testing.assert_allclose(search.scores_.ravel(), expected, 1e-6)
 
 
 def test_the_legacy_layout():

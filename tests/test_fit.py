@@ -149,13 +149,13 @@ def test_float32_products_are_never_left_to_tf32(monkeypatch, shape, l1_ratio):
     class Lowered(Exception):
         pass
 
-    def lowering(function, static, platform):
+    def lowering(function, *options):
         def lower(*arguments):
-            traced = jit(function, static, platform).trace(*arguments)
+            traced = jit(function, *options).trace(*arguments)
             lines.extend(traced.lower(lowering_platforms=("cuda",)).as_text().splitlines())
             if function.__name__ in ("follow", "conclude"):  # the last that each solver compiles
                 raise Lowered
-            return jit(function, static, platform)(*arguments)
+            return jit(function, *options)(*arguments)
 
         return lower
 

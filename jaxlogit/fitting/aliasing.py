@@ -41,7 +41,7 @@ class Aliasing(NamedTuple):
 def find_aliasing(data: Data, scaling: Scaling) -> Aliasing | None:
     """Among the terms that no penalty pins down, those that earlier ones explain. None if sparse X has too many."""
     n = data.X.shape[0]
-    free = np.flatnonzero(scaling.ridge(data) <= 1e-14 * n)
+    free = np.flatnonzero(scaling.ridge(data) <= 1e-14 * data.n_rows)
     # What a column's own dtype rounds away cannot tell it apart from the others.
     rounding = 1.2e-7 if data.X.dtype == np.float32 else 2.3e-16
     shift = np.concatenate([[0], scaling.centre * scaling.scale])[free]
@@ -49,16 +49,16 @@ def find_aliasing(data: Data, scaling: Scaling) -> Aliasing | None:
     columns = free[free > 0] - 1
     part, units = data.of(columns), Scaling(scaling.centre[columns], scaling.scale[columns], scaling.unit)
     while data.X.can_write(len(rows), len(free)):
-        terms = _terms(part, units, rows)[:, 1 + len(columns) - len(free) :]
+        terms = data.peers.concatenate(_terms(part, units, rows))[:, 1 + len(columns) - len(free) :]
         errors = rounding * _norms(terms + shift)
         is_kept, combinations = _independent_columns(terms, errors)
         noise = (_ALIASED * _norms(terms) + errors)[~is_kept] + errors[is_kept] @ np.abs(combinations)
         found = Aliasing(free[~is_kept], free[is_kept], combinations)
         # A rare column looks aliased in a sample. Add the rows that prove otherwise, until none is left.
         witnesses = np.setdiff1d(_witnesses(data, scaling, found, noise) if len(rows) < n else [], rows)
-        if not len(witnesses):
+        if not data.peers.sum(len(witnesses)):
             return found
-        rows = np.concatenate([rows, witnesses])
+        rows = np.concatenate([rows, witnesses]).astype(np.intp)
     return _from_gram(part, units, free) if len(free) <= MOST_COEFFICIENTS else None
 
 

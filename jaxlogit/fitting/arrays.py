@@ -4,8 +4,27 @@ from decimal import Decimal
 from numbers import Real
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+
+from jaxlogit.fitting.precision import in_float64
+
+_DLPACK_PLATFORMS = {2: "gpu", 10: "gpu"}  # CUDA and ROCm
+
+
+def on_device(values: Any) -> Any:
+    """A torch or CuPy array on a GPU as a JAX array that shares its memory, if JAX has that GPU. Else unchanged."""
+    if isinstance(values, np.ndarray | jax.Array) or not hasattr(values, "__dlpack_device__"):
+        return values
+    if _DLPACK_PLATFORMS.get(values.__dlpack_device__()[0]) != jax.default_backend():
+        return values
+    if hasattr(values, "detach"):
+        values = values.detach().contiguous()
+    elif not values.flags.c_contiguous:
+        values = values.copy(order="C")
+    with in_float64():
+        return jnp.from_dlpack(values)
 
 
 def to_numpy(values: Any, name: str) -> np.ndarray:
@@ -15,6 +34,8 @@ def to_numpy(values: Any, name: str) -> np.ndarray:
     if hasattr(values, "detach"):  # torch, whose bfloat16 NumPy cannot read
         values = values.detach().cpu()
         values = values.float() if str(values.dtype) == "torch.bfloat16" else values
+    elif type(values).__module__ == "cupy":
+        values = values.get()
     if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
         return np.ma.filled(values.astype(np.float64 if is_numeric(values.dtype) else object), np.nan)
     try:

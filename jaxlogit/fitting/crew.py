@@ -16,8 +16,11 @@ Count = Callable[[int], Any]
 N_THREADS = min(os.cpu_count() or 1, 4)  # each holds its own working set and Hessian
 
 
-def run_together(jobs: Sequence[Callable[[Count], T]], count: Count) -> list[T]:
-    """Each job reports its finished fits to the function that it is given, which also ends it after Ctrl-C."""
+def run_together(jobs: Sequence[Callable[[Count], T]], count: Count, in_turn: bool = False) -> list[T]:
+    """Each job reports its finished fits to the function that it is given, which also ends it after Ctrl-C.
+
+    Jobs on sharded rows must run `in_turn`: devices that began them in different orders would wait for each other.
+    """
     abandoned, lock, device = threading.Event(), threading.Lock(), jax.config.jax_default_device
 
     def count_or_stop(n_fits: int) -> None:
@@ -31,7 +34,7 @@ def run_together(jobs: Sequence[Callable[[Count], T]], count: Count) -> list[T]:
         with jax.default_device(device), listening(lambda steps, cost: count_or_stop(0)):
             return job(count_or_stop)
 
-    pool = ThreadPoolExecutor(N_THREADS)
+    pool = ThreadPoolExecutor(1 if in_turn else N_THREADS)
     try:
         return [_result(future) for future in [pool.submit(run, job) for job in jobs]]
     finally:

@@ -54,7 +54,7 @@ def fit_with_optimizer(data: Data, init: Params | None, run: Run) -> Answer:
     walls = None if data.penalty.is_smooth else kinks(data)
     inputs = problem, scaling, Params(theta[1:], theta[0]), walls, tol, run.max_steps
     static = {"optimizer": run.optimizer, "history_length": run.history_length, "batch_size": run.batch_size}
-    outcome = _descend_in_turns(Turns(_step_time(data, run.batch_size)), *inputs, run.seed, **static)
+    outcome = _descend_in_turns(data, Turns(_step_time(data, run.batch_size)), *inputs, run.seed, **static)
     del problem, inputs
     end, value, steps, status, record = jax.device_get(outcome)
     if status == Status.INVALID_INPUT:
@@ -85,6 +85,8 @@ def kinks(data: Data) -> Penalty:
 
 def require_suitable(data: Data, run: Run) -> None:
     require_writable_rows(data, min(run.batch_size or 0, data.X.shape[0]), "Lower batch_size.")
+    if run.batch_size:
+        data.require_one_device("batch_size")
     if data.penalty.is_smooth:
         return
     optimizer, theta = run.optimizer, np.zeros(data.theta_shape)
@@ -160,4 +162,4 @@ def descend(
     return job._replace(result=lambda carry: (outcome := job.result(carry))._replace(params=inside(outcome.params)))
 
 
-_descend_in_turns = in_turns(descend, ("optimizer", "history_length", "batch_size"))
+_descend_in_turns = in_turns(descend)

@@ -8,6 +8,8 @@ import jax
 import numpy as np
 
 from jaxlogit.fitting.arrays import read_floats
+from jaxlogit.fitting.census import NO_WEIGHT, Census, declared_order
+from jaxlogit.fitting.devices.peers import ALONE, Peers
 from jaxlogit.fitting.features import Features, read_features
 from jaxlogit.fitting.labels import Labels, read_ids, read_labels
 from jaxlogit.fitting.regularization import Regularization, read_regularization
@@ -25,7 +27,8 @@ class Data:
     offset: np.ndarray | None
     penalty: Regularization
     fit_intercept: bool
-    device: Any  # where X lies, if it is a JAX array
+    device: Any  # where results go, if X is a JAX array
+    peers: Peers = ALONE  # the processes with other rows. The totals of the labels are of all
 
     def at(self, alpha: float) -> "Data":
         return replace(self, penalty=self.penalty._replace(alpha=float(alpha)))
@@ -42,11 +45,14 @@ class Data:
     def on(self, rows: np.ndarray) -> "Data":
         weight, offset = (None if column is None else column[rows] for column in (self.weight, self.offset))
         labels = self.labels._replace(targets=self.labels.targets[rows])
-        labels = labels.reweighted(np.ones(len(rows)) if weight is None else weight)
+        labels = self._counted(labels, np.ones(len(rows)) if weight is None else weight)
         return replace(self, X=self.X.take(rows), labels=labels, weight=weight, offset=offset)
 
     def reweighted(self, weight: np.ndarray) -> "Data":
-        return replace(self, weight=weight, labels=self.labels.reweighted(weight))
+        return replace(self, weight=weight, labels=self._counted(self.labels, weight))
+
+    def _counted(self, labels: Labels, weight: np.ndarray) -> Labels:
+        return labels._replace(totals=self.peers.sum(labels.reweighted(weight).totals))
 
     def refuse_overflow(self) -> NoReturn:
         self.X.require_finite()
@@ -58,7 +64,22 @@ class Data:
 
     @property
     def n_counted_rows(self) -> int:
-        return self.X.shape[0] if self.weight is None else int(np.count_nonzero(self.weight))
+        """Those with some weight, in all processes."""
+        return self.peers.sum(self.X.shape[0] if self.weight is None else int(np.count_nonzero(self.weight)))
+
+    @property
+    def n_rows(self) -> int:
+        """In all processes."""
+        return self.X.shape[0] if self.X.spread is None else self.X.spread.n_rows
+
+    @property
+    def axes(self) -> tuple[str, ...]:
+        """Of the mesh that the rows are sharded over."""
+        return () if self.X.spread is None else self.X.spread.axes
+
+    def require_one_device(self, job: str) -> None:
+        if self.axes:
+            raise ValueError(f"{job} needs X on one device, but its rows are sharded. Gather them, or use a sample.")
 
     @property
     def can_separate(self) -> bool:
@@ -93,20 +114,44 @@ def read_data(
     if not isinstance(fit_intercept, bool | np.bool_):
         raise ValueError(f"fit_intercept must be True or False, but is {fit_intercept!r}.")
     require_same_row_order(X, y=y, sample_weight=sample_weight, offset=offset)
-    weight = None if sample_weight is None else read_floats(sample_weight, "sample_weight", (n,), non_negative=True)
-    if weight is not None and not weight.any():
-        raise ValueError("sample_weight is 0 for every row. Give a positive weight to rows of at least two classes.")
-    labels = read_labels(y, n, weight, classes, n_classes)
-    if (size := (p + 1) * math.prod(labels.score_shape)) > MOST_PARAMETERS:
+    peers = features.spread.peers if features.spread else ALONE
+    if features.spread:
+        y, sample_weight, offset = map(features.spread.own, (y, sample_weight, offset))
+    with peers.together():
+        weight = read_weight(sample_weight, n)
+        if weight is not None and not weight.any() and not peers.are_several:
+            raise ValueError(NO_WEIGHT)
+        labels = read_labels(y, n, weight, classes, n_classes, is_part=peers.are_several)
+    if peers.are_several:
+        labels = _among_peers(labels, declared_order(y, labels, classes is not None or n_classes is not None), peers)
+    require_few_parameters(p, labels)
+    penalty = read_regularization(features, alpha, l1_ratio, penalty_factor, bounds)
+    with peers.together():
+        offset = None if offset is None else read_floats(offset, "offset", (n, *labels.score_shape))
+    device = features.spread and features.spread.everywhere
+    if device is None and isinstance(X, jax.Array) and not is_traced(X):
+        device = X.addressable_data(0).sharding
+    return Data(features, labels, weight, offset, penalty, bool(fit_intercept), device, peers)
+
+
+def read_weight(sample_weight: Any, n_rows: int) -> np.ndarray | None:
+    return None if sample_weight is None else read_floats(sample_weight, "sample_weight", (n_rows,), non_negative=True)
+
+
+def require_few_parameters(n_columns: int, labels: Labels) -> None:
+    if (size := (n_columns + 1) * math.prod(labels.score_shape)) > MOST_PARAMETERS:
         raise ValueError(
-            f"{p:,} columns and {len(labels.classes):,} classes make {size:,} parameters, "
+            f"{n_columns:,} columns and {len(labels.classes):,} classes make {size:,} parameters, "
             f"and the limit is {MOST_PARAMETERS:,}. Use fewer columns or classes."
         )
-    penalty = read_regularization(features, alpha, l1_ratio, penalty_factor, bounds)
-    offset = None if offset is None else read_floats(offset, "offset", (n, *labels.score_shape))
-    is_placed = isinstance(X, jax.Array) and not is_traced(X)
-    device = min(X.devices(), key=lambda device: device.id) if is_placed else None
-    return Data(features, labels, weight, offset, penalty, bool(fit_intercept), device)
+
+
+def _among_peers(own: Labels, order: list[Any] | None, peers: Peers) -> Labels:
+    census = Census()
+    for part in peers.gather((own._replace(targets=own.targets[:0]), order, len(own.targets))):
+        census.add(*part)
+    labels = census.labels()
+    return labels._replace(targets=census.targets(own, labels.classes))
 
 
 def read_init(init: Any, data: Data) -> Params:

@@ -20,14 +20,15 @@ def exact_cost(data: Data, params: Params) -> float:
     n, shape = data.X.shape[0], data.labels.score_shape
     size = min(max(_CHUNK_SCORES // math.prod(shape), 1), 1 << n.bit_length())
     parts = []
-    for start in range(0, n, 16 * size):
-        scores = data.X.product(params.coef, slice(start, min(start + 16 * size, n))) + params.intercept
+    at_once = n if data.X.spread else 16 * size
+    for start in range(0, n, at_once):
+        scores = data.X.product(params.coef, slice(start, min(start + at_once, n))) + params.intercept
         for at in range(0, len(scores), size):
             rows = slice(start + at, start + at + size)
             s = scores[at : at + size] + (0 if data.offset is None else data.offset[rows])
             weight = np.ones(len(s)) if data.weight is None else data.weight[rows]
             parts.append(_cost_of_scores(*_padded(s, data.labels.targets[rows], weight, size - len(s))))
-    return math.fsum(map(float, parts)) + penalty_value(data, params.coef)
+    return data.peers.sum(math.fsum(map(float, parts))) + penalty_value(data, params.coef)
 
 
 def penalty_value(data: Data, coef: np.ndarray) -> float:
@@ -37,7 +38,7 @@ def penalty_value(data: Data, coef: np.ndarray) -> float:
 def host_scores(data: Data, params: Params) -> np.ndarray:
     """Of all rows, with their offset."""
     s = data.X.product(params.coef) if params.coef.any() else np.zeros((data.X.shape[0], *data.labels.score_shape))
-    if not np.isfinite(s).all():
+    if data.peers.max(not np.isfinite(s).all()):
         data.X.require_finite()
     return s + params.intercept + (0 if data.offset is None else data.offset)
 

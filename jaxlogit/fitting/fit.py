@@ -3,7 +3,6 @@
 import warnings
 from typing import Any
 
-import jax
 import numpy as np
 import optax
 
@@ -15,6 +14,7 @@ from jaxlogit.fitting.exact.diagnosis import confirm_separation
 from jaxlogit.fitting.exact.firth import fit_firth
 from jaxlogit.fitting.features import listing
 from jaxlogit.fitting.minimize import falls_short, read_budget, require_optimizer
+from jaxlogit.fitting.precision import in_float64
 from jaxlogit.fitting.progress import step_counter
 from jaxlogit.fitting.result import Fit, to_fit
 from jaxlogit.fitting.traced.fit import fit_traced
@@ -111,7 +111,7 @@ def fit(
 def fit_data(data: Data, init: Any, run: custom.Run, firth: bool = False) -> Fit:
     """With the warnings and errors of `jl.fit`."""
     init, tol, budget = None if init is None else read_init(init, data), run.tol, run.max_steps
-    with jax.enable_x64(True):
+    with in_float64():
         if firth:
             answer = fit_firth(data, tol, budget)[0]
         elif run.optimizer is None:
@@ -178,7 +178,7 @@ def require_concrete(name: str) -> None:
 
 def separation_message(result: Fit, data: Data) -> str:
     if len(empty := data.labels.classes[data.labels.totals == 0]):
-        return f"No row has the class {listing(empty)}, so no finite optimum exists; leave it out of classes."
+        return f"No row has the class {listing(empty)}, so no finite optimum exists; leave it out of classes, and of y."
     idle = " Without alpha, l1_ratio does nothing." * bool(result.l1_ratio and not result.alpha)
     firth = ", or use firth=True" * bool(data.penalty.is_unpenalised.all() and not data.penalty.is_bounded.any())
     return f"{result.status.message.capitalize()}{firth}. Columns involved: {listing(result.separating or ())}.{idle}"

@@ -132,7 +132,10 @@ def null_model(data: Data) -> tuple[Buffer, Buffer]:
     logs = xp.log(odds / odds.sum())
     intercept, cost = logs - logs.mean() if data.labels.score_shape else logs[1] - logs[0], -xp.sum(totals * logs)
     if data.offset is not None:
-        intercept = intercept - data.fit_intercept * xp.average(data.offset, axis=0, weights=data.weight)
+        share = (xp.ones(len(data.offset), logs.dtype) if data.weight is None else data.weight) / totals.sum()
+        intercept = intercept - data.fit_intercept * data.peers.sum(
+            (data.offset.T * share[(None,) * intercept.ndim]).sum(-1)
+        )
         rest = abs(data.offset + intercept[None]).reshape(len(data.offset), -1).max(axis=1)
-        cost += 2 * totals.sum() * xp.average(rest, weights=data.weight)
+        cost += 2 * totals.sum() * data.peers.sum(xp.sum(share * rest))
     return xp.concatenate([intercept[None], xp.zeros((data.X.shape[1], *intercept.shape), logs.dtype)]), 2 * cost

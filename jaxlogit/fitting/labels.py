@@ -48,8 +48,9 @@ def read_ids(ids: Any, name: str, n_rows: int) -> np.ndarray:
 
 
 def read_labels(
-    y: Any, n_rows: int, weight: np.ndarray | None, classes: Any, n_classes: Any, least_classes: int = 2
+    y: Any, n_rows: int, weight: np.ndarray | None, classes: Any, n_classes: Any, is_part: bool = False
 ) -> Labels:
+    """A part of the rows may have any number of classes."""
     given = _given_classes(classes, n_classes)
     values = y if is_traced(y) else to_numpy(y, "y")
     if values.ndim not in (1, 2) or len(values) != n_rows:
@@ -63,16 +64,29 @@ def read_labels(
         labels = _from_probabilities(y, values, weight, given, named=classes is not None)
     else:
         values = _without_missing(values.reshape(-1))
-        order = _categories(y)
+        order = categories(y)
         if order is None and _are_fractions(values, given):
             labels = _from_fractions(values, weight, given)
         else:
-            labels = _from_classes(values, weight, given, order)
-    if np.count_nonzero(labels.totals) < least_classes:
-        where = "" if weight is None else " among the rows with a positive sample_weight"
+            labels = _from_classes(values, weight, given, order, is_part)
+    if not is_part:
+        require_two_classes(labels, weighted=weight is not None)
+    return labels
+
+
+def require_two_classes(labels: Labels, weighted: bool) -> None:
+    if np.count_nonzero(labels.totals) < 2:
+        where = " among the rows with a positive sample_weight" * weighted
         only = listing(labels.classes[labels.totals > 0])
         raise ValueError(f"y has only one class{where}: {only}. A fit needs rows of at least two.")
-    return labels
+
+
+def require_few_classes(n_classes: int, n_rows: int) -> None:
+    if n_classes > max(_MANY_CLASSES, n_rows / 2):
+        raise ValueError(
+            f"y has {n_classes:,} different labels in {n_rows:,} rows, so it looks like an identifier "
+            "or a measurement. Pass the column that holds the classes."
+        )
 
 
 def _given_classes(classes: Any, n_classes: Any) -> np.ndarray | None:
@@ -86,7 +100,7 @@ def _given_classes(classes: Any, n_classes: Any) -> np.ndarray | None:
     return given
 
 
-def _categories(y: Any) -> list[Any] | None:
+def categories(y: Any) -> list[Any] | None:
     """The levels of a pandas categorical or a Polars enum, in their own order."""
     dtype = y.dtypes.iloc[0] if hasattr(y, "columns") and hasattr(y, "iloc") else getattr(y, "dtype", None)
     dtype = y.dtypes[0] if dtype is None and hasattr(y, "schema") else dtype
@@ -160,19 +174,16 @@ def _from_probabilities(
 
 
 def _from_classes(
-    values: np.ndarray, weight: np.ndarray | None, given: np.ndarray | None, order: list[Any] | None
+    values: np.ndarray, weight: np.ndarray | None, given: np.ndarray | None, order: list[Any] | None, is_part: bool
 ) -> Labels:
     found, codes = _factorize(values)
     totals = _class_totals(codes, weight, len(found))
     present = np.flatnonzero(totals)  # a class whose rows all have zero weight has been dropped with them
-    if len(present) > max(_MANY_CLASSES, len(values) / 2):
-        raise ValueError(
-            f"y has {len(present):,} different labels in {len(values):,} rows, so it looks like an identifier "
-            "or a measurement. Pass the column that holds the classes."
-        )
+    if not is_part:
+        require_few_classes(len(present), len(values))
     if given is None and order is not None:
         rank = {label: at for at, label in enumerate(order)}
-        present = np.array(sorted(present, key=lambda code: rank[found[code]]))
+        present = np.array(sorted(present, key=lambda code: rank[found[code]]), np.intp)
     classes = found[present] if given is None else given
     index_of = {label: at for at, label in enumerate(classes.tolist())}
     recode = np.array([index_of.get(label, -1) for label in found.tolist()], np.int32)

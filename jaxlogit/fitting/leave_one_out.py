@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from jaxlogit.fitting.answers import Answer, stacked
 from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.evaluation import host_scores, log_probabilities, score_curvature, score_gradient
 from jaxlogit.fitting.exact.terms import inverse_factor
+from jaxlogit.fitting.precision import in_float64
 from jaxlogit.fitting.proximal import centred_coef
 from jaxlogit.fitting.scaling import no_scaling, robust_scaling
 from jaxlogit.model import Params
@@ -53,7 +53,7 @@ class LeaveOneOut:
         self.free, self.part = free[np.concatenate([[0], 1 + self.columns])].T, data.of(self.columns)
         self.scaling = robust_scaling(self.part)
         self.scores = host_scores(data, self.params).reshape(n, -1)
-        with jax.enable_x64(True):
+        with in_float64():
             by_score = score_gradient(replace(data, weight=None), self.scores.reshape(n, *data.labels.score_shape))
         self.by_score = by_score.reshape(n, -1)
         ridge = np.concatenate([[0], self.part.penalty.ridge * self.scaling.scale**2])

@@ -69,7 +69,7 @@ def minimize(
         return Minimum(*job(params, args, budget).run())
     on_host = not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(params))
     with jax.enable_x64(True) if on_host else nullcontext(), step_counter(progress, "jl.minimize"):
-        outcome = in_turns(job)(Turns(np.inf), params, args, budget)
+        outcome = in_turns(job)(None, Turns(np.inf), params, args, budget)
         end = jax.device_get(outcome.params) if on_host else outcome.params
     status, steps = Status(int(outcome.status)), int(outcome.steps)
     if status is Status.INVALID_INPUT:

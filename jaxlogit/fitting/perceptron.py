@@ -17,6 +17,7 @@ from jaxlogit.fitting.arrays import read_count
 from jaxlogit.fitting.data import Data, read_data
 from jaxlogit.fitting.fit import require_concrete
 from jaxlogit.fitting.placement import Stock, require_writable_rows
+from jaxlogit.fitting.precision import in_float64
 from jaxlogit.fitting.progress import step_counter
 from jaxlogit.fitting.result import Classifier, classifier_fields
 from jaxlogit.fitting.turns import Turns, in_turns
@@ -72,9 +73,10 @@ def fit_perceptron(
     require_concrete("jl.fit_perceptron")
     max_steps, seed = read_count(max_steps, "max_steps", 1), read_count(seed, "seed", 0)
     data = read_data(X, y, fit_intercept=fit_intercept, classes=classes)
+    data.require_one_device("jl.fit_perceptron")
     if data.labels.targets.dtype.kind == "f":
         raise ValueError("y holds probabilities, and the perceptron needs class labels. Use jl.fit.")
-    with jax.enable_x64(True), step_counter(progress, "jl.fit_perceptron"):
+    with in_float64(), step_counter(progress, "jl.fit_perceptron"):
         answer = _train(data, min(max_steps, _PASSES_BEFORE_ASKING), seed)
         if answer.cost and not _is_separable(data):
             answer = answer._replace(status=Status.NOT_SEPARABLE)
@@ -103,7 +105,7 @@ def _train(data: Data, max_passes: int, seed: int) -> Answer:
     batch_size = -(-problem.capacity // _UPDATES_PER_PASS)
     require_writable_rows(data, batch_size, "Use jl.fit.")
     turns = Turns(10 * stock.shape.pass_time + 1e7)
-    best = jax.device_get(_train_in_turns(turns, problem, theta, max_passes, seed, batch_size=batch_size))
+    best = jax.device_get(_train_in_turns(data, turns, problem, theta, max_passes, seed, batch_size=batch_size))
     return Answer(stock.scaling.to_params(best.params), float(best.value), int(best.steps), Status(best.status), None)
 
 
@@ -141,4 +143,4 @@ def _job(problem: Problem, theta: Array, max_passes: Array, seed: Array, batch_s
     return Job(begin, lambda carry, pause_at: loop.run(carry[0], carry[1], observe, pause_at), result)
 
 
-_train_in_turns = in_turns(_job, ("batch_size",))
+_train_in_turns = in_turns(_job)

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxlogit.design import Dense, Design, Sparse, aligned_zeros, pack
 from jaxlogit.fitting.data import Data
+from jaxlogit.fitting.devices.kernels import standardized
 from jaxlogit.fitting.features import SparseFeatures
 from jaxlogit.fitting.scaling import Scaling, robust_scaling
 from jaxlogit.solver.plan import SMALL, Shape
@@ -19,8 +20,8 @@ from jaxlogit.solver.problem import Problem, Rows
 def padded_shape(data: Data) -> Shape:
     """The shape that the solver is compiled for. Dense padding is never read, so it can be generous."""
     (n, p), scores = data.X.shape, math.prod(data.labels.score_shape)
-    if data.X.accelerated is not None:
-        return Shape(n, p + 1, scores)
+    if data.X.spread:
+        return Shape(data.n_rows, p + 1, scores, is_sharded=bool(data.axes))
     if isinstance(data.X, SparseFeatures):
         return Shape(rounded_up(n, 256), p + 1, scores, rounded_up(data.X.matrix.nnz, 4096))
     if p > max(n, 512):
@@ -32,12 +33,12 @@ def padded_shape(data: Data) -> Shape:
 
 
 def is_small(data: Data) -> bool:
-    return data.X.shape[0] * math.prod(data.theta_shape) <= SMALL
+    return data.n_rows * math.prod(data.theta_shape) <= SMALL
 
 
 def float32_suffices(data: Data, tol: float | None) -> bool:
     """Rounding X and the products moves the optimum a little, and the cost there only by the square of that."""
-    wide_on_device = data.X.accelerated is not None and not np.can_cast(data.X.dtype, np.float32)
+    wide_on_device = bool(data.X.spread) and not np.can_cast(data.X.dtype, np.float32)
     return not (is_small(data) or wide_on_device or (tol is not None and tol < 1e-9))
 
 
@@ -52,7 +53,7 @@ class Stock:
 
     def __init__(self, data: Data, scaling: Scaling | None = None, *, pad: bool = True) -> None:
         self.scaling = robust_scaling(data) if scaling is None else scaling
-        self.shape = padded_shape(data) if pad else padded_shape(data)._replace(rows=data.X.shape[0])
+        self.shape = padded_shape(data) if pad else padded_shape(data)._replace(rows=data.n_rows)
         self._kept: tuple[type, Scaling, Design] | None = None
         self._lock = threading.Lock()
 
@@ -80,7 +81,9 @@ class Stock:
 
 
 def _placed(arrays: Any, data: Data) -> Any:
-    return arrays if is_small(data) and data.device is None else jax.device_put(arrays, data.device)
+    if data.axes or (is_small(data) and data.device is None):
+        return arrays  # the rows of a sharded fit are in place, and the rest is small
+    return jax.device_put(arrays, data.device)
 
 
 def _problem(data: Data, scaling: Scaling, X: Design, shape: Shape) -> Problem:
@@ -90,22 +93,28 @@ def _problem(data: Data, scaling: Scaling, X: Design, shape: Shape) -> Problem:
         targets = targets.astype(np.float64)  # so that fractions share the compiled code, as weights do next
     if small and weight is None:
         weight = np.ones(len(targets))
-    weight, offset = (None if column is None else padded(column, shape.rows) for column in (weight, data.offset))
-    rows = Rows(X, padded(targets, shape.rows), weight, offset)
+    spread = data.X.spread
+    place = spread.place if spread else lambda column: padded(column, shape.rows)
+    rows = Rows(X, *(None if column is None else place(column) for column in (targets, weight, data.offset)))
+    n_rows = np.int32(spread.n_rows // spread.n_shards if spread else len(targets))
     ridge = scaling.ridge(data)
     origin = scaling.centre, np.where(scaling.scale > 0, scaling.scale, 1)
-    return Problem(rows, np.int32(len(targets)), ridge, np.float64(data.fit_intercept), origin, block_rows(shape, data))
+    return Problem(rows, n_rows, ridge, np.float64(data.fit_intercept), origin, block_rows(shape, data), axes=data.axes)
 
 
 def design(data: Data, scaling: Scaling, dtype: np.dtype, capacity: int) -> Design:
     source, (centre, scale, _) = data.X, scaling
     if isinstance(source, SparseFeatures):
         return _sparse_design(source, scaling, dtype, capacity)
-    if source.accelerated is not None:
-        return Dense(source.accelerated, centre.astype(dtype), scale.astype(dtype))
     # Rounding to float32 first, or centring after a product, would wipe out a timestamp or a column in extreme units.
     risky = (np.abs(centre) * scale > 16) | _is_extreme(scale)
     standardize_here = source.dtype.itemsize > 1 and bool(risky.any())  # bytes have too few digits to lose any
+    if source.spread:
+        in_place = Dense(source.accelerated, centre.astype(dtype), scale.astype(dtype))
+        if not (standardize_here and platform(data) == "cpu"):  # only a CPU centres after some products
+            return in_place
+        copied = source.spread.map(lambda shard: standardized(in_place._replace(values=shard)), in_place.values)
+        return Dense(copied, np.zeros_like(in_place.centre), np.ones_like(in_place.scale))
     narrow = np.can_cast(source.dtype, dtype) and not is_small(data) and not standardize_here
     stored = source.dtype.newbyteorder("=") if narrow else dtype
     values = aligned_zeros((capacity, source.shape[1]), stored)
@@ -148,6 +157,7 @@ def block_rows(shape: Shape, data: Data) -> int:
     """Rows per block: what a CPU's cache holds, or enough to keep an accelerator busy."""
     if shape.entries is not None:
         return shape.rows
+    shape = shape._replace(rows=shape.rows // (data.X.spread.n_shards if data.X.spread else 1))
     row_entries = shape.terms + 8 * shape.scores
     if platform(data) != "cpu":
         return -(-shape.rows // -(-shape.rows * row_entries // 2**30))
@@ -158,7 +168,8 @@ def block_rows(shape: Shape, data: Data) -> int:
 
 def platform(data: Data) -> str:
     """The kind of device that the fit runs on."""
-    device = data.device or jax.config.jax_default_device or jax.default_backend()
+    place = data.X.spread.sharding if data.X.spread else data.device
+    device = next(iter(place.device_set)) if place else jax.config.jax_default_device or jax.default_backend()
     return getattr(device, "platform", device)
 
 

@@ -1,5 +1,6 @@
 """Progress bars, for people and not for logs."""
 
+import shutil
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -44,7 +45,8 @@ def progress_bar(progress: Any, total: int | None, label: str, unit: str = "fit"
 
             # A notebook cannot take a line back.
             leave = bool(progress) or "ipykernel" in sys.modules
-            bar = tqdm(total=total, desc=label, unit=unit, leave=leave, miniters=0)
+            width, height = shutil.get_terminal_size()  # tqdm would show nothing on a terminal without a size
+            bar = tqdm(total=total, desc=label, unit=unit, leave=leave, miniters=0, ncols=width - 1, nrows=height)
             bar.n, bar.last_print_n, bar.start_t, bar.last_print_t = done, 0, started, started
         done += more
         if bar is not None and (more or note):

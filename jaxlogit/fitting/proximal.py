@@ -42,7 +42,7 @@ def follow_path(
 ) -> Iterator[Stretch]:
     """For descending alphas, either all positive or all 0. Each `next` needs 64-bit types enabled."""
     data = data.at(alphas[0])
-    diagnosis, polish = _diagnose(data), data.X.shape[0] * np.prod(data.theta_shape) <= _MOST_POLISHED_PATH
+    diagnosis, polish = _diagnose(data), data.n_rows * np.prod(data.theta_shape) <= _MOST_POLISHED_PATH
     follower = Follower(diagnosis.without_aliased(data), stock, init, tol, max_steps, bool(polish))
     yield from _stretches(follower, alphas, diagnosis)
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxlogit import model
 from jaxlogit.fitting.answers import Answer
-from jaxlogit.fitting.arrays import read_floats
+from jaxlogit.fitting.arrays import on_device, read_floats
 from jaxlogit.fitting.data import Data, require_same_row_order
 from jaxlogit.fitting.features import Features, SparseFeatures, listing, read_features
 from jaxlogit.model import Params
@@ -73,6 +73,7 @@ class Classifier:
 
     def scores(self, X: Any, *, offset: Any = None) -> Any:
         """x·w + b + offset for each row: (n,), or (n, K). A dataframe's columns are matched by name."""
+        X = on_device(X)
         if self.has_offset and offset is None:
             raise ValueError("The fit had an offset, so prediction needs offset= too. Pass offset=0 for none.")
         if isinstance(X, jax.core.Tracer):
@@ -84,7 +85,7 @@ class Classifier:
                 X = features.by_row if isinstance(features, SparseFeatures) else features.rows(slice(0, len(X)))
             return self._by_lane(X, offset)
         if isinstance(X, jax.Array):
-            s = _device_scores(self.params, X, offset=offset)
+            s: Any = _scores_in_place(self.params, X, features, offset)
         else:
             s = features.product(np.asarray(self.coef, np.float64))
             s += np.asarray(self.intercept) if offset is None else np.asarray(self.intercept) + offset
@@ -99,7 +100,8 @@ class Classifier:
         if features.shape[1] != (n_columns := self.coef.shape[len(self._lanes)]):
             raise ValueError(f"X has {features.shape[1]} columns, but the fit had {n_columns}.")
         if offset is not None and not is_traced(offset):
-            offset = read_floats(offset, "offset", (features.shape[0], *self.coef.shape[len(self._lanes) + 1 :]))
+            own = features.spread.own(offset) if features.spread else offset
+            offset = read_floats(own, "offset", (features.shape[0], *self.coef.shape[len(self._lanes) + 1 :]))
         return features, offset
 
     def _by_lane(self, X: Any, offset: Any) -> jax.Array:
@@ -118,7 +120,7 @@ class Classifier:
         if isinstance(s, jax.Array) and self.classes.dtype.kind in "biuf":
             labels = jnp.asarray(self.classes)
             if isinstance(s, jax.core.Tracer) or np.array_equal(labels, self.classes):  # 32 bits may not hold them
-                return labels[index]
+                return _labelled(labels, index)
         if is_traced(s):
             raise ValueError("Labels that are no numbers cannot be traced. Use predict_proba, or predict afterwards.")
         return self.classes[np.asarray(index)]
@@ -144,6 +146,20 @@ class Classifier:
 
 
 _device_scores = jax.jit(model.scores)
+
+
+def _labelled(labels: jax.Array, index: Any) -> jax.Array:
+    """`labels[index]`, which a sharded index would need to be told how to shard."""
+    sharding = jax.typeof(index).sharding
+    return labels.at[index].get(out_sharding=sharding if any(sharding.spec) else None)
+
+
+def _scores_in_place(params: Params, X: jax.Array, features: Features, offset: np.ndarray | None) -> jax.Array:
+    if not (isinstance(params.coef, jax.Array) and params.coef.sharding.device_set == X.sharding.device_set):
+        params = jax.device_get(params)  # the fit was made elsewhere
+    if features.spread and offset is not None:
+        return _device_scores(params, X, offset=features.spread.place(offset))
+    return _device_scores(params, X, offset=offset)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -247,7 +263,7 @@ def to_fit(answer: Answer, data: Data) -> Fit:
         cost=answer.cost,
         alpha=data.penalty.alpha,
         l1_ratio=data.penalty.l1_ratio,
-        n_rows=data.X.shape[0],
+        n_rows=data.n_rows,
         history=answer.history,
         aliased=names(answer.aliased),
         separating=names(answer.separating),

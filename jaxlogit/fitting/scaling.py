@@ -66,12 +66,14 @@ def no_scaling(data: Data) -> Scaling:
 
 def robust_scaling(data: Data) -> Scaling:
     """Centre on a value from the column and scale by a power of two, so that constant columns become exactly 0."""
-    rows = np.resize(spread_rows(data, SAMPLE_ROWS), SAMPLE_ROWS)
+    rows = spread_rows(data, SAMPLE_ROWS)
     if isinstance(data.X, SparseFeatures):
-        centre, spread = _sparse_units(data.X, rows, data.fit_intercept)
+        centre, spread = _sparse_units(data.X, np.resize(rows, SAMPLE_ROWS), data.fit_intercept)
     else:
-        centre, spread = _units(data.X, data.X.rows(rows), data.fit_intercept)
-    unit = 1.0 if data.weight is None else float(power_of_two(data.weight.sum() / data.n_counted_rows))
+        sample = data.peers.concatenate(data.X.rows(rows))
+        picks = np.arange(SAMPLE_ROWS) * max(len(sample) // SAMPLE_ROWS, 1) % len(sample)
+        centre, spread = _units(data.X, sample[picks], data.fit_intercept)
+    unit = 1.0 if data.weight is None else float(power_of_two(data.labels.totals.sum() / data.n_counted_rows))
     # Stretching a penalised column multiplies its penalty, which has to stay within the range of float32.
     least = 1e-8 * (data.penalty.ridge / unit) ** 0.5 + 1e-300
     spread = np.maximum(spread, least)

@@ -7,6 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxlogit.fitting.compiling import compiled
+from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.progress import announce
 from jaxlogit.optim.loop import Job
 
@@ -35,22 +37,26 @@ class Turns:
         return bool(self.steps == self.pause_at)
 
 
-def in_turns(build: Callable[..., Job], static: tuple[str, ...] = ()) -> Callable[..., Any]:
-    """A compiled `build(...).run()`, which takes a `Turns` before the other arguments. Keywords must be `static`."""
+def in_turns(build: Callable[..., Job]) -> Callable[..., Any]:
+    """A compiled `build(...).run()`. It takes a `Data` or None, a `Turns`, and then the arguments of `build`, of which
+    those given by keyword are static.
+    """
 
-    def begin(*args: Any, **options: Any) -> Any:
-        return build(*args, **options).begin()
+    def begin(args: tuple[Any, ...], options: tuple[Any, ...]) -> Any:
+        return build(*args, **dict(options)).begin()
 
-    def turn(carry: Any, pause_at: Any, *args: Any, **options: Any) -> tuple[Any, Any]:
-        job = build(*args, **options)
+    def turn(carry: Any, pause_at: Any, args: tuple[Any, ...], options: tuple[Any, ...]) -> tuple[Any, Any]:
+        job = build(*args, **dict(options))
         return (carry := job.advance(carry, pause_at)), job.result(carry)
 
-    compiled_begin, compiled_turn = (jax.jit(function, static_argnames=static) for function in (begin, turn))
-
-    def run(turns: Turns, *args: Any, **options: Any) -> Any:
-        carry = compiled_begin(*args, **options)
+    def run(data: Data | None, turns: Turns, *args: Any, **options: Any) -> Any:
+        compiled_begin, compiled_turn = (
+            compiled(part, data, "options") if data else jax.jit(part, static_argnames="options")
+            for part in (begin, turn)
+        )
+        carry = compiled_begin(args, tuple(options.items()))
         while True:
-            carry, result = compiled_turn(carry, turns.start(), *args, **options)
+            carry, result = compiled_turn(carry, turns.start(), args, tuple(options.items()))
             if not turns.paused(result.steps, result.value):
                 return result
 

@@ -19,11 +19,12 @@ def read_weight_kind(kind: Any, data: Data) -> str | None:
         return None
     if kind is None:
         raise ValueError(f"With sample_weight, say what the weights mean: weight_kind is {_KINDS}.")
-    if kind != "sampling" and (broken := np.abs(data.weight - np.rint(data.weight)) > 1e-6).any():
-        raise ValueError(
-            f"weight_kind={kind!r} needs whole numbers, but sample_weight has {data.weight[broken.argmax()]:g} in row "
-            f"{broken.argmax()}. For weights that are no counts, use weight_kind='sampling'."
-        )
+    with data.peers.together():
+        if kind != "sampling" and (broken := np.abs(data.weight - np.rint(data.weight)) > 1e-6).any():
+            raise ValueError(
+                f"weight_kind={kind!r} needs whole numbers, but sample_weight has {data.weight[broken.argmax()]:g} in "
+                f"row {broken.argmax()}. For weights that are no counts, use weight_kind='sampling'."
+            )
     return kind
 
 

@@ -79,6 +79,8 @@ def cross_validation(cv: CrossValidation, *, ax: Axes | None = None) -> Axes:
             alphas, scores - errors, scores + errors, color=handles[-1].get_color(), alpha=0.15, linewidth=0
         )
     labels, counts = [f"l1_ratio = {ratio:g}" for ratio in cv.l1_ratios], cv.path.n_nonzero
+    if len(labels) > 1:
+        labels[cv.l1_ratios.tolist().index(cv.l1_ratio)] += ", the best"
     for name, at in (("alpha", cv.index), ("alpha_1se", cv.index_1se)):
         labels.append(f"{name} = {cv.path.alphas[at]:.3g}, {counts[at]:,} column{'s' * int(counts[at] != 1)}")
     legend(ax, [*handles, *_mark_choices(ax, cv)], labels)

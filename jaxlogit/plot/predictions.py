@@ -31,4 +31,4 @@ def probabilities(model: Any, X: Any, offset: Any) -> np.ndarray:
 def observed_shares(model: Any, X: Any, y: Any) -> np.ndarray:
     """Each row's share in each of the model's classes, (n, K)."""
     require_same_row_order(X, y=y)
-    return read_labels(y, np.shape(X)[0], None, classes_of(model), None, least_classes=1).shares(slice(None))
+    return read_labels(y, np.shape(X)[0], None, classes_of(model), None, is_part=True).shares(slice(None))

@@ -25,7 +25,7 @@ def odds_ratios(table: Any, *, terms: Any = None, most: int = 40, ax: Axes | Non
 
     >>> table = jl.infer([[0], [0], [1], [1]], [0, 1, 0, 1], sample_weight=[30, 10, 20, 20], weight_kind="frequency")
     >>> odds_ratios(table).get_xlabel()
-    'odds ratio for 1, with 95% intervals'
+    'odds ratio for class 1, with 95% intervals'
     """
     require_type(table, Estimates | Bootstrap, "the result of jl.infer, logit or jl.bootstrap")
     rows, is_table = _rows(table, terms), isinstance(table, Estimates)
@@ -44,7 +44,7 @@ def odds_ratios(table: Any, *, terms: Any = None, most: int = 40, ax: Axes | Non
     ax.set_yticks(range(len(shown)), labels, **AS_TEXT)
     ax.set_ylim(len(shown) - 0.4, -0.6)
     if len(classes) == 1:
-        label = f"odds ratio for {shortened(classes)[0]}"
+        label = f"odds ratio for class {shortened(classes)[0]}"
     else:
         label = f"odds ratio against {shortened([table.reference])[0] if is_table else 'the mean class'}"
     label += f", with {100 * table.level:g}% intervals" if hasattr(table, "level") else ""
@@ -89,7 +89,9 @@ def _draw(ax: Axes, estimate: np.ndarray, lower: np.ndarray, upper: np.ndarray) 
         ax.text(0.06 if at_left else 0.94, place, remark, transform=ax.get_yaxis_transform(), **style)
     ax.set(xscale="log", xlim=np.exp([low - margin / 2, high + margin / 2]))
     decades = (high - low) / np.log(10)
-    ax.xaxis.set_major_locator(MaxNLocator(6) if decades < 0.9 else LogLocator(subs=(1, 2, 5) if decades < 3 else (1,)))
+    ax.xaxis.set_major_locator(
+        MaxNLocator(6, steps=[1, 2, 5, 10]) if decades < 0.9 else LogLocator(subs=(1, 2, 5) if decades < 3 else (1,))
+    )
     ax.xaxis.set_minor_locator(NullLocator())
     ax.xaxis.set_major_formatter(StrMethodFormatter("{x:.9g}" if decades < 0.9 else "{x:g}"))
     ax.grid(axis="y", color="0.93")

@@ -38,7 +38,7 @@ class LogisticRegressionCV(LinearClassifier):
         alphas: The values to try, or how many to take from 1e4 down to 1e-4. Every fold uses them unscaled.
         Cs: Their reciprocals, or their number, to give in their place.
         l1_ratios: The values to try.
-        cv: A number of stratified folds, by default 5 if some class has as many rows; a splitter; or (train, test) pairs.
+        cv: A number of stratified folds, by default 5 where the rows allow; a splitter; or (train, test) pairs.
         scoring: A scorer or its name. The default is accuracy.
         refit: Whether to fit all rows with the best penalty, or to average each fold's best coefficients.
         use_legacy_attributes: If true, the attributes have the layout that scikit-learn had before 1.10.
@@ -89,6 +89,7 @@ class LogisticRegressionCV(LinearClassifier):
         check_shared(self)
         alphas, ratios, _ = self._alphas(), self._l1_ratios(), get_scorer(self._scoring)
         data = read_training_data(self, X, y, sample_weight)
+        data.peers.refuse(type(self).__name__)
         for_splitter, for_scorer = self._route("fit", sample_weight, params)
         if "sample_weight" in for_scorer or (self.class_weight is not None and not _is_routing()):
             for_scorer["sample_weight"] = data.weight
@@ -161,7 +162,7 @@ class LogisticRegressionCV(LinearClassifier):
     ) -> tuple[list[list[Path]], np.ndarray]:
         """The paths and their scores, by fold and l1_ratio."""
         data, run = replace(data, weight=data.weights()), read_run(self)
-        metric = own_metric(self._scoring, len(data.labels.classes))
+        metric = own_metric(self._scoring, data)
         solver = PathSolver.prepare(data.with_l1_ratio(max(ratios)), grid.alphas, run.tol, run.max_steps)
 
         def solve(split: Split, ratio: float, count: Count) -> tuple[Path, np.ndarray | None]:
@@ -173,7 +174,7 @@ class LogisticRegressionCV(LinearClassifier):
             progress_bar(read_progress(self), len(jobs) * len(grid.alphas), type(self).__name__) as count,
             solver.stock,
         ):
-            paths, scores = zip(*run_together(jobs, count), strict=True)
+            paths, scores = zip(*run_together(jobs, count, bool(data.axes)), strict=True)
         status = np.array([path.status for path in paths])
         warn_of_folds(status[:, grid.alphas == 0], status)
         if metric is None:  # on the caller's thread, which has scikit-learn's settings

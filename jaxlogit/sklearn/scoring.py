@@ -12,12 +12,15 @@ from jaxlogit.fitting.paths.results import Path
 from jaxlogit.fitting.paths.scoring import METRICS, HeldOut, Metric
 from jaxlogit.sklearn.estimator import LogisticRegression
 
-_OWN = {"accuracy": "accuracy", "neg_log_loss": "log_loss", "neg_brier_score": "brier", "roc_auc": "auc"}
+_OWN = {"accuracy": "accuracy", "neg_brier_score": "brier", "roc_auc": "auc"}
 
 
-def own_metric(scoring: Any, n_classes: int) -> Metric | None:
+def own_metric(scoring: Any, data: Data) -> Metric | None:
     """The core scores a whole path at once, in less time than a scorer takes to check its arguments."""
-    is_own = isinstance(scoring, str) and scoring in _OWN and (scoring != "roc_auc" or n_classes == 2)
+    if scoring == "neg_log_loss":  # scikit-learn clips the probabilities
+        most = -np.log(np.finfo(np.float32 if data.X.dtype == np.float32 else np.float64).eps)
+        return Metric(lambda log_p: np.minimum(-log_p, most), 1)
+    is_own = isinstance(scoring, str) and scoring in _OWN and (scoring != "roc_auc" or not data.labels.score_shape)
     return METRICS[_OWN[scoring]] if is_own else None
 
 
@@ -28,14 +31,16 @@ def by_own_metric(metric: Metric, path: Path, data: Data, test: np.ndarray) -> n
 
 
 def by_scorer(scoring: Any, data: Data, params: dict[str, Any], path: Path, test: np.ndarray) -> np.ndarray:
-    """As in scikit-learn, the scorer sees an array, and the classes as 0 to K − 1."""
+    """As in scikit-learn, the scorer sees an array, and the classes as 0 to K − 1 unless it names some itself."""
     X, y = data.X.matrix.tocsr()[test] if hasattr(data.X, "matrix") else data.X.rows(test), data.labels.targets[test]
     by_row = {name for name, value in params.items() if np.ndim(value) and len(value) == data.X.shape[0]}
     params = {name: take_rows(value, test) if name in by_row else value for name, value in params.items()}
     scorer, scores = get_scorer(scoring), []
+    names_classes = {"pos_label", "labels"} & set(getattr(scorer, "_kwargs", ()))
+    classes = path.classes if names_classes else np.arange(len(path.classes))
     for fit in path:
         model = LogisticRegression(alpha=fit.alpha, l1_ratio=fit.l1_ratio)
         model._keep(fit.params, data)
-        model.classes_ = np.arange(len(path.classes))
-        scores.append(scorer(model, X, y.astype(np.intp), **params))
+        model.classes_ = classes
+        scores.append(scorer(model, X, classes[y], **params))
     return np.array(scores, np.float64)

@@ -48,7 +48,7 @@ def sample_rows(problem: Problem, theta: Array, survey: Survey, size: int) -> Sa
     def importance(rows: Rows) -> Array:
         return jnp.sum(_importance(problem, theta, survey, rows, per_class=False)[0], axis=1)
 
-    return draw(problem.tabulate(importance, ()), size)
+    return draw(problem.tabulate(importance, ()), problem.share(size))
 
 
 def sample_for_each_class(problem: Problem, theta: Array, survey: Survey, size: int, blind: Array | bool) -> Sample:
@@ -56,7 +56,7 @@ def sample_for_each_class(problem: Problem, theta: Array, survey: Survey, size: 
 
     If `blind`, rows go by their weight alone and have the curvature of equal odds, which saves reading X.
     """
-    n_classes = theta.shape[1]
+    n_classes, size = theta.shape[1], problem.share(size)
 
     def draw_weighted(table: Array) -> Sample:
         index, factor = draw(table[0], size)

@@ -1,5 +1,6 @@
 """A basis in which the terms are orthogonal, so that nearly collinear columns can be told apart."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -24,14 +25,15 @@ def independent_basis(problem: Problem, cost: Array) -> tuple[Array, Array]:
 
 def _triangle(problem: Problem, cost: Array) -> Array:
     dtype = problem.rows.X.scale.dtype
-    curvature = jnp.clip(cost / jnp.sum(problem.weights()), 1e-30, 0.25).astype(dtype)
+    curvature = jnp.clip(cost / problem.across(jnp.sum(problem.weights())), 1e-30, 0.25).astype(dtype)
 
     def add(triangle: Array, rows: Rows, _: Array) -> Array:
         terms = jnp.sqrt(curvature * rows.weights(dtype))[:, None] * problem.terms(rows)
         return jnp.linalg.qr(jnp.concatenate([triangle, terms]), mode="r")
 
     blocks = problem.in_blocks_of(max(problem.block, 4 * len(problem.ridge)))
-    return blocks.fold(add, jnp.diag(jnp.sqrt(problem.ridge).astype(dtype)))
+    own = blocks.fold(add, jnp.diag(jnp.sqrt(problem.ridge / problem.across(1)).astype(dtype)))
+    return jnp.linalg.qr(jax.lax.all_gather(own, problem.axes, tiled=True), mode="r") if problem.axes else own
 
 
 def _inverse(triangle: Array, diagonal: Array) -> Array:

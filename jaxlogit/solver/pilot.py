@@ -22,11 +22,11 @@ def pilot(problem: Problem, theta: Array, class_totals: Array, size: int) -> tup
         importance = jnp.sum(y.astype(dtype) * rarity[None], axis=1)
     else:
         importance = rarity[0] + y.astype(dtype) * (rarity[1] - rarity[0]) if theta.ndim == 1 else rarity[y]
-    sample = draw(importance * problem.weights().astype(dtype), size)
+    sample = draw(importance * problem.weights().astype(dtype), own := problem.share(size))
     rows = problem.rows.take(sample._replace(factor=sample.factor.astype(theta.dtype)))
     # A sample separates where the whole does not. A penalty worth a fraction of one of its rows keeps it finite.
-    lightest = jnp.min(jnp.where(sample.factor > 0, rows.weights(theta.dtype), jnp.inf))
-    part = replace(problem, rows=rows, n_rows=jnp.int32(size), ridge=problem.ridge.at[1:].add(0.1 * lightest))
+    lightest = problem.across(jnp.min(jnp.where(sample.factor > 0, rows.weights(theta.dtype), jnp.inf)), jax.lax.pmin)
+    part = replace(problem, rows=rows, n_rows=jnp.int32(own), ridge=problem.ridge.at[1:].add(0.1 * lightest))
     part = part.in_blocks_of(problem.block)
     # Its optimum is itself off by about (parameters / rows) of the cost, so there is no use in getting much nearer.
     rough = jnp.asarray(theta.size / size, theta.dtype)

@@ -26,6 +26,7 @@ class Shape(NamedTuple):
     terms: int  # columns, and the intercept
     scores: int  # 1 for two classes, else K
     entries: int | None = None  # of a sparse X
+    is_sharded: bool = False
 
     @property
     def size(self) -> int:
@@ -105,12 +106,12 @@ def _expected_passes(method: Method, shape: Shape) -> float:
 
 def _method(form: Form, shape: Shape) -> Method | None:
     """The method of that form, if it fits in memory."""
-    n, terms, scores, entries = shape
+    n, terms, scores, entries, is_sharded = shape
     if form is Form.DIAGONAL:
         return Method(form, None, 3)
     if form is Form.ROW_SPACE:
         most_entries = _MOST_ROW_SPACE_ENTRIES if entries is None else min(max(SMALL, 4 * entries), 2**24)
-        if terms <= n or n * terms > most_entries or scores * n * n > _MOST_FACTOR_ENTRIES:
+        if terms <= n or is_sharded or n * terms > most_entries or scores * n * n > _MOST_FACTOR_ENTRIES:
             return None
         return Method(form, None, _price(0.015 * n * n * (terms + scores * n / 2) + 5 * n * terms, shape))
     width = shape.size if form is Form.JOINT else terms

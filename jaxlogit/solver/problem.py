@@ -48,7 +48,7 @@ class Problem:
     """A cost over `theta`: the intercept stacked on the standardised columns' weights, (1 + p,) or (1 + p, K).
 
     The arrays may be longer than `n_rows`, so that fits of similar size share compiled code. Blocks past it are never
-    read. A sparse X is one block.
+    read. A sparse X is one block. Inside a `shard_map` over `axes`, the rows are one device's, and totals are of all.
     """
 
     rows: Rows
@@ -58,10 +58,19 @@ class Problem:
     origin: tuple[Buffer, Buffer]  # the centre and scale that led from the caller's columns to the standardised ones
     block: int = field(metadata={"static": True})
     sample: Sample | None = None  # if given, the problem is on these rows alone, which are gathered block by block
+    axes: tuple[str, ...] = field(default=(), metadata={"static": True})
 
     @property
     def capacity(self) -> int:
         return len(self.rows.y if self.sample is None else self.sample.rows)
+
+    def across(self, values: T, reduce: Callable[..., T] = jax.lax.psum) -> T:
+        """Over the devices that hold the rows."""
+        return reduce(values, self.axes) if self.axes else values
+
+    def share(self, size: int) -> int:
+        """How many rows this device should give to a sample. The rows that matter may not be spread evenly."""
+        return min(size, -(-2 * size // jax.lax.axis_size(self.axes)), self.capacity) if self.axes else size
 
     def weights(self) -> Array:
         """Every row's weight, with 0 for padding."""
@@ -135,7 +144,7 @@ class Problem:
         def add(carry: T, rows: Rows, _: Array) -> T:
             return jax.tree.map(lambda so_far, part: so_far + part.astype(so_far.dtype), carry, function(rows))
 
-        return self.fold(add, jax.tree.map(lambda part: jnp.zeros(part.shape, part.dtype), like))
+        return self.across(self.fold(add, jax.tree.map(lambda part: jnp.zeros(part.shape, part.dtype), like)))
 
     def tabulate(self, function: Callable[[Rows], Array], shape: tuple[int, ...]) -> Array:
         """`function` of every block, side by side along the last axis. It must give 0 for rows of no weight."""

@@ -18,6 +18,7 @@ from jaxlogit.fitting.crew import N_THREADS, Count, run_together
 from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.dispatch import fit_stocked
 from jaxlogit.fitting.placement import Stock, is_small, rounded_up
+from jaxlogit.fitting.precision import in_float64
 from jaxlogit.fitting.traced.fit import Outcome, fit_arrays
 from jaxlogit.fitting.traced.reading import Given, Setting, prepare
 from jaxlogit.model import Params
@@ -54,7 +55,7 @@ class Refitter:
         most, usual = _CHUNK_ENTRIES // (n * math.prod(data.labels.score_shape)), 1
         self.batch: tuple[Given, Setting] | None = None
         if most >= 4:
-            with jax.enable_x64(True):
+            with in_float64():
                 batch = _batch_inputs(self.data, start, tol, max_steps)
             # A small fit takes less time than a call from Python, so those are compiled in a batch in any case.
             if (in_step := pace(batch[1].layout, shares_X=True)) or is_small(data):
@@ -78,7 +79,7 @@ class Refitter:
                     at, variants = next(queue, (None, Variants()))
                 if at is None:
                     return
-                with jax.enable_x64(True):
+                with in_float64():
                     self._fit_chunk(variants, jax.tree.map(lambda array, at=at: array[at], results), review, count)
 
         with self.stock:

@@ -3,7 +3,6 @@
 import inspect
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from jaxlogit.fitting import default
@@ -13,6 +12,7 @@ from jaxlogit.fitting.dispatch import fit_any
 from jaxlogit.fitting.features import listing
 from jaxlogit.fitting.fit import report_trouble, require_concrete
 from jaxlogit.fitting.minimize import read_budget
+from jaxlogit.fitting.precision import in_float64
 from jaxlogit.fitting.progress import step_counter
 from jaxlogit.fitting.result import Fit, to_fit
 from jaxlogit.fitting.weight_kinds import read_weight_kind
@@ -28,7 +28,7 @@ class Study(NamedTuple):
     progress: bool | None
 
     def solve(self, data: Data | None = None) -> Answer:
-        with jax.enable_x64(True), step_counter(self.progress, "Fitting"):
+        with in_float64(), step_counter(self.progress, "Fitting"):
             return fit_any(data or self.data, None, self.tol, self.max_steps)
 
     def fit(self) -> tuple[Answer, Fit]:
@@ -46,6 +46,8 @@ def read_study(name: str, X: Any, y: Any, weight_kind: Any, options: dict[str, A
         options.pop("tol", None), options.pop("max_steps", None), default.MAX_STEPS, history=False
     )
     data = read_data(X, y, **options)
+    if name not in ("jl.infer", "logit"):
+        data.require_one_device(name)
     return Study(data, read_weight_kind(weight_kind, data), tol, budget, None if progress else progress)
 
 

@@ -60,8 +60,9 @@ def find_cone(likelihood: Likelihood, phi: np.ndarray, logs: np.ndarray) -> Cone
     from scipy.sparse import csr_array, eye_array, hstack
 
     weight, unseen = likelihood.data.weights(), likelihood.data.labels.shares(slice(None)).T == 0
-    impossible = unseen & (np.exp(logs) * weight < min(suspect_below(likelihood, logs), MOST_SUSPECT) * weight.mean())
-    while impossible.any():
+    limit = min(suspect_below(likelihood, logs), MOST_SUSPECT) * _mean_weight(likelihood)
+    impossible = unseen & (np.exp(logs) * weight < limit)
+    while likelihood.data.peers.max(impossible.any()):
         span = _null_space(likelihood, impossible)
         if not span.size:
             break
@@ -83,7 +84,11 @@ def find_cone(likelihood: Likelihood, phi: np.ndarray, logs: np.ndarray) -> Cone
 
 def suspect_below(likelihood: Likelihood, logs: np.ndarray) -> float:
     """A fit leaves less probability than this to a class that is ruled out: what its tolerance on the cost allows."""
-    return max(1e-4, 4 * likelihood.data.tolerance * likelihood.cost(logs) / float(likelihood.data.weights().mean()))
+    return max(1e-4, 4 * likelihood.data.tolerance * likelihood.cost(logs) / _mean_weight(likelihood))
+
+
+def _mean_weight(likelihood: Likelihood) -> float:
+    return float(likelihood.data.labels.totals.sum() / likelihood.data.n_counted_rows)
 
 
 def _null_space(likelihood: Likelihood, impossible: np.ndarray) -> np.ndarray:
@@ -93,9 +98,7 @@ def _null_space(likelihood: Likelihood, impossible: np.ndarray) -> np.ndarray:
     with np.errstate(divide="ignore"):
         even = np.log(~impossible / np.sum(~impossible, axis=0))
     gram = likelihood.terms.joint_gram(score_curvature(even[likelihood.others]))
-    matrix = likelihood.terms.matrix
-    squares = np.einsum("nd,nd->d", matrix, matrix) if isinstance(matrix, np.ndarray) else (matrix**2).sum(axis=0)
-    scale = np.tile(squares**-0.5, len(likelihood.others))
+    scale = np.tile(likelihood.terms.squares() ** -0.5, len(likelihood.others))
     upper, order, rank, _ = lapack.dpstrf(scale[:, None] * gram * scale, tol=1e-13)
     rank *= np.diagonal(gram).dot(scale**2) > 1e-13  # LAPACK always takes its first pivot
     span = np.empty((len(gram), len(gram) - rank))
@@ -106,14 +109,17 @@ def _null_space(likelihood: Likelihood, impossible: np.ndarray) -> np.ndarray:
 
 def _walls(likelihood: Likelihood, impossible: np.ndarray, span: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """How each z moves a row's own class ahead of an impossible one. Gives the distinct rows, and which each is."""
-    classes, rows = np.nonzero(impossible)
-    if len(rows) * span.shape[1] > _MOST_WALL_ENTRIES:
+    (classes, rows), peers = np.nonzero(impossible), likelihood.data.peers
+    if peers.sum(len(rows)) * span.shape[1] > _MOST_WALL_ENTRIES:
         raise TooLarge
     terms, own = likelihood.terms.matrix[rows], likelihood.data.labels.likeliest()[rows]
     walls, noise = np.zeros((len(rows), span.shape[1])), _NEGLIGIBLE * abs(terms).sum(axis=1)[:, None]
     for other, part in zip(likelihood.others, np.split(span, len(likelihood.others)), strict=True):
         walls += (1 * (own == other) - (classes == other))[:, None] * (terms @ part)
-    return _distinct(np.where(np.abs(walls) > noise, walls, 0))
+    parts = peers.gather(np.where(np.abs(walls) > noise, walls, 0))
+    first = sum(map(len, parts[: peers.place]))
+    distinct, which = _distinct(np.concatenate(parts))
+    return distinct, which[first : first + len(rows)]
 
 
 def _distinct(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

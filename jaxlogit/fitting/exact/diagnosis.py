@@ -17,7 +17,7 @@ def confirm_separation(data: Data, answer: Answer) -> Answer:
     if not free.any() or (free & data.penalty.is_bounded).any() or not data.labels.totals.all():
         return answer
     columns = answer.unaliased(np.flatnonzero(free))
-    entries = data.X.matrix.nnz if isinstance(data.X, SparseFeatures) else n * len(columns)
+    entries = data.X.matrix.nnz if isinstance(data.X, SparseFeatures) else data.n_rows * len(columns)
     if (len(columns) + 1) * (len(data.labels.classes) - 1) > MOST_COEFFICIENTS or entries > MOST_MODEL_ENTRIES:
         return answer._replace(unconfirmed=True)
     likelihood = read_likelihood(data, columns).well_conditioned()

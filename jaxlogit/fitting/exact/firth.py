@@ -1,6 +1,5 @@
 """Firth's (1993) bias-reduced fit, which is finite even where the classes are separated."""
 
-import jax
 import numpy as np
 
 from jaxlogit.fitting.aliasing import find_aliasing
@@ -9,6 +8,7 @@ from jaxlogit.fitting.compiling import compiled
 from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.exact.likelihood import Likelihood, read_likelihood, require_model_size
 from jaxlogit.fitting.journey import null_model
+from jaxlogit.fitting.precision import in_float64
 from jaxlogit.fitting.scaling import robust_scaling
 from jaxlogit.fitting.turns import Turns, in_turns
 from jaxlogit.model import Params
@@ -17,13 +17,14 @@ from jaxlogit.status import Status
 
 JOB = "Firth's fit"
 _BRIEF_STEP = 5e6  # nanoseconds: a fit of such steps is over before anyone would interrupt it
-_score_in_turns = in_turns(scoring_job, ("firth",))
+_score_in_turns = in_turns(scoring_job)
 
 
 def fit_firth(data: Data, tol: float | None, max_steps: int, reference: int = 0) -> tuple[Answer, Likelihood]:
     """The fit, and the likelihood of the columns that are not aliased."""
     if not data.penalty.is_unpenalised.all() or data.penalty.is_bounded.any():
         raise ValueError("firth=True is a penalty of its own, and cannot be combined with alpha or bounds.")
+    data.peers.refuse(JOB)
     require_model_size(data.n_counted_rows, data.theta_shape[0], len(data.labels.classes) - 1, JOB)
     data.X.require_finite()
     plain, aliased = read_likelihood(data, kept := np.arange(data.X.shape[1]), reference), kept[:0]
@@ -48,11 +49,11 @@ def maximize(likelihood: Likelihood, free: np.ndarray | None, max_steps: int, fi
     null = null_model(likelihood.data)[0] * (free is None)
     start, model = likelihood.to_phi(Params(null[1:], null[0])), likelihood.model(JOB)
     inputs, step_time = (model, start.ravel(), free, np.int32(max_steps)), 0.1 * len(model.y) * start.size**2
-    with jax.enable_x64(True):
+    with in_float64():
         if step_time < _BRIEF_STEP:
             found = compiled(score, likelihood.data, "firth")(*inputs, firth)
         else:
-            found = _score_in_turns(Turns(step_time), *inputs, firth=firth)
+            found = _score_in_turns(likelihood.data, Turns(step_time), *inputs, firth=firth)
     phi, *rest = map(np.asarray, found)
     return Scored(phi.reshape(start.shape), *rest)
 

@@ -4,7 +4,6 @@ from copy import copy
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from jaxlogit.fitting.answers import stacked
@@ -13,6 +12,7 @@ from jaxlogit.fitting.evaluation import log_probabilities, score_curvature, scor
 from jaxlogit.fitting.exact.terms import MOST_COEFFICIENTS, Terms, read_terms
 from jaxlogit.fitting.features import Features
 from jaxlogit.fitting.placement import padded, rounded_up
+from jaxlogit.fitting.precision import in_float64
 from jaxlogit.model import Params
 from jaxlogit.solver.likelihood.model import Model
 
@@ -26,6 +26,7 @@ class Likelihood(NamedTuple):
     terms: Terms
     data: Data  # without X
     others: np.ndarray  # the classes that have a row of phi
+    whole: Data | None = None  # as the caller gave them, if X lies on devices
 
     def logs(self, phi: np.ndarray, rows: Any = None, offset: Any = None) -> np.ndarray:
         """The log-probabilities, (K, n): of its own rows, or of other `rows` of terms with their `offset`."""
@@ -43,12 +44,13 @@ class Likelihood(NamedTuple):
         return sum(range(len(self.others) + 1)) - int(self.others.sum())
 
     def cost(self, logs: np.ndarray) -> float:
-        return float(-np.einsum("kn,nk,n->", logs, self.data.labels.shares(slice(None)), self.data.weights()))
+        own = -np.einsum("kn,nk,n->", logs, self.data.labels.shares(slice(None)), self.data.weights())
+        return float(self.data.peers.sum(own))
 
     def residuals(self, phi: np.ndarray) -> np.ndarray:
         """The cost's gradient with respect to the scores of the classes in phi: (m, n)."""
         scores = self._scores(phi)
-        with jax.enable_x64(True):
+        with in_float64():
             by_score = score_gradient(self.data, scores[0] if len(phi) == 1 else scores.T)
         return by_score[None] if len(phi) == 1 else by_score.T[self.others]
 
@@ -58,10 +60,10 @@ class Likelihood(NamedTuple):
     def well_conditioned(self) -> "Likelihood":
         """With orthogonal terms, if they are so nearly collinear that a Gram matrix would lose its digits."""
         weight, (n, d) = self.data.weights(), self.terms.matrix.shape
-        must_stay_sparse = not isinstance(self.terms.matrix, np.ndarray) and n * d > MOST_MODEL_ENTRIES
+        must_stay_sparse = hasattr(self.terms.matrix, "tocsr") and n * d > MOST_MODEL_ENTRIES
         if must_stay_sparse or self.terms.is_well_conditioned(weight):
             return self
-        return self._replace(terms=self.terms.orthogonalized(weight))
+        return self._replace(terms=self.terms.orthogonalized(weight / self.data.labels.totals.sum()))
 
     def ruling_out(self, impossible: np.ndarray) -> "Likelihood":
         """The limit in which those classes, (K, n), have no probability in those rows."""
@@ -83,6 +85,7 @@ class Likelihood(NamedTuple):
     def model(self, job: str) -> Model:
         """For compiled solvers, which hold all rows at once."""
         (n, d), m, matrix, data = self.terms.matrix.shape, len(self.others), self.terms.matrix, self.data
+        data.peers.refuse(job)
         require_model_size(n, d, m, job)
         rows, offset = (
             rounded_up(n, 128),
@@ -113,11 +116,12 @@ def against(params: Params, others: np.ndarray) -> np.ndarray:
 
 def read_likelihood(data: Data, columns: np.ndarray, reference: int = 0) -> Likelihood:
     """Of those columns, and of the rows that have a weight."""
-    if data.n_counted_rows < data.X.shape[0]:
+    whole = replace(data, device=None) if data.X.spread else None
+    if data.n_counted_rows < data.n_rows:
         data = data.on(np.flatnonzero(data.weights()))
     weight, offset, targets = copy(data.weight), copy(data.offset), copy(data.labels.targets)
     rest: Any = {"weight": weight, "offset": offset, "labels": data.labels._replace(targets=targets), "device": None}
     others = np.delete(np.arange(len(data.labels.classes)), reference)
     return Likelihood(
-        read_terms(data, columns), replace(data, X=Features.unread(data.X.shape, data.X.dtype), **rest), others
+        read_terms(data, columns), replace(data, X=Features.unread(data.X.shape, data.X.dtype), **rest), others, whole
     )

@@ -1,4 +1,4 @@
-"""A float64 copy of X in good units, dense or sparse, with the intercept as a column."""
+"""A float64 copy of X in good units, or X itself where it lies on devices, with the intercept as a column."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxlogit.fitting.data import Data
-from jaxlogit.fitting.features import SparseFeatures
+from jaxlogit.fitting.exact.in_place import InPlace
+from jaxlogit.fitting.features import DeviceFeatures, SparseFeatures
 from jaxlogit.fitting.scaling import Scaling, robust_scaling
 
 MOST_COEFFICIENTS = 6000  # their Hessian takes 288 MB
 WELL_CONDITIONED = 1e-6  # the least share of a column that the earlier ones do not explain, squared
 _BLOCK_ENTRIES = 2**18
+_MOST_DOWNLOADED = 2**20  # entries on one accelerator, of which the host makes shorter work
 
 
 class Terms(NamedTuple):
@@ -28,6 +30,8 @@ class Terms(NamedTuple):
 
     def gram(self, mass: np.ndarray) -> np.ndarray:
         """Σ mass · t tᵀ over the rows t."""
+        if isinstance(self.matrix, InPlace):
+            return self.matrix.gram(mass)
         if not isinstance(self.matrix, np.ndarray):
             return (self.matrix.T @ self.matrix.multiply(mass[:, None]).tocsr()).toarray()
         total, root = np.zeros(self.matrix.shape[1:] * 2), np.sqrt(mass)[:, None] if mass.min() >= 0 else None
@@ -46,13 +50,21 @@ class Terms(NamedTuple):
             else np.block([[blocks[min(k, j), max(k, j)] for j in classes] for k in classes])
         )
 
+    def squares(self) -> np.ndarray:
+        """Summed down each column."""
+        if isinstance(self.matrix, InPlace):
+            return np.diagonal(self.gram(np.ones(self.matrix.shape[0])))
+        is_dense = isinstance(self.matrix, np.ndarray)
+        return np.einsum("nd,nd->d", self.matrix, self.matrix) if is_dense else (self.matrix**2).sum(axis=0)
+
     def is_well_conditioned(self, weight: np.ndarray) -> bool:
         return inverse_factor(self.gram(weight))[1] > WELL_CONDITIONED
 
-    def orthogonalized(self, weight: np.ndarray) -> "Terms":
-        gram = self.gram(weight / weight.sum())
+    def orthogonalized(self, share: np.ndarray) -> "Terms":
+        gram = self.gram(share)
         inverse = inverse_factor(gram + 1e-13 * np.diag(np.diagonal(gram)))[0]
-        return Terms(self.matrix @ inverse, self.to_raw @ inverse, np.linalg.inv(inverse) @ self.from_raw)
+        matrix = self.matrix.turned(inverse) if isinstance(self.matrix, InPlace) else self.matrix @ inverse
+        return Terms(matrix, self.to_raw @ inverse, np.linalg.inv(inverse) @ self.from_raw)
 
 
 def inverse_factor(gram: np.ndarray) -> tuple[np.ndarray, float]:
@@ -74,13 +86,18 @@ def read_terms(data: Data, columns: np.ndarray, scaling: Scaling | None = None) 
     scaling, kept = scaling or robust_scaling(part.at(0)), np.concatenate([np.zeros(first, np.intp), 1 + columns])
     if isinstance(part.X, SparseFeatures):
         return _sparse_terms(part.X, scaling, kept, 1 + p)
-    matrix = np.empty((n, len(kept)))
+    matrix: Any
+    if isinstance(part.X, DeviceFeatures) and (part.X.layout.axes or n * p > _MOST_DOWNLOADED):
+        matrix = InPlace(part.X, scaling[:2], first)
+    else:
+        matrix = np.empty((n, len(kept)))
 
     def copy(rows: slice) -> None:
         matrix[rows, :first] = 1
         np.multiply(part.X.rows(rows) - scaling.centre, scaling.scale, out=matrix[rows, first:])
 
-    part.X.map_chunks(copy)
+    if isinstance(matrix, np.ndarray):
+        part.X.map_chunks(copy)
     to_raw, from_raw, own = np.zeros((1 + p, len(kept))), np.zeros((len(kept), 1 + p)), np.arange(len(kept))
     to_raw[kept, own] = np.concatenate([np.ones(first), scaling.scale])
     from_raw[own, kept] = 1 / to_raw[kept, own]

@@ -4,10 +4,10 @@ from collections.abc import Hashable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxlogit.fitting.arrays import as_numbers, is_numeric, to_numpy
+from jaxlogit.fitting.arrays import as_numbers, is_numeric, on_device, to_numpy
+from jaxlogit.fitting.features.device import DeviceFeatures
 from jaxlogit.fitting.features.sparse import read_sparse
 from jaxlogit.fitting.features.table import Features, listing
 
@@ -24,8 +24,10 @@ def read_features(X: Any, columns: tuple[Hashable, ...] | None = None) -> Featur
         return _from_frame(X, columns)
     if hasattr(X, "tocsr"):
         return read_sparse(X)
-    traced = isinstance(X, jax.core.Tracer)
-    accelerated = isinstance(X, jax.Array) and not traced and next(iter(X.devices())).platform != "cpu"
+    X, traced = on_device(X), isinstance(X, jax.core.Tracer)
+    if isinstance(X, jax.Array) and not traced and X.is_fully_replicated:
+        X = X.addressable_data(0)
+    accelerated = isinstance(X, jax.Array) and not traced and _stays_in_place(X)
     array = X if accelerated or traced else to_numpy(X, "X")
     if array.ndim != 2:
         hint = " Use np.reshape(X, (-1, 1)) for one column, or (1, -1) for one row." if array.ndim == 1 else ""
@@ -35,17 +37,14 @@ def read_features(X: Any, columns: tuple[Hashable, ...] | None = None) -> Featur
             raise ValueError(f"X must hold real numbers, but has the dtype {array.dtype}.")
         return Features.unread(array.shape, array.dtype)
     if accelerated and is_numeric(array.dtype):
-        return Features(array.shape, array.dtype, lambda rows: _download(X, rows), None, X, 2**24)
+        return DeviceFeatures.of(X)
     array = as_numbers(np.asarray(array), "X")
     return Features(array.shape, array.dtype, array.__getitem__)
 
 
-def _download(X: jax.Array, rows: slice | np.ndarray) -> np.ndarray:
-    with jax.enable_x64(True):
-        return np.asarray(_take(X, np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows))
-
-
-_take = jax.jit(lambda X, index: jnp.take(X, index, axis=0, mode="clip"))
+def _stays_in_place(X: Any) -> bool:
+    """One CPU's array is the host's too, and a copy that is padded shares compiled code."""
+    return len(X.sharding.device_set) > 1 or X.device.platform != "cpu"
 
 
 def _from_frame(frame: Any, columns: tuple[Hashable, ...] | None) -> Features:
@@ -77,7 +76,7 @@ def _from_frame(frame: Any, columns: tuple[Hashable, ...] | None) -> Features:
     if len(frame) * len(names) <= _FRAME_CHUNK_ENTRIES:
         return Features(frame.shape, dtype, convert(frame).__getitem__, names)
     indexer = frame.iloc if is_pandas else frame
-    return Features(frame.shape, dtype, lambda rows: convert(indexer[rows]), names, None, _FRAME_CHUNK_ENTRIES)
+    return Features(frame.shape, dtype, lambda rows: convert(indexer[rows]), names, _FRAME_CHUNK_ENTRIES)
 
 
 def _number_type(dtype: Any) -> np.dtype | None:

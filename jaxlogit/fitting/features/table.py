@@ -1,16 +1,15 @@
-"""A table of numbers on the host, or on an accelerator, behind one interface."""
+"""A table of numbers on the host."""
 
 import os
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NoReturn
 
 import jax
 import numpy as np
 
-from jaxlogit.design import product
+from jaxlogit.fitting.devices.spread import Spread
 
 _CHUNK_ENTRIES = 2**17  # stays in a core's cache
 _N_THREADS = min(os.cpu_count() or 1, 8)
@@ -24,13 +23,22 @@ class Features:
     dtype: np.dtype
     rows: Callable[[Any], np.ndarray]
     names: tuple[Hashable, ...] | None = None
-    accelerated: jax.Array | None = None  # the whole table, where it already lies on an accelerator
     chunk_entries: int = _CHUNK_ENTRIES
 
     @staticmethod
     def unread(shape: tuple[int, int], dtype: np.dtype) -> "Features":
         """A traced table, which has a shape but no rows to read."""
         return Features(shape, dtype, NotImplemented)
+
+    @property
+    def spread(self) -> Spread | None:
+        """Where the table lies, if a fit can use it in place."""
+        return None
+
+    @property
+    def accelerated(self) -> jax.Array | None:
+        """That table itself."""
+        return None
 
     def name(self, column: int | np.integer) -> Hashable:
         return int(column) if self.names is None else self.names[column]
@@ -66,7 +74,7 @@ class Features:
 
         width = self.shape[1] if columns is None else len(columns)
         entries = self.chunk_entries * max(width, 1) // max(self.shape[1], 1)  # whole rows are read on the way
-        return Features((len(index), width), self.dtype, read, self._names_of(columns), None, entries)
+        return Features((len(index), width), self.dtype, read, self._names_of(columns), entries)
 
     def can_write(self, n_rows: int, n_columns: int) -> bool:
         """Whether a dense block of that shape is in proportion to the table."""
@@ -78,9 +86,6 @@ class Features:
     def product(self, coef: np.ndarray, within: slice = slice(None), dtype: Any = np.float64) -> np.ndarray:
         """`X[within] @ coef`, on the host."""
         first, stop, _ = within.indices(self.shape[0])
-        if self.accelerated is not None:
-            with jax.enable_x64(True):
-                return np.array(_accelerated_product(self.accelerated, coef, first, stop - first), dtype)
         result: np.ndarray = np.empty((stop - first, *coef.shape[1:]), dtype)
         with np.errstate(invalid="ignore", over="ignore"):
             for chunk in self.chunks(within):
@@ -113,12 +118,6 @@ class Features:
         raise ValueError(
             f"X has {kind} in row {row}, column {self.name(column)!r}. Drop such rows, or fill the values in."
         )
-
-
-@partial(jax.jit, static_argnames="count")
-def _accelerated_product(X: jax.Array, coef: jax.Array, first: int, count: int) -> jax.Array:
-    X = jax.lax.dynamic_slice_in_dim(X, first, count)
-    return jax.lax.map(lambda row: product(row, coef), X, batch_size=max(2**26 // max(X.shape[1], 1), 1))
 
 
 def listing(items: Iterable[Any], most: int = 10) -> str:

@@ -87,8 +87,10 @@ def cross_validate(
         classes=classes,
         n_classes=n_classes,
     )
+    data.peers.refuse("jl.cross_validate")
     metric, is_approximate = METRICS[scoring], isinstance(folds, str) and folds == "alo"
     if is_approximate:
+        data.require_one_device("folds='alo'")
         _require_approximable(groups, metric)
         weight_kind = read_weight_kind(weight_kind, data)
     data = replace(data, weight=data.weights())  # so that the refit shares the folds' compiled code
@@ -155,7 +157,9 @@ def _by_folds(
     jobs: list[Any] = [
         partial(solver.score, tasks[row].penalty.l1_ratio, grids[row], splits[fold], metric) for row, fold in places
     ]
-    results = run_together(jobs + [partial(solver.path, tasks[0], grids[0])] * (len(tasks) == 1), count)
+    results = run_together(
+        jobs + [partial(solver.path, tasks[0], grids[0])] * (len(tasks) == 1), count, bool(solver.data.axes)
+    )
     for (row, fold), result in zip(places, results, strict=False):
         fold_scores[row, :, fold], fold_status[row, :, fold] = result
     pooled = _pooled(fold_scores[..., usable], fold_weights[usable])

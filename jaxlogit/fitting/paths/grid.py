@@ -4,7 +4,6 @@ import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from jaxlogit.fitting import default
@@ -13,6 +12,7 @@ from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.dispatch import fit_any
 from jaxlogit.fitting.evaluation import host_scores, score_gradient
 from jaxlogit.fitting.journey import null_model
+from jaxlogit.fitting.precision import in_float64
 from jaxlogit.model import Params
 
 MOST_WEIGHTS = 2**28  # in all of a path's points together: 2 GB
@@ -45,7 +45,7 @@ def read_grid(data: Data, alphas: Any, n_alphas: Any, min_ratio: Any) -> Grid:
     if not data.penalty.factors.any():
         raise ValueError("No column is penalised, so alpha changes nothing. Use jl.fit, or change penalty_factor.")
     data = data.at(1.0)
-    with jax.enable_x64(True):
+    with in_float64():
         start = _without_weights(data) if data.penalty.l1_ratio else None
         top, usual_ratio = _ridge_range(data) if start is None else _lasso_range(data, start)
     if not np.isfinite(top):

@@ -4,13 +4,13 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxlogit.fitting import default
 from jaxlogit.fitting.answers import Stretch
 from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.placement import Stock
+from jaxlogit.fitting.precision import in_float64
 from jaxlogit.fitting.proximal import follow_path
 from jaxlogit.model import Params
 
@@ -40,7 +40,7 @@ def counted(stretches: Iterable[Stretch], count: Callable[[int], Any]) -> Iterat
 
 
 def _next_in_float64(stretches: Iterator[Stretch]) -> Stretch | None:
-    with jax.enable_x64(True):
+    with in_float64():
         return next(stretches, None)
 
 

@@ -54,7 +54,7 @@ def pose(given: Given, setting: Setting) -> tuple[Task, Data, Scaling]:
 
 
 def _shaped(given: Given, setting: Setting, real: Any) -> Data:
-    n, terms, n_scores, _ = setting.layout.shape
+    n, terms, n_scores, *_ = setting.layout.shape
     score_shape = () if n_scores == 1 else (n_scores,)
     weight = None if given.weight is None else _expanded(given.weight, (n,), real)
     offset = None if given.offset is None else _expanded(given.offset, (n, *score_shape), real)

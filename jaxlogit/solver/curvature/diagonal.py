@@ -17,7 +17,7 @@ def diagonal(problem: Problem, theta: Array) -> Curvature:
     # With more columns than rows, most directions have the penalty's curvature alone, so that measures the distance.
     # Steps in proportion to the penalty never stray into those directions: only outsize columns get their own scale.
     n_penalised = jnp.sum(ridge > 0, dtype=theta.dtype)
-    columns_per_row = n_penalised / problem.n_rows.astype(theta.dtype)
+    columns_per_row = n_penalised / problem.across(problem.n_rows.astype(theta.dtype))
     log_ratios = jnp.log1p(jnp.where(ridge > 0, spread * inverse_root(ridge) ** 2, 0))
     typical_ratio = jnp.expm1(jnp.sum(log_ratios, axis=0, keepdims=True) / jnp.maximum(n_penalised, 1))
     wide, level = (ridge > 0) & (columns_per_row > 1), ridge * (1 + typical_ratio * columns_per_row)

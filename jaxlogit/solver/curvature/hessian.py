@@ -80,7 +80,8 @@ def class_blocks(
         def sampled(index: Array) -> Array:
             part = problem.unweighted().on(Sample(samples.rows[index], samples.factor[index]))
             # A sample drawn without leverages misses rare columns. Give each a little of a row's curvature instead.
-            prior = blind * 0.1 * jnp.max(samples.factor[index]) * jnp.eye(len(theta), dtype=dtype)
+            heaviest = problem.across(jnp.max(samples.factor[index]), jax.lax.pmax)
+            prior = blind * 0.1 * heaviest * jnp.eye(len(theta), dtype=dtype)
             return weighted_gram(part, lambda rows: rows.weights(dtype), basis) + prior
 
         return sampled

@@ -58,12 +58,13 @@ def estimate_covariance(
     likelihood, root = optimum.likelihood, optimum.root
     terms, weight = likelihood.terms, likelihood.data.weights()
     each = observation_weights(likelihood.data, weight_kind if weight_kind == "frequency" else None)
-    residuals, n, n_clusters = likelihood.residuals(optimum.phi), np.sum(weight / each), None
+    residuals, n, n_clusters = likelihood.residuals(optimum.phi), likelihood.data.peers.sum(np.sum(weight / each)), None
     if kind == "HC1" and n <= len(root):
         raise ValueError(f"HC1 needs more observations than the {len(root):,} coefficients.")
     if clusters is None:
         if kind in ("HC2", "HC3"):
-            residuals = _inflated(optimum, residuals, each, 0.5 if kind == "HC2" else 1)
+            with likelihood.data.peers.together():
+                residuals = _inflated(optimum, residuals, each, 0.5 if kind == "HC2" else 1)
         meat = terms.joint_gram(residuals[:, None] * residuals * (each / weight))
         meat *= n / (n - len(root)) if kind == "HC1" else 1
     else:

@@ -18,7 +18,7 @@ def average_slopes(optimum: Optimum) -> tuple[np.ndarray, np.ndarray]:
     others, share = likelihood.others, likelihood.data.weights() / likelihood.data.labels.totals.sum()
     to_raw = likelihood.terms.to_raw[1:] @ np.eye(d)
     coef, spread = to_raw @ optimum.phi.T, score_curvature(optimum.logs)[:, others]
-    mean, bends = spread @ share, np.empty((len(p), m, m, d))
+    mean, bends = likelihood.data.peers.sum(spread @ share), np.empty((len(p), m, m, d))
     for at, other in enumerate(others):  # how that spread changes with each score
         change = spread * ((np.arange(len(p)) == other)[:, None] - p[other])[:, None] - p[:, None] * spread[others, at]
         bends[:, :, at] = ((change * share).reshape(-1, len(share)) @ likelihood.terms.matrix).reshape(len(p), m, d)

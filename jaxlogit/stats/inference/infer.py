@@ -57,6 +57,8 @@ def infer(
     (('intercept', 'x0'), [-1.099, 1.099], [0.365, 0.483])
     """
     study = read_study("jl.infer", X, y, weight_kind, options)
+    if cluster is not None:
+        study.data.peers.refuse("cluster=")
     clusters = None if cluster is None else read_row_ids(cluster, "cluster", X, study.data)
     return tabulate(study, clusters, None, covariance, interval, level, reference, firth)
 
@@ -103,13 +105,15 @@ def tabulate(
         *named, std_err[positions], method, level, firth, study.weight_kind, optimum, errors, plain, positions
     )
     table.lower  # noqa: B018 (so that any trouble with the intervals shows now)
+    if data.axes:
+        table.deviance  # noqa: B018 (printing must not need the rows, or the other processes)
     return table
 
 
 def _find_optimum(study: Study, base: int, firth: bool) -> tuple[Answer, Likelihood, Optimum]:
     data, columns = study.data, np.arange(study.data.X.shape[1])
     if (
-        not firth
+        not (firth or data.axes)
         and data.X.shape[0] * math.prod(data.theta_shape) ** 2 <= _SMALL
         and study.max_steps == default.MAX_STEPS
     ):

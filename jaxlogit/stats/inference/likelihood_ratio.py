@@ -4,15 +4,17 @@ import warnings
 from dataclasses import replace
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxlogit.fitting import default
 from jaxlogit.fitting.compiling import compiled
+from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.dispatch import fit_any
 from jaxlogit.fitting.exact.firth import JOB, maximize, status_of
+from jaxlogit.fitting.exact.in_place import NO_ROWS
 from jaxlogit.fitting.exact.likelihood import Likelihood
 from jaxlogit.fitting.features import read_features
+from jaxlogit.fitting.precision import in_float64
 from jaxlogit.fitting.progress import progress_bar
 from jaxlogit.fitting.regularization import read_regularization
 from jaxlogit.solver.likelihood.model import Model
@@ -34,7 +36,7 @@ def profile_intervals(optimum: Optimum, contrasts: Any, level: float, firth: boo
         len(model.y) * len(optimum.phi) ** 2 * (4 if model.suits_pairs else model.terms.shape[1]) + optimum.phi.size**2
     )
     size = max(min(_CHUNK_ENTRIES // per_end, 2 * optimum.phi.size), 1)
-    with jax.enable_x64(True), progress_bar(None, len(both), "profiles") as count:
+    with in_float64(), progress_bar(None, len(both), "profiles") as count:
         solve, rise = compiled(profile_ends, optimum.likelihood.data, "firth"), chdtri(1, 1 - level) / 2
         for start in range(0, len(both), size):
             part = both[start : start + size]
@@ -50,6 +52,19 @@ def profile_intervals(optimum: Optimum, contrasts: Any, level: float, firth: boo
 
 def cost_without(plain: Likelihood, dropped: np.ndarray, null: np.ndarray | None) -> float:
     """The least cost without those of the caller's columns. `plain` has a term for each that is not aliased."""
+    if plain.whole is None:
+        data = _without(plain, dropped, null)
+    elif plain.whole.X.spread is None:
+        raise ValueError(NO_ROWS)
+    else:
+        data = plain.whole.of(np.delete(np.arange(plain.whole.X.shape[1]), dropped))
+    with in_float64():
+        answer = fit_any(data, None, 1e-13, default.MAX_STEPS)
+    _require_success(answer.status)
+    return answer.cost
+
+
+def _without(plain: Likelihood, dropped: np.ndarray, null: np.ndarray | None) -> Data:
     from scipy.sparse import csr_array, hstack
 
     matrix, to_raw, from_raw = plain.terms
@@ -61,11 +76,7 @@ def cost_without(plain: Likelihood, dropped: np.ndarray, null: np.ndarray | None
         is_dense = isinstance(matrix, np.ndarray)
         columns = np.hstack([columns, matrix @ revived]) if is_dense else hstack([columns, matrix @ csr_array(revived)])
     X = read_features(columns)
-    data = replace(plain.data, X=X, penalty=read_regularization(X, 0.0, 0.0, None, None))
-    with jax.enable_x64(True):
-        answer = fit_any(data, None, 1e-13, default.MAX_STEPS)
-    _require_success(answer.status)
-    return answer.cost
+    return replace(plain.data, X=X, penalty=read_regularization(X, 0.0, 0.0, None, None))
 
 
 def firth_rise(optimum: Optimum, contrasts: Any) -> float:
@@ -74,7 +85,7 @@ def firth_rise(optimum: Optimum, contrasts: Any) -> float:
 
     contrasts = contrasts if isinstance(contrasts, np.ndarray) else contrasts.toarray()
     free = null_space(contrasts / np.linalg.norm(contrasts, axis=1, keepdims=True))
-    with jax.enable_x64(True):
+    with in_float64():
         held = maximize(optimum.likelihood, free, default.MAX_STEPS, firth=True)
         best = compiled(Model.cost, optimum.likelihood.data, "firth")(
             optimum.likelihood.model(JOB), optimum.phi.ravel(), True

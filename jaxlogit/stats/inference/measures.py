@@ -26,6 +26,7 @@ def measure_fit(data: Data, weight_kind: str | None, cost: float, null_cost: flo
     counts, n = weight[:, None] * shares, weight.sum() if weight_kind == "frequency" else len(weight)
     saturated = -np.sum(xlogy(counts, shares)) if data.labels.targets.dtype.kind == "f" else 0.0
     orderings = gammaln(weight + 1).sum() - gammaln(counts + 1).sum() if weight_kind == "trials" else 0.0
+    n, saturated, orderings = data.peers.sum(np.array([n, saturated, orderings]))
     log_likelihood = math.nan if weight_kind == "sampling" else orderings - cost
     aic, bic = (price * n_coefficients - 2 * log_likelihood for price in (2, math.log(n)))
     deviances = (2 * max(0.0, misfit - saturated) for misfit in (cost, null_cost))

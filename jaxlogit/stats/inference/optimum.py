@@ -79,7 +79,7 @@ def _polish(
         step = (root @ ((likelihood.residuals(phi) @ matrix).ravel() @ root)).reshape(phi.shape)
         # A class that is all but ruled out has a score of no consequence, which outliers can leave far from settled.
         move = np.max(np.abs(matrix @ step.T).max(axis=1) * (np.sum(logs > -50, axis=0) > 1), initial=0)
-        phi = phi - step
+        phi, move = phi - step, likelihood.data.peers.max(move)
         if move <= _SETTLED or last / 2 < move <= 1e3 * _SETTLED:
             return Optimum(likelihood, phi, logs, root, cone, pins)
         last = move

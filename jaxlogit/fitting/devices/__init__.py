@@ -1,0 +1,1 @@
+"""Rows that lie on an accelerator, on several devices, or in several processes."""

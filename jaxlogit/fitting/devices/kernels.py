@@ -1,0 +1,62 @@
+"""Float64 sums and products on one device's rows. X is widened and standardised a block at a time."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxlogit.design import Dense, matmul
+from jaxlogit.solver.problem import Problem, Rows
+
+_compiled = partial(jax.jit, static_argnames="block")
+
+
+def _problem(X: Dense, by_row: Array | None, block: int, constant: Any = 1.0) -> Problem:
+    """`by_row` rides in the place of the labels."""
+    rows = Rows(X, jnp.zeros((len(X.values), 0)) if by_row is None else by_row, None, None)
+    ridge = jnp.zeros(1 + len(X.scale))
+    return Problem(rows, jnp.int32(len(X.values)), ridge, jnp.float64(constant), (X.centre, X.scale), block)
+
+
+@_compiled
+def product(X: Dense, coef: Array, block: int) -> Array:
+    """(n, m), for coef (p, m)."""
+
+    def part(rows: Rows) -> Array:
+        return jnp.where(rows.weights(bool)[None], matmul(rows.X.standardized(), coef).T, 0)
+
+    return _problem(X, None, block).tabulate(part, coef.shape[1:]).T
+
+
+@_compiled
+def power_sums(X: Dense, by_row: Array, block: int) -> Array:
+    """Of x and x² down each column, times each column of `by_row` (n, m): (2, p, m)."""
+
+    def part(rows: Rows) -> Array:
+        return jnp.stack(rows.X.power_sums(rows.weights(float)[:, None] * rows.y))
+
+    return _problem(X, by_row, block).total(part, jnp.zeros((2, len(X.scale), by_row.shape[1])))
+
+
+@_compiled
+def gram(X: Dense, mass: Array, basis: Array | None, block: int) -> Array:
+    """Σ mass · t tᵀ, for the rows t = (1, x), times `basis` if there is one."""
+    problem = _problem(X, mass, block)
+
+    def part(rows: Rows) -> Array:
+        terms = problem.terms(rows) if basis is None else matmul(problem.terms(rows), basis)
+        return matmul((rows.weights(float) * rows.y)[None] * terms.T, terms)
+
+    return problem.total(part, jnp.zeros((len(problem.ridge) if basis is None else basis.shape[1],) * 2))
+
+
+@jax.jit
+def first_bad_row(X: Array) -> Array:
+    """0 if all are finite."""
+    return jnp.argmin(jnp.all(jnp.isfinite(X), axis=1))
+
+
+take = jax.jit(partial(jnp.take, mode="clip"), static_argnames="axis")
+standardized = jax.jit(Dense.standardized)
