@@ -154,7 +154,7 @@ def death():
         jl.fit(rows, labels, sample_weight=weight)
 
 
-def join(index, port):
+def join(index, port, patience):
     """On loopback alone. JAX gives gloo no address, and would have it listen on the machine's own."""
     from jax._src.lib import _jax
 
@@ -166,7 +166,7 @@ def join(index, port):
         index,
         coordinator_bind_address=address,
         cluster_detection_method="deactivate",
-        heartbeat_timeout_seconds=30,
+        heartbeat_timeout_seconds=patience,
     )
 
 
@@ -179,7 +179,7 @@ if __name__ == "__main__":
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 2 if options.process else 4)
     if options.process:
-        join(*options.process)
+        join(*options.process, 6 if "death" in options.checks else 60)
     for check in options.checks:
         jax.config.update("jax_enable_x64", check not in ("errors", "tall", "own_mesh"))
         globals()[check]()

@@ -77,6 +77,14 @@ class Data:
         """Of the mesh that the rows are sharded over."""
         return () if self.X.spread is None else self.X.spread.axes
 
+    def deliver(self, results: Any) -> Any:
+        """In the caller's kind of array. Call it outside the 64-bit scope, to get the caller's float type."""
+
+        def place(array: Any) -> Any:  # unlike `device_put`, it needs no word with the other processes
+            return jax.make_array_from_callback(np.shape(array), self.device, np.asarray(array).__getitem__)
+
+        return results if self.device is None else jax.tree.map(place, results)
+
     def require_one_device(self, job: str) -> None:
         if self.axes:
             raise ValueError(f"{job} needs X on one device, but its rows are sharded. Gather them, or use a sample.")

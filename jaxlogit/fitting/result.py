@@ -245,7 +245,7 @@ def tally(statuses: Any) -> str:
 def classifier_fields(answer: Answer, data: Data) -> dict[str, Any]:
     """Call it outside the 64-bit scope, so that JAX results get the caller's float type."""
     return {
-        "params": answer.params if data.device is None else jax.device_put(answer.params, data.device),
+        "params": data.deliver(answer.params),
         "classes": data.labels.classes.copy(),
         "feature_names": data.X.names,
         "has_offset": data.offset is not None,

@@ -62,7 +62,8 @@ def materialize(spec: Any, frame: pd.DataFrame, context: Mapping[str, Any]) -> t
         with np.errstate(all="ignore"):  # a value that is not finite gets an error that names its column
             wrapped = spec.get_model_matrix(_for_arithmetic(frame, factors(spec.formula)), context=context)
     except FormulaicError as error:
-        raise ValueError(f"The formula cannot be evaluated. {error}") from error
+        hint = " Pass functions of your own in context=, as a dict from their names." * ("NameError" in str(error))
+        raise ValueError(f"The formula cannot be evaluated. {error}{hint}") from error
     first = int(has_intercept(wrapped.model_spec.formula))
     matrix, names = wrapped.__wrapped__[:, first:], tuple(wrapped.model_spec.column_names[first:])
     if isinstance(matrix, np.ndarray) or matrix.nnz > _SPARSE_SHARE * matrix.shape[0] * matrix.shape[1]:

@@ -67,6 +67,5 @@ def _collect(data: Data, grid: Grid, stretches: Iterable[Stretch]) -> Path:
         intercept[at], cost[at], steps[at], status[at] = stretch.intercept, stretch.cost, stretch.steps, stretch.status
         details[at] = to_fit(stretch.diagnosis(), data)
         done += len(at)
-    if data.device is not None:
-        coef, intercept = jax.device_put((coef, intercept), data.device)
+    coef, intercept = data.deliver((coef, intercept))
     return Path(grid.alphas, coef, intercept, cost, steps, status, tuple(details))
