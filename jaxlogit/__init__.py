@@ -13,6 +13,7 @@ from jaxlogit.fitting.paths.path import fit_path
 from jaxlogit.fitting.paths.results import CrossValidation, Path
 from jaxlogit.fitting.perceptron import Perceptron, fit_perceptron
 from jaxlogit.fitting.result import Fit
+from jaxlogit.fitting.stream.fit_stream import fit_stream
 from jaxlogit.model import Params, predict, predict_proba, scores, sigmoid
 from jaxlogit.optim.loop import History
 from jaxlogit.stats.bootstrap import bootstrap
@@ -52,6 +53,7 @@ __all__ = [
     "fit",
     "fit_path",
     "fit_perceptron",
+    "fit_stream",
     "infer",
     "influence",
     "likelihood",

@@ -18,7 +18,9 @@ def run(checks, n_processes):
     with ExitStack() as stack:
         for index in range(n_processes):
             joining = ["--process", str(index), str(port)] * (n_processes > 1)
-            process = subprocess.Popen([*command, *joining], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+            process = subprocess.Popen(
+                [*command, *joining], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+            )
             processes.append(stack.enter_context(process))
             stack.callback(process.kill)
         return [(process.communicate(timeout=200)[0], process.returncode) for process in processes]

@@ -4,7 +4,7 @@ import argparse
 import os
 import warnings
 
-from experiments.benchmark import batches, estimators, footprint, tables
+from experiments.benchmark import batches, estimators, footprint, stream, tables
 from experiments.benchmark.problems import PROBLEMS
 from experiments.benchmark.race import race
 from experiments.benchmark.solvers import SOLVERS
@@ -24,6 +24,7 @@ def main() -> None:
     parser.add_argument("--batches", action="store_true", help="time resampling, vmap and derivatives instead")
     parser.add_argument("--tables", action="store_true", help="time jl.infer and formulas instead")
     parser.add_argument("--estimators", action="store_true", help="time the scikit-learn estimators instead")
+    parser.add_argument("--stream", type=float, metavar="GB", help="time jl.fit_stream on a file of that size instead")
     options = parser.parse_args()
     if unknown := set(options.problems) - set(PROBLEMS):
         parser.error(f"no such problem: {', '.join(unknown)}")
@@ -33,6 +34,9 @@ def main() -> None:
     elif options.batches or options.tables or options.estimators:
         warnings.simplefilter("ignore")
         for line in (batches if options.batches else tables if options.tables else estimators).report():
+            print(line, flush=True)
+    elif options.stream:
+        for line in stream.report(options.stream, options.patience):
             print(line, flush=True)
     elif options.memory:
         for name in options.problems:

@@ -59,12 +59,13 @@ def find_aliasing(data: Data, scaling: Scaling) -> Aliasing | None:
         if not data.peers.sum(len(witnesses)):
             return found
         rows = np.concatenate([rows, witnesses]).astype(np.intp)
-    return _from_gram(part, units, free) if len(free) <= MOST_COEFFICIENTS else None
+    if len(free) > MOST_COEFFICIENTS:
+        return None
+    return aliasing_in_gram(read_terms(part, np.arange(part.X.shape[1]), units).gram(part.weights()), free)
 
 
-def _from_gram(part: Data, units: Scaling, free: np.ndarray) -> Aliasing:
-    """For more sparse columns than can be written out. It tells them apart only to 1e-6."""
-    gram = read_terms(part, np.arange(part.X.shape[1]), units).gram(part.weights())
+def aliasing_in_gram(gram: np.ndarray, free: np.ndarray) -> Aliasing:
+    """For `free` terms whose rows cannot be written out. It tells them apart only to 1e-6."""
     floor = 1e-12 * np.diagonal(gram) + 1e-200
     is_aliased = floor @ inverse_factor(gram + np.diag(floor))[0] ** 2 > 0.5  # the floor's share of what is left of it
     root = inverse_factor(gram[np.ix_(~is_aliased, ~is_aliased)])[0]

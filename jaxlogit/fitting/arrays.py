@@ -104,3 +104,9 @@ def read_count(value: Any, name: str, least: int) -> int:
     if not isinstance(value, Real) or isinstance(value, bool) or not least <= float(value) < 2**31 or value % 1:
         raise ValueError(f"{name} must be a whole number from {least} to {2**31 - 1:,}, but is {value!r}.")
     return int(float(value))
+
+
+def read_flag(value: Any, name: str) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise ValueError(f"{name} must be True or False, but is {value!r}.")
+    return bool(value)

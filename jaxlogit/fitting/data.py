@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import jax
 import numpy as np
 
-from jaxlogit.fitting.arrays import read_floats
+from jaxlogit.fitting.arrays import read_flag, read_floats
 from jaxlogit.fitting.census import NO_WEIGHT, Census, declared_order
 from jaxlogit.fitting.devices.peers import ALONE, Peers
 from jaxlogit.fitting.features import Features, read_features
@@ -119,8 +119,7 @@ def read_data(
     n, p = features.shape
     if n == 0:
         raise ValueError("X has no rows. A fit needs rows of at least two classes.")
-    if not isinstance(fit_intercept, bool | np.bool_):
-        raise ValueError(f"fit_intercept must be True or False, but is {fit_intercept!r}.")
+    fit_intercept = read_flag(fit_intercept, "fit_intercept")
     require_same_row_order(X, y=y, sample_weight=sample_weight, offset=offset)
     peers = features.spread.peers if features.spread else ALONE
     if features.spread:
@@ -139,7 +138,7 @@ def read_data(
     device = features.spread and features.spread.everywhere
     if device is None and isinstance(X, jax.Array) and not is_traced(X):
         device = X.addressable_data(0).sharding
-    return Data(features, labels, weight, offset, penalty, bool(fit_intercept), device, peers)
+    return Data(features, labels, weight, offset, penalty, fit_intercept, device, peers)
 
 
 def read_weight(sample_weight: Any, n_rows: int) -> np.ndarray | None:

@@ -3,11 +3,10 @@
 import warnings
 from typing import Any
 
-import numpy as np
 import optax
 
 from jaxlogit.fitting import custom, default
-from jaxlogit.fitting.arrays import read_count
+from jaxlogit.fitting.arrays import read_count, read_flag
 from jaxlogit.fitting.data import Data, read_data, read_init
 from jaxlogit.fitting.dispatch import fit_any
 from jaxlogit.fitting.exact.diagnosis import confirm_separation
@@ -138,7 +137,7 @@ def report_trouble(
         warnings.warn(separation_message(result, data), SeparationWarning, stacklevel=stacklevel)
     elif falls_short(result.status, tol):
         too_tight, own_optimizer = tol is not None and tol < data.tolerance, bool(run and run.optimizer)
-        message = f"jl.fit stopped after {result.steps:,} steps, at a best cost of {result.cost:.10g}: "
+        message = f"The fit stopped after {result.steps:,} steps, at a best cost of {result.cost:.10g}: "
         message += _cause(result, data, too_tight, own_optimizer, bool(run and run.batch_size))
         if not (own_optimizer or too_tight or spent_own_budget):
             raise ConvergenceError(f"{message} The last iterate is this error's .fit.", result)
@@ -158,9 +157,7 @@ def _read_run(optimizer: Any, tol: Any, max_steps: Any, history: bool, batch_siz
 
 
 def _read_firth(firth: Any, **others: Any) -> bool:
-    if not isinstance(firth, bool | np.bool_):
-        raise ValueError(f"firth must be True or False, but is {firth!r}.")
-    if firth and (given := [name for name, value in others.items() if value is not None]):
+    if read_flag(firth, "firth") and (given := [name for name, value in others.items() if value is not None]):
         raise ValueError(f"firth=True has a solver of its own, which takes no {' or '.join(given)}.")
     return bool(firth)
 

@@ -80,7 +80,7 @@ def _stretches(follower: Follower, alphas: np.ndarray, diagnosis: _Diagnosis) ->
         if not optima.status:
             continue
         done += len(optima.status)
-        stretch, separating = _in_callers_units(optima, data, follower.stock.scaling), diagnosis.separating
+        stretch, separating = in_callers_units(optima, data, follower.stock.scaling), diagnosis.separating
         if separating is None and (data.penalty.is_unpenalised & data.penalty.is_bounded).any():
             separating = _past_open_bounds(data, stretch.answer(-1, data.X.shape[1]).params.coef)
         if separating is not None:
@@ -94,7 +94,7 @@ def _past_open_bounds(data: Data, coef: np.ndarray) -> np.ndarray | None:
     return _diagnose(data, is_unbounded(coef, data.penalty.lower, data.penalty.upper)).separating
 
 
-def _in_callers_units(optima: Optima, data: Data, scaling: Scaling) -> Stretch:
+def in_callers_units(optima: Optima, data: Data, scaling: Scaling) -> Stretch:
     n_points, n_scores = len(optima.status), int(np.prod(data.labels.score_shape))
     if optima.terms is None:
         columns, theta = np.arange(data.X.shape[1]), optima.values.reshape(n_points, -1, n_scores)

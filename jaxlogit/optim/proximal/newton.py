@@ -38,7 +38,16 @@ def proximal_newton(
     >>> round(float((w + step)[0]), 3), float((w + step)[1])
     (2.0, 0.0)
     """
+    return proximal_steps(newton_method(penalty, hessian, price, negligible, balance), penalty, near_enough)
 
+
+def newton_method(
+    penalty: Penalty,
+    hessian: Callable[[Array], Array],
+    price: int,
+    negligible: ArrayLike,
+    balance: Callable[[Array], Array],
+) -> Method:
     def blank(w: Array) -> Array:
         return jnp.zeros_like(jax.eval_shape(hessian, w))
 
@@ -57,8 +66,7 @@ def proximal_newton(
     def learn(matrix: Array, move: Array, change: Array, _: Array) -> Array:
         return _bfgs_update(matrix, move, change) if price else matrix
 
-    method = Method(blank, measure, propose, learn, price, rate=0.01)
-    return proximal_steps(method, penalty, near_enough)
+    return Method(blank, measure, propose, learn, price, rate=0.01)
 
 
 def _damping(matrix: Array) -> float:

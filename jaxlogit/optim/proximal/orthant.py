@@ -41,7 +41,12 @@ def orthant_lbfgs(
     >>> (w + step).tolist()
     [2.0, 0.0]
     """
-    measure, apply = preconditioner or Preconditioner()
+    method = orthant_method(penalty, preconditioner or Preconditioner(), memory, memory_dtype)
+    return proximal_steps(method, penalty, near_enough)
+
+
+def orthant_method(penalty: Penalty, preconditioner: Preconditioner, memory: int, memory_dtype: Any) -> Method:
+    measure, apply = preconditioner
 
     def blank(w: Array) -> tuple[Any, Secants]:
         return jax.tree.map(jnp.zeros_like, jax.eval_shape(measure, w)), Secants.blank(memory, w, memory_dtype)
@@ -56,8 +61,7 @@ def orthant_lbfgs(
     def learn(known: tuple[Any, Secants], move: Array, change: Array, failed: Array) -> tuple[Any, Secants]:
         return known[0], known[1].remember(move, change + penalty.l2 * move, keep_others=~failed)
 
-    method = Method(blank, lambda known, w, _: (measure(w), known[1]), propose, learn, _PRICE, rate=float("inf"))
-    return proximal_steps(method, penalty, near_enough)
+    return Method(blank, lambda known, w, _: (measure(w), known[1]), propose, learn, _PRICE, rate=float("inf"))
 
 
 def within_orthant(optimizer: optax.GradientTransformation, penalties: Any) -> optax.GradientTransformation:

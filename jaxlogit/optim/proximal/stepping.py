@@ -24,6 +24,9 @@ class Proposal(NamedTuple):
     distance: Array  # estimated cost above the optimum
     best: Array  # the answer, should no more steps be taken
 
+    def reached(self, w: Array, size: Array) -> Array:
+        return jnp.clip(w + size * self.step, self.lower, self.upper)
+
 
 class Method(NamedTuple):
     """A method's memory is a pytree that holds its curvature."""
@@ -85,6 +88,28 @@ def proximal_steps(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
+class Point(NamedTuple):
+    """With the smooth cost and its gradient there."""
+
+    w: Array
+    value: Array
+    grad: Array
+
+
+def judge_trial(start: Point, trial: Point, penalty: Penalty, cost: Array) -> tuple[Array, Array]:
+    """Whether it meets Armijo's condition; and if not, by what factor to shorten the step.
+
+    Where rounding hides the change in cost, the gradients at both ends tell it.
+    """
+    move = trial.w - start.w
+    linear, bend = jnp.sum(start.grad * move), jnp.sum((trial.grad - start.grad) * move) / 2
+    promised = linear + jnp.sum(penalty.changes(start.w, trial.w))
+    measured = trial.value - start.value - linear
+    shortfall = jnp.where(jnp.abs(measured - bend) <= ROUNDING * cost, bend, measured)
+    good = (promised < 0) & (shortfall <= (ARMIJO - 1) * promised)
+    return good, jnp.clip(jnp.nan_to_num(-promised / (2 * shortfall)), 0.05, 0.5)
+
+
 class _Trial(NamedTuple):
     going: Array
     size: Any
@@ -96,20 +121,14 @@ class _Trial(NamedTuple):
 def _search(
     value_fn: Callable[[Array], Array], penalty: Penalty, proposal: Proposal, start: _Trial, cost: Array
 ) -> _Trial:
-    """Backtrack to Armijo's condition. Where rounding hides the change in cost, the gradients at both ends tell it."""
-
     def attempt(carry: tuple[_Trial, Array, Array]) -> tuple[_Trial, Array, Array]:
         _, size, count = carry
-        w = jnp.clip(start.w + size * proposal.step, proposal.lower, proposal.upper)
-        (value, grad), move = jax.value_and_grad(value_fn)(w), w - start.w
-        linear, bend = jnp.sum(start.grad * move), jnp.sum((grad - start.grad) * move) / 2
-        promised = linear + jnp.sum(penalty.changes(start.w, w))
-        measured = value - start.value - linear
-        shortfall = jnp.where(jnp.abs(measured - bend) <= ROUNDING * cost, bend, measured)
-        good = (promised < 0) & (shortfall <= (ARMIJO - 1) * promised)
-        going = ~good & (count < MOST_TRIALS) & jnp.any(move != 0)
-        trial = optax.tree.where(good, _Trial(going, size, w, value, grad), start._replace(going=going))
-        return trial, size * jnp.clip(jnp.nan_to_num(-promised / (2 * shortfall)), 0.05, 0.5), count + 1
+        w = proposal.reached(start.w, size)
+        point = Point(w, *jax.value_and_grad(value_fn)(w))
+        good, shortening = judge_trial(Point(*start[2:]), point, penalty, cost)
+        going = ~good & (count < MOST_TRIALS) & jnp.any(w != start.w)
+        trial = optax.tree.where(good, _Trial(going, size, *point), start._replace(going=going))
+        return trial, size * shortening, count + 1
 
     start = start._replace(size=jnp.zeros_like(start.value))
     return jax.lax.while_loop(lambda carry: carry[0].going, attempt, (start, start.size + 1, jnp.int32(1)))[0]

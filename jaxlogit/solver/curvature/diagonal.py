@@ -46,6 +46,11 @@ def shared_axes(problem: Problem, theta: Array) -> Curvature:
 
 def column_moments(problem: Problem, theta: Array, axes: Array | None = None) -> tuple[Array, Array, Array]:
     """By class: the total curvature, each column's mean under it, and its sum of squares about that mean."""
+    return moments_from_sums(problem.constant, *column_sums(problem, theta, axes))
+
+
+def column_sums(problem: Problem, theta: Array, axes: Array | None = None) -> list[Array]:
+    """By class: of the curvature, and of that times x and times x²."""
 
     def sums(rows: Rows) -> list[Array]:
         X, curvatures = rows.X, problem.moments(theta, rows)[1]
@@ -54,8 +59,11 @@ def column_moments(problem: Problem, theta: Array, axes: Array | None = None) ->
         return [jnp.sum(curvatures, axis=0, keepdims=True), *X.power_sums(curvatures)]
 
     table = theta.reshape(len(theta), -1)
-    mass, first, second = problem.total(sums, [table[:1], table[1:], table[1:]])
-    mean = problem.constant * first * inverse_root(mass) ** 2
+    return problem.total(sums, [table[:1], table[1:], table[1:]])
+
+
+def moments_from_sums(constant: Array, mass: Array, first: Array, second: Array) -> tuple[Array, Array, Array]:
+    mean = constant * first * inverse_root(mass) ** 2
     return mass, mean, jnp.maximum(second - mean * first, 1e-5 * second)  # the floor allows for cancellation
 
 

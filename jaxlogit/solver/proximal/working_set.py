@@ -11,7 +11,7 @@ from jaxlogit.design import gram_strips, symmetric, take
 from jaxlogit.optim import Penalty
 from jaxlogit.optim.proximal.orthant import Preconditioner
 from jaxlogit.solver.curvature.base import inverse_root
-from jaxlogit.solver.curvature.diagonal import centred_diagonal, column_moments
+from jaxlogit.solver.curvature.diagonal import centred_diagonal, column_sums, moments_from_sums
 from jaxlogit.solver.curvature.hessian import in_gram_blocks
 from jaxlogit.solver.problem import Problem, Rows, centred
 
@@ -126,11 +126,11 @@ class WorkingSet(NamedTuple):
         better = allowed & (jnp.sum(by_term.changes(theta, shifted), axis=1) < 0)
         return _gather(jnp.where(better[:, None], shifted, theta).ravel(), self.places)
 
-    def preconditioner(self, ridge: Array) -> Preconditioner:
-        """The Hessian's diagonal, for columns centred on their curvature."""
+    def preconditioner(self, ridge: Array, sums: list[Array] | None = None) -> Preconditioner:
+        """The Hessian's diagonal, for columns centred on their curvature. It may come from given `column_sums`."""
 
         def measure(w: Array) -> Diagonal:
-            mass, mean, spread = column_moments(self.part, self._theta(w))
+            mass, mean, spread = moments_from_sums(self.part.constant, *sums or column_sums(self.part, self._theta(w)))
             parts = jnp.concatenate([mass, spread]), jnp.concatenate([jnp.zeros_like(mass), mean])
             spread, mean = (_gather(part.ravel(), self.places) for part in parts)
             return Diagonal(spread, mean)

@@ -1,0 +1,1 @@
+"""Fitting to more rows than memory holds."""

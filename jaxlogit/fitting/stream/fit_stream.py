@@ -1,0 +1,82 @@
+"""`jl.fit_stream`."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from jaxlogit.fitting import default
+from jaxlogit.fitting.arrays import read_flag
+from jaxlogit.fitting.custom import Run
+from jaxlogit.fitting.data import read_init
+from jaxlogit.fitting.fit import fit_data, report_trouble, require_concrete
+from jaxlogit.fitting.minimize import read_budget
+from jaxlogit.fitting.precision import in_float64
+from jaxlogit.fitting.progress import progress_bar
+from jaxlogit.fitting.regularization import read_regularization
+from jaxlogit.fitting.result import Fit, to_fit
+from jaxlogit.fitting.stream.descent import Descent
+from jaxlogit.fitting.stream.passes import Stream, survey
+from jaxlogit.fitting.stream.source import Source
+from jaxlogit.status import Status
+
+
+def fit_stream(
+    batches: Any,
+    *,
+    alpha: float = 0.0,
+    l1_ratio: float = 0.0,
+    fit_intercept: bool = True,
+    penalty_factor: Any = None,
+    bounds: Any = None,
+    classes: Any = None,
+    n_classes: int | None = None,
+    init: Any = None,
+    tol: float | None = None,
+    max_steps: int | None = None,
+    progress: bool | None = None,
+) -> Fit:
+    """`jl.fit` for more rows than memory holds: the same optimum, in a few passes. Other arguments are as there.
+
+    Args:
+        batches: A function that yields `(X, y)` or `(X, y, weight)`, and starts afresh each time that it is called.
+            Batches may have any sizes and any order, but each pass must give the same rows.
+        max_steps: Each step is a pass, and there are two more.
+
+    Whatever ends it early, Ctrl-C or an error in `batches`, gets the attribute `.fit`: the best fit so far, to pass as
+    `init=`. It is None until a second pass is done.
+
+    >>> jl.fit_stream(lambda: [([[0.0], [2.0]], [0, 0]), ([[1.0], [3.0]], [1, 1])]).coef.round(4).tolist()
+    [0.9082]
+    """
+    require_concrete("jl.fit_stream")
+    tol, budget = read_budget(tol, max_steps, default.MAX_STEPS, history=False)
+    options = {"alpha": alpha, "l1_ratio": l1_ratio, "penalty_factor": penalty_factor, "bounds": bounds}
+    fit_intercept, fit, note = read_flag(fit_intercept, "fit_intercept"), None, "first pass"
+    try:
+        with progress_bar(progress, None, "jl.fit_stream", " batches") as count:
+            source = Source(batches, classes, n_classes, lambda done: count(done, note))
+            with in_float64():
+                stream, note = survey(source, partial(read_regularization, **options), fit_intercept), "second pass"
+                if stream.is_complete:
+                    stream.verify()
+            if stream.is_complete:
+                return _of_stream(fit_data(stream.sample, init, Run(None, tol, budget, 0, None, 0)), stream)
+            data = replace(stream.sample, labels=stream.sample.labels._replace(totals=stream.labels.totals))
+            with in_float64():
+                start = None if init is None else read_init(init, data)
+                descent = Descent(stream, data, start, data.tolerance if tol is None else tol)
+                while fit is None or (fit.status is Status.MAX_STEPS and fit.steps < budget):
+                    fit = _of_stream(to_fit(descent.step(), data), stream)
+                    note = f"pass {fit.steps + 3}, cost {fit.cost:.10g}"
+    except BaseException as error:
+        if getattr(error, "fit", None) is None:
+            error.fit = fit  # type: ignore[attr-defined]
+        if fit is not None:
+            error.add_note("The best fit so far is this exception's .fit. To go on from it, pass it as init=.")
+        raise
+    report_trouble(fit, data, tol, max_steps is not None and fit.steps >= budget, 3)
+    return fit
+
+
+def _of_stream(fit: Fit, stream: Stream) -> Fit:
+    return replace(fit, n_rows=stream.census.n_rows)

@@ -1,0 +1,137 @@
+"""Passes over a stream. While the device works on one block, the host reads the next."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import reduce
+from itertools import chain
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxlogit.design import Dense
+from jaxlogit.fitting.census import Census
+from jaxlogit.fitting.compiling import compiled
+from jaxlogit.fitting.data import Data, require_few_parameters
+from jaxlogit.fitting.features import read_features
+from jaxlogit.fitting.labels import Labels, require_few_classes
+from jaxlogit.fitting.placement import block_rows, design
+from jaxlogit.fitting.regularization import Regularization
+from jaxlogit.fitting.scaling import Scaling
+from jaxlogit.fitting.stream.blocks import IN_USE, Block, recut
+from jaxlogit.fitting.stream.fingerprint import Checksum, fingerprint
+from jaxlogit.fitting.stream.reservoir import Reservoir
+from jaxlogit.fitting.stream.source import Piece, Source
+from jaxlogit.solver.piecemeal import Sums, Wanted, sum_block
+from jaxlogit.solver.plan import Shape
+from jaxlogit.solver.problem import Problem, Rows
+
+_ROWS_TO_JUDGE = 2**20  # after which labels that look like an identifier are refused, without reading on
+
+
+class Stream(NamedTuple):
+    """What the first pass finds."""
+
+    source: Source
+    census: Census
+    labels: Labels  # the classes and their totals
+    n_counted_rows: int
+    sample: Data
+    is_complete: bool  # whether the sample has all rows
+    checksum: Checksum
+
+    def sums(self, scaling: Scaling, dtype: Any, theta: np.ndarray, step: np.ndarray, wanted: Wanted) -> Sums:
+        """One pass, with products in `dtype`."""
+        return reduce(Sums.plus, self._pass(lambda block: self._sum(block, scaling, dtype, theta, step, wanted)))
+
+    def verify(self) -> None:
+        """One pass, which only checks that the rows are those of the first."""
+        deque(self._pass(lambda block: None), 0)
+
+    def sample_sums(self, rows: np.ndarray, scaling: Scaling, theta: np.ndarray, wanted: Wanted) -> Sums:
+        """Of those rows of the sample, in float64."""
+        part = self.sample.on(rows)
+        blocks = recut(
+            [Piece(part.X, slice(0, len(rows)), part.labels, part.weight, None)], lambda _: part.labels.targets
+        )
+        results = _ahead(blocks, lambda block: self._sum(block, scaling, np.float64, theta, theta, wanted))
+        return reduce(Sums.plus, (sums for _, sums in results))
+
+    def _pass(self, work: Callable[[Block], Any]) -> Iterator[Any]:
+        def targets(piece: Piece) -> np.ndarray:
+            try:
+                return self.census.targets(piece.labels, self.labels.classes)
+            except ValueError as error:
+                raise ValueError(f"The batches differ from one pass to the next: {error}") from None
+
+        checksum = Checksum()
+        for block, (result, own) in _ahead(
+            recut(self.source.read(), targets), lambda b: (work(b), fingerprint(b.X, b.tags, b.n_rows))
+        ):
+            checksum = checksum.plus(block.n_rows, own)
+            yield result
+        checksum.require_same(self.checksum)
+
+    def _sum(self, block: Block, scaling: Scaling, dtype: Any, theta: Any, step: Any, wanted: Wanted) -> Sums:
+        data, capacity, entries = self.sample, len(block.y), getattr(block.X, "nnz", None)
+        X: Any = Dense(block.X, scaling.centre.astype(dtype), scaling.scale.astype(dtype))
+        if entries is not None:
+            X = design(replace(data, X=read_features(block.X)), scaling, np.dtype(dtype), capacity)
+        rows, shape = (
+            Rows(X, block.y, block.weight, None),
+            Shape(capacity, len(theta), theta.size // len(theta), entries),
+        )
+        if scaling.unit != 1:
+            rows = rows._replace(weight=block.weight / scaling.unit)
+        constant, no_ridge = np.float64(data.fit_intercept), np.zeros(len(theta))
+        problem = Problem(rows, np.int32(block.n_rows), no_ridge, constant, scaling[:2], block_rows(shape, data))
+        return compiled(sum_block, data, "wanted")(problem, theta, step, wanted)
+
+
+def survey(source: Source, read_penalty: Callable[[Any], Regularization], fit_intercept: bool) -> Stream:
+    """The first pass. The penalty is checked as soon as the columns are known."""
+    census, checksum, penalties = Census(), Checksum(), list[Regularization]()
+    reservoir = Reservoir(census)
+
+    def pieces() -> Iterator[Piece]:
+        for piece in source.read():
+            if not penalties:
+                penalties.append(read_penalty(piece.X))
+            census.add(piece.labels, piece.order, len(piece.labels.targets))
+            require_few_classes(len(census.totals), max(census.n_rows, _ROWS_TO_JUDGE))
+            yield piece
+
+    def work(block: Block) -> Any:
+        return reservoir.boosts(block), fingerprint(block.X, block.tags, block.n_rows)
+
+    for block, (boosts, own) in _ahead(recut(pieces(), reservoir.encode), work):
+        values = (
+            block.X[: block.n_rows][~np.isfinite(boosts[: block.n_rows])]
+            if isinstance(block.X, np.ndarray)
+            else block.X.data
+        )
+        if not np.isfinite(values).all():
+            deque(source.read(check_values=True), 0)  # which names the batch and the row
+            raise ValueError("X has a missing or infinite value. Drop such rows, or fill the values in.")
+        checksum = checksum.plus(block.n_rows, own)
+        reservoir.add(block, boosts)
+    if source.like is None or not census.n_rows:
+        raise ValueError("batches() gave no rows. A fit needs rows of at least two classes.")
+    require_few_parameters(source.like.shape[1], labels := census.labels())
+    X, sampled, weight = reservoir.sample(labels)
+    features = replace(read_features(X.astype(source.dtype, copy=False)), names=source.like.names)
+    sample = Data(features, sampled, weight, None, penalties[0], fit_intercept, None)
+    return Stream(source, census, labels, int(reservoir.counts.sum()), sample, reservoir.is_complete, checksum)
+
+
+def _ahead(blocks: Iterable[Block], work: Callable[[Block], Any]) -> Iterator[tuple[Block, Any]]:
+    """Each block with its result on the host, which is awaited only once later blocks are under way."""
+    under_way: deque[tuple[Block, Any]] = deque()
+    for block in chain(blocks, [None] * IN_USE):
+        if block is not None:
+            placed = block._replace(X=jax.device_put(block.X)) if isinstance(block.X, np.ndarray) else block
+            under_way.append((block, work(placed)))
+        if under_way and (block is None or len(under_way) > IN_USE):
+            done, result = under_way.popleft()
+            yield done, jax.tree.map(np.asarray, result)
