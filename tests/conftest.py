@@ -14,6 +14,10 @@ os.environ.setdefault("MPLBACKEND", "agg")
 gc.set_threshold(50_000, 50, 100)  # tracing makes millions of short-lived objects
 
 
+def pytest_addoption(parser):
+    parser.addoption("--rehearse", action="store_true", help="run test_gpu.py on a CPU, by the routes that a GPU takes")
+
+
 @pytest.fixture
 def x64():
     with jax.enable_x64(True):

@@ -39,9 +39,12 @@ def small():
     rows, sharded_labels, sharded_offset, weight = shard(X, labels, offset)
     fit = jl.fit(rows, sharded_labels, sample_weight=weight, offset=sharded_offset)
     assert_same_fit(fit, expected := jl.fit(X, labels, offset=offset), 1e-7)
-    assert fit.classes.tolist() == ["no", "yes"] and fit.coef.sharding.device_set == rows.sharding.device_set
+    assert fit.classes.tolist() == ["no", "yes"]
     assert fit.predict_proba(rows, offset=sharded_offset).sharding.is_equivalent_to(weight.sharding, 1)
     assert_allclose(fit.cost, expected.cost, 1e-12)
+    p = np.concatenate([part.data for part in fit.predict_proba(rows, offset=sharded_offset).addressable_shards])
+    own_X, _, own_offset = own(X, labels, offset)
+    assert_allclose(p[: len(own_X)], expected.predict_proba(own_X, offset=own_offset), 1e-5)
 
 
 def errors():
@@ -96,6 +99,7 @@ def tall():
         fits = [jl.fit(rows, labels, sample_weight=weight, alpha=1.0, l1_ratio=ratio) for ratio in (0, 1)]
     assert 0 < max(sizes) <= 13 * 13
     for fit in fits:
+        assert fit.coef.sharding.device_set == rows.sharding.device_set
         assert_allclose(fit.cost, objective(fit, X, y, alpha=1.0, l1_ratio=fit.l1_ratio), 1e-6)
         assert kkt_residual(fit, X, y, alpha=1.0, l1_ratio=fit.l1_ratio) < 0.2
 
@@ -181,6 +185,5 @@ if __name__ == "__main__":
     if options.process:
         join(*options.process, 6 if "death" in options.checks else 60)
     for check in options.checks:
-        jax.config.update("jax_enable_x64", check not in ("errors", "tall", "own_mesh"))
         globals()[check]()
         print("passed", check, flush=True)

@@ -1,4 +1,4 @@
-"""Fits on a GPU agree with float64 fits on the CPU. Skipped without a card."""
+"""Fits on a GPU agree with float64 fits on the CPU. Skipped without a card, unless --rehearse is given."""
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +10,34 @@ from numpy.testing import assert_allclose
 from oracle import objective, simulate
 
 import jaxlogit as jl
+from jaxlogit.fitting import arrays
+from jaxlogit.fitting.features import read_features, reading
+from jaxlogit.fitting.stream import reservoir
+from jaxlogit.fitting.traced import reading as traced_reading
+from jaxlogit.optim.proximal import sweeps
+from jaxlogit.sklearn import LogisticRegressionCV
 
-pytestmark = pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a GPU")
+
+@pytest.fixture(autouse=True, scope="module")
+def card(request):
+    if jax.default_backend() == "gpu":
+        yield
+        return
+    if not request.config.getoption("--rehearse"):
+        pytest.skip("needs a GPU")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(reading, "_stays_in_place", lambda X: True)
+        patch.setattr(traced_reading, "platform", lambda data: "gpu")
+        patch.setattr(sweeps, "_in_turn", sweeps._at_once)
+        patch.setitem(arrays._DLPACK_PLATFORMS, 1, "cpu")
+        jax.clear_caches()
+        yield
+    jax.clear_caches()
+
+
+def on_cpu(function, *arguments, **options):
+    with jax.default_device(jax.devices("cpu")[0]), jax.enable_x64(True):
+        return function(*arguments, **options)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -63,3 +89,50 @@ def test_batches_and_derivatives_match_the_cpu():
     with jax.default_device(jax.devices("cpu")[0]), jax.enable_x64(True):
         expected = slopes()
     np.testing.assert_allclose(slopes(), expected, rtol=2e-3)
+
+
+@pytest.mark.parametrize("library", ["torch", "cupy"])
+def test_arrays_of_other_libraries_stay_on_the_card(library):
+    module, (X, y) = pytest.importorskip(library), simulate(5000, 4)
+    place = {"device": "cuda"} if library == "torch" and jax.default_backend() == "gpu" else {}
+    rows, labels = module.asarray(X, **place), module.asarray(y, **place)
+    address = rows.data_ptr() if library == "torch" else rows.data.ptr
+    if address % 64 == 0:
+        assert read_features(rows).accelerated.unsafe_buffer_pointer() == address
+    fit, expected = jl.fit(rows[:, :3], labels), on_cpu(jl.fit, X[:, :3], y)
+    assert_allclose(fit.coef, expected.coef, 1e-9)
+    assert isinstance(fit.predict_proba(rows[:, :3]), jax.Array)
+    assert_allclose(fit.predict_proba(rows[:, :3]), expected.predict_proba(X[:, :3]), 1e-5)
+
+
+def test_lasso_lanes_match_the_cpu():
+    X, y = simulate(200, 12)
+    alphas = np.array([0.0, 0.5, 5.0, 50.0])
+    fits = jax.vmap(lambda alpha: jl.fit(X, y, alpha=alpha, l1_ratio=1.0))(alphas)
+    expected = on_cpu(jl.fit_path, X, y, alphas=alphas, l1_ratio=1.0)
+    assert fits.converged.all() and np.array_equal(fits.coef == 0, expected.coef == 0)
+    assert_allclose(fits.cost, expected.cost, 2e-6)
+
+
+JOBS = {
+    "bounds": lambda X, y: jl.fit(X, y, alpha=9.0, l1_ratio=0.5, bounds=(0, 1), penalty_factor=np.arange(6)).coef,
+    "search": lambda X, y: jl.cross_validate(X, y, l1_ratio=1.0, n_alphas=8).scores,
+    "leave one out": lambda X, y: jl.cross_validate(X, y, folds="alo", n_alphas=4).scores,
+    "table": lambda X, y: jl.infer(X, y, covariance="HC1", cluster=np.arange(len(y)) % 50).std_err,
+    "test": lambda X, y: jl.infer(X, y).lr_test("x1").statistic,
+    "firth": lambda X, y: jl.infer(X[:300], y[:300], firth=True, interval="profile").lower,
+    "bootstrap": lambda X, y: jl.bootstrap(X[:3000], y[:3000], n_resamples=50).std_err,
+    "permutations": lambda X, y: jl.permutation_test(X[:3000], y[:3000], n_permutations=20).null,
+    "influence": lambda X, y: jl.influence(X[:3000], y[:3000]).leverage,
+    "estimator": lambda X, y: LogisticRegressionCV(alphas=3, scoring="neg_log_loss").fit(X, y).predict_proba(X),
+    "stream": lambda X, y: jl.fit_stream([(X[:999], y[:999]), (X[999:], y[999:])], alpha=9.0, l1_ratio=1.0).cost,
+    "perceptron": lambda X, y: jl.fit_perceptron(X[:50], np.asarray(X[:50, 0]) > 0).predict(X[:50]),
+}
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_every_other_job_matches_the_cpu(name, monkeypatch):
+    monkeypatch.setattr(reservoir, "MOST_ROWS", 5000)
+    X, y = simulate(200_000, 6)
+    with jax.enable_x64(True):
+        assert_allclose(JOBS[name](jnp.asarray(X), y), on_cpu(JOBS[name], X, y), rtol=1e-4, atol=1e-4)

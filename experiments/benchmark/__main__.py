@@ -1,7 +1,6 @@
 """Time jaxlogit beside its peers. Run nothing else meanwhile."""
 
 import argparse
-import os
 import warnings
 
 from experiments.benchmark import batches, estimators, footprint, stream, tables
@@ -18,7 +17,6 @@ def main() -> None:
     parser.add_argument("problems", nargs="*", default=USUAL, help=f"any of: {', '.join(PROBLEMS)}")
     parser.add_argument("--peers", nargs="*", choices=SOLVERS, help="by default, all that suit the problem")
     parser.add_argument("--patience", type=float, default=60, help="seconds after which a peer gets no tighter try")
-    parser.add_argument("--gpu", action="store_true", help="put X on the GPU first, and race PyTorch's L-BFGS")
     parser.add_argument("--memory", action="store_true", help="measure peak memory instead")
     parser.add_argument("--startup", action="store_true", help="time a new process's first small fit instead")
     parser.add_argument("--batches", action="store_true", help="time resampling, vmap and derivatives instead")
@@ -28,7 +26,6 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.problems) - set(PROBLEMS):
         parser.error(f"no such problem: {', '.join(unknown)}")
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # leave PyTorch some of the card
     if options.startup:
         print(footprint.startup())
     elif options.batches or options.tables or options.estimators:
@@ -44,7 +41,7 @@ def main() -> None:
     else:
         print("| problem | size | jaxlogit | first call | peers, fastest first |")
         for name in options.problems:
-            print(race(name, PROBLEMS[name](), options.gpu, options.peers, options.patience), flush=True)
+            print(race(name, PROBLEMS[name](), options.peers, options.patience), flush=True)
 
 
 main()

@@ -142,6 +142,7 @@ PROBLEMS: dict[str, Callable[[], Problem]] = {
     "round": partial(simulated, 10_000, 256, 10, correlation=0.0, dtype=np.float32),
     "thousand": partial(clusters, 50_000, 768, 1000),
     "taller": partial(simulated, 10_000_000, 100, dtype=np.float32),
+    "million": partial(clusters, 1_000_000, 768, 1000),
     "hundred": partial(clusters, 200_000, 768, 100),
     "texts": partial(texts, 25_000, 75_000, 230, alpha=0.1),
     "texts_lasso": partial(texts, 25_000, 75_000, 230, alpha=0.5, l1_ratio=1.0),

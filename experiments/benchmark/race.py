@@ -3,7 +3,7 @@
 import time
 import warnings
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse
@@ -22,13 +22,13 @@ class Timing(NamedTuple):
     excess: float  # over jaxlogit's cost, at the worst alpha
 
 
-def time_solver(name: str, problem: Problem, X: Any, optima: np.ndarray | None, patience: float) -> Timing:
+def time_solver(name: str, problem: Problem, optima: np.ndarray | None, patience: float) -> Timing:
     """The best time at the loosest tolerance that gets within `ACCURACY` of the optima; without them, the first."""
 
     def attempt(tol: float) -> tuple[float, Result]:
         with warnings.catch_warnings(action="ignore"):
             start = time.perf_counter()
-            result = SOLVERS[name](problem, X, tol)
+            result = SOLVERS[name](problem, problem.X, tol)
             return result.seconds or time.perf_counter() - start, result
 
     first_call = None
@@ -58,21 +58,13 @@ def usual_peers(problem: Problem) -> list[str]:
     return ["lbfgs", *["newton-cg"] * (problem.folds is None), *["newton-cholesky"] * is_tall]
 
 
-def race(name: str, problem: Problem, on_gpu: bool, peers: list[str] | None, patience: float) -> str:
+def race(name: str, problem: Problem, peers: list[str] | None, patience: float) -> str:
     """A row of the table."""
     (n, p), n_classes = problem.X.shape, int(problem.y.max()) + 1
-    ours_X = peers_X = problem.X
-    if peers is None:
-        peers = ["torch"] if on_gpu else usual_peers(problem)
-    if on_gpu:
-        import jax
-        import torch
-
-        with jax.enable_x64(True):
-            ours_X, peers_X = jax.device_put(problem.X).block_until_ready(), torch.as_tensor(problem.X, device="cuda")
-    ours = time_solver("jaxlogit", problem, ours_X, None, patience)
+    peers = usual_peers(problem) if peers is None else peers
+    ours = time_solver("jaxlogit", problem, None, patience)
     cells = [name, f"{n:,} x {p:,}, {n_classes} classes", f"{ours.seconds:.3g} s", f"{ours.first_call:.2g} s"]
-    timings = {peer: time_solver(peer, problem, peers_X, ours.objectives, patience) for peer in peers}
+    timings = {peer: time_solver(peer, problem, ours.objectives, patience) for peer in peers}
     for peer, timing in sorted(timings.items(), key=lambda item: (item[1].excess > ACCURACY, item[1].seconds)):
         verdict = f"{timing.seconds / ours.seconds:.1f}x" if timing.excess <= ACCURACY else "never accurate"
         cells.append(f"{peer} {timing.seconds:.3g} s, {verdict}, excess {timing.excess:.0e}")

@@ -80,38 +80,8 @@ def glmnet(problem: Problem, X: Any, tol: float) -> Result:
     return Result([(table[1:].squeeze(), table[0].squeeze()) for table in tables], output[0])
 
 
-def torch_lbfgs(problem: Problem, X: Any, tol: float) -> Result:
-    """For X already on a GPU."""
-    import torch
-    from torch.nn import functional
-
-    y, (alpha,) = problem.y, problem.alphas
-    shape = (int(y.max()) + 1,) if y.max() > 1 else ()
-    labels = torch.as_tensor(y, device=X.device, dtype=torch.int64 if shape else X.dtype)
-    loss = functional.cross_entropy if shape else functional.binary_cross_entropy_with_logits
-    coef, intercept = (X.new_zeros(size, requires_grad=True) for size in ((X.shape[1], *shape), shape))
-    optimizer = torch.optim.LBFGS(
-        [coef, intercept],
-        max_iter=3000,
-        history_size=10,
-        tolerance_grad=tol,
-        tolerance_change=0,
-        line_search_fn="strong_wolfe",
-    )
-
-    def mean_cost() -> Any:
-        optimizer.zero_grad()
-        cost = loss(X @ coef + intercept, labels) + float(alpha) * coef.square().sum() / (2 * len(y))
-        cost.backward()
-        return cost
-
-    optimizer.step(mean_cost)
-    return Result([(coef.detach().cpu().numpy(), intercept.detach().cpu().numpy())])
-
-
 SOLVERS: dict[str, Solver] = {
     "jaxlogit": jaxlogit,
-    "torch": torch_lbfgs,
     "glmnet": glmnet,
     "liblinear": liblinear,
     **{method: partial(scikit_learn, method) for method in ("lbfgs", "newton-cg", "newton-cholesky", "newton-cd-gram")},

@@ -83,7 +83,8 @@ class Data:
         def place(array: Any) -> Any:  # unlike `device_put`, it needs no word with the other processes
             return jax.make_array_from_callback(np.shape(array), self.device, np.asarray(array).__getitem__)
 
-        return results if self.device is None else jax.tree.map(place, results)
+        would_round = self.X.dtype.itemsize == 8 and not jax.config.jax_enable_x64
+        return results if self.device is None or would_round else jax.tree.map(place, results)
 
     def require_one_device(self, job: str) -> None:
         if self.axes:

@@ -35,7 +35,7 @@ class Labels(NamedTuple):
 
     def reweighted(self, weight: np.ndarray) -> "Labels":
         if self.targets.dtype.kind != "f":
-            return self._replace(totals=np.bincount(self.targets, weight, len(self.classes)))
+            return self._replace(totals=np.bincount(self.targets, weight, len(self.classes))[: len(self.classes)])
         return self._replace(totals=weight @ self.shares(np.arange(len(weight))))
 
 
@@ -195,7 +195,7 @@ def _from_classes(
     recode = np.maximum(recode, 0)
     if not np.array_equal(recode, np.arange(len(found))):
         codes = recode[codes]
-    return Labels(codes, classes, np.bincount(recode, totals, len(classes)))
+    return Labels(codes, classes, np.bincount(recode, totals, len(classes))[: len(classes)])
 
 
 def _weighted_total(shares: np.ndarray, weight: np.ndarray | None) -> np.ndarray:

@@ -1,6 +1,7 @@
 """What a fit returns."""
 
 from collections.abc import Hashable, Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -157,9 +158,11 @@ def _labelled(labels: jax.Array, index: Any) -> jax.Array:
 def _scores_in_place(params: Params, X: jax.Array, features: Features, offset: np.ndarray | None) -> jax.Array:
     if not (isinstance(params.coef, jax.Array) and params.coef.sharding.device_set == X.sharding.device_set):
         params = jax.device_get(params)  # the fit was made elsewhere
-    if features.spread and offset is not None:
-        return _device_scores(params, X, offset=features.spread.place(offset))
-    return _device_scores(params, X, offset=offset)
+    dtype = jax.dtypes.canonicalize_dtype(np.float64)
+    with jax.enable_x64(True) if X.dtype.itemsize == 8 else nullcontext():
+        placed = features.spread.place(offset) if features.spread and offset is not None else offset
+        s = _device_scores(params, X, offset=placed)
+        return s.astype(dtype) if s.dtype.itemsize > dtype.itemsize else s
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -21,7 +21,7 @@ class Spread(NamedTuple):
     def of(X: jax.Array) -> "Spread":
         sharding, shard_shape = X.sharding, X.sharding.shard_shape(X.shape)
         if len(sharding.device_set) == 1:
-            return Spread(jax.sharding.SingleDeviceSharding(*sharding.device_set), len(X))
+            return Spread(X.addressable_data(0).sharding, len(X))
         if shard_shape[1] != X.shape[1] or not isinstance(sharding, NamedSharding):
             raise ValueError("X's columns are sharded. Shard only its rows, as PartitionSpec(axis, None) does.")
         spread = Spread(NamedSharding(sharding.mesh, PartitionSpec(sharding.spec[0])), len(X))
@@ -34,7 +34,7 @@ class Spread(NamedTuple):
     @property
     def axes(self) -> tuple[str, ...]:
         """Of the mesh, over which the rows are cut."""
-        names = self.sharding.spec[0] if isinstance(self.sharding, NamedSharding) else ()
+        names = self.sharding.spec[0] if len(self.sharding.device_set) > 1 else ()
         return (names,) if isinstance(names, str) else tuple(names)
 
     @property

@@ -1,6 +1,6 @@
 """The minimum of a quadratic plus a `Penalty`.
 
-Sweeps of coordinate descent find which weights are 0 or at a bound. They are slow where columns are correlated, so a
+Sweeps over the weights find which weights are 0 or at a bound. They are slow where columns are correlated, so a
 Newton step on the other weights finishes the job.
 """
 
@@ -15,6 +15,7 @@ from jax.scipy.linalg import cho_solve
 
 from jaxlogit.design import matmul, take
 from jaxlogit.optim.proximal.penalty import Penalty
+from jaxlogit.optim.proximal.sweeps import sweep
 
 ACCURACY = 1e-5  # of the gain: the error that is left then hardly slows Newton's method
 _MOST_ROUNDS = 30
@@ -47,8 +48,8 @@ def minimize_quadratic(
     def unfinished(at: Progress) -> Array:
         return at.left > ACCURACY * at.gain + negligible
 
-    def sweep(carry: tuple[Progress, Array]) -> tuple[Progress, Array]:
-        w, now = _sweep(hessian, table, carry[0].w, carry[0].grad)
+    def improve(carry: tuple[Progress, Array]) -> tuple[Progress, Array]:
+        w, now = sweep(hessian, table, carry[0].w, carry[0].grad)
         return assess(balance(w), now), carry[0].left
 
     def newton(at: Progress) -> tuple[Progress, Array]:
@@ -59,7 +60,7 @@ def minimize_quadratic(
         at, blocked, count = carry
         # A sweep would bring back the weight that has just blocked a step, to block the next one too.
         at, _ = jax.lax.while_loop(
-            lambda carry: ~blocked & unfinished(carry[0]) & (carry[0].left <= _BRISK * carry[1]), sweep, (at, unknown)
+            lambda carry: ~blocked & unfinished(carry[0]) & (carry[0].left <= _BRISK * carry[1]), improve, (at, unknown)
         )
         # In float32, rounding along the stiff directions would hide from the sweeps what a flat one has to gain.
         is_due = unfinished(at) | ((count == 0) & (start.dtype == jnp.float32))
@@ -69,19 +70,6 @@ def minimize_quadratic(
     unknown = jnp.full_like(negligible, jnp.inf)
     first = Progress(start, grad, jnp.zeros_like(negligible), unknown), jnp.bool_(False), jnp.int32(0)
     return jax.lax.while_loop(lambda carry: unfinished(carry[0]) & (carry[2] < _MOST_ROUNDS), play, first)[0]
-
-
-def _sweep(hessian: Array, table: Array, w: Array, grad: Array) -> tuple[Array, Array]:
-    def visit(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        def read(array: Array) -> Array:
-            return jax.lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
-
-        (w, grad), (curvature, *penalty) = carry, read(table)
-        new = Penalty(*penalty).prox(read(w), read(grad), curvature)
-        moved = jax.lax.dynamic_update_index_in_dim(w, new, index, 0, allow_negative_indices=False)
-        return moved, grad + (new - read(w)) * read(hessian).astype(w.dtype)
-
-    return jax.lax.fori_loop(jnp.int32(0), jnp.int32(len(w)), visit, (w, grad))
 
 
 def _newton_step(hessian: Array, w: Array, grad: Array, penalty: Penalty) -> tuple[Array, Array, Array]:

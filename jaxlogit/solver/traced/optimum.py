@@ -10,7 +10,7 @@ from jaxlogit.solver.traced.kinked import fit_kinked
 from jaxlogit.solver.traced.lanes import Lanes, any_batched, with_batch_rule
 from jaxlogit.solver.traced.smooth import fit_smooth
 from jaxlogit.solver.traced.task import Found, Layout, Task
-from jaxlogit.solver.traced.together.pace import fit_together, pace
+from jaxlogit.solver.traced.together.pace import fit_together, lanes_of_whole_solver, pace
 
 
 def find_optimum(task: Task, layout: Layout) -> Found:
@@ -26,7 +26,7 @@ def fit_alone(task: Task, so_far: Found | None = None, *, layout: Layout) -> Fou
 def _fit_lanes(layout: Layout, lanes: Lanes) -> Found:
     alone, chosen = partial(fit_alone, layout=layout), pace(layout, not any_batched(lanes.batched.problem.rows.X))
     if chosen is None:
-        return lanes.map(alone)
+        return lanes.map(alone, lanes_of_whole_solver(layout))
     found = fit_together(lanes, chosen, _common_part(lanes))
     return lanes.revise(found, found.is_unfinished, alone) if layout.thorough else found
 

@@ -41,6 +41,17 @@ def pace(layout: Layout, shares_X: bool) -> Pace | None:
     return Pace(use_newton or not shares_X, lanes, max(entries // (lanes * width), 512))
 
 
+def lanes_of_whole_solver(layout: Layout) -> int:
+    """How many lanes to run at once where `pace` has no method. Each then pays for every branch, and for a copy of X.
+
+    On a CPU that never pays. An accelerator would spend a small fit waiting for its kernels to be launched.
+    """
+    shape = layout.shape
+    if layout.on_cpu or shape.entries is not None or shape.size > _MOST_NEWTON_SIZE:
+        return 1
+    return max(2**24 // (shape.size * max(shape.rows, shape.size)), 1)
+
+
 def in_step(problem: Problem, pace: Pace, shares_X: bool) -> Problem:
     """The problem in the form that suits `vmap`."""
     X = Shared(*problem.rows.X) if shares_X else problem.rows.X

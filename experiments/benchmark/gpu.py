@@ -1,0 +1,163 @@
+"""Time jaxlogit on a GPU beside PyTorch, scikit-learn's array API and cuML, with X already on the card.
+
+Without a card it runs the same steps on small problems on the CPU, which only shows that they work.
+"""
+
+import argparse
+import importlib.util
+import os
+import warnings
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+os.environ["SCIPY_ARRAY_API"] = "1"  # scikit-learn needs it before SciPy is imported
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # leave PyTorch some of the card
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import sklearn
+import torch
+from sklearn.linear_model import LogisticRegression
+from torch.nn import functional
+
+import jaxlogit as jl
+from experiments.benchmark.batches import timed
+from experiments.benchmark.problems import PROBLEMS, Problem, clusters, simulated
+from experiments.benchmark.race import ACCURACY, race
+from experiments.benchmark.solvers import SOLVERS, Result
+from jaxlogit.fitting.compiling import compiled
+from jaxlogit.fitting.data import read_data
+from jaxlogit.fitting.placement import Stock
+from jaxlogit.solver.proximal.follow import locate
+
+HAS_CARD = jax.default_backend() == "gpu"
+DEVICE = "cuda" if HAS_CARD else "cpu"
+STAND_INS = {"taller": partial(simulated, 100_000, 100, dtype=np.float32), "million": partial(clusters, 4000, 64, 20)}
+
+
+def cost(X: Any, y: Any, coef: Any, intercept: Any, alpha: float) -> Any:
+    """For one fit, or summed over fits to two classes along a first axis."""
+    if X.ndim == 2 and coef.ndim == 2:
+        misfit = functional.cross_entropy(X @ coef + intercept, y, reduction="sum")
+    else:
+        scores = (X @ coef[..., None])[..., 0] + intercept[..., None]
+        misfit = functional.binary_cross_entropy_with_logits(scores, y.to(X.dtype), reduction="sum")
+    return misfit + alpha * coef.square().sum() / 2
+
+
+class OnCard(Problem):
+    """Judged there too, in float64."""
+
+    def _objective(self, alpha: float, coef: Any, intercept: Any) -> float:
+        coef, intercept = (
+            torch.tensor(np.array(part), dtype=torch.float64, device=DEVICE) for part in (coef, intercept)
+        )
+        blocks = zip(self.X.split(2**17), torch.as_tensor(self.y, device=DEVICE).split(2**17), strict=True)
+        return float(sum(cost(X.double(), y, coef, intercept, 0) for X, y in blocks) + alpha * coef.square().sum() / 2)
+
+
+def minimize(X: Any, y: np.ndarray, alpha: float, tol: float) -> tuple[np.ndarray, np.ndarray]:
+    shape, labels = (int(y.max()) + 1,) if y.max() > 1 else (), torch.as_tensor(y, device=DEVICE)
+    labels, sizes = (
+        labels if shape else labels.to(X.dtype),
+        ((*X.shape[:-2], X.shape[-1], *shape), (*X.shape[:-2], *shape)),
+    )
+    params = [X.new_zeros(size, requires_grad=True) for size in sizes]
+    options = {"history_size": 10, "tolerance_grad": tol, "tolerance_change": 0, "line_search_fn": "strong_wolfe"}
+    optimizer = torch.optim.LBFGS(params, max_iter=500, **options)
+
+    def mean_cost() -> Any:
+        optimizer.zero_grad()
+        (value := cost(X, labels, *params, alpha) / X.shape[-2]).backward()
+        return value
+
+    optimizer.step(mean_cost)
+    return tuple(part.detach().cpu().numpy() for part in params)
+
+
+def by_torch(problem: Problem, X: Any, tol: float) -> Result:
+    return Result([minimize(X, problem.y, float(problem.alphas[0]), tol)])
+
+
+def by_array_api(problem: Problem, X: Any, tol: float) -> Result:
+    with sklearn.config_context(array_api_dispatch=True):
+        model = LogisticRegression(C=1 / problem.alphas[0], solver="lbfgs", tol=tol, max_iter=500)
+        model.fit(X, torch.as_tensor(problem.y, device=DEVICE))
+    return Result([(model.coef_.cpu().numpy().T.squeeze(), model.intercept_.cpu().numpy().squeeze())])
+
+
+def by_cuml(problem: Problem, X: Any, tol: float) -> Result:
+    import cuml
+
+    model = cuml.LogisticRegression(C=1 / problem.alphas[0], tol=tol, max_iter=500, output_type="numpy")
+    model.fit(X, problem.y)
+    return Result([(model.coef_.T.squeeze(), model.intercept_.squeeze())])
+
+
+def many_fits(count: int) -> Iterator[str]:
+    """Each of 500 x 10 rows of its own. The peers loop over twenty, and PyTorch also takes all as one problem."""
+    whole = simulated(count * 500, 10, dtype=np.float32)
+    X, y = torch.as_tensor(whole.X.reshape(count, 500, 10), device=DEVICE), whole.y.reshape(count, 500)
+    on_card, fit_all = jnp.from_dlpack(X), jax.jit(jax.vmap(lambda X, y: jl.fit(X, y, alpha=1.0)))
+    ours, first, fits = timed(lambda: jax.device_get(fit_all(on_card, y)), 3)
+    lanes = [OnCard(X[lane], y[lane]) for lane in range(20)]
+
+    def costs(answers: Any) -> np.ndarray:
+        return np.concatenate([lane.objectives([answer]) for lane, answer in zip(lanes, answers, strict=False)])
+
+    yield f"{count:,} fits of 500 x 10: {ours:.3g} s, first call {first:.2g} s, {fits.converged.sum():,} converged"
+    peers = {
+        "torch, as one problem": (1, lambda tol: list(zip(*minimize(X, y, 1.0, tol), strict=True))),
+        "torch, in a loop": (count / 20, lambda tol: [by_torch(lane, lane.X, tol).answers[0] for lane in lanes]),
+        "array API, in a loop": (
+            count / 20,
+            lambda tol: [by_array_api(lane, lane.X, tol).answers[0] for lane in lanes],
+        ),
+    }
+    for name, (factor, solve) in peers.items():
+        for tol in 10.0 ** -np.arange(2, 7):
+            seconds, _, answers = timed(partial(solve, tol), 1)
+            if (excess := np.max(costs(answers) / costs(zip(*fits.params, strict=True)) - 1)) <= ACCURACY:
+                break
+        yield f"  {name}: {factor * seconds:.3g} s, {factor * seconds / ours:.1f}x, excess {excess:.0e}"
+
+
+def bandwidth(problem: Problem) -> str:
+    """A GPU reads X once for the scores and once for the gradient. Its bandwidth is taken from a copy and a sum."""
+    with jax.enable_x64(True):
+        X = jnp.from_dlpack(problem.X)
+        data, size = read_data(X, problem.y), X.nbytes / 1e9
+        posed, theta = Stock(data).problem(data, np.float32), jnp.zeros(data.theta_shape)
+        one_pass = timed(lambda: compiled(locate, data)(posed, theta), 20)[0]
+        best = max(2 * size / timed(lambda: -X, 20)[0], size / timed(lambda: jnp.sum(X), 20)[0])
+    rate = 2 * size / one_pass
+    return (
+        f"A pass takes {1e3 * one_pass:.3g} ms: {rate:,.0f} GB/s for two reads, {rate / best:.0%} of {best:,.0f} GB/s"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m experiments.benchmark.gpu", description=__doc__)
+    parser.add_argument("problems", nargs="*", default=list(STAND_INS), help="dense ones of experiments.benchmark")
+    parser.add_argument("--patience", type=float, default=8, help="seconds after which a peer gets no tighter try")
+    options = parser.parse_args()
+    warnings.simplefilter("ignore")
+    peers = {"torch": by_torch, "array API": by_array_api} | (
+        {"cuML": by_cuml} if importlib.util.find_spec("cuml") else {}
+    )
+    SOLVERS.update(peers)
+    print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}" + ": small stand-ins, and no GPU" * (not HAS_CARD))
+    for name in options.problems:
+        given = (PROBLEMS if HAS_CARD else PROBLEMS | STAND_INS)[name]()
+        problem = OnCard(torch.as_tensor(given.X, device=DEVICE), given.y)
+        print(race(name, problem, list(peers), options.patience), flush=True)
+        if name == "taller":
+            print(bandwidth(problem), flush=True)
+    for line in many_fits(10_000 if HAS_CARD else 200):
+        print(line, flush=True)
+
+
+if __name__ == "__main__":
+    main()
