@@ -13,6 +13,7 @@ import warnings
 import jax
 import numpy as np
 import optax
+import pandas as pd
 import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 from numpy.testing import assert_allclose
@@ -75,6 +76,8 @@ def table():
     expected = jl.infer(X, y, covariance="HC3")
     for name in "estimate", "std_err", "deviance", "null_deviance", "bic":
         assert_allclose(getattr(found, name), getattr(expected, name), 1e-7)
+    classical = jl.infer(rows, labels, sample_weight=weight, weight_kind="frequency")
+    assert_allclose(classical.lr_test(), jl.infer(X, y).lr_test(), 1e-6)
     assert_allclose(found.marginal_effects().std_err, expected.marginal_effects().std_err, 1e-7)
 
 
@@ -143,6 +146,10 @@ def own_mesh():
         with pytest.raises(ValueError, match="columns are sharded"):
             jl.fit(jax.device_put(X, NamedSharding(mesh, PartitionSpec("data", "model"))), y)
     assert_same_fit(jl.fit(jax.device_put(X, NamedSharding(mesh, PartitionSpec())), y, alpha=1.0), expected, 1e-6)
+    outcomes = jl.shard_rows(X, pd.DataFrame({"yes": y, "no": 1 - y}))[:2]
+    assert_same_fit(jl.fit(*outcomes, alpha=1.0, classes=["no", "yes"]), expected, 1e-6)
+    with pytest.raises(ValueError, match="cannot work on sharded rows"):
+        jax.jit(jl.fit)(rows, y)
     assert_allclose(jl.cross_validate(rows, y).scores, jl.cross_validate(X, y).scores, 1e-5)
     assert_allclose(jl.infer(rows, y, cluster=groups).std_err, jl.infer(X, y, cluster=groups).std_err, 1e-7)
     assert_allclose(jl.infer(rows, y, interval="profile").lower, jl.infer(X, y, interval="profile").lower, 1e-6)

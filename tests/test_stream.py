@@ -43,6 +43,7 @@ CASES = {
     "a rare column": changed(0, [5, 15_000, 29_000], 1, [0, 1, 1]),
     "a rare event": (X, 1 * (np.arange(N) % 3000 == 0)),
     "an outlier": changed(2, [77, 78], [1e6, -1e6]),
+    "two timestamps": (np.column_stack([1e7 * X[:, 0] + 1.7e9, 1e7 * X[:, 0] + 1.7e9 + X[:, 2], X[:, [1, 3]]]), Y),
     "some fractions": (X, np.where(X[:, 0] > 0, Y, 0.3)),
 }
 
@@ -51,6 +52,7 @@ CASES = {
 def test_the_optimum_in_a_few_passes(name):
     fit = jl.fit_stream(batches := Batches(*CASES[name]))
     assert_optimal(fit, *CASES[name], tolerance=1e-8 if name != "raw units" else 1e-7)
+    assert fit.cost == pytest.approx(jl.fit(*CASES[name]).cost, rel=1e-8)
     assert batches.passes <= 8 and fit.n_rows == N
 
 
@@ -70,6 +72,11 @@ def test_dataframes_with_named_classes_that_come_one_after_another():
     fit = jl.fit_stream(parts, alpha=1.0)
     assert fit.classes.tolist() == ["low", "mid", "high"] and fit.feature_names == tuple("abcd")
     assert_optimal(fit, X, y, alpha=1.0)
+
+
+def test_categories_that_each_batch_has_made_for_itself_are_sorted():
+    parts = [(X[:150][Y[:150] == label], pd.Categorical(Y[:150][Y[:150] == label])) for label in (1, 0)]
+    assert_same_fit(jl.fit_stream(parts), jl.fit(X[:150], Y[:150]))
 
 
 def test_separation_and_aliasing_are_named():

@@ -9,6 +9,7 @@ from jaxlogit.fitting.exact.terms import MOST_COEFFICIENTS, inverse_factor, read
 from jaxlogit.fitting.scaling import Scaling, spread_rows
 
 _ALIASED = 1e-10  # the part of a column that earlier ones do not explain; below this, float64 cannot fit it
+_NEARLY = 1e-4  # the same, below which a float64 Hessian has too few digits to spare
 _PANEL = 64
 
 
@@ -42,15 +43,13 @@ def find_aliasing(data: Data, scaling: Scaling) -> Aliasing | None:
     """Among the terms that no penalty pins down, those that earlier ones explain. None if sparse X has too many."""
     n = data.X.shape[0]
     free = np.flatnonzero(scaling.ridge(data) <= 1e-14 * data.n_rows)
-    # What a column's own dtype rounds away cannot tell it apart from the others.
-    rounding = 1.2e-7 if data.X.dtype == np.float32 else 2.3e-16
     shift = np.concatenate([[0], scaling.centre * scaling.scale])[free]
     rows = spread_rows(data, 2 * len(free) + 256)
     columns = free[free > 0] - 1
     part, units = data.of(columns), Scaling(scaling.centre[columns], scaling.scale[columns], scaling.unit)
     while data.X.can_write(len(rows), len(free)):
         terms = data.peers.concatenate(_terms(part, units, rows))[:, 1 + len(columns) - len(free) :]
-        errors = rounding * _norms(terms + shift)
+        errors = _rounding(data) * _norms(terms + shift)
         is_kept, combinations = _independent_columns(terms, errors)
         noise = (_ALIASED * _norms(terms) + errors)[~is_kept] + errors[is_kept] @ np.abs(combinations)
         found = Aliasing(free[~is_kept], free[is_kept], combinations)
@@ -62,6 +61,22 @@ def find_aliasing(data: Data, scaling: Scaling) -> Aliasing | None:
     if len(free) > MOST_COEFFICIENTS:
         return None
     return aliasing_in_gram(read_terms(part, np.arange(part.X.shape[1]), units).gram(part.weights()), free)
+
+
+def near_combinations(data: Data, scaling: Scaling) -> tuple[np.ndarray, np.ndarray]:
+    """The terms that earlier ones all but explain; and for each, the weights that give its rest, at a size of 1."""
+    terms = _terms(data, scaling, spread_rows(data, 2 * data.theta_shape[0] + 1024))
+    is_kept, combinations = _independent_columns(terms, _NEARLY * _norms(terms))
+    weights = np.eye(len(is_kept))[:, ~is_kept]
+    weights[is_kept] = -combinations
+    rests, shift = _norms(terms @ weights), np.concatenate([[0], scaling.centre * scaling.scale])
+    is_real = rests > (_ALIASED * _norms(terms) + _rounding(data) * _norms(terms + shift)) @ np.abs(weights)
+    return np.flatnonzero(~is_kept)[is_real], weights[:, is_real] * len(terms) ** 0.5 / rests[is_real]
+
+
+def _rounding(data: Data) -> float:
+    """What a column's own dtype rounds away cannot tell it apart from the others."""
+    return 1.2e-7 if data.X.dtype == np.float32 else 2.3e-16
 
 
 def aliasing_in_gram(gram: np.ndarray, free: np.ndarray) -> Aliasing:

@@ -16,7 +16,7 @@ NO_WEIGHT = "sample_weight is 0 for every row. Give a positive weight to rows of
 @dataclass
 class Census:
     totals: Counter[Hashable] = field(default_factory=Counter)
-    order: list[Any] | None = None  # that `classes=`, a categorical or the columns of y give
+    order: list[Any] | None = None  # that `classes=`, a categorical or the columns of y give; of several, the longest
     forms: set[str] = field(default_factory=set)
     n_rows: int = 0
 
@@ -24,8 +24,17 @@ class Census:
         self.totals.update(dict(zip(part.classes.tolist(), part.totals.tolist(), strict=True)))
         form = "tables" if part.targets.ndim == 2 else "fractions" if part.targets.dtype.kind == "f" else "labels"
         self.forms.add(form)
-        if form == "tables" or order is not None:
-            self.order = list(dict.fromkeys([*(self.order or ()), *(order or part.classes.tolist())]))
+        order = part.classes.tolist() if order is None and form == "tables" else order
+        if order is not None and order != self.order:
+            shorter, longer = sorted([order, self.order or []], key=len)
+            common = [
+                [label for label in one if label in other] for one, other in ((shorter, longer), (longer, shorter))
+            ]
+            if common[0] != common[1] and form != "tables":
+                raise ValueError(
+                    "The parts of y have their categories in different orders. Give the order in classes=."
+                )
+            self.order = longer
         self.n_rows += n_rows
         if "tables" in self.forms and (len(self.forms) > 1 or len(self.totals) != len(part.classes)):
             raise ValueError("Some parts of y are tables of probabilities, and others are not, or have other columns.")

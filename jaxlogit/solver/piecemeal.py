@@ -1,5 +1,6 @@
 """The proximal solver in parts, for rows that arrive a block at a time: sums over a block, and a step from the sums."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -8,7 +9,7 @@ import numpy as np
 import optax
 from jax import Array
 
-from jaxlogit.design import Buffer
+from jaxlogit.design import Buffer, Dense, matmul
 from jaxlogit.model import scores
 from jaxlogit.optim import Penalty
 from jaxlogit.optim.proximal.newton import newton_method
@@ -46,8 +47,12 @@ class Wanted(NamedTuple):
     gram: bool = False
 
 
-def sum_block(problem: Problem, theta: Array, step: Array, wanted: Wanted) -> Sums:
-    """The problem has no ridge."""
+def sum_block(problem: Problem, theta: Array, step: Array, basis: Array | None, wanted: Wanted) -> Sums:
+    """The problem has no ridge. With a `basis`, whose first column is the intercept's, theta is in that."""
+    if basis is not None:
+        columns = matmul(problem.terms(problem.rows), basis[:, 1:])
+        X = Dense(columns, jnp.zeros_like(columns[0]), jnp.ones_like(columns[0]))
+        problem = replace(problem, rows=problem.rows._replace(X=X))
     whole = WorkingSet.everything(problem, theta.shape)
     curvature: Any = column_sums(problem, theta) if wanted.diagonal else None
     if wanted.hessian:

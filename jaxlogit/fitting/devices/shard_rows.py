@@ -21,10 +21,10 @@ def shard_rows(X: Any, y: Any, *others: Any, sample_weight: Any = None, mesh: Me
     """Spread this process's rows over its devices. Gives `(X, y, *others, weight)`, to pass on to a fit.
 
     Rows of weight 0 fill each process up to the same count. With several processes all must call it, each with its own
-    rows. Numbers become sharded JAX arrays of the same dtype; other labels stay on the host.
+    rows. Numbers become sharded JAX arrays of the same dtype; other labels, and a dataframe of y, stay on the host.
 
     Args:
-        X: (n, p), dense.
+        X: (n, p), dense. A dataframe's column names are lost, so its columns then go by position.
         y: (n,) or (n, K).
         others: More arrays with n rows, such as an offset.
         sample_weight: (n,) weights. By default, 1 for each row.
@@ -70,4 +70,6 @@ def shard_rows(X: Any, y: Any, *others: Any, sample_weight: Any = None, mesh: Me
         arrays.append(filled(np.asarray(weight).__getitem__, [np.zeros(1)]))
     if (order := categories(y)) is not None:  # which decides the event
         arrays[1] = require("pandas", "A categorical y").Categorical(np.asarray(spread.own(arrays[1])), order)
+    elif hasattr(y, "columns") and len(y.columns) > 1:  # whose names are the classes
+        arrays[1] = type(y)(dict(zip(y.columns, np.asarray(spread.own(arrays[1])).T, strict=True)))
     return tuple(arrays)

@@ -81,7 +81,8 @@ class Spread(NamedTuple):
 
     def map(self, function: Callable[[jax.Array], jax.Array], X: jax.Array) -> jax.Array:
         """A function of each shard, which keeps its rows. Call it with 64-bit types enabled."""
-        parts = [function(shard.data) for shard in X.addressable_shards]
+        # A result without columns would land on the first device.
+        parts = [jax.device_put(function(shard.data), shard.device) for shard in X.addressable_shards]
         return jax.make_array_from_single_device_arrays((self.n_rows, *parts[0].shape[1:]), self.sharding, parts)
 
     def _places(self) -> Any:

@@ -14,6 +14,7 @@ from jaxlogit.fitting.evaluation import penalty_value
 from jaxlogit.fitting.follower import Optima
 from jaxlogit.fitting.proximal import in_callers_units
 from jaxlogit.fitting.scaling import power_of_two, robust_scaling
+from jaxlogit.fitting.stream.basis import Basis
 from jaxlogit.fitting.stream.passes import Stream
 from jaxlogit.fitting.stream.start import find_start
 from jaxlogit.model import Params
@@ -55,6 +56,13 @@ class Descent:
             stream, self.scaling, self.penalty, init, not self.is_large
         )
         self.is_exact = self.renew = self.curvature is None  # whether the curvature is of all rows; whether it is due
+        self.basis = Basis.find(stream.sample, self.scaling) if self.is_exact and not self.is_large else None
+        if self.basis:
+            self.stream, self.trial = (
+                stream._replace(basis=self.basis.matrix),
+                np.linalg.solve(self.basis.matrix, self.trial),
+            )
+            self.penalty = self.penalty._replace(l2=0 * self.penalty.l2)
         self.state: Any = None
         self.aliasing: Aliasing | None = None
         self.base, self.steps, self.distance = self.trial, -1, np.inf
@@ -86,7 +94,7 @@ class Descent:
             self.aliasing, self.needs_gram = _find_aliasing(sums.gram, self.data), False
             self.trial = self.aliasing.fold(self.trial)
             self.penalty = _holding(self.penalty, self.aliasing, self.trial.shape)
-        return sums
+        return self.basis.with_penalty(sums, self.trial) if self.basis else sums
 
     def _advance(self, sums: Sums) -> None:
         self.curvature = sums.curvature if self.renew else self.curvature
@@ -112,8 +120,14 @@ class Descent:
         return Status.STALLED if is_stuck and self.is_exact else Status.MAX_STEPS
 
     def _answer(self, status: Status, direction: np.ndarray) -> Answer:
-        misfit = np.asarray(self.state.base.value)[None]
-        optima = Optima(None, self.base.reshape(1, -1), misfit, np.array([self.steps]), [status])
+        misfit, theta = np.asarray(self.state.base.value)[None], self.base
+        if self.basis:
+            misfit, theta, direction = (
+                misfit - self.basis.penalty(theta),
+                self.basis.matrix @ theta,
+                self.basis.matrix @ direction,
+            )
+        optima = Optima(None, theta.reshape(1, -1), misfit, np.array([self.steps]), [status])
         answer = in_callers_units(optima, self.data, self.scaling).answer(0, self.data.X.shape[1])
         return answer._replace(
             cost=answer.cost + penalty_value(self.data, answer.params.coef),

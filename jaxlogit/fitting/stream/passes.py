@@ -40,6 +40,7 @@ class Stream(NamedTuple):
     sample: Data
     is_complete: bool  # whether the sample has all rows
     checksum: Checksum
+    basis: np.ndarray | None = None  # of the coordinates that sums are in
 
     def sums(self, scaling: Scaling, dtype: Any, theta: np.ndarray, step: np.ndarray, wanted: Wanted) -> Sums:
         """One pass, with products in `dtype`."""
@@ -86,7 +87,7 @@ class Stream(NamedTuple):
             rows = rows._replace(weight=block.weight / scaling.unit)
         constant, no_ridge = np.float64(data.fit_intercept), np.zeros(len(theta))
         problem = Problem(rows, np.int32(block.n_rows), no_ridge, constant, scaling[:2], block_rows(shape, data))
-        return compiled(sum_block, data, "wanted")(problem, theta, step, wanted)
+        return compiled(sum_block, data, "wanted")(problem, theta, step, self.basis, wanted)
 
 
 def survey(source: Source, read_penalty: Callable[[Any], Regularization], fit_intercept: bool) -> Stream:

@@ -40,7 +40,8 @@ class Outcome(NamedTuple):
 
 def fit_traced(X: Any, y: Any, options: dict[str, Any], init: Any, run: custom.Run) -> Fit:
     data, init, traced = read_traced(X, y, init, options)
-    data.require_one_device("Under jit, vmap or grad, jl.fit")
+    if data.axes or ("X" in traced and any(jax.typeof(traced["X"]).sharding.spec)):
+        raise ValueError("Under jit, vmap or grad, jl.fit cannot work on sharded rows. Call it outside them.")
     given, setting = prepare(data, init, traced, run.tol, run.max_steps)
     if run.optimizer is None:
         layout = setting.layout._replace(history_length=run.history_length)

@@ -57,7 +57,9 @@ def newton_method(
         return matrix + jnp.diag(_damping(matrix) * jnp.diagonal(matrix) + floor)
 
     def propose(matrix: Array, w: Array, grad: Array, cost: Array) -> Proposal:
-        found = minimize_quadratic(matrix, w, grad, penalty, (jnp.finfo(w.dtype).eps ** 2 + negligible) * cost, balance)
+        found = minimize_quadratic(
+            matrix, w, grad, penalty, cost, (jnp.finfo(w.dtype).eps ** 2 + negligible) * cost, balance
+        )
         step = found.w - w
         damped = _damping(matrix) * jnp.sum(jnp.diagonal(matrix) * step**2)
         distance = jnp.abs(found.gain) + found.left / ACCURACY + _UNSEEN * damped

@@ -20,6 +20,8 @@ from jaxlogit.optim.proximal.sweeps import sweep
 ACCURACY = 1e-5  # of the gain: the error that is left then hardly slows Newton's method
 _MOST_ROUNDS = 30
 _BLOCKED = 0.01  # of a Newton step
+_LAST_STEPS = 1e-6  # of the cost: a step that gains less may be taken for proof of the optimum
+_HARMLESS = 1e-3  # of its L1 strength: a weight with less of a pull gains little, however flat the way
 _BRISK = 0.2  # sweeps go on while each leaves less than this of what was left
 
 
@@ -31,7 +33,13 @@ class Progress(NamedTuple):
 
 
 def minimize_quadratic(
-    hessian: Array, start: Array, grad: Array, penalty: Penalty, negligible: Array, balance: Callable[[Array], Array]
+    hessian: Array,
+    start: Array,
+    grad: Array,
+    penalty: Penalty,
+    cost: Array,
+    negligible: Array,
+    balance: Callable[[Array], Array],
 ) -> Progress:
     """The quadratic has that gradient at `start`. A gain under `negligible` is of no interest.
 
@@ -56,14 +64,18 @@ def minimize_quadratic(
         w, now, length = _newton_step(hessian, at.w, at.grad, penalty)
         return assess(w, now), length < _BLOCKED
 
+    def may_hide_a_gain(at: Progress) -> Array:
+        """Sweeps cannot see along a flat direction, as between nearly collinear columns. In float32 they never can."""
+        outweighs_l1 = jnp.abs(penalty.steepest(at.w, at.grad)) > _HARMLESS * penalty.l1
+        return (at.gain <= _LAST_STEPS * cost) & jnp.any(outweighs_l1)
+
     def play(carry: tuple[Progress, Array, Array]) -> tuple[Progress, Array, Array]:
         at, blocked, count = carry
         # A sweep would bring back the weight that has just blocked a step, to block the next one too.
         at, _ = jax.lax.while_loop(
             lambda carry: ~blocked & unfinished(carry[0]) & (carry[0].left <= _BRISK * carry[1]), improve, (at, unknown)
         )
-        # In float32, rounding along the stiff directions would hide from the sweeps what a flat one has to gain.
-        is_due = unfinished(at) | ((count == 0) & (start.dtype == jnp.float32))
+        is_due = unfinished(at) | ((count == 0) & (start.dtype == jnp.float32 or may_hide_a_gain(at)))
         at, blocked = jax.lax.cond(is_due, newton, lambda at: (at, blocked), at)
         return at, blocked, count + 1
 
