@@ -53,7 +53,11 @@ def first_that_holds(*outcomes: tuple[Array, Status]) -> Array:
 
 
 class ConvergenceError(RuntimeError):
-    """The default solver failed. `.fit` holds its last iterate."""
+    """The default solver failed. `.fit` holds its last iterate.
+
+    >>> jl.ConvergenceError("The fit stalled.", fit=jl.fit([[0], [1], [2]], [0, 1, 0])).fit.coef.shape
+    (1,)
+    """
 
     def __init__(self, message: str, fit: Any = None) -> None:
         super().__init__(message)
@@ -61,8 +65,20 @@ class ConvergenceError(RuntimeError):
 
 
 class ConvergenceWarning(UserWarning):
-    """The caller's own optimizer, tolerance or step budget fell short of the optimum."""
+    """The caller's own optimizer, tolerance or step budget fell short of the optimum.
+
+    >>> import warnings
+    >>> with warnings.catch_warnings(action="ignore", category=jl.ConvergenceWarning):
+    ...     print(jl.fit([[0], [1], [2], [3]], [0, 1, 0, 1], max_steps=1).status)
+    MAX_STEPS
+    """
 
 
 class SeparationWarning(UserWarning):
-    """Some coefficients have no finite optimum, because they separate the classes."""
+    """Some coefficients have no finite optimum, because they separate the classes.
+
+    >>> import warnings
+    >>> with warnings.catch_warnings(action="ignore", category=jl.SeparationWarning):
+    ...     print(jl.fit([[0], [1], [2], [3]], [0, 0, 1, 1]).status)
+    SEPARATED
+    """

@@ -43,3 +43,21 @@ def test_quickstart(capsys):
     printed = capsys.readouterr().out
     assert "Gradient check passed" in printed and "CONVERGED" in printed
     assert float(re.search(r"accuracy: ([\d.]+)", printed)[1]) > 0.9
+
+
+@pytest.mark.parametrize("module", ["", ".optim", ".plot", ".sklearn", ".formula"])
+def test_every_public_name_has_an_example(module):
+    module = importlib.import_module(f"jaxlogit{module}")
+    named = {name: getattr(module, name) for name in module.__all__}
+    assert [name for name, value in named.items() if callable(value) and ">>>" not in value.__doc__] == []
+
+
+def test_links_lead_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+            assert (file := page.parent / (target or page.name)).exists(), (page.name, target)
+            titles = re.findall(r"^#+ (.*)", file.read_text("utf-8"), re.MULTILINE) if anchor else [""]
+            assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles], (
+                page,
+                anchor,
+            )

@@ -52,7 +52,7 @@ def fit_with_optimizer(data: Data, init: Params | None, run: Run) -> Answer:
     problem = Stock(data, scaling, pad=run.batch_size is None).problem(data, dtype)
     theta = np.zeros(data.theta_shape) if init is None else scaling.to_theta(init)
     walls = None if data.penalty.is_smooth else kinks(data)
-    inputs = problem, scaling, Params(theta[1:], theta[0]), walls, tol, run.max_steps
+    inputs = problem, scaling, Params(theta[1:], theta[0]), walls, tol or None, run.max_steps
     static = {"optimizer": run.optimizer, "history_length": run.history_length, "batch_size": run.batch_size}
     outcome = _descend_in_turns(data, Turns(_step_time(data, run.batch_size)), *inputs, run.seed, **static)
     del problem, inputs
@@ -117,7 +117,7 @@ def descend(
     scaling: Scaling,
     params: Params,
     kinks: Penalty | None,
-    tol: Array,
+    tol: Array | None,
     max_steps: Array,
     seed: Any,
     optimizer: optax.GradientTransformation,

@@ -26,7 +26,14 @@ _MOST_RECORDED_STEPS = 10**7
 
 
 class Minimum(NamedTuple):
-    """The result of `jl.minimize`. Under `jit` or `vmap` every field is an array, and NaN pads the history."""
+    """The result of `jl.minimize`. `params` is shaped like the start, and `converged` tells whether it is an optimum.
+
+    Under `jit` or `vmap` every field is an array, and NaN pads the history.
+
+    >>> result = jl.minimize(lambda w: 1 + jnp.sum(w**2), jnp.ones(2), optax.sgd(0.5))
+    >>> result.params.tolist(), result.cost, result.converged
+    ([0.0, 0.0], 1.0, True)
+    """
 
     params: Any
     cost: Any
@@ -97,7 +104,9 @@ def _job(
         lambda leaf: jnp.asarray(leaf, dtype if _is_typeless(leaf) else jnp.result_type(leaf)), params
     )
     tol = (1e-8 if dtype == np.float64 else 1e-6) if tol is None else tol
-    return converge(Loop(lambda params: cost_fn(params, *args), optimizer), params, tol, max_steps, history_length)
+    return converge(
+        Loop(lambda params: cost_fn(params, *args), optimizer), params, tol or None, max_steps, history_length
+    )
 
 
 def _is_typeless(leaf: Any) -> bool:

@@ -36,7 +36,14 @@ _MAX_PASSES = 10_000
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Perceptron(Classifier):
-    """The result of `jl.fit_perceptron`. `mistakes` counts the training rows that it gets wrong."""
+    """The result of `jl.fit_perceptron`. `mistakes` counts the training rows that it gets wrong.
+
+    `coef` is (p,) and `intercept` a scalar for two classes; (p, K) and (K,) for more. `converged` means no mistakes.
+
+    >>> perceptron = jl.fit_perceptron([[0], [1], [2], [3]], [0, 0, 1, 1])
+    >>> perceptron.coef.shape, perceptron.mistakes
+    ((1,), 0)
+    """
 
     mistakes: int
 

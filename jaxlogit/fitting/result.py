@@ -57,6 +57,7 @@ class Classifier:
 
     @property
     def converged(self) -> Any:
+        """Whether `status` is `CONVERGED`."""
         return self.status == Status.CONVERGED
 
     @property
@@ -127,6 +128,7 @@ class Classifier:
         return self.classes[np.asarray(index)]
 
     def describe_classes(self) -> str:
+        """The line of a summary that names them, and the event."""
         event = f" (the event is {listing(self.classes[1:])})" if len(self.classes) == 2 else ""
         return f"classes: {listing(self.classes)}{event}"
 

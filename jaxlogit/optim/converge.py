@@ -36,14 +36,14 @@ class _Watch(NamedTuple):
 def converge(
     loop: Loop,
     params: Any,
-    tol: ArrayLike,
+    tol: ArrayLike | None,
     max_steps: ArrayLike,
     history_length: int,
     smooth_model: Callable[[Iterate], tuple[Callable[[Any], Array], Any]] | None = None,
 ) -> Job:
     """Step until the Newton decrement is under `tol` times the cost. The `Outcome` is the best iterate after the start.
 
-    For a cost with kinks, `smooth_model` gives the function and the gradient that the decrement is taken from.
+    Without a `tol` it takes all the steps, and compiles no test. For a cost with kinks, `smooth_model` gives the function and the gradient that the decrement is taken from.
     """
 
     def begin() -> tuple[Iterate, _Watch]:
@@ -52,11 +52,16 @@ def converge(
         return start, _Watch(going, params, unknown, jnp.int32(1), deadline, jnp.bool_(False), start.value)
 
     def observe(watch: _Watch, iterate: Iterate) -> _Watch:
-        finite, share = jnp.isfinite(iterate.value), jnp.asarray(tol, iterate.value.dtype)
+        finite = jnp.isfinite(iterate.value)
         better = finite & (iterate.value <= watch.best_value + _rounding(iterate.value))
         best_params, best_value = optax.tree.where(
             better, (iterate.params, iterate.value), (watch.best_params, watch.best_value)
         )
+        if tol is None:
+            return watch._replace(
+                going=finite & (iterate.step < watch.deadline), best_params=best_params, best_value=best_value
+            )
+        share = jnp.asarray(tol, iterate.value.dtype)
         # Where the least cost is 0 nothing is near it relatively, so a sliver of the descent so far stands in.
         allowed = share * jnp.maximum(jnp.abs(iterate.value), share * (watch.first_value - iterate.value))
         not_uphill = iterate.value <= watch.first_value + allowed

@@ -12,7 +12,12 @@ from jaxlogit.optim.line_search import SearchState
 
 
 class History(NamedTuple):
-    """The cost and the Euclidean norm of its gradient, at the start and after each step: shape (steps + 1,) each."""
+    """The cost and the Euclidean norm of its gradient, at the start and after each step: shape (steps + 1,) each.
+
+    >>> fit = jl.fit([[0], [1], [2], [3]], [0, 1, 0, 1], history=True)
+    >>> round(float(fit.history.cost[0]), 4), len(fit.history.gradient_norm) == fit.steps + 1  # 4 log 2
+    (2.7726, True)
+    """
 
     cost: Any
     gradient_norm: Any

@@ -54,10 +54,12 @@ class Bootstrap:
 
     @property
     def converged(self) -> np.ndarray:
+        """(resamples,)."""
         return self.status == Status.CONVERGED
 
     @property
     def n_separated(self) -> int:
+        """The resamples that have no finite optimum."""
         return int(np.sum(self.status == Status.SEPARATED))
 
     @property

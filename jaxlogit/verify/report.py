@@ -32,6 +32,10 @@ class GradientReport:
     """The result of `jl.check_gradient`. It is true if the check passed, and prints as a table.
 
     `entries` holds each method's worst entry, and `skipped` the reason for each method that could not run.
+
+    >>> report = jl.check_gradient(lambda w: jnp.sum(w**2), jnp.ones(2), reference=lambda w: 3 * w)
+    >>> report.ok, report.worst.method
+    (False, 'reference')
     """
 
     entries: dict[str, Entry]

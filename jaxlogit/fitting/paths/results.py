@@ -20,7 +20,8 @@ class Path:
     """The result of `jl.fit_path`: a fit for each of `alphas`. `path[i]` is that `jl.Fit`.
 
     `coef` is (alphas, p) or (alphas, p, K), and `intercept` (alphas,) or (alphas, K). `cost`, `steps`, `status`,
-    `converged` and `n_nonzero`, the number of columns in use, have one entry for each alpha.
+    `converged` and `n_nonzero`, the number of columns in use, have one entry for each alpha. `classes` and
+    `feature_names` are those of every fit.
 
     >>> path = jl.fit_path([[0.0], [1.0], [2.0], [3.0]], [0, 1, 0, 1], alphas=[2.0, 0.5], l1_ratio=1.0)
     >>> path.n_nonzero.tolist(), path[1].predict([[3.0]]).tolist()

@@ -22,9 +22,11 @@ class Penalty(NamedTuple):
     upper: Any = float("inf")
 
     def times(self, alpha: Any) -> "Penalty":
+        """With both strengths multiplied."""
         return self._replace(l1=alpha * self.l1, l2=alpha * self.l2)
 
     def value(self, w: Array) -> Array:
+        """A scalar. It takes no note of the bounds."""
         return jnp.sum(self.l1 * penalties.l1(w) + self.l2 * penalties.l2(w))
 
     def changes(self, w: Array, new: Array) -> Array:
