@@ -55,7 +55,8 @@ def test_every_public_name_has_an_example(module):
 def test_links_lead_somewhere():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
         for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
-            assert (file := page.parent / (target or page.name)).exists(), (page.name, target)
+            file = page.parent / (target or page.name)
+            assert file.exists(), (page.name, target)
             titles = re.findall(r"^#+ (.*)", file.read_text("utf-8"), re.MULTILINE) if anchor else [""]
             assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles], (
                 page,

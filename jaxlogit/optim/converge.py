@@ -43,7 +43,8 @@ def converge(
 ) -> Job:
     """Step until the Newton decrement is under `tol` times the cost. The `Outcome` is the best iterate after the start.
 
-    Without a `tol` it takes all the steps, and compiles no test. For a cost with kinks, `smooth_model` gives the function and the gradient that the decrement is taken from.
+    Without a `tol` it takes all the steps, and compiles no test. For a cost with kinks, `smooth_model` gives the
+    function and the gradient that the decrement is taken from.
     """
 
     def begin() -> tuple[Iterate, _Watch]:

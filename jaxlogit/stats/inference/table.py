@@ -40,8 +40,8 @@ class Table(Normal, Estimates):
 
     `estimate`, `std_err`, `z`, `p_value`, `lower`, `upper` and `odds_ratio` are (terms,), in the order of `terms`: the
     intercept first. With K classes they are (terms, K − 1), for `classes` against `reference`. Under separation an
-    estimate is ±infinity, or NaN if not even its sign is identified; an aliased one is NaN. `deviance`, `null_deviance`,
-    `log_likelihood`, `aic`, `bic`, `mcfadden_r2` and `n_observations` are single numbers.
+    estimate is ±infinity, or NaN if not even its sign is identified; an aliased one is NaN. `deviance`,
+    `null_deviance`, `log_likelihood`, `aic`, `bic`, `mcfadden_r2` and `n_observations` are single numbers.
 
     >>> table = jl.infer([[0], [0], [1], [1]], [0, 1, 0, 1], sample_weight=[30, 10, 20, 20], weight_kind="frequency")
     >>> table.odds_ratio.round(3).tolist(), round(table.lr_test().p_value, 3)
