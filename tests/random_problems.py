@@ -116,7 +116,7 @@ class Objective:
         )
 
     def improved(self, theta):
-        """By a Newton step on the terms that the optimality conditions let move, solved from the rows by least squares."""
+        """By a Newton step on the terms that the optimality conditions let move, from a QR of the rows."""
         m, terms, P = theta.shape[1], self.terms.astype(float), np.exp(self.logs(theta))
         smooth = (self.terms.T @ (self.weight[:, None] * (P - self.shares)[:, -m:]) + self.l2 * theta).astype(float)
         sign = np.where(theta != 0, np.sign(theta), -np.sign(smooth))
@@ -177,7 +177,7 @@ def fault(seed, narrow=False):
     allowed = (1e-6 if form == "float32" else 1e-8) * least + 1e-9 * objective.weight.mean() * (not fit.converged)
     if cost - least > allowed or abs(fit.cost - cost) > allowed:
         return (
-            f"{fit.status}, {cost / least - 1:.0e} above {least:.3g}, reported {fit.cost / cost - 1:.0e}: {description}",
+            f"{fit.status}, {cost / least - 1:.0e} above {least:.3g}, off by {fit.cost / cost - 1:.0e}: {description}",
             fit.status,
         )
     is_tame = not any(kind in description for kind in ("outlier", "collinear", "heavy"))  # or the program cannot tell

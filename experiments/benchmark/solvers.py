@@ -47,7 +47,9 @@ def scikit_learn(method: str, problem: Problem, X: Any, tol: float) -> Result:
     options = {"solver": method, "tol": tol, "max_iter": 10_000}
     if problem.folds is None:
         model = LogisticRegression(l1_ratio=problem.l1_ratio, warm_start=True, **options)
-        return Result([answer(model.set_params(C=1 / alpha).fit(X, problem.y)) for alpha in problem.alphas])
+        return Result(
+            [answer(model.set_params(C=1 / alpha if alpha else np.inf).fit(X, problem.y)) for alpha in problem.alphas]
+        )
     options |= {"cv": PredefinedSplit(problem.folds), "scoring": "neg_log_loss", "l1_ratios": [problem.l1_ratio]}
     model = LogisticRegressionCV(Cs=1 / problem.alphas, **options).fit(X, problem.y)
     best = np.abs(problem.alphas * np.ravel(model.C_)[0] - 1).argmin()

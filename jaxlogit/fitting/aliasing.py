@@ -10,6 +10,7 @@ from jaxlogit.fitting.scaling import Scaling, spread_rows
 
 _ALIASED = 1e-10  # the part of a column that earlier ones do not explain; below this, float64 cannot fit it
 _NEARLY = 1e-4  # the same, below which a float64 Hessian has too few digits to spare
+_MOST_EXAMINED = 1000  # columns, before a fit that has not yet given cause
 _PANEL = 64
 
 
@@ -65,13 +66,24 @@ def find_aliasing(data: Data, scaling: Scaling) -> Aliasing | None:
 
 def near_combinations(data: Data, scaling: Scaling) -> tuple[np.ndarray, np.ndarray]:
     """The terms that earlier ones all but explain; and for each, the weights that give its rest, at a size of 1."""
-    terms = _terms(data, scaling, spread_rows(data, 2 * data.theta_shape[0] + 1024))
+    terms = data.peers.concatenate(_terms(data, scaling, spread_rows(data, 2 * data.theta_shape[0] + 64)))
     is_kept, combinations = _independent_columns(terms, _NEARLY * _norms(terms))
     weights = np.eye(len(is_kept))[:, ~is_kept]
     weights[is_kept] = -combinations
     rests, shift = _norms(terms @ weights), np.concatenate([[0], scaling.centre * scaling.scale])
     is_real = rests > (_ALIASED * _norms(terms) + _rounding(data) * _norms(terms + shift)) @ np.abs(weights)
     return np.flatnonzero(~is_kept)[is_real], weights[:, is_real] * len(terms) ** 0.5 / rests[is_real]
+
+
+def is_nearly_collinear(data: Data, scaling: Scaling) -> bool:
+    """Whether float32 would hide some direction that the penalty, L1 included, is too weak to hold."""
+    strength = data.penalty.alpha * data.penalty.factors * scaling.scale / data.labels.totals.sum()
+    ratio = data.penalty.l1_ratio
+    weak = np.flatnonzero((ratio * strength < _NEARLY) & ((1 - ratio) * strength * scaling.scale < _NEARLY**2))
+    if not 0 < len(weak) <= min(data.n_counted_rows / 2, _MOST_EXAMINED):
+        return False
+    part, units = data.of(weak), Scaling(scaling.centre[weak], scaling.scale[weak], scaling.unit)
+    return len(near_combinations(part, units)[0]) > 0
 
 
 def _rounding(data: Data) -> float:

@@ -94,6 +94,9 @@ def _separating_columns(
         return runaway_columns(solution, aliasing)
     if solution.status != Status.CONVERGED or not data.can_separate:
         return None
+    spans_the_rows = aliasing is not None and len(aliasing.kept) == data.n_counted_rows
+    if spans_the_rows and data.peers.max(not data.labels.shares(data.weights() > 0).all()):
+        return np.flatnonzero(data.penalty.is_unpenalised)  # each row's scores are free, and some share is 0
     if journey.route.basis is not None and solution.hidden > HIDDEN:
         return runaway_columns(solution, aliasing)  # the columns are orthogonal, so it is the curvature that vanished
     if journey.form is Form.JOINT:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxlogit.fitting.aliasing import is_nearly_collinear
 from jaxlogit.fitting.compiling import compiled
 from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.journey import null_model
@@ -43,7 +44,9 @@ class Follower:
         self.data, self.stock, self.max_steps = data, stock, max_steps
         self.tol = data.tolerance if tol is None else tol
         self.polish = polish and self.tol <= data.tolerance
-        self.dtype = np.float32 if float32_suffices(data, tol) else np.float64
+        self.dtype = (
+            np.float32 if float32_suffices(data, tol) and not is_nearly_collinear(data, stock.scaling) else np.float64
+        )
         self.problem, self.unit = stock.problem(data, self.dtype), stock.scaling.unit_penalty(data)
         self.wanted, self.insist, self.steps_before = 0, False, 0
         self.plan: plan.Plan | None = None

@@ -12,6 +12,7 @@ from jaxlogit.optim.line_search import ARMIJO, MOST_TRIALS, ROUNDING, SearchStat
 from jaxlogit.optim.proximal.penalty import Penalty
 
 _DATING = 1e-5  # a step that gains this much of the cost changes the scores enough to date the curvature
+_FAR_TOO_SHORT, _LONGEST = 8, 1e4
 _SLIGHT, _DATED, _WASTED = 0.1, 1, 4  # what a step adds to the curvature's age; the last, if it gained too little
 
 
@@ -97,7 +98,7 @@ class Point(NamedTuple):
 
 
 def judge_trial(start: Point, trial: Point, penalty: Penalty, cost: Array) -> tuple[Array, Array]:
-    """Whether it meets Armijo's condition; and if not, by what factor to shorten the step.
+    """Whether it meets Armijo's condition; and by what factor to change the step: under 1 if it does not.
 
     Where rounding hides the change in cost, the gradients at both ends tell it.
     """
@@ -105,9 +106,11 @@ def judge_trial(start: Point, trial: Point, penalty: Penalty, cost: Array) -> tu
     linear, bend = jnp.sum(start.grad * move), jnp.sum((trial.grad - start.grad) * move) / 2
     promised = linear + jnp.sum(penalty.changes(start.w, trial.w))
     measured = trial.value - start.value - linear
+    ridge = jnp.sum(penalty.l2 * move**2) / 2
     shortfall = jnp.where(jnp.abs(measured - bend) <= ROUNDING * cost, bend, measured)
     good = (promised < 0) & (shortfall <= (ARMIJO - 1) * promised)
-    return good, jnp.clip(jnp.nan_to_num(-promised / (2 * shortfall)), 0.05, 0.5)
+    to_minimum = jnp.nan_to_num((ridge - promised) / (2 * (jnp.abs(shortfall) + ridge)))
+    return good, jnp.where(good, jnp.minimum(to_minimum, _LONGEST), jnp.clip(to_minimum, 0.05, 0.5))
 
 
 class _Trial(NamedTuple):
@@ -121,14 +124,18 @@ class _Trial(NamedTuple):
 def _search(
     value_fn: Callable[[Array], Array], penalty: Penalty, proposal: Proposal, start: _Trial, cost: Array
 ) -> _Trial:
+    """Backtrack until a trial is good. Where damping has kept a good one far too short, try one longer."""
+
     def attempt(carry: tuple[_Trial, Array, Array]) -> tuple[_Trial, Array, Array]:
-        _, size, count = carry
+        best, size, count = carry
         w = proposal.reached(start.w, size)
-        point = Point(w, *jax.value_and_grad(value_fn)(w))
-        good, shortening = judge_trial(Point(*start[2:]), point, penalty, cost)
-        going = ~good & (count < MOST_TRIALS) & jnp.any(w != start.w)
-        trial = optax.tree.where(good, _Trial(going, size, *point), start._replace(going=going))
-        return trial, size * shortening, count + 1
+        point, is_longer = Point(w, *jax.value_and_grad(value_fn)(w)), best.size > 0
+        good, factor = judge_trial(Point(*start[2:]), point, penalty, cost)
+        good &= ~is_longer | (factor > 0.5)  # or it has overshot by more than the shorter step fell short
+        going = jnp.where(good, (count == 1) & (factor > _FAR_TOO_SHORT), (count < MOST_TRIALS) & jnp.any(w != start.w))
+        going &= ~is_longer
+        trial = optax.tree.where(good, _Trial(going, size, *point), best._replace(going=going))
+        return trial, size * factor, count + 1
 
     start = start._replace(size=jnp.zeros_like(start.value))
     return jax.lax.while_loop(lambda carry: carry[0].going, attempt, (start, start.size + 1, jnp.int32(1)))[0]
