@@ -40,11 +40,12 @@ def ising(report: Report) -> None:
         path = jl.fit_path(X[train], ordered[train], alphas=alphas, fit_intercept=fit_intercept)
         columns = dict(zip(parts, np.transpose([accuracies(fit, X) for fit in path]), strict=True))
         published = [" / ".join(map(str, PUBLISHED.get(alpha, ()))) for alpha in alphas]
-        report.table(f"raw spins, {name}", {"alpha": alphas, **columns, "published": published})
+        title = "published, from 60 times the states" if report.quick else "published"
+        report.table(f"raw spins, {name}", {"alpha": alphas, **columns, title: published})
         for colour, part in enumerate(parts):
             by_alpha.semilogx(alphas, columns[part], f"C{colour}{style}", label=part if fit_intercept else None)
     for colour, values in enumerate(np.transpose(list(PUBLISHED.values()))):
-        by_alpha.plot(list(PUBLISHED), values, f"C{colour}o")
+        by_alpha.plot(list(PUBLISHED), values, f"C{colour}o", alpha=0.25 if report.quick else 1)
     by_alpha.set(xlabel="alpha", ylabel="accuracy", title="Raw spins. Dashed: penalised intercept. Dots: published")
     by_alpha.legend()
 

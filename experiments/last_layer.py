@@ -49,7 +49,12 @@ def last_layer(report: Report) -> None:
 
     report.stage("probing its layers")
     each, repeats = report.setting("labelled rows of each digit", 3), report.setting("probes of each layer", 30, 3)
-    rows = np.hstack([report.rng.choice(train[labels[train] == digit], (repeats, each)) for digit in range(10)])
+    rows = np.hstack(
+        [
+            report.rng.permuted(np.tile(train[labels[train] == digit], (repeats, 1)), axis=1)[:, :each]
+            for digit in range(10)
+        ]
+    )
     features = jnp.array([network.layers(X) for network in (untrained, trained)]).reshape(-1, len(X), WIDTH)
 
     def probe(layer: Array, rows: Array) -> tuple[Array, Array]:

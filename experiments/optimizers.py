@@ -42,7 +42,7 @@ def race(report: Report, name: str, X: np.ndarray, y: np.ndarray, axes: np.ndarr
         report.stage(f"{name}: {method}")
         run, steps = partial(fit, tol=0, max_steps=budget, history=True, **options), np.arange(budget + 1)
         runs[method] = run().history.cost, 1 + steps, seconds(run) * (1 + steps) / len(steps)
-    for method, optimizer, most in ("L-BFGS", LBFGS, 2000), ("Newton", NEWTON, 40):
+    for method, optimizer, most in ("L-BFGS", LBFGS, min(budget, 5000)), ("Newton", NEWTON, 40):
         report.stage(f"{name}: {method}")
         CALLS.clear()
         costs = fit(optimizer=counted(optimizer), tol=0, max_steps=most, history=True).history.cost
@@ -61,6 +61,7 @@ def race(report: Report, name: str, X: np.ndarray, y: np.ndarray, axes: np.ndarr
         axes[0].loglog(passes, excess, label=method)
         axes[1].loglog(1e3 * times, excess)
     condition = np.divide(*curvatures(best.params, X, y)[[-1, 0]])
+    report.numbers(f"{name}, at the optimum", {"condition number": condition})
     for ax, unit in zip(axes, ("passes over X", "milliseconds"), strict=True):
         ax.set(xlabel=unit, ylabel="relative excess cost", title=f"{name}: condition number {condition:.0e}")
     titles = "method", f"within {NEAR:g}", "passes", "ms", "excess"

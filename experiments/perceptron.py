@@ -36,7 +36,7 @@ def perceptron(report: Report) -> None:
             ax.errorbar(NOISE, mean[:, model, measure], error[:, model, measure], marker=".", label=name)
         ax.set(xlabel="share of labels flipped", ylabel=label)
     axes[0].legend()
-    axes[2].set(title=f"{SHOWN:.0%} flipped", xlabel="predicted probability")
+    axes[2].set(title=f"{SHOWN:.0%} flipped, in the same colours", xlabel="predicted probability")
 
 
 def measures(probability: np.ndarray, truth: np.ndarray, y: np.ndarray) -> list[float]:

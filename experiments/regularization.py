@@ -94,6 +94,8 @@ def tune(report: Report, X: np.ndarray, y: np.ndarray) -> None:
         "one for each column": curves[-1, 1],
         "the true model": loss(jl.Params(TRUE, 0.0), *test),
     }
+    pooled = (np.concatenate(pair) for pair in zip((X, y), held_out, strict=True))
+    values["the lasso, cross-validated on both samples"] = loss(jl.cross_validate(*pooled, l1_ratio=1.0).fit, *test)
     report.numbers("loss on new rows", values)
     report.numbers(
         "median penalty", {"on the support": np.median(penalties[~noise]), "elsewhere": np.median(penalties[noise])}

@@ -39,8 +39,10 @@ def apart(job: Callable[[], Iterator[Any]], patience: float) -> list[Any]:
         os.setpgid(0, 0)  # so that R ends with it
         warnings.simplefilter("ignore")
         try:
+            signal.alarm(int(patience) + 5)  # in case its parent is killed
             for message in job():
                 sender.send(message)
+                signal.alarm(int(patience) + 5)
         except Exception as error:
             sender.send(f"{type(error).__name__}: {error}"[:80])
         sender.send(None)
@@ -105,7 +107,7 @@ def race(case: Case, patience: float) -> Row:
         return Row(np.nan, f"{label} {found} | | | | | |")
     (first, seconds, memory, optima, status), accurate, lowest = found, {}, 0.0
     fits = ways.RESAMPLES if case.way == "bootstrap" else 1
-    longest = max(min(patience, 30 * seconds / fits + 1), 2 * seconds / fits)
+    longest = max(min(patience, 30 * seconds / fits + 1), seconds / fits)
     for name, attempt in ways.peers(case, problem).items():
         limit = min(longest, 2 * min(accurate.values(), default=patience) + 0.5) + 2 * (name == "glmnet")  # to start R
         messages = apart(partial(time_peer, attempt, problem, optima), limit)

@@ -86,5 +86,8 @@ SOLVERS: dict[str, Solver] = {
     "jaxlogit": jaxlogit,
     "glmnet": glmnet,
     "liblinear": liblinear,
-    **{method: partial(scikit_learn, method) for method in ("lbfgs", "newton-cg", "newton-cholesky", "newton-cd-gram")},
+    **{
+        method: partial(scikit_learn, method)
+        for method in ("lbfgs", "newton-cg", "newton-cholesky", "newton-cd", "newton-cd-gram")
+    },
 }

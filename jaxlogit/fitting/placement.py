@@ -26,7 +26,8 @@ def padded_shape(data: Data) -> Shape:
         return Shape(rounded_up(n, 256), p + 1, scores, rounded_up(data.X.matrix.nnz, 4096))
     if p > max(n, 512):
         return Shape(rounded_up(n, 16), p + 1, scores)
-    rows = max(2 * _floor_power_of_two(n - 1), min(4096, _floor_power_of_two(2**18 // ((p + 1) * scores))))
+    size = (p + 1) * scores  # a short table is one block, whose padding a Hessian has to pay for
+    rows = max(2 * _floor_power_of_two(n - 1), min(4096, _floor_power_of_two(min(2**18 // size, 2**24 // size**2))))
     if rows * p > 2**22:
         rows = -(-n // max(rows // 16, 1)) * max(rows // 16, 1)
     return Shape(rows, p + 1, scores)
@@ -77,7 +78,9 @@ class Stock:
             if self._kept is None or self._kept[0] is not dtype or self._kept[1] is not scaling:
                 self._kept = None  # frees the old copy first
                 self._kept = dtype, scaling, _placed(design(data, scaling, np.dtype(dtype), self.shape.rows), data)
-            return _placed(_problem(data, scaling, self._kept[2], self.shape), data)
+            problem = _problem(data, scaling, self._kept[2], self.shape)
+        # A CPU shares the host's columns with each call, in less time than it takes to place them.
+        return problem if data.device is None and platform(data) == "cpu" else _placed(problem, data)
 
 
 def _placed(arrays: Any, data: Data) -> Any:

@@ -57,7 +57,11 @@ def variables(side: Any, columns: list[Any]) -> list[str]:
 
 def materialize(spec: Any, frame: pd.DataFrame, context: Mapping[str, Any]) -> tuple[Features, ModelSpec]:
     """The columns but the intercept, and what fixes their encoding."""
-    spec = ModelSpec.from_spec(spec, output="sparse" if len(frame) >= _SPARSE_ROWS else "numpy", na_action="ignore")
+    may_have_dummies = "C(" in str(getattr(spec, "formula", spec)) or any(
+        kind.kind not in "iufb" for kind in frame.dtypes
+    )
+    output = "sparse" if len(frame) >= _SPARSE_ROWS and may_have_dummies else "numpy"
+    spec = ModelSpec.from_spec(spec, output=output, na_action="ignore")
     try:
         with np.errstate(all="ignore"):  # a value that is not finite gets an error that names its column
             wrapped = spec.get_model_matrix(_for_arithmetic(frame, factors(spec.formula)), context=context)

@@ -1,0 +1,39 @@
+"""A slice of the seeded hard problems, and many fits in one process."""
+
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import numpy as np
+import pytest
+import random_problems
+from oracle import simulate
+
+import jaxlogit as jl
+
+
+def faults(seeds, narrow=True):
+    return [found for seed in seeds if (found := random_problems.fault(seed, narrow)[0])]
+
+
+def test_no_fit_claims_an_optimum_falsely_or_misses_one():
+    assert faults(range(120)) == []
+
+
+@pytest.mark.slow
+def test_the_problems_that_once_went_wrong():
+    assert faults([42, 77, 623], narrow=False) == []
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_judge_sees_a_fit_that_stops_early(monkeypatch):
+    monkeypatch.setattr(jl, "fit", partial(jl.fit, tol=1e-2))
+    assert len(faults(range(20))) >= 5
+
+
+def test_threads_get_the_results_of_a_loop():
+    def fit(seed):
+        return jl.fit(*simulate(100 + 7 * seed, 4, 2 + seed % 2, seed), alpha=1.0, l1_ratio=seed % 3 / 2).coef
+
+    with ThreadPoolExecutor(4) as pool:
+        for together, alone in zip(list(pool.map(fit, range(60))), map(fit, range(60)), strict=True):
+            np.testing.assert_array_equal(together, alone)
