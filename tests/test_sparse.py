@@ -139,3 +139,14 @@ def test_nested_factors_with_more_levels_than_can_be_written_out(monkeypatch):
     fit = jl.fit(X, rows % 10 < 10 * share - 0.5)
     assert fit.converged and len(fit.aliased) == 7
     assert_allclose(fit.predict_proba(X), share, atol=1e-3)
+
+
+@pytest.mark.parametrize("l1_ratio", [pytest.param(0.0, marks=pytest.mark.slow), 1.0])
+def test_empty_columns_are_left_out_and_change_nothing(l1_ratio):
+    X, y = simulate(150, 4)
+    columns, lower = [7, 30_000, 30_001, 99_999], np.where(np.arange(100_000) == 50_000, 0.5, -np.inf)
+    spread = sp.csr_array((X.ravel(), np.tile(columns, 150), np.arange(151) * 4), (150, 100_000))
+    options, expected = {"l1_ratio": l1_ratio, "bounds": (lower, None)}, np.maximum(lower, 0)
+    expected[columns] = jl.fit(X, y, alpha=2.0, l1_ratio=l1_ratio).coef
+    for fit in jl.fit(spread, y, alpha=2.0, **options), jl.fit_path(spread, y, alphas=[9.0, 2.0], **options)[1]:
+        np.testing.assert_allclose(fit.coef, expected, atol=1e-4)

@@ -45,7 +45,9 @@ class Follower:
         self.tol = data.tolerance if tol is None else tol
         self.polish = polish and self.tol <= data.tolerance
         self.dtype = (
-            np.float32 if float32_suffices(data, tol) and not is_nearly_collinear(data, stock.scaling) else np.float64
+            np.float32
+            if float32_suffices(data, tol, polish) and not is_nearly_collinear(data, stock.scaling)
+            else np.float64
         )
         self.problem, self.unit = stock.problem(data, self.dtype), stock.scaling.unit_penalty(data)
         self.wanted, self.insist, self.steps_before = 0, False, 0

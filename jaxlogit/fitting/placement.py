@@ -37,10 +37,11 @@ def is_small(data: Data) -> bool:
     return data.n_rows * math.prod(data.theta_shape) <= SMALL
 
 
-def float32_suffices(data: Data, tol: float | None) -> bool:
+def float32_suffices(data: Data, tol: float | None, polish: bool = True) -> bool:
     """Rounding X and the products moves the optimum a little, and the cost there only by the square of that."""
     wide_on_device = bool(data.X.spread) and not np.can_cast(data.X.dtype, np.float32)
-    return not (is_small(data) or wide_on_device or (tol is not None and tol < 1e-9))
+    is_slight = is_small(data) and (polish or data.n_rows * math.prod(data.theta_shape) <= SMALL // 8)
+    return not (is_slight or wide_on_device or (tol is not None and tol < 1e-9))
 
 
 def require_writable_rows(data: Data, count: int, remedy: str) -> None:

@@ -52,12 +52,10 @@ class Features:
         """The rows in turn, in float64."""
         return ((chunk, self.rows(chunk).astype(np.float64, copy=False)) for chunk in self.chunks(most_rows=most_rows))
 
-    def map_chunks(
-        self, function: Callable[[slice], Any], within: slice = slice(None), in_turn: bool = False
-    ) -> list[Any]:
+    def map_chunks(self, function: Callable[[slice], Any]) -> list[Any]:
         """`function` of each chunk, in order, on several threads if there are many."""
-        chunks, n_threads = self.chunks(within), _N_THREADS
-        if in_turn or len(chunks) < 4 * n_threads:
+        chunks, n_threads = self.chunks(), _N_THREADS
+        if len(chunks) < 4 * n_threads:
             return [function(chunk) for chunk in chunks]
         share = -(-len(chunks) // n_threads)
         with ThreadPoolExecutor(n_threads) as pool:
@@ -89,15 +87,10 @@ class Features:
         """`X[within] @ coef`, on the host."""
         first, stop, _ = within.indices(self.shape[0])
         result: np.ndarray = np.empty((stop - first, *coef.shape[1:]), dtype)
-        coef = np.ascontiguousarray(coef)
-
-        def multiply(chunk: slice) -> None:
-            with np.errstate(invalid="ignore", over="ignore"):
+        with np.errstate(invalid="ignore", over="ignore"):
+            for chunk in self.chunks(within):
                 values = self.rows(chunk).astype(dtype, copy=False)
                 np.matmul(values, coef, out=result[chunk.start - first : chunk.stop - first])
-
-        # BLAS has threads of its own, but a conversion has not.
-        self.map_chunks(multiply, within, in_turn=self.dtype == dtype)
         return result
 
     def transposed_product(self, by_row: np.ndarray) -> np.ndarray:

@@ -1,6 +1,6 @@
 """Paths that share one copy of X, and differ in their weights or their penalty."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -9,6 +9,7 @@ import numpy as np
 from jaxlogit.fitting.answers import Stretch
 from jaxlogit.fitting.crew import Count
 from jaxlogit.fitting.data import Data
+from jaxlogit.fitting.narrowing import Narrowing
 from jaxlogit.fitting.paths.approximate import Approximation
 from jaxlogit.fitting.paths.folds import Split
 from jaxlogit.fitting.paths.grid import Grid
@@ -18,27 +19,33 @@ from jaxlogit.fitting.paths.walk import counted, walk
 from jaxlogit.fitting.placement import Stock
 from jaxlogit.fitting.result import to_fit
 from jaxlogit.fitting.rotation import rotate
+from jaxlogit.model import Params
 from jaxlogit.status import Status
 
 
 class PathSolver(NamedTuple):
-    data: Data  # as rotated
+    data: Data  # as rotated or narrowed
     turn_back: Callable[[Stretch], Stretch]
     stock: Stock
     tol: float | None
     max_steps: int
+    narrowing: Narrowing | None
 
     @staticmethod
     def prepare(
         data: Data, alphas: np.ndarray, tol: float | None, max_steps: int, always_rotate: bool = False
     ) -> "PathSolver":
         """For any of those alphas, and for an l1_ratio up to that of `data`."""
-        solved, turn_back = rotate(data, alphas, always_rotate)
-        return PathSolver(solved, turn_back, Stock(solved.at(alphas.max())), tol, max_steps)
+        turn_back: Callable[[Stretch], Stretch]
+        if narrowing := Narrowing.find(data.at(alphas.min())):
+            solved, turn_back = data.of(narrowing.columns), narrowing.widen
+        else:
+            solved, turn_back = rotate(data, alphas, always_rotate)
+        return PathSolver(solved, turn_back, Stock(solved.at(alphas.max())), tol, max_steps, narrowing)
 
     def path(self, data: Data, grid: Grid, count: Count, watcher: Approximation | None = None) -> Path:
         solved = replace(self.data, weight=data.weight, labels=data.labels).with_l1_ratio(data.penalty.l1_ratio)
-        stretches = walk(solved, self.stock, grid.descending, grid.start, self.tol, self.max_steps)
+        stretches = self._walk(solved, grid.descending, grid.start)
         stretches = watcher.watch(grid.descending, stretches) if watcher else stretches
         return _collect(data, grid, map(self.turn_back, counted(stretches, count)))
 
@@ -48,11 +55,15 @@ class PathSolver(NamedTuple):
         training, scores, status = split.training_data(data), list[float](), list[Status]()
         held_out = HeldOut(data, split.test, training.labels.totals, metric)
         alphas = grid.descending * training.labels.totals.sum() / data.labels.totals.sum()
-        for stretch in counted(walk(training, self.stock, alphas, grid.start, self.tol, self.max_steps), count):
+        for stretch in counted(self._walk(training, alphas, grid.start), count):
             scores.extend(held_out.score(stretch))
             status.extend(stretch.status)
         as_given = np.argsort(grid.order)
         return np.array(scores)[as_given], np.array(status)[as_given]
+
+    def _walk(self, data: Data, alphas: np.ndarray, start: Params | None) -> Iterator[Stretch]:
+        start = self.narrowing.narrow(start) if self.narrowing else start
+        return walk(data, self.stock, alphas, start, self.tol, self.max_steps)
 
 
 def _collect(data: Data, grid: Grid, stretches: Iterable[Stretch]) -> Path:
