@@ -16,13 +16,12 @@ from jaxlogit.fitting.dispatch import fit_any
 from jaxlogit.fitting.evaluation import penalty_value
 from jaxlogit.fitting.placement import Stock, is_small, padded_shape, require_writable_rows
 from jaxlogit.fitting.proximal import centred_coef
-from jaxlogit.fitting.result import trimmed
 from jaxlogit.fitting.scaling import Scaling, no_scaling
 from jaxlogit.fitting.turns import Turns, in_turns
 from jaxlogit.model import Params
 from jaxlogit.optim import Penalty, within_orthant
 from jaxlogit.optim.converge import converge
-from jaxlogit.optim.loop import History, Iterate, Job, Loop
+from jaxlogit.optim.loop import History, Iterate, Job, Loop, trimmed
 from jaxlogit.optim.minibatch import by_epoch
 from jaxlogit.solver.problem import Problem
 from jaxlogit.solver.sampling import Sample

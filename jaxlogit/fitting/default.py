@@ -16,7 +16,7 @@ from jaxlogit.solver.orthogonal import orthogonal_basis
 from jaxlogit.solver.plan import Form, Stage
 from jaxlogit.solver.separation import overlooked_separation
 from jaxlogit.solver.solve import Solution
-from jaxlogit.solver.stopping import HIDDEN, PERFECT_FIT
+from jaxlogit.solver.stopping import HIDDEN
 from jaxlogit.status import Status
 
 MAX_STEPS = 5000
@@ -51,7 +51,7 @@ def _without_aliasing(
 ) -> tuple[Solution, Scaling, Aliasing | None]:
     """If the fit gives cause, find the aliased columns and finish without them."""
     data = journey.data
-    would_show = solution.value > PERFECT_FIT and journey.form in (Form.JOINT, Form.PER_CLASS)
+    would_show = not solution.is_perfect and journey.form in (Form.JOINT, Form.PER_CLASS)
     if not journey.in_doubt(solution) and (would_show or not data.can_separate):
         return solution, scaling, None
     aliasing = find_aliasing(data, scaling)
@@ -90,7 +90,7 @@ def _separating_columns(
     """None if the classes are not separated."""
     data = journey.data
     # A perfect fit that does not converge has a penalty too weak for float64 to feel, in these columns' units.
-    if solution.status == Status.SEPARATED or (solution.status != Status.CONVERGED and solution.value <= PERFECT_FIT):
+    if solution.status == Status.SEPARATED or (solution.status != Status.CONVERGED and solution.is_perfect):
         return runaway_columns(solution, aliasing)
     if solution.status != Status.CONVERGED or not data.can_separate:
         return None

@@ -9,6 +9,7 @@ from jax import Array
 
 from jaxlogit.costs import cross_entropy
 from jaxlogit.fitting.data import Data
+from jaxlogit.fitting.placement import padded
 from jaxlogit.model import Params
 from jaxlogit.penalties import elastic_net
 
@@ -68,8 +69,8 @@ def score_curvature(logs: np.ndarray) -> np.ndarray:
 
 def _padded(scores: np.ndarray, y: np.ndarray, weight: np.ndarray, count: int) -> tuple[np.ndarray, ...]:
     """With `count` more rows, of no weight: fewer shapes mean fewer compilations."""
-    repeated = (np.concatenate([array, np.repeat(array[:1], count, axis=0)]) for array in (scores, y))
-    return (*repeated, np.concatenate([weight, np.zeros(count)])) if count else (scores, y, weight)
+    length = len(scores) + count
+    return (padded(scores, length), padded(y, length), np.pad(weight, (0, count))) if count else (scores, y, weight)
 
 
 @jax.jit

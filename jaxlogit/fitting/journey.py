@@ -18,7 +18,7 @@ from jaxlogit.solver import plan
 from jaxlogit.solver.pilot import pilot
 from jaxlogit.solver.plan import Form, Method, Stage
 from jaxlogit.solver.solve import Solution, Solver
-from jaxlogit.solver.stopping import HIDDEN, PERFECT_FIT, Goal
+from jaxlogit.solver.stopping import HIDDEN, Goal
 from jaxlogit.status import Status
 from jaxlogit.tracing import namespace
 
@@ -75,7 +75,7 @@ class Journey:
             solution = run(method, most_steps)
             theta, probes = solution.theta, None
             # A diagonal is blind to most kinds of separation, so it has the last word only where nothing else fits.
-            unproven = method.form is Form.DIAGONAL and data.can_separate and solution.value > PERFECT_FIT
+            unproven = method.form is Form.DIAGONAL and data.can_separate and not solution.is_perfect
             unfinished = solution.status in (Status.MAX_STEPS, Status.STALLED) and solution.hidden <= HIDDEN
             if self.steps >= self.max_steps or not (unproven or unfinished):
                 break
@@ -85,7 +85,7 @@ class Journey:
         """Whether a more careful route could end differently."""
         if solution.status == Status.MAX_STEPS:
             return self.steps < self.max_steps
-        if solution.status == Status.SEPARATED and solution.value <= PERFECT_FIT:
+        if solution.status == Status.SEPARATED and solution.is_perfect:
             return False
         return solution.status in (Status.STALLED, Status.INVALID_INPUT) or bool(solution.hidden > HIDDEN)
 

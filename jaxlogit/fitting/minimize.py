@@ -15,10 +15,9 @@ from jax import Array
 from jaxlogit.fitting.arrays import read_count, read_floats
 from jaxlogit.fitting.custom import MAX_STEPS
 from jaxlogit.fitting.progress import step_counter
-from jaxlogit.fitting.result import trimmed
 from jaxlogit.fitting.turns import Turns, in_turns
 from jaxlogit.optim.converge import converge
-from jaxlogit.optim.loop import History, Job, Loop
+from jaxlogit.optim.loop import History, Job, Loop, trimmed
 from jaxlogit.status import ConvergenceWarning, Status
 from jaxlogit.tracing import is_tracing
 

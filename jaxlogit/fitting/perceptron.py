@@ -14,12 +14,12 @@ from jaxlogit.costs import perceptron_cost
 from jaxlogit.fitting import default
 from jaxlogit.fitting.answers import Answer
 from jaxlogit.fitting.arrays import read_count
+from jaxlogit.fitting.classifier import Classifier, classifier_fields
 from jaxlogit.fitting.data import Data, read_data
 from jaxlogit.fitting.fit import require_concrete
 from jaxlogit.fitting.placement import Stock, require_writable_rows
 from jaxlogit.fitting.precision import in_float64
 from jaxlogit.fitting.progress import step_counter
-from jaxlogit.fitting.result import Classifier, classifier_fields
 from jaxlogit.fitting.turns import Turns, in_turns
 from jaxlogit.model import predict
 from jaxlogit.optim.converge import Outcome

@@ -14,9 +14,9 @@ from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.follower import Follower, Optima
 from jaxlogit.fitting.placement import Stock, is_small
 from jaxlogit.fitting.regularization import Regularization
-from jaxlogit.fitting.result import trimmed
 from jaxlogit.fitting.scaling import Scaling
 from jaxlogit.model import Params
+from jaxlogit.optim.loop import trimmed
 from jaxlogit.solver.traced.kinked import is_unbounded
 from jaxlogit.status import Status
 from jaxlogit.tracing import namespace

@@ -5,12 +5,11 @@ import numpy as np
 from jaxlogit.fitting.aliasing import Aliasing
 from jaxlogit.solver.problem import centred
 from jaxlogit.solver.solve import Solution
-from jaxlogit.solver.stopping import PERFECT_FIT
 
 
 def runaway_columns(solution: Solution, aliasing: Aliasing | None) -> np.ndarray:
     """The columns whose coefficients the cost no longer holds in place, the most prominent first."""
-    perfect = solution.value <= PERFECT_FIT
+    perfect = solution.is_perfect
     directions = np.array([centred(direction) for direction in ([solution.theta] if perfect else solution.probes)])
     directions = np.moveaxis(directions.reshape(*directions.shape[:2], -1), 1, 0)
     if aliasing is not None and not perfect:

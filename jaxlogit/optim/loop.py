@@ -100,6 +100,10 @@ class Loop(NamedTuple):
         return iterate._replace(history=history)
 
 
+def trimmed(history: History | None, steps: Any) -> History | None:
+    return None if history is None else History(*(series[: int(steps) + 1] for series in history))
+
+
 def blank_history(length: int, dtype: Any) -> History | None:
     return History(*[jnp.full(length, jnp.nan, dtype)] * 2) if length else None
 

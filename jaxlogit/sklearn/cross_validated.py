@@ -1,7 +1,5 @@
 """`LogisticRegressionCV`."""
 
-from dataclasses import replace
-from functools import partial
 from numbers import Integral
 from typing import Any, Self
 
@@ -12,20 +10,17 @@ from sklearn.model_selection import check_cv
 from sklearn.utils.metadata_routing import UNUSED, MetadataRouter, MethodMapping, process_routing
 
 from jaxlogit.fitting.arrays import to_numpy
-from jaxlogit.fitting.crew import Count, run_together
 from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.fit import fit_data
 from jaxlogit.fitting.paths.folds import Split
-from jaxlogit.fitting.paths.grid import Grid, read_grid
-from jaxlogit.fitting.paths.path import warn_of_folds
+from jaxlogit.fitting.paths.grid import read_grid
 from jaxlogit.fitting.paths.results import Path
-from jaxlogit.fitting.paths.solver import PathSolver
-from jaxlogit.fitting.progress import progress_bar, step_counter
+from jaxlogit.fitting.progress import step_counter
 from jaxlogit.fitting.regularization import read_l1_ratio
 from jaxlogit.model import Params
 from jaxlogit.sklearn.classifier import LinearClassifier
-from jaxlogit.sklearn.parameters import UNSET, check_shared, is_set, l1_ratios_of, read_progress, read_run, require
-from jaxlogit.sklearn.scoring import by_own_metric, by_scorer, own_metric
+from jaxlogit.sklearn.parameters import UNSET, check_shared, is_set, l1_ratios_of, read_run, require
+from jaxlogit.sklearn.search import search
 from jaxlogit.sklearn.validation import read_training_data
 
 _TIE = 1e-13  # scores that are equal but for rounding
@@ -98,7 +93,9 @@ class LogisticRegressionCV(LinearClassifier):
         folds = check_cv(cv, targets, classifier=True).split(X, targets, **for_splitter)
         splits = [Split(*(np.arange(len(targets))[np.asarray(side)] for side in fold)) for fold in folds]
         require(self, "cv", splits, "a splitter, or a list of splits: a generator can be used only once")
-        paths, scores = self._search(data, splits, ratios, read_grid(data, alphas, None, None), for_scorer)
+        paths, scores = search(
+            self, self._scoring, data, splits, ratios, read_grid(data, alphas, None, None), for_scorer
+        )
         if np.isnan(scores).all():
             raise ValueError(f"No fold can be scored by {self._scoring!r}. Use another cv, or another scoring.")
         self._keep_search(paths, scores, alphas, ratios)
@@ -156,32 +153,6 @@ class LogisticRegressionCV(LinearClassifier):
                 "Call sklearn.set_config(enable_metadata_routing=True) first."
             )
         return {}, weights
-
-    def _search(
-        self, data: Data, splits: list[Split], ratios: list[float], grid: Grid, for_scorer: dict[str, Any]
-    ) -> tuple[list[list[Path]], np.ndarray]:
-        """The paths and their scores, by fold and l1_ratio."""
-        data, run = replace(data, weight=data.weights()), read_run(self)
-        metric = own_metric(self._scoring, data)
-        solver = PathSolver.prepare(data.with_l1_ratio(max(ratios)), grid.alphas, run.tol, run.max_steps)
-
-        def solve(split: Split, ratio: float, count: Count) -> tuple[Path, np.ndarray | None]:
-            path = solver.path(split.training_data(data).with_l1_ratio(ratio), grid, count)
-            return path, metric and by_own_metric(metric, path, data, split.test)
-
-        jobs = [partial(solve, split, ratio) for split in splits for ratio in ratios]
-        with (
-            progress_bar(read_progress(self), len(jobs) * len(grid.alphas), type(self).__name__) as count,
-            solver.stock,
-        ):
-            paths, scores = zip(*run_together(jobs, count, bool(data.axes)), strict=True)
-        status = np.array([path.status for path in paths])
-        warn_of_folds(status[:, grid.alphas == 0], status)
-        if metric is None:  # on the caller's thread, which has scikit-learn's settings
-            tests = [split.test for split in splits for _ in ratios]
-            scores = tuple(map(partial(by_scorer, self._scoring, data, for_scorer), paths, tests))
-        by_fold = [list(paths[start : start + len(ratios)]) for start in range(0, len(paths), len(ratios))]
-        return by_fold, np.reshape(scores, (len(splits), len(ratios), -1))
 
     def _keep_search(
         self, paths: list[list[Path]], scores: np.ndarray, alphas: np.ndarray, ratios: list[float]

@@ -18,7 +18,7 @@ from jaxlogit.solver.descent import descent
 from jaxlogit.solver.plan import Form, Method
 from jaxlogit.solver.problem import Problem, centred
 from jaxlogit.solver.sampling import Sample
-from jaxlogit.solver.stopping import Goal, Round, Verdict, first_verdict, judge
+from jaxlogit.solver.stopping import PERFECT_FIT, Goal, Round, Verdict, first_verdict, judge
 from jaxlogit.status import RUNNING
 
 
@@ -32,6 +32,10 @@ class Solution(NamedTuple):
     hidden: Buffer  # near 1 if some direction has too little curvature to be seen in this precision
     probes: Buffer  # random steps with covariance H⁻¹
     history: History | None
+
+    @property
+    def is_perfect(self) -> Buffer:
+        return self.value <= PERFECT_FIT
 
 
 class Standing(NamedTuple):

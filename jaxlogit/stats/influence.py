@@ -12,8 +12,9 @@ from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.evaluation import log_probabilities
 from jaxlogit.fitting.leave_one_out import LeaveOneOut, Omissions
 from jaxlogit.fitting.paths.grid import MOST_WEIGHTS
-from jaxlogit.fitting.result import Fit, aligned
+from jaxlogit.fitting.result import Fit
 from jaxlogit.fitting.rotation import rotate, turned_back
+from jaxlogit.fitting.summaries import aligned
 from jaxlogit.fitting.weight_kinds import observation_weights
 from jaxlogit.model import Params
 from jaxlogit.stats.study import Study, read_study

@@ -10,8 +10,9 @@ import numpy as np
 from jaxlogit.fitting.arrays import read_count
 from jaxlogit.fitting.data import Data, read_row_ids
 from jaxlogit.fitting.progress import progress_bar
-from jaxlogit.fitting.result import Fit, tally
+from jaxlogit.fitting.result import Fit
 from jaxlogit.fitting.rotation import rotate
+from jaxlogit.fitting.summaries import tally
 from jaxlogit.fitting.weight_kinds import by_outcome
 from jaxlogit.stats.refits import Refitter, Variants
 from jaxlogit.stats.study import read_study

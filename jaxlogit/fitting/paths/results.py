@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from jaxlogit.fitting.features import listing
-from jaxlogit.fitting.result import Fit, aligned
+from jaxlogit.fitting.result import Fit
+from jaxlogit.fitting.summaries import aligned
 from jaxlogit.model import Params
 from jaxlogit.status import Status
 

@@ -13,7 +13,7 @@ from jaxlogit.solver.pilot import pilot
 from jaxlogit.solver.plan import Form, Method
 from jaxlogit.solver.separation import overlooked_separation
 from jaxlogit.solver.solve import Solver
-from jaxlogit.solver.stopping import HIDDEN, PERFECT_FIT
+from jaxlogit.solver.stopping import HIDDEN
 from jaxlogit.solver.traced.task import Found, Layout, Task
 from jaxlogit.status import RUNNING, Status, first_that_holds
 
@@ -95,7 +95,7 @@ def _stage(
         )
     stopped, hidden = solution.status != Status.MAX_STEPS, solution.hidden > HIDDEN
     # A diagonal is blind to most kinds of separation, so it has the last word only where nothing else fits.
-    unproven = (hidden | ((method.form is Form.DIAGONAL) & goal.can_separate)) & (solution.value > PERFECT_FIT)
+    unproven = (hidden | ((method.form is Form.DIAGONAL) & goal.can_separate)) & ~solution.is_perfect
     # If the columns are orthogonal, it is the curvature that vanished.
     vanished = is_last & (basis is not None) & hidden & goal.can_separate
     status = first_that_holds(
