@@ -115,7 +115,7 @@ class Objective:
             - self.weight @ (self.shares * self.logs(theta)).sum(axis=1)
         )
 
-    def improved(self, theta):
+    def improved(self, theta, resolution):
         """By a Newton step on the terms that the optimality conditions let move, from a QR of the rows."""
         m, terms, P = theta.shape[1], self.terms.astype(float), np.exp(self.logs(theta))
         smooth = (self.terms.T @ (self.weight[:, None] * (P - self.shares)[:, -m:]) + self.l2 * theta).astype(float)
@@ -131,7 +131,7 @@ class Objective:
         for free in moving, moving & (lower < theta) & (theta < upper):
             norms, step = np.linalg.norm(rows[:, free.ravel()], axis=0) + 1e-150, np.zeros(theta.shape)
             _, sizes, axes = np.linalg.svd(rows[:, free.ravel()] / norms, full_matrices=False)
-            axes = axes[sizes > 1e-9] / sizes[sizes > 1e-9, None]  # beyond that, columns count as aliased
+            axes = axes[sizes > resolution] / sizes[sizes > resolution, None]  # beyond that, columns count as aliased
             step[free] = -axes.T @ (axes @ (grad[free] / norms)) / norms
             with np.errstate(all="ignore"):
                 first_wall = np.min(
@@ -170,8 +170,9 @@ def fault(seed, narrow=False):
     coef = fit.coef.reshape(X.shape[1], -1).astype(np.longdouble)
     theta = np.vstack([fit.intercept + objective.centre @ coef, coef])
     cost = least = objective(theta)
+    resolution = 2e-7 if form == "float32" and fit.aliased else 1e-9  # what the rounding of X could account for
     for _ in range(25 if X.size < 10**5 else 2):
-        if not (lower := objective(theta := objective.improved(theta))) < least * (1 - 1e-13):
+        if not (lower := objective(theta := objective.improved(theta, resolution))) < least * (1 - 1e-13):
             break
         least = lower
     allowed = (1e-6 if form == "float32" else 1e-8) * least + 1e-9 * objective.weight.mean() * (not fit.converged)
