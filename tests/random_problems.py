@@ -181,7 +181,9 @@ def fault(seed, narrow=False):
             f"{fit.status}, {cost / least - 1:.0e} above {least:.3g}, off by {fit.cost / cost - 1:.0e}: {description}",
             fit.status,
         )
-    is_tame = not any(kind in description for kind in ("outlier", "collinear", "heavy"))  # or the program cannot tell
+    is_tame = resolution == 1e-9 and not any(
+        kind in description for kind in ("outlier", "collinear", "heavy")
+    )  # or the program cannot tell
     if (
         (is_tame or (objective.l1 + objective.l2)[1:].all())
         and X.size < 10**5

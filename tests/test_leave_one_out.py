@@ -88,7 +88,7 @@ def test_a_separated_point_is_never_chosen():
         ({"scoring": "auc"}, "biased"),
         ({"groups": np.arange(150) // 3}, "groups"),
         ({"sample_weight": np.ones(150)}, "weight_kind"),
-        ({"X": scipy.sparse.eye_array(150, 6000)}, "its limit is 5,000"),
+        ({"X": scipy.sparse.kron(scipy.sparse.eye_array(150), np.ones((1, 40)))}, "its limit is 5,000"),
     ],
 )
 def test_what_alo_refuses(options, message):

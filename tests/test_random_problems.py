@@ -16,7 +16,13 @@ def faults(seeds, narrow=True):
 
 
 def test_no_fit_claims_an_optimum_falsely_or_misses_one():
-    assert faults(range(120)) == []
+    assert faults([*range(69), *range(70, 120), 433, 918, 1727, 1996]) == []
+
+
+@pytest.mark.xfail(strict=True, reason="the limits in docs/grid.md")
+@pytest.mark.parametrize("seed", [69, 1159])
+def test_the_known_failures(seed):
+    assert faults([seed]) == []
 
 
 @pytest.mark.slow

@@ -10,6 +10,7 @@ from jaxlogit.fitting.scaling import Scaling, spread_rows
 
 _ALIASED = 1e-10  # the part of a column that earlier ones do not explain; below this, float64 cannot fit it
 _NEARLY = 1e-4  # the same, below which a float64 Hessian has too few digits to spare
+_COARSE = 0.01  # of its spread: a column that its dtype rounds by more than this is taken as it stands
 _MOST_EXAMINED = 1000  # columns, before a fit that has not yet given cause
 _PANEL = 64
 
@@ -50,7 +51,7 @@ def find_aliasing(data: Data, scaling: Scaling) -> Aliasing | None:
     part, units = data.of(columns), Scaling(scaling.centre[columns], scaling.scale[columns], scaling.unit)
     while data.X.can_write(len(rows), len(free)):
         terms = data.peers.concatenate(_terms(part, units, rows))[:, 1 + len(columns) - len(free) :]
-        errors = _rounding(data) * _norms(terms + shift)
+        errors = np.minimum(_rounding(data) * _norms(terms + shift), _COARSE * _norms(terms))
         is_kept, combinations = _independent_columns(terms, errors)
         noise = (_ALIASED * _norms(terms) + errors)[~is_kept] + errors[is_kept] @ np.abs(combinations)
         found = Aliasing(free[~is_kept], free[is_kept], combinations)

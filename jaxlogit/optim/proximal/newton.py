@@ -73,7 +73,7 @@ def newton_method(
 
 def _damping(matrix: Array) -> float:
     """A share of the diagonal that outweighs the Hessian's rounding."""
-    return 1e-5 if matrix.dtype == jnp.float32 else 1e-12
+    return 1e-5 if matrix.dtype == jnp.float32 else min(2e-15 * len(matrix), 1e-12)
 
 
 def _bfgs_update(matrix: Array, move: Array, change: Array) -> Array:
