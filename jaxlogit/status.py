@@ -21,6 +21,7 @@ class Status(IntEnum):
     SEPARATED = 4
     NOT_SEPARABLE = 5
     INVALID_INPUT = 6
+    ROUNDED = 7
 
     def __str__(self) -> str:
         return self.name
@@ -41,6 +42,7 @@ _MESSAGES = {
     Status.SEPARATED: "the classes are separated, so the fit diverges and no finite optimum exists; set alpha",
     Status.NOT_SEPARABLE: "the classes are not linearly separable, so the perceptron cannot settle; use jl.fit",
     Status.INVALID_INPUT: "the input is invalid; look for NaN, infinity, negative weights, and labels beyond n_classes",
+    Status.ROUNDED: "float64 cannot hold the scores, as a column is too far from 0 for its effect; subtract its mean",
 }
 
 
@@ -65,7 +67,7 @@ class ConvergenceError(RuntimeError):
 
 
 class ConvergenceWarning(UserWarning):
-    """The caller's own optimizer, tolerance or step budget fell short of the optimum.
+    """The caller's own optimizer, tolerance, step budget or units fell short of the optimum.
 
     >>> import warnings
     >>> with warnings.catch_warnings(action="ignore", category=jl.ConvergenceWarning):

@@ -162,13 +162,16 @@ def fault(seed, narrow=False):
     X, y, options, form, description = draw(seed, narrow)
     given = pd.DataFrame(X) if form == "frame" else scipy.sparse.csr_array(X) if form == "sparse" else X
     try:
-        with warnings.catch_warnings(action="ignore", category=jl.SeparationWarning):
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # the status says the same
             fit = jl.fit(given, y, **options)
     except jl.ConvergenceError as error:
         return f"{error.fit.status} after {error.fit.steps} steps: {description}", error.fit.status
     objective = Objective(X, y, len(fit.classes), **options)
     coef = fit.coef.reshape(X.shape[1], -1).astype(np.longdouble)
     theta = np.vstack([fit.intercept + objective.centre @ coef, coef])
+    if fit.status is jl.Status.ROUNDED:
+        is_coarse = (np.abs(objective.centre) @ np.abs(coef)).max() > 1e12
+        return None if is_coarse else f"wrongly ROUNDED: {description}", fit.status
     cost = least = objective(theta)
     resolution = 2e-7 if form == "float32" and fit.aliased else 1e-9  # what the rounding of X could account for
     for _ in range(25 if X.size < 10**5 else 2):

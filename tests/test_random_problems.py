@@ -16,13 +16,23 @@ def faults(seeds, narrow=True):
 
 
 def test_no_fit_claims_an_optimum_falsely_or_misses_one():
-    assert faults([*range(69), *range(70, 120), 433, 918, 1727, 1996]) == []
+    assert faults([*range(69), *range(70, 120), 433, 918, 1159, 1727, 1996, 4454]) == []
 
 
-@pytest.mark.xfail(strict=True, reason="the limits in docs/grid.md")
-@pytest.mark.parametrize("seed", [69, 1159])
-def test_the_known_failures(seed):
-    assert faults([seed]) == []
+@pytest.mark.parametrize("l1_ratio", [0, 1])
+def test_an_intercept_that_float64_cannot_hold_is_flagged(l1_ratio):
+    X, y = simulate(150, 4)
+    X[:, 0] += 2.0**48  # which leaves steps of 1 / 16
+    with pytest.warns(jl.ConvergenceWarning, match="subtract its mean"):
+        fit = jl.fit(X, y, alpha=1.0, l1_ratio=l1_ratio)
+    centred = jl.fit(X - X.mean(axis=0), y, alpha=1.0, l1_ratio=l1_ratio)
+    assert fit.status is jl.Status.ROUNDED and centred.converged
+    np.testing.assert_allclose(fit.coef, centred.coef, atol=1e-9)
+
+
+@pytest.mark.xfail(strict=True, reason="the limit in docs/grid.md")
+def test_the_known_failure():
+    assert faults([69]) == []
 
 
 @pytest.mark.slow

@@ -10,6 +10,8 @@ from jax import Array
 from jaxlogit.design.buffers import Buffer
 from jaxlogit.design.kernels import block_matmul, dot, lane_matmul, matmul
 
+_SHORT_ROW = 128  # a CPU multiplies and sums such rows up to three times slower than its matrix kernel takes them
+
 
 class Dense(NamedTuple):
     """The matrix `(values - centre) * scale`, of which only a block of rows exists at a time.
@@ -26,7 +28,9 @@ class Dense(NamedTuple):
 
     def times(self, coef: Array) -> Array:
         def standardized() -> Array:
-            return dot(self.standardized(), coef) if coef.ndim == 1 else block_matmul(self.standardized(), coef).T
+            if coef.ndim == 2:
+                return block_matmul(self.standardized(), coef).T
+            return (lane_matmul if len(coef) <= _SHORT_ROW else dot)(self.standardized(), coef)
 
         def as_stored() -> Array:
             scaled = coef * self.scale
@@ -61,7 +65,7 @@ class Dense(NamedTuple):
         """Σ weight · x and Σ weight · x² down each column, for each column of `weights` (n, K): (p, K) each."""
         X = self.standardized()
         if weights.shape[1] == 1:
-            return [jnp.sum(power * weights, axis=0)[:, None] for power in (X, X**2)]
+            return [lane_matmul(weights[:, 0], power)[:, None] for power in (X, X**2)]
         return [matmul(weights.T, power).T for power in (X, X**2)]
 
     def largest_squares(self) -> Array:

@@ -12,6 +12,7 @@ from jax.lax import optimization_barrier
 
 _STRIP = 192  # narrower products lose more in efficiency than symmetry saves
 _MOST_STRIPS = 6
+_NARROW = 64  # columns, up to which transposing the scores would take longer than the slower product
 
 
 def matmul(left: Array, right: Array) -> Array:
@@ -44,7 +45,14 @@ def take(array: Array, index: Array) -> Array:
 @jax.custom_jvp
 def block_matmul(block: Array, coef: Array) -> Array:
     """`(block @ coef).T`. The barriers, here and in the derivative, stop XLA from transposing the whole block."""
+    if block.shape[1] <= _NARROW:
+        return _by_class(block, coef)
     return optimization_barrier(optimization_barrier(matmul(block, coef)).T)
+
+
+def _by_class(block: Array, coef: Array) -> Array:
+    by_class, contract_columns = optimization_barrier(coef.T), (((1,), (1,)), ((), ()))
+    return optimization_barrier(jax.lax.dot_general(by_class, block, contract_columns, precision="highest"))
 
 
 @partial(block_matmul.defjvp, symbolic_zeros=True)
@@ -53,8 +61,7 @@ def _block_matmul_jvp(primals: tuple[Array, Array], tangents: tuple[Any, Any]) -
     if not isinstance(block_tangent, SymbolicZero):
         parts.append(matmul(block_tangent, coef).T)
     if not isinstance(coef_tangent, SymbolicZero):
-        by_class, contract_columns = optimization_barrier(coef_tangent.T), (((1,), (1,)), ((), ()))
-        parts.append(optimization_barrier(jax.lax.dot_general(by_class, block, contract_columns, precision="highest")))
+        parts.append(_by_class(block, coef_tangent))
     return block_matmul(block, coef), sum(parts[1:], parts[0])
 
 

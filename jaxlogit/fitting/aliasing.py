@@ -48,7 +48,7 @@ def find_aliasing(data: Data, scaling: Scaling) -> Aliasing | None:
     shift = np.concatenate([[0], scaling.centre * scaling.scale])[free]
     rows = spread_rows(data, 2 * len(free) + 256)
     columns = free[free > 0] - 1
-    part, units = data.of(columns), Scaling(scaling.centre[columns], scaling.scale[columns], scaling.unit)
+    part, units = data.of(columns), scaling.of(columns)
     while data.X.can_write(len(rows), len(free)):
         terms = data.peers.concatenate(_terms(part, units, rows))[:, 1 + len(columns) - len(free) :]
         errors = np.minimum(_rounding(data) * _norms(terms + shift), _COARSE * _norms(terms))
@@ -83,7 +83,7 @@ def is_nearly_collinear(data: Data, scaling: Scaling) -> bool:
     weak = np.flatnonzero((ratio * strength < _NEARLY) & ((1 - ratio) * strength * scaling.scale < _NEARLY**2))
     if not 0 < len(weak) <= min(data.n_counted_rows / 2, _MOST_EXAMINED):
         return False
-    part, units = data.of(weak), Scaling(scaling.centre[weak], scaling.scale[weak], scaling.unit)
+    part, units = data.of(weak), scaling.of(weak)
     return len(near_combinations(part, units)[0]) > 0
 
 

@@ -41,6 +41,8 @@ def fit_default(
     if (separating := _separating_columns(journey, solution, scaling, aliasing)) is not None:
         free = data.penalty.is_unpenalised[separating] | (not data.can_separate)
         status, separating = Status.SEPARATED, separating[free]
+    if status is Status.CONVERGED and scaling.blurs(params.coef.reshape(-1, params.intercept.size), data.tolerance):
+        status = Status.ROUNDED
     cost = scaling.unit * float(solution.value)
     aliased = None if aliasing is None else aliasing.aliased - 1
     return Answer(params, cost, journey.steps, status, journey.history(), aliased, separating)

@@ -50,23 +50,6 @@ def score_gradient(data: Data, scores: np.ndarray) -> np.ndarray:
     return np.asarray(_score_gradient(*_padded(scores, data.labels.targets, data.weights(), padding)))[: len(scores)]
 
 
-def log_probabilities(scores: np.ndarray) -> np.ndarray:
-    """Of each class, from one score or K. The classes are along the first axis."""
-    if len(scores) == 1:
-        return np.minimum(np.concatenate([-scores, scores]), 0) - np.log1p(np.exp(-np.abs(scores)))
-    from scipy.special import log_softmax
-
-    return log_softmax(scores, axis=0)
-
-
-def score_curvature(logs: np.ndarray) -> np.ndarray:
-    """The Hessian of each row's loss in the scores of some classes, (m, m, n), from their log-probabilities."""
-    p = np.exp(logs)
-    curvature = -p[:, None] * p
-    curvature[np.diag_indices(len(p))] = -p * np.expm1(logs)
-    return curvature
-
-
 def _padded(scores: np.ndarray, y: np.ndarray, weight: np.ndarray, count: int) -> tuple[np.ndarray, ...]:
     """With `count` more rows, of no weight: fewer shapes mean fewer compilations."""
     length = len(scores) + count

@@ -135,6 +135,9 @@ def report_trouble(
     """Warn where the data or the caller's settings are the cause, and raise where the default solver is."""
     if result.status is Status.SEPARATED:
         warnings.warn(separation_message(result, data), SeparationWarning, stacklevel=stacklevel)
+    elif result.status is Status.ROUNDED:
+        message = f"The fit found the optimum, but {result.status.message}."
+        warnings.warn(message, ConvergenceWarning, stacklevel=stacklevel)
     elif falls_short(result.status, tol):
         too_tight, own_optimizer = tol is not None and tol < data.tolerance, bool(run and run.optimizer)
         message = f"The fit stopped after {result.steps:,} steps, at a best cost of {result.cost:.10g}: "

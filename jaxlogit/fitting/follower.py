@@ -1,5 +1,6 @@
 """Driving the proximal solver from the host: the size of its working set, its method and its precision."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +15,7 @@ from jaxlogit.fitting.progress import announce
 from jaxlogit.fitting.turns import TURN
 from jaxlogit.model import Params
 from jaxlogit.optim.loop import History
+from jaxlogit.solver.problem import Problem
 from jaxlogit.solver.proximal import plan
 from jaxlogit.solver.proximal.follow import Course, Halt, Points, Position, blank_state, follow, locate
 from jaxlogit.solver.proximal.working_set import entry_alphas
@@ -36,12 +38,22 @@ class Optima(NamedTuple):
 
 
 class Follower:
-    """Keeps its place between calls. Make it and call it with 64-bit types enabled."""
+    """Keeps its place between calls. Make it and call it with 64-bit types enabled.
+
+    With a `head` it fits only that many rows, from the first, by the code that is compiled for them all.
+    """
 
     def __init__(
-        self, data: Data, stock: Stock, init: Params | None, tol: float | None, max_steps: int, polish: bool
+        self,
+        data: Data,
+        stock: Stock,
+        init: Params | None,
+        tol: float | None,
+        max_steps: int,
+        polish: bool,
+        head: int | None = None,
     ) -> None:
-        self.data, self.stock, self.max_steps = data, stock, max_steps
+        self.data, self.stock, self.max_steps, self.head = data, stock, max_steps, head
         self.tol = data.tolerance if tol is None else tol
         self.polish = polish and self.tol <= data.tolerance
         self.dtype = (
@@ -49,7 +61,7 @@ class Follower:
             if float32_suffices(data, tol, polish) and not is_nearly_collinear(data, stock.scaling)
             else np.float64
         )
-        self.problem, self.unit = stock.problem(data, self.dtype), stock.scaling.unit_penalty(data)
+        self.problem, self.unit = self._pose(), stock.scaling.unit_penalty(data)
         self.wanted, self.insist, self.steps_before = 0, False, 0
         self.plan: plan.Plan | None = None
         self.state: Any = None
@@ -86,6 +98,10 @@ class Follower:
         elif halt != Halt.PAUSED and not self._try_harder():
             optima = self._give_up(optima, alphas[len(optima.status)], halt)
         return optima
+
+    def _pose(self) -> Problem:
+        problem = self.stock.problem(self.data, self.dtype)
+        return problem if self.head is None else replace(problem, n_rows=np.int32(self.head))
 
     def _move_to(self, theta: np.ndarray, steps: Any = 0, history: History | None = None) -> None:
         theta = np.clip(theta, self.unit.lower.reshape(theta.shape), self.unit.upper.reshape(theta.shape))
@@ -139,7 +155,7 @@ class Follower:
 
     def _widen(self) -> None:
         self.dtype = np.float64
-        self.problem = self.stock.problem(self.data, self.dtype)
+        self.problem = self._pose()
         self._move_to(np.asarray(self.position.theta), self.position.steps, self.position.history)
 
     def _give_up(self, optima: Optima, alpha: float, halt: int) -> Optima:

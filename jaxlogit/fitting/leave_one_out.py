@@ -11,9 +11,10 @@ import numpy as np
 
 from jaxlogit.fitting.answers import Answer, stacked
 from jaxlogit.fitting.data import Data
-from jaxlogit.fitting.evaluation import host_scores, log_probabilities, score_curvature, score_gradient
+from jaxlogit.fitting.evaluation import host_scores, score_gradient
 from jaxlogit.fitting.exact.terms import inverse_factor
 from jaxlogit.fitting.precision import in_float64
+from jaxlogit.fitting.probabilities import log_probabilities, score_curvature
 from jaxlogit.fitting.proximal import centred_coef
 from jaxlogit.fitting.scaling import no_scaling, robust_scaling
 from jaxlogit.model import Params

@@ -12,15 +12,17 @@ from jaxlogit.fitting import default
 from jaxlogit.fitting.answers import Answer, Stretch
 from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.follower import Follower, Optima
-from jaxlogit.fitting.placement import Stock, is_small
+from jaxlogit.fitting.placement import Stock, float32_suffices, is_small
 from jaxlogit.fitting.regularization import Regularization
 from jaxlogit.fitting.scaling import Scaling
 from jaxlogit.model import Params
 from jaxlogit.optim.loop import trimmed
+from jaxlogit.solver.proximal import plan
 from jaxlogit.solver.traced.kinked import is_unbounded
 from jaxlogit.status import Status
 from jaxlogit.tracing import namespace
 
+_HEAD_STEPS = 25  # on an eighth of the rows, they take as long as three on all
 _MOST_POLISHED_PATH = 2**15  # entries of X times classes, up to which a path's extra steps cost next to nothing
 
 
@@ -28,6 +30,8 @@ def fit_proximal(
     data: Data, stock: Stock, init: Params | None, tol: float | None, max_steps: int, history: bool
 ) -> Answer:
     diagnosis = _diagnose(data)
+    if init is None and max_steps and float32_suffices(data, tol):
+        init = _head_start(data, stock)
     follower = Follower(diagnosis.without_aliased(data), stock, init, tol, max_steps, polish=is_small(data))
     if history:
         follower.record_history()
@@ -35,6 +39,25 @@ def fit_proximal(
     answer = stretch.answer(0, data.X.shape[1])
     record = trimmed(jax.device_get(follower.position.history), answer.steps)
     return answer._replace(history=jax.tree.map(lambda series: stock.scaling.unit * series, record))
+
+
+def _head_start(data: Data, stock: Stock) -> Params | None:
+    """A rough fit to the first rows of a tall table, which saves the first and most wasteful steps on them all.
+
+    None where those rows could be separated, or have other shares of the classes, as in a sorted table.
+    """
+    totals, rows = data.labels.totals, plan.head_rows(stock.shape, data.n_rows, data.labels.totals)
+    if rows is None or data.can_separate or data.X.spread:
+        return None
+    head = data.labels._replace(targets=data.labels.targets[:rows]).reweighted(data.weights()[:rows]).totals
+    share = head.sum() / totals.sum()
+    if np.any(head <= share * totals / 2):
+        return None
+    # Its optimum is itself off by about (parameters / rows) of the cost, so there is no use in getting much nearer.
+    follower = Follower(data, stock, None, stock.shape.size / rows, _HEAD_STEPS, polish=False, head=rows)
+    while not (optima := follower.advance(np.array([share * data.penalty.alpha]))).status:
+        pass
+    return in_callers_units(optima, data, stock.scaling).answer(0, data.X.shape[1]).params
 
 
 def follow_path(
@@ -84,7 +107,7 @@ def _stretches(follower: Follower, alphas: np.ndarray, diagnosis: _Diagnosis) ->
         if separating is None and (data.penalty.is_unpenalised & data.penalty.is_bounded).any():
             separating = _past_open_bounds(data, stretch.answer(-1, data.X.shape[1]).params.coef)
         if separating is not None:
-            stopped = Status.CONVERGED, Status.STALLED
+            stopped = Status.CONVERGED, Status.STALLED, Status.ROUNDED
             stretch = stretch._replace(status=[Status.SEPARATED if s in stopped else s for s in stretch.status])
         yield stretch._replace(aliased=diagnosis.aliased, separating=separating)
 
@@ -103,15 +126,17 @@ def in_callers_units(optima: Optima, data: Data, scaling: Scaling) -> Stretch:
         rows, position = np.unique(optima.terms[used] // n_scores, return_inverse=True)
         columns, theta = rows[1:] - 1, np.zeros((n_points, len(rows), n_scores))
         theta[np.nonzero(used)[0], position, optima.terms[used] % n_scores] = optima.values[used]
-    penalty = data.penalty.of(columns)
-    coef = theta[:, 1:] * scaling.scale[columns, None]
-    intercept = theta[:, 0] - np.einsum("p,apk->ak", scaling.centre[columns], coef)
+    penalty, scaling = data.penalty.of(columns), scaling.of(columns)
+    coef = theta[:, 1:] * scaling.scale[:, None]
+    intercept = theta[:, 0] - scaling.shift(coef.transpose(1, 2, 0))
+    endings = zip(optima.status, scaling.blurs(coef, data.tolerance), strict=True)
+    status = [Status.ROUNDED if blurred and ending is Status.CONVERGED else ending for ending, blurred in endings]
     if n_scores > 1:
         coef, intercept = centred_coef(coef, penalty), intercept - intercept.mean(axis=1, keepdims=True)
     coef = np.clip(coef, penalty.lower[:, None], penalty.upper[:, None]) + 0.0  # adding 0 turns -0.0 into 0.0
     if n_scores == 1:
         coef, intercept = coef[..., 0], intercept[..., 0]
-    return Stretch(columns, coef, intercept, scaling.unit * optima.cost, optima.steps, optima.status)
+    return Stretch(columns, coef, intercept, scaling.unit * optima.cost, optima.steps, status)
 
 
 def centred_coef(coef: Buffer, penalty: Regularization) -> Buffer:

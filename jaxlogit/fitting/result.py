@@ -12,6 +12,7 @@ from jaxlogit.fitting.answers import Answer
 from jaxlogit.fitting.classifier import Classifier, classifier_fields
 from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.features import listing
+from jaxlogit.fitting.probabilities import to_probabilities
 from jaxlogit.fitting.summaries import tally
 from jaxlogit.optim.loop import History
 from jaxlogit.status import Status
@@ -51,9 +52,7 @@ class Fit(Classifier):
         s = self.scores(X, offset=offset)
         if isinstance(s, jax.Array):
             return model.sigmoid(s) if len(self.classes) == 2 else jax.nn.softmax(s)
-        from scipy.special import expit, softmax
-
-        return expit(s) if self.coef.ndim == 1 else softmax(s, axis=1)
+        return to_probabilities(s)
 
     def __repr__(self) -> str:
         if is_traced(self) or np.asarray(self.status).dtype.kind != "i":

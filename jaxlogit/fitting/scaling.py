@@ -23,6 +23,9 @@ class Scaling(NamedTuple):
     scale: Buffer  # 0 for a column that is left out
     unit: Buffer
 
+    def of(self, columns: np.ndarray) -> "Scaling":
+        return Scaling(self.centre[columns], self.scale[columns], self.unit)
+
     def without(self, columns: np.ndarray) -> "Scaling":
         return self._replace(scale=np.where(np.isin(np.arange(len(self.scale)), columns), 0, self.scale))
 
@@ -48,6 +51,14 @@ class Scaling(NamedTuple):
     def shift(self, coef: Buffer) -> Buffer:
         """`centre @ coef`, but not by BLAS, whose threads would then spin on the cores that XLA needs."""
         return (coef.T * self.centre).sum(axis=-1)
+
+    def blurs(self, coef: np.ndarray, tol: float) -> np.ndarray:
+        """Whether float64 loses that share of the cost in the caller's units. `coef` is (..., p, scores).
+
+        The intercept has to cancel `centre @ coef`, and an error of e in it can add e² / 2 of the cost.
+        """
+        cancelled = np.einsum("p,...pk->...k", np.abs(self.centre), np.abs(coef)).max(axis=-1)
+        return (np.spacing(cancelled) / 2) ** 2 / 2 > tol
 
     def to_theta(self, params: Params) -> Buffer:
         xp = namespace(self.scale, params.coef)

@@ -79,15 +79,15 @@ def materialize(spec: Any, frame: pd.DataFrame, context: Mapping[str, Any]) -> t
 def _for_arithmetic(frame: pd.DataFrame, used: dict[str, set[str]]) -> pd.DataFrame:
     """In types whose products and powers do not overflow. Levels and flags stay whole numbers."""
     as_levels, types = set().union(*(names for expression, names in used.items() if "C(" in expression)), {}
-    for name, column in frame.items():
-        if column.dtype.kind in "Mm" and name in used:
+    for name, dtype in frame.dtypes.items():
+        if dtype.kind in "Mm" and name in used:
             raise ValueError(
                 f"The column {name!r} holds times. Use a number from it, such as I({name}.dt.year), or C()."
             )
-        if column.dtype.kind in "iuf":
-            is_whole = column.dtype.kind != "f" and (name in as_levels or column.between(0, 1).all())
+        if dtype.kind in "iuf" and dtype != np.float64:
+            is_whole = dtype.kind != "f" and (name in as_levels or frame[name].between(0, 1).all())
             types[name] = np.int64 if is_whole else np.float64
-    return frame.astype(types)
+    return frame.astype(types) if types else frame
 
 
 def has_intercept(terms: Any) -> bool:

@@ -5,12 +5,11 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 from scipy.sparse import csr_array, issparse
-from scipy.special import expit
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
 from jaxlogit.fitting.data import Data
-from jaxlogit.fitting.evaluation import log_probabilities
+from jaxlogit.fitting.probabilities import log_probabilities, to_probabilities
 from jaxlogit.model import Params
 from jaxlogit.sklearn.validation import read_X
 
@@ -41,13 +40,8 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """The probability of each of `classes_`: (n, K), for two classes too."""
-        scores = self.decision_function(X)
-        if scores.ndim == 1:
-            return np.column_stack([1 - expit(scores, out=scores), scores])
-        scores -= scores.max(axis=1, keepdims=True)
-        np.exp(scores, out=scores)
-        scores /= np.einsum("nk->n", scores)[:, None]
-        return scores
+        shares = to_probabilities(self.decision_function(X))
+        return np.column_stack([1 - shares, shares]) if shares.ndim == 1 else shares
 
     def predict_log_proba(self, X: Any) -> np.ndarray:
         """The logarithms of `predict_proba`, which stay finite where a probability rounds to 0."""

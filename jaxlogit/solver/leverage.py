@@ -18,8 +18,10 @@ from jaxlogit.solver.problem import Problem, Rows
 from jaxlogit.solver.sampling import Sample, draw
 
 _FADED = 0.4  # of a row's curvature; one Newton step along a separating direction leaves 1 / e
+_MOST_SLACK = 100  # times that, if the distance is so much under what is asked
 _UNSETTLED = 0.05  # the square of how far a row's score could still move
 _OUTLYING = 1e-5  # the same, if the row were scaled so that its largest value is 1
+_MANY_CLASSES = 5
 
 
 def white_noise(theta: Array) -> Array:
@@ -96,10 +98,17 @@ class Doubt(NamedTuple):
     faded: Array  # their curvature has fallen since it was measured
     unsettled: Array  # the optimum could be so far off, in their scores, that it would fall
     outlying: Array  # unsettled by a huge value in the row, and not by coefficients that are free to run away
+    unproven: Array  # faded or unsettled, if the curvature is allowed to have fallen further by the slack
 
 
-def audit(problem: Problem, measured_at: Array, theta: Array, probes: Array, distance: Array, per_class: bool) -> Doubt:
-    """If the other rows determine every direction, a finite optimum exists and the decrement is the distance to it."""
+def audit(
+    problem: Problem, measured_at: Array, theta: Array, probes: Array, distance: Array, slack: Array, per_class: bool
+) -> Doubt:
+    """If the other rows determine every direction, a finite optimum exists and the decrement is the distance to it.
+
+    A distance that is `slack` times smaller than it has to be leaves room for the curvature to have fallen as much.
+    """
+    slack = jnp.clip(slack, 1, _MOST_SLACK).astype(problem.rows.X.scale.dtype)
 
     def part(rows: Rows) -> Doubt:
         (p, then), (_, now) = problem.moments(measured_at, rows), problem.moments(theta, rows)
@@ -107,15 +116,23 @@ def audit(problem: Problem, measured_at: Array, theta: Array, probes: Array, dis
         reach = looseness * (2 * distance).astype(then.dtype)
         unsettled = reach > _UNSETTLED
         outlying = unsettled & (reach < _OUTLYING * rows.X.largest_squares()[:, None])
-        leverage = jnp.where(then > 0, then * looseness, 0)
-        return Doubt(*(jnp.sum(jnp.where(kind, leverage, 0)) for kind in (now < _FADED * then, unsettled, outlying)))
+        unproven = (slack * now < _FADED * then) | (slack**2 * reach > _UNSETTLED)
+        leverage, kinds = jnp.where(then > 0, then * looseness, 0), (now < _FADED * then, unsettled, outlying, unproven)
+        return Doubt(*(jnp.sum(jnp.where(kind, leverage, 0)) for kind in kinds))
 
-    return problem.total(part, Doubt(distance, distance, distance))
+    return problem.total(part, Doubt(distance, distance, distance, distance))
 
 
 def _looseness(problem: Problem, probes: Array, rows: Rows, p: Array, per_class: bool) -> Array:
-    stacked = jnp.moveaxis(probes, 0, 1).reshape(probes.shape[1], -1)
-    moves = scores(problem.params(stacked), rows.X).T.reshape(len(probes), -1, len(p))
-    if p.shape[1] > 1 and not per_class:
-        moves = moves - jnp.sum(p.T[None] * moves, axis=1, keepdims=True)  # only scores relative to the others count
-    return jnp.minimum(sum(move**2 for move in moves) / len(probes), 1e30).T  # XLA sums so short an axis slowly
+    def squares(probes: Array) -> Array:
+        stacked = jnp.moveaxis(probes, 0, 1).reshape(probes.shape[1], -1)
+        moves = scores(problem.params(stacked), rows.X).T.reshape(len(probes), -1, len(p))
+        if p.shape[1] > 1 and not per_class:
+            moves = moves - jnp.sum(p.T[None] * moves, axis=1, keepdims=True)  # only scores relative to others count
+        return sum((move**2 for move in moves[1:]), moves[0] ** 2)  # XLA sums so short an axis slowly
+
+    if p.shape[1] < _MANY_CLASSES or probes.shape[1] > len(probes) * p.shape[1]:
+        total = squares(probes)
+    else:  # the scores of all probes at once would outgrow the block of X, and the cache
+        total = jax.lax.scan(lambda total, one: (total + squares(one[None]), None), jnp.zeros_like(p.T), probes)[0]
+    return jnp.minimum(total / len(probes), 1e30).T

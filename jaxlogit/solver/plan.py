@@ -69,7 +69,7 @@ def stages(shape: Shape) -> list[Stage]:
     ladder = [Stage(best)]
     if _RANK[best.form] > _RANK[richest.form]:
         ladder = [Stage(best, 60 + 2 * richest.price), Stage(richest)]
-    if (best.price > 40 and best.form is not Form.SHARED) or best.form is Form.ROW_SPACE:
+    if best.price > (150 if best.form is Form.SHARED else 40) or best.form is Form.ROW_SPACE:
         # A step in the row space reads X eight times, in float64.
         patience = 3 * best.price + 150 * (best.form is Form.ROW_SPACE)
         ladder.insert(0, Stage(Method(Form.DIAGONAL, None, 3), patience))

@@ -113,13 +113,12 @@ class Solver:
 
     def conclude(self, standing: Standing, findings: Findings, played: Round) -> Standing:
         (sample, probes, hidden, rough, is_floor), form = findings, self.method.form
-        measured_at, end = played.start.params, played.end
+        measured_at, end, distance = played.start.params, played.end, played.end_distance
 
         def audit() -> leverage.Doubt:
             measured = self.problem if form is Form.PER_CLASS else self.problem.on(sample)
-            return leverage.audit(
-                measured, measured_at, end.params, probes, played.end_distance, form is not Form.JOINT
-            )
+            slack = self.goal.accept * end.value / (distance + jnp.finfo(distance.dtype).tiny)
+            return leverage.audit(measured, measured_at, end.params, probes, distance, slack, form is not Form.JOINT)
 
         verdict = judge(standing.verdict, played, self.goal, hidden, audit if self.certify else None, rough, is_floor)
         return Standing(end, verdict, leverage.Survey(probes, measured_at, self.goal.can_separate))

@@ -75,12 +75,13 @@ def judge(
     idle = (start.value - end.value <= goal.accept * end.value) & ~(distance < last.distance / 2)
     spent = end.step >= goal.max_steps
     near = (distance <= goal.accept * end.value) & jnp.logical_not(rough)
-    no_doubt = Doubt(*[jnp.zeros_like(distance)] * 3)
+    no_doubt = Doubt(*[jnp.zeros_like(distance)] * len(Doubt._fields))
     doubt = no_doubt if audit is None else jax.lax.cond((near | idle) & jnp.logical_not(sure), audit, lambda: no_doubt)
 
     # Under a penalty an optimum exists, and only an outlier can hide it.
     open_leverage = jnp.where(goal.can_separate, doubt.unsettled, doubt.outlying)
-    unsettled, proven = open_leverage > _DOUBTFUL, near & (doubt.faded + open_leverage <= _DOUBTFUL)
+    unsettled = open_leverage > _DOUBTFUL
+    proven = near & (jnp.minimum(doubt.faded + open_leverage, doubt.unproven) <= _DOUBTFUL)
     # An outlier can hide a lower cost until its curvature has faded, so wait for that while float64 can tell.
     limit = jnp.where(doubt.outlying > _DOUBTFUL, 1e-20, goal.limit)
     at_limit = goal.can_separate & unsettled & (start_distance <= limit * end.value)

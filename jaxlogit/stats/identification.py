@@ -5,7 +5,8 @@ import numpy as np
 from jaxlogit.fitting.aliasing import find_aliasing
 from jaxlogit.fitting.answers import Answer, stacked
 from jaxlogit.fitting.data import Data
-from jaxlogit.fitting.evaluation import host_scores, log_probabilities
+from jaxlogit.fitting.evaluation import host_scores
+from jaxlogit.fitting.probabilities import log_probabilities
 from jaxlogit.fitting.scaling import robust_scaling
 from jaxlogit.model import Params
 from jaxlogit.status import Status

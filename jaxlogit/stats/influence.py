@@ -9,9 +9,9 @@ import numpy as np
 
 from jaxlogit.fitting.answers import Answer
 from jaxlogit.fitting.data import Data
-from jaxlogit.fitting.evaluation import log_probabilities
 from jaxlogit.fitting.leave_one_out import LeaveOneOut, Omissions
 from jaxlogit.fitting.paths.grid import MOST_WEIGHTS
+from jaxlogit.fitting.probabilities import log_probabilities
 from jaxlogit.fitting.result import Fit
 from jaxlogit.fitting.rotation import rotate, turned_back
 from jaxlogit.fitting.summaries import aligned

@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxlogit.fitting.evaluation import score_curvature
 from jaxlogit.fitting.exact.likelihood import Likelihood
+from jaxlogit.fitting.probabilities import score_curvature
 
 MOST_ENTRIES = 250_000  # of the linear program, after equal rows are merged
 _MOST_WALL_ENTRIES = 2**25  # before that

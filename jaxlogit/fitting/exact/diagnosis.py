@@ -4,10 +4,12 @@ import numpy as np
 
 from jaxlogit.fitting.answers import Answer
 from jaxlogit.fitting.data import Data
-from jaxlogit.fitting.evaluation import host_scores, log_probabilities
+from jaxlogit.fitting.evaluation import host_scores
 from jaxlogit.fitting.exact.cone import MOST_SUSPECT, TooLarge, find_cone, suspect_below
 from jaxlogit.fitting.exact.likelihood import MOST_COEFFICIENTS, MOST_MODEL_ENTRIES, read_likelihood
 from jaxlogit.fitting.features import SparseFeatures
+from jaxlogit.fitting.probabilities import log_probabilities
+from jaxlogit.solver.stopping import PERFECT_FIT
 from jaxlogit.status import Status
 
 
@@ -29,8 +31,10 @@ def confirm_separation(data: Data, answer: Answer) -> Answer:
         return answer._replace(unconfirmed=True)
     if cone is None and suspect_below(likelihood, logs) > MOST_SUSPECT:
         return answer._replace(unconfirmed=True)
-    if cone is None:  # the cost is at its limit, so that is an optimum, unless a penalty was too weak to be felt
-        return answer._replace(status=Status.CONVERGED, separating=None) if free.all() else answer
+    if cone is None:  # the cost is at its limit, so that is an optimum, unless it is all penalty too weak to be felt
+        is_perfect = answer.cost <= 2 * PERFECT_FIT * data.labels.totals.sum() / data.n_counted_rows
+        is_optimum = free.all() or (data.penalty.is_smooth and not is_perfect)
+        return answer._replace(status=Status.CONVERGED, separating=None) if is_optimum else answer
     if answer.has_aliased:
         return answer  # it names the fewest columns, which may be the aliased ones
     by_class = np.split(cone.span, len(likelihood.others))

@@ -8,11 +8,12 @@ import numpy as np
 
 from jaxlogit.fitting.answers import stacked
 from jaxlogit.fitting.data import Data
-from jaxlogit.fitting.evaluation import log_probabilities, score_curvature, score_gradient
+from jaxlogit.fitting.evaluation import score_gradient
 from jaxlogit.fitting.exact.terms import MOST_COEFFICIENTS, Terms, read_terms
 from jaxlogit.fitting.features import Features
 from jaxlogit.fitting.placement import padded, rounded_up
 from jaxlogit.fitting.precision import in_float64
+from jaxlogit.fitting.probabilities import log_probabilities, score_curvature
 from jaxlogit.model import Params
 from jaxlogit.solver.likelihood.model import Model
 

@@ -1,18 +1,14 @@
 """A table of numbers on the host."""
 
-import os
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import jax
 import numpy as np
 
+from jaxlogit.fitting.chunks import CHUNK_ENTRIES, chunks, map_chunks
 from jaxlogit.fitting.devices.spread import Spread
-
-_CHUNK_ENTRIES = 2**17  # stays in a core's cache
-_N_THREADS = min(os.cpu_count() or 1, 8)
 
 
 @dataclass(frozen=True)
@@ -23,7 +19,7 @@ class Features:
     dtype: np.dtype
     rows: Callable[[Any], np.ndarray]
     names: tuple[Hashable, ...] | None = None
-    chunk_entries: int = _CHUNK_ENTRIES
+    chunk_entries: int = CHUNK_ENTRIES
 
     @staticmethod
     def unread(shape: tuple[int, int], dtype: np.dtype) -> "Features":
@@ -45,24 +41,14 @@ class Features:
 
     def chunks(self, within: slice = slice(None), most_rows: int = 2**31) -> list[slice]:
         first, stop, _ = within.indices(self.shape[0])
-        size = max(min(self.chunk_entries // max(self.shape[1], 1), most_rows), 16)
-        return [slice(start, min(start + size, stop)) for start in range(first, stop, size)]
+        return chunks(first, stop, max(min(self.chunk_entries // max(self.shape[1], 1), most_rows), 16))
 
     def blocks(self, most_rows: int) -> Iterator[tuple[slice, Any]]:
         """The rows in turn, in float64."""
         return ((chunk, self.rows(chunk).astype(np.float64, copy=False)) for chunk in self.chunks(most_rows=most_rows))
 
     def map_chunks(self, function: Callable[[slice], Any]) -> list[Any]:
-        """`function` of each chunk, in order, on several threads if there are many."""
-        chunks, n_threads = self.chunks(), _N_THREADS
-        if len(chunks) < 4 * n_threads:
-            return [function(chunk) for chunk in chunks]
-        share = -(-len(chunks) // n_threads)
-        with ThreadPoolExecutor(n_threads) as pool:
-            parts = pool.map(
-                lambda at: [function(chunk) for chunk in chunks[at : at + share]], range(0, len(chunks), share)
-            )
-            return [result for part in parts for result in part]
+        return map_chunks(function, self.chunks())
 
     def take(self, rows: np.ndarray | slice = slice(None), columns: np.ndarray | None = None) -> "Features":
         """Part of the table, still unread."""
@@ -87,10 +73,13 @@ class Features:
         """`X[within] @ coef`, on the host."""
         first, stop, _ = within.indices(self.shape[0])
         result: np.ndarray = np.empty((stop - first, *coef.shape[1:]), dtype)
-        with np.errstate(invalid="ignore", over="ignore"):
-            for chunk in self.chunks(within):
+
+        def multiply(chunk: slice) -> None:
+            with np.errstate(invalid="ignore", over="ignore"):
                 values = self.rows(chunk).astype(dtype, copy=False)
                 np.matmul(values, coef, out=result[chunk.start - first : chunk.stop - first])
+
+        map_chunks(multiply, self.chunks(within))
         return result
 
     def transposed_product(self, by_row: np.ndarray) -> np.ndarray:

@@ -7,9 +7,9 @@ import numpy as np
 
 from jaxlogit.fitting.answers import Answer, Stretch
 from jaxlogit.fitting.data import Data
-from jaxlogit.fitting.evaluation import log_probabilities
 from jaxlogit.fitting.leave_one_out import MOST_TERMS, LeaveOneOut, TooManyTerms
 from jaxlogit.fitting.paths.scoring import Metric
+from jaxlogit.fitting.probabilities import log_probabilities
 from jaxlogit.fitting.weight_kinds import by_outcome, observation_weights
 from jaxlogit.status import Status
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxlogit.fitting.answers import Stretch
 from jaxlogit.fitting.data import Data
-from jaxlogit.fitting.evaluation import log_probabilities
+from jaxlogit.fitting.probabilities import log_probabilities
 
 _MOST_SCORES = 2**22  # held at once
 

@@ -3,12 +3,15 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
+
 from jaxlogit.solver.plan import Shape
 
 FULL = 0.85  # of a working set: with more terms than this away from 0, it has too little room for newcomers
 _SIZES = 64, 128, 256, 384, 640, 1024, 1600, 2600, 4200, 2**13, 2**14, 2**15, 2**16
 _MOST_NEWTON_SIZE = 4200  # its Hessian takes 140 MB
 _USUAL_SUPPORT = 500  # terms that are not 0
+_EVENTS_PER_TERM = 10  # the usual rule for a fit that means something
 _OVERHEAD = 4e4  # nanoseconds that any step takes
 _DENSE_STEPS, _SPARSE_STEPS = 80, 8  # of L-BFGS for one alpha: sparse columns are seldom much correlated
 
@@ -54,6 +57,14 @@ def ladder(shape: Shape, has_l1: bool, block: Callable[[Shape], int]) -> tuple[P
     return (last,) if first.method == last.method else (first, last)
 
 
+def head_rows(shape: Shape, n_rows: int, class_totals: np.ndarray) -> int | None:
+    """How many rows a first, rough fit should use; None where it would not save time."""
+    outside_largest = 1 - class_totals.max() / class_totals.sum()
+    enough = int(max(_EVENTS_PER_TERM * shape.size / outside_largest, n_rows / 32, 4096))
+    pays = shape.entries is None and n_rows >= enough and shape.pass_time > 10 * _OVERHEAD
+    return min(enough, n_rows // 8) if pays else None
+
+
 def _plans(shape: Shape, size: int, block: Callable[[Shape], int]) -> list[Plan]:
     """Newton's method, if it fits, and L-BFGS."""
     size = min(size, shape.size)
@@ -75,6 +86,6 @@ def _plans(shape: Shape, size: int, block: Callable[[Shape], int]) -> list[Plan]
     if size > _MOST_NEWTON_SIZE or not (copies or shape.terms <= _MOST_NEWTON_SIZE):
         return [orthant]
     step_time = pass_time + size**2 * (2 + 0.003 * size)
-    hessian_time = min(shape.scores, 2) * shape.rows * size * (0.008 * size + 1)
+    hessian_time = min(shape.scores, 1 + (size < shape.size)) * shape.rows * size * (0.008 * size + 1)
     price = int(hessian_time / step_time) if hessian_time > 2 * step_time else 0
     return [Plan(Method(True, *layout, price), step_time, 4 * step_time + hessian_time + check_time), orthant]

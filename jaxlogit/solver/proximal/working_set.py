@@ -100,11 +100,16 @@ class WorkingSet(NamedTuple):
             if theta.ndim == 1:
                 return [gram_strips(jnp.sqrt(curvatures) * terms)]
             links = jnp.sqrt(rows.weights(p.dtype))[:, None] * p
-            return [gram_strips(terms[:, column] * factor[:, kind]) for factor in (jnp.sqrt(curvatures), links)]
+            factors = [links] if self.places is None else [jnp.sqrt(curvatures), links]
+            return [gram_strips(terms[:, column] * factor[:, kind]) for factor in factors]
 
         like = jax.eval_shape(gram_strips, jax.ShapeDtypeStruct((1, len(w)), self.part.rows.X.scale.dtype))
-        within, *between = map(symmetric, in_gram_blocks(self.part, len(w)).total(grams, [like] * theta.ndim))
-        return jnp.where(kind[:, None] == kind[None], within, -between[0]) if between else within
+        count, same = 1 if self.places is None else theta.ndim, kind[:, None] == kind[None]
+        found = [symmetric(strips) for strips in in_gram_blocks(self.part, len(w)).total(grams, [like] * count)]
+        if theta.ndim == 2 and self.places is None:  # a class's own block is the sum of its links to the others
+            sums = jnp.where(same, 0, found[0]).reshape(len(w), *theta.shape).sum(axis=2)
+            found.insert(0, sums[:, column])
+        return jnp.where(same, found[0], -found[1]) if theta.ndim == 2 else found[0]
 
     def hessian_diagonal(self, w: Array) -> Array:
         theta = self._theta(w)

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxlogit.fitting.evaluation import score_curvature
+from jaxlogit.fitting.probabilities import score_curvature
 from jaxlogit.fitting.weight_kinds import observation_weights
 from jaxlogit.stats.inference.optimum import Optimum
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxlogit.fitting.evaluation import score_curvature
 from jaxlogit.fitting.features import Features, SparseFeatures
+from jaxlogit.fitting.probabilities import score_curvature
 from jaxlogit.stats.inference.covariance import Covariance
 from jaxlogit.stats.inference.estimates import Change
 from jaxlogit.stats.inference.optimum import Optimum

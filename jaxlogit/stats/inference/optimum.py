@@ -67,6 +67,10 @@ def _polish(
     if cone is not None:
         axes = np.linalg.qr(cone.span)[0]
         phi = phi - (axes @ (phi.ravel() @ axes)).reshape(phi.shape)
+
+    def newton_step(phi: np.ndarray, root: np.ndarray) -> np.ndarray:
+        return (root @ ((likelihood.residuals(phi) @ matrix).ravel() @ root)).reshape(phi.shape)
+
     for _ in range(_MOST_STEPS):
         logs = likelihood.logs(phi)
         information = likelihood.information(logs)
@@ -76,11 +80,13 @@ def _polish(
             return None
         if firth:
             return Optimum(likelihood, phi, logs, root, cone, pins)
-        step = (root @ ((likelihood.residuals(phi) @ matrix).ravel() @ root)).reshape(phi.shape)
+        step = newton_step(phi, root)
         # A class that is all but ruled out has a score of no consequence, which outliers can leave far from settled.
-        move = np.max(np.abs(matrix @ step.T).max(axis=1) * (np.sum(logs > -50, axis=0) > 1), initial=0)
+        move = np.max(np.abs(matrix @ step.T).max(axis=1), where=np.sum(logs > -50, axis=0) > 1, initial=0)
         phi, move = phi - step, likelihood.data.peers.max(move)
         if move <= _SETTLED or last / 2 < move <= 1e3 * _SETTLED:
             return Optimum(likelihood, phi, logs, root, cone, pins)
+        if _SETTLED < move**2 < 0.01:  # a step leaves about its square, which the same information can mend
+            phi = phi - newton_step(phi, root)
         last = move
     return None
