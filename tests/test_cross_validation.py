@@ -9,8 +9,8 @@ from sklearn import metrics
 from sklearn.model_selection import GroupKFold, KFold
 
 import jaxlogit as jl
-from jaxlogit.fitting.data import read_data
 from jaxlogit.fitting.paths.folds import read_splits
+from jaxlogit.fitting.reading import read_data
 
 X, y = simulate(200, 6)
 LASSO = {"alphas": [2.0, 12.0, 0.3], "l1_ratio": 1.0}

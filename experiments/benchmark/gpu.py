@@ -28,8 +28,8 @@ from experiments.benchmark.problems import PROBLEMS, Problem, clusters, simulate
 from experiments.benchmark.race import ACCURACY, race
 from experiments.benchmark.solvers import SOLVERS, Result
 from jaxlogit.fitting.compiling import compiled
-from jaxlogit.fitting.data import read_data
 from jaxlogit.fitting.placement import Stock
+from jaxlogit.fitting.reading import read_data
 from jaxlogit.solver.proximal.follow import locate
 
 HAS_CARD = jax.default_backend() == "gpu"

@@ -13,7 +13,7 @@ from jax import Array
 from jaxlogit.design.buffers import Buffer, aligned_zeros
 from jaxlogit.design.kernels import take
 
-_WIDTHS = 4, 8, 16
+_WIDTHS = 4, 8, 16  # a sum over a chunk is unrolled, so wider ones compile slowly
 _CHUNK_PRICE = 5  # adding a chunk to its row takes as long as this many entries
 _MOST_SUMS = 2**19  # chunks times classes, held at once
 

@@ -11,7 +11,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.lax import optimization_barrier
 
 _STRIP = 192  # narrower products lose more in efficiency than symmetry saves
-_MOST_STRIPS = 6
+_MOST_STRIPS = 6  # each is a kernel to compile, and six skip five sixths of what symmetry can
 _NARROW = 64  # columns, up to which transposing the scores would take longer than the slower product
 
 

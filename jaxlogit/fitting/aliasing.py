@@ -5,14 +5,15 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxlogit.fitting.data import Data
-from jaxlogit.fitting.exact.terms import MOST_COEFFICIENTS, inverse_factor, read_terms
+from jaxlogit.fitting.exact.terms import MOST_COEFFICIENTS, read_terms
+from jaxlogit.fitting.factors import inverse_factor
 from jaxlogit.fitting.scaling import Scaling, spread_rows
 
 _ALIASED = 1e-10  # the part of a column that earlier ones do not explain; below this, float64 cannot fit it
 _NEARLY = 1e-4  # the same, below which a float64 Hessian has too few digits to spare
 _COARSE = 0.01  # of its spread: a column that its dtype rounds by more than this is taken as it stands
 _MOST_EXAMINED = 1000  # columns, before a fit that has not yet given cause
-_PANEL = 64
+_PANEL = 64  # columns at a time, so that most of the work is matrix products
 
 
 class Aliasing(NamedTuple):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-CHUNK_ENTRIES = 2**17
+CHUNK_ENTRIES = 2**17  # 1 MB in float64
 _N_THREADS = min(os.cpu_count() or 1, 8)  # more would only wait for the memory
 
 

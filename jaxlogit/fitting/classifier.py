@@ -13,8 +13,9 @@ import numpy as np
 from jaxlogit import model
 from jaxlogit.fitting.answers import Answer
 from jaxlogit.fitting.arrays import on_device, read_floats
-from jaxlogit.fitting.data import Data, require_same_row_order
+from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.features import Features, SparseFeatures, listing, read_features
+from jaxlogit.fitting.reading import require_same_row_order
 from jaxlogit.fitting.summaries import aligned
 from jaxlogit.model import Params
 from jaxlogit.status import Status

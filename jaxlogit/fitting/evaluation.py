@@ -13,7 +13,7 @@ from jaxlogit.fitting.placement import padded
 from jaxlogit.model import Params
 from jaxlogit.penalties import elastic_net
 
-_CHUNK_SCORES = 2**16
+_CHUNK_SCORES = 2**16  # stays in a core's cache
 
 
 def exact_cost(data: Data, params: Params) -> float:

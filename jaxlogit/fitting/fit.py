@@ -7,7 +7,7 @@ import optax
 
 from jaxlogit.fitting import custom, default
 from jaxlogit.fitting.arrays import read_count, read_flag
-from jaxlogit.fitting.data import Data, read_data, read_init
+from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.dispatch import fit_any
 from jaxlogit.fitting.exact.diagnosis import confirm_separation
 from jaxlogit.fitting.exact.firth import fit_firth
@@ -15,6 +15,7 @@ from jaxlogit.fitting.features import listing
 from jaxlogit.fitting.minimize import falls_short, read_budget, require_optimizer
 from jaxlogit.fitting.precision import in_float64
 from jaxlogit.fitting.progress import step_counter
+from jaxlogit.fitting.reading import read_data, read_init
 from jaxlogit.fitting.result import Fit, to_fit
 from jaxlogit.fitting.traced.fit import fit_traced
 from jaxlogit.status import ConvergenceError, ConvergenceWarning, SeparationWarning, Status

@@ -10,9 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxlogit.fitting.answers import Answer, stacked
+from jaxlogit.fitting.chunks import chunks
 from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.evaluation import host_scores, score_gradient
-from jaxlogit.fitting.exact.terms import inverse_factor
+from jaxlogit.fitting.factors import inverse_factor
 from jaxlogit.fitting.precision import in_float64
 from jaxlogit.fitting.probabilities import log_probabilities, score_curvature
 from jaxlogit.fitting.proximal import centred_coef
@@ -21,7 +22,7 @@ from jaxlogit.model import Params
 from jaxlogit.solver.traced.implicit import active_set
 
 MOST_TERMS = 5000  # their Hessian takes 200 MB
-_BLOCK_ENTRIES = 2**20
+_BLOCK_ENTRIES = 2**20  # 8 MB
 
 
 class TooManyTerms(ValueError):
@@ -103,7 +104,7 @@ class LeaveOneOut:
         """Rows, their standardised terms, and the Hessian of each one's loss in its scores: (m, scores, scores)."""
         n_scores, n = len(self.free), self.data.X.shape[0]
         size = max(_BLOCK_ENTRIES // (n_scores * (int(self.free.sum()) + n_scores)), 256 // n_scores, 1)
-        for rows in (slice(start, min(start + size, n)) for start in range(0, n, size)):
+        for rows in chunks(0, n, size):
             terms = np.ones((rows.stop - rows.start, self.free.shape[1]))
             terms[:, 1:] = (self.part.X.rows(rows) - self.scaling.centre) * self.scaling.scale
             yield rows, terms, np.moveaxis(score_curvature(log_probabilities(self.scores[rows].T)[-n_scores:]), -1, 0)

@@ -21,7 +21,7 @@ from jaxlogit.optim.loop import History, Job, Loop, trimmed
 from jaxlogit.status import ConvergenceWarning, Status
 from jaxlogit.tracing import is_tracing
 
-_MOST_RECORDED_STEPS = 10**7
+_MOST_RECORDED_STEPS = 10**7  # 160 MB, set aside before the first step
 
 
 class Minimum(NamedTuple):

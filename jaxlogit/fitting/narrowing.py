@@ -9,7 +9,7 @@ from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.features import SparseFeatures
 from jaxlogit.model import Params
 
-_LEAST_COLUMNS = 2048
+_LEAST_COLUMNS = 2048  # fewer empty ones cost less than leaving them out
 
 
 class Narrowing(NamedTuple):

@@ -15,11 +15,12 @@ from jaxlogit.fitting import default
 from jaxlogit.fitting.answers import Answer
 from jaxlogit.fitting.arrays import read_count
 from jaxlogit.fitting.classifier import Classifier, classifier_fields
-from jaxlogit.fitting.data import Data, read_data
+from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.fit import require_concrete
 from jaxlogit.fitting.placement import Stock, require_writable_rows
 from jaxlogit.fitting.precision import in_float64
 from jaxlogit.fitting.progress import step_counter
+from jaxlogit.fitting.reading import read_data
 from jaxlogit.fitting.turns import Turns, in_turns
 from jaxlogit.model import predict
 from jaxlogit.optim.converge import Outcome
@@ -29,7 +30,7 @@ from jaxlogit.solver.problem import Problem, Rows
 from jaxlogit.solver.sampling import Sample
 from jaxlogit.status import ConvergenceWarning, Status
 
-_UPDATES_PER_PASS = 1000
+_UPDATES_PER_PASS = 1000  # on more rows they go in batches, as a compiled loop is slow row by row
 _PASSES_BEFORE_ASKING = 50  # whether the data can be separated at all
 _MAX_PASSES = 10_000
 

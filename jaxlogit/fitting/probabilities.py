@@ -1,4 +1,4 @@
-"""The soft classifier in NumPy, which never compiles."""
+"""Probabilities and their curvature from scores, in NumPy, where no new shape has to compile."""
 
 import numpy as np
 

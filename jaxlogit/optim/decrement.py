@@ -10,7 +10,7 @@ from jax.flatten_util import ravel_pytree
 
 from jaxlogit.optim.conjugate import Progress, conjugate_gradients
 
-_MOST_ITERATIONS = 200
+_MOST_ITERATIONS = 200  # each takes two gradients, so this bounds the price of a test
 
 
 class Decrement(NamedTuple):

@@ -11,7 +11,7 @@ from jax import Array
 ARMIJO = 0.1  # the usual 1e-4 would let a step run thousands of times too far where the cost levels out
 _FLATTENED = 0.9  # a step is long enough once the slope is down to this fraction
 ROUNDING = 1e-5  # a relative change in cost that float32 products can account for
-MOST_TRIALS = 40
+MOST_TRIALS = 40  # halving that often shortens a step to 1e-12
 _MOST_REFINEMENTS = 8  # trials that lower the cost but are too short
 
 

@@ -12,7 +12,7 @@ from jaxlogit.fitting.features import listing
 UNSET = "deprecated"  # scikit-learn's default for a parameter that it has replaced
 
 _SOLVERS = "auto", "lbfgs", "liblinear", "newton-cd", "newton-cd-gram", "newton-cg", "newton-cholesky", "sag", "saga"
-_USUAL_TOL = 1e-4
+_USUAL_TOL = 1e-4  # scikit-learn's default
 _LEAST_TOL = 1e-15  # of the cost: rounding allows no less
 
 

@@ -9,9 +9,10 @@ from sklearn.utils import check_array
 from sklearn.utils.validation import column_or_1d, validate_data
 
 from jaxlogit.fitting.arrays import to_numpy
-from jaxlogit.fitting.data import Data, read_data
+from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.features import Features, listing, read_features
 from jaxlogit.fitting.fit import require_concrete
+from jaxlogit.fitting.reading import read_data
 from jaxlogit.sklearn.parameters import check_multi_class
 
 

@@ -18,10 +18,10 @@ from jaxlogit.solver.problem import Problem, Rows
 from jaxlogit.solver.sampling import Sample, draw
 
 _FADED = 0.4  # of a row's curvature; one Newton step along a separating direction leaves 1 / e
-_MOST_SLACK = 100  # times that, if the distance is so much under what is asked
+_MOST_SLACK = 100  # how much further it may fall, if the distance is that far under what is asked
 _UNSETTLED = 0.05  # the square of how far a row's score could still move
 _OUTLYING = 1e-5  # the same, if the row were scaled so that its largest value is 1
-_MANY_CLASSES = 5
+_MANY_CLASSES = 5  # with fewer, a product for each probe is the slower way
 
 
 def white_noise(theta: Array) -> Array:

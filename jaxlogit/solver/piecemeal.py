@@ -22,7 +22,7 @@ from jaxlogit.solver.proximal.working_set import WorkingSet
 
 _RULED_OUT = 1e-22  # a class with less probability has a score of no consequence
 _OUTLYING = 1e6  # the square of a standardised value
-_MEMORY = 10
+_MEMORY = 10  # steps that L-BFGS keeps, as is usual
 
 
 class Sums(NamedTuple):

@@ -17,7 +17,7 @@ from jaxlogit.solver.sampling import Sample
 T = TypeVar("T")
 
 LEAST_GRAM_ROWS = 1280  # with fewer in a block, adding its Gram matrix to the total costs as much as forming it
-_WRITTEN_ENTRIES = 2**20
+_WRITTEN_ENTRIES = 2**20  # 4 MB in float32
 
 
 class Rows(NamedTuple):

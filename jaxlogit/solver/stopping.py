@@ -15,7 +15,7 @@ from jaxlogit.status import Status, first_that_holds
 PERFECT_FIT = 1e-11  # a cost this low, with weights of about 1, means that a hyperplane separates the classes
 HIDDEN = 0.3  # where damping is this much of a direction's curvature, rounding could be all the rest
 _DOUBTFUL = 0.1  # of the leverage of 1 that a direction takes, allowing for the noise in its estimate
-_IDLE_ROUNDS = 3
+_IDLE_ROUNDS = 3  # one can come from an unlucky sample
 _FADING_ROUNDS = 45  # an outlier's curvature can take dozens of rounds to fade, with no sign of progress meanwhile
 _STEPS_BEFORE_HIDDEN = 15  # a hidden direction is harmless while others dominate, and an early sample may just miss it
 

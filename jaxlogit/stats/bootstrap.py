@@ -9,10 +9,11 @@ import numpy as np
 
 from jaxlogit.fitting.answers import Answer, stacked
 from jaxlogit.fitting.arrays import read_count
-from jaxlogit.fitting.data import Data, read_row_ids
+from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.leave_one_out import TooManyTerms
 from jaxlogit.fitting.paths.grid import MOST_WEIGHTS
 from jaxlogit.fitting.progress import progress_bar
+from jaxlogit.fitting.reading import read_row_ids
 from jaxlogit.fitting.rotation import rotate, turned_back
 from jaxlogit.fitting.weight_kinds import by_outcome, observation_weights
 from jaxlogit.model import Params

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from jaxlogit.fitting.arrays import read_count
-from jaxlogit.fitting.data import Data, read_row_ids
+from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.progress import progress_bar
+from jaxlogit.fitting.reading import read_row_ids
 from jaxlogit.fitting.result import Fit
 from jaxlogit.fitting.rotation import rotate
 from jaxlogit.fitting.summaries import tally

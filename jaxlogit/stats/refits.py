@@ -26,7 +26,7 @@ from jaxlogit.solver.traced.together.pace import pace
 from jaxlogit.status import Status
 
 _CHUNK_ENTRIES = 2**22  # of the weights or labels in one chunk
-_LANES_IN_TURN = 64
+_LANES_IN_TURN = 64  # enough to outweigh a call from Python, and few enough to show progress
 
 
 class Variants(NamedTuple):

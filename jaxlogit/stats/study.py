@@ -7,13 +7,14 @@ import numpy as np
 
 from jaxlogit.fitting import default
 from jaxlogit.fitting.answers import Answer
-from jaxlogit.fitting.data import Data, read_data
+from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.dispatch import fit_any
 from jaxlogit.fitting.features import listing
 from jaxlogit.fitting.fit import report_trouble, require_concrete
 from jaxlogit.fitting.minimize import read_budget
 from jaxlogit.fitting.precision import in_float64
 from jaxlogit.fitting.progress import step_counter
+from jaxlogit.fitting.reading import read_data
 from jaxlogit.fitting.result import Fit, to_fit
 from jaxlogit.fitting.weight_kinds import read_weight_kind
 

@@ -9,12 +9,12 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxlogit.design import aligned_zeros
 from jaxlogit.extras import require
 from jaxlogit.fitting.arrays import to_numpy
-from jaxlogit.fitting.data import read_weight, require_same_row_order
 from jaxlogit.fitting.devices.peers import Peers
 from jaxlogit.fitting.devices.spread import Spread
 from jaxlogit.fitting.features import SparseFeatures, read_features
 from jaxlogit.fitting.labels import categories
 from jaxlogit.fitting.precision import in_float64
+from jaxlogit.fitting.reading import read_weight, require_same_row_order
 
 
 def shard_rows(X: Any, y: Any, *others: Any, sample_weight: Any = None, mesh: Mesh | None = None) -> tuple[Any, ...]:

@@ -11,7 +11,7 @@ MOST_ENTRIES = 250_000  # of the linear program, after equal rows are merged
 _MOST_WALL_ENTRIES = 2**25  # before that
 _MOST_SIGN_WORK = 3e10  # multiplications, about twenty seconds' worth
 MOST_SUSPECT = 0.2  # a probability; past it most rows would be suspects
-_NEGLIGIBLE = 1e-8
+_NEGLIGIBLE = 1e-8  # the root of float64's rounding, which is what a Gram matrix resolves
 
 
 class Cone(NamedTuple):

@@ -8,7 +8,7 @@ import numpy as np
 from jaxlogit.fitting.features.device import DeviceFeatures, Units
 
 NO_ROWS = "This needs the rows, which stayed on their devices when the table was pickled."
-_BLOCK_ENTRIES = 2**22
+_BLOCK_ENTRIES = 2**22  # 32 MB
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,19 @@
 """A float64 copy of X in good units, or X itself where it lies on devices, with the intercept as a column."""
 
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxlogit.fitting.chunks import chunks
 from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.exact.in_place import InPlace
+from jaxlogit.fitting.factors import inverse_factor
 from jaxlogit.fitting.features import DeviceFeatures, SparseFeatures
 from jaxlogit.fitting.scaling import Scaling, robust_scaling
 
 MOST_COEFFICIENTS = 6000  # their Hessian takes 288 MB
 WELL_CONDITIONED = 1e-6  # the least share of a column that the earlier ones do not explain, squared
-_BLOCK_ENTRIES = 2**18
+_BLOCK_ENTRIES = 2**18  # 2 MB, so that a weighted block stays in the cache
 _MOST_DOWNLOADED = 2**20  # entries on one accelerator, of which the host makes shorter work
 
 
@@ -23,10 +24,9 @@ class Terms(NamedTuple):
     to_raw: Any  # (1 + p, d)
     from_raw: Any  # (d, 1 + p)
 
-    def blocks(self, width: int = 1) -> Iterator[slice]:
+    def blocks(self, width: int = 1) -> list[slice]:
         n, d = self.matrix.shape
-        size = max(_BLOCK_ENTRIES // max(d * width, 1), min(4 * d, 2048), 16)
-        return (slice(start, start + size) for start in range(0, n, size))
+        return chunks(0, n, max(_BLOCK_ENTRIES // max(d * width, 1), min(4 * d, 2048), 16))
 
     def gram(self, mass: np.ndarray) -> np.ndarray:
         """Σ mass · t tᵀ over the rows t."""
@@ -65,30 +65,6 @@ class Terms(NamedTuple):
         inverse = inverse_factor(gram + 1e-13 * np.diag(np.diagonal(gram)))[0]
         matrix = self.matrix.turned(inverse) if isinstance(self.matrix, InPlace) else self.matrix @ inverse
         return Terms(matrix, self.to_raw @ inverse, np.linalg.inv(inverse) @ self.from_raw)
-
-
-def inverse_factor(gram: np.ndarray) -> tuple[np.ndarray, float]:
-    """W with W Wᵀ = gram⁻¹, and the least pivot on a unit diagonal: 0 if it is not positive definite."""
-    if not len(gram):
-        return gram, 1.0
-    scale = (np.diagonal(gram) + 1e-300) ** -0.5
-    try:
-        upper = np.linalg.cholesky(scale[:, None] * gram * scale).T
-    except np.linalg.LinAlgError:
-        return np.full_like(gram, np.nan), 0.0
-    least = float(np.diagonal(upper).min() ** 2)
-    _invert_in_place(upper)
-    return scale[:, None] * upper, least
-
-
-def _invert_in_place(upper: np.ndarray) -> None:
-    """By halves. SciPy has a routine, but its BLAS threads and NumPy's fight for the cores, which takes far longer."""
-    if (half := len(upper) // 2) < 32:
-        upper[:] = np.linalg.inv(upper)
-        return
-    _invert_in_place(first := upper[:half, :half])
-    _invert_in_place(second := upper[half:, half:])
-    upper[:half, half:] = -(first @ upper[:half, half:] @ second)
 
 
 def read_terms(data: Data, columns: np.ndarray, scaling: Scaling | None = None) -> Terms:

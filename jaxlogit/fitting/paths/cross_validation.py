@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxlogit.fitting import default
 from jaxlogit.fitting.crew import Count, run_together
-from jaxlogit.fitting.data import Data, read_data
+from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.features import listing
 from jaxlogit.fitting.fit import require_concrete
 from jaxlogit.fitting.minimize import read_budget
@@ -22,6 +22,7 @@ from jaxlogit.fitting.paths.results import CrossValidation, Path
 from jaxlogit.fitting.paths.scoring import METRICS, HeldOut, Metric
 from jaxlogit.fitting.paths.solver import PathSolver
 from jaxlogit.fitting.progress import progress_bar
+from jaxlogit.fitting.reading import read_data
 from jaxlogit.fitting.regularization import read_l1_ratio
 from jaxlogit.fitting.weight_kinds import read_weight_kind
 from jaxlogit.status import Status

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxlogit.fitting.arrays import read_count, to_numpy
-from jaxlogit.fitting.data import Data, read_row_ids, require_same_row_order
+from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.labels import read_ids
+from jaxlogit.fitting.reading import read_row_ids, require_same_row_order
 
 _FORMS = (
     "folds must be a number, 'alo', a label for each row, a list of (train, test) pairs, or a splitter such as KFold(5)"

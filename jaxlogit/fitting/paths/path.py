@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxlogit.fitting import default
-from jaxlogit.fitting.data import Data, read_data
+from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.features import listing
 from jaxlogit.fitting.fit import require_concrete, separation_message
 from jaxlogit.fitting.minimize import read_budget
@@ -14,6 +14,7 @@ from jaxlogit.fitting.paths.grid import read_grid
 from jaxlogit.fitting.paths.results import Path
 from jaxlogit.fitting.paths.solver import PathSolver
 from jaxlogit.fitting.progress import progress_bar
+from jaxlogit.fitting.reading import read_data
 from jaxlogit.status import ConvergenceWarning, SeparationWarning, Status
 
 

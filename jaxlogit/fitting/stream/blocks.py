@@ -12,8 +12,8 @@ from jaxlogit.fitting.placement import padded, rounded_up
 from jaxlogit.fitting.stream.fingerprint import row_tags
 from jaxlogit.fitting.stream.source import Piece
 
-_ENTRIES = 2**21
-_MOST_ROWS = 2**17
+_ENTRIES = 2**21  # 16 MB in float64, which outweighs a call from Python
+_MOST_ROWS = 2**17  # of a narrow X, whose labels and weights take most of the room
 IN_USE = 2  # a dense block stays as it is until this many more have been asked for
 
 _Columns = tuple[np.ndarray, np.ndarray, np.ndarray]

@@ -29,8 +29,8 @@ MOST_NEWTON_SIZE = 4200  # its Hessian takes 140 MB
 _MOST_CLASS_NEWTON_SIZE = 1500  # with K classes a larger Hessian takes as long as all the steps of L-BFGS
 _SETTLED = 0.3  # the most that a step may move a score, for the curvature to hold
 _SLOW = 0.1  # a step that leaves more of the distance than this calls for better curvature
-_SAMPLE_CAUTION, _EXACT_CAUTION = 16, 4
-_MOST_FAILURES = 8
+_SAMPLE_CAUTION, _EXACT_CAUTION = 16, 4  # how far a decrement on each Hessian may understate the distance
+_MOST_FAILURES = 8  # each at least halves the step, and takes a pass
 _NOTHING = 1e-6  # of one row's weight, where a single row that opposed separation would leave far more to gain
 
 

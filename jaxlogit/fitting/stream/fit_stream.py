@@ -7,11 +7,11 @@ from typing import Any
 from jaxlogit.fitting import default
 from jaxlogit.fitting.arrays import read_flag
 from jaxlogit.fitting.custom import Run
-from jaxlogit.fitting.data import read_init
 from jaxlogit.fitting.fit import fit_data, report_trouble, require_concrete
 from jaxlogit.fitting.minimize import read_budget
 from jaxlogit.fitting.precision import in_float64
 from jaxlogit.fitting.progress import progress_bar
+from jaxlogit.fitting.reading import read_init
 from jaxlogit.fitting.regularization import read_regularization
 from jaxlogit.fitting.result import Fit, to_fit
 from jaxlogit.fitting.stream.descent import Descent

@@ -13,10 +13,11 @@ import numpy as np
 from jaxlogit.design import Dense
 from jaxlogit.fitting.census import Census
 from jaxlogit.fitting.compiling import compiled
-from jaxlogit.fitting.data import Data, require_few_parameters
+from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.features import read_features
 from jaxlogit.fitting.labels import Labels, require_few_classes
 from jaxlogit.fitting.placement import block_rows, design
+from jaxlogit.fitting.reading import require_few_parameters
 from jaxlogit.fitting.regularization import Regularization
 from jaxlogit.fitting.scaling import Scaling
 from jaxlogit.fitting.stream.blocks import IN_USE, Block, recut

@@ -14,7 +14,7 @@ from jaxlogit.fitting.scaling import SAMPLE_ROWS, evenly_spread, rough_units
 from jaxlogit.fitting.stream.blocks import Block
 from jaxlogit.fitting.stream.source import Piece
 
-MOST_ROWS, _MOST_ENTRIES = 2**18, 2**24
+MOST_ROWS, _MOST_ENTRIES = 2**18, 2**24  # 128 MB in float64
 _ORDINARY = 20  # spreads from a column's centre: a row that lies further out is more likely to be drawn
 
 

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxlogit.fitting.census import declared_order
-from jaxlogit.fitting.data import read_weight, require_same_row_order
 from jaxlogit.fitting.features import Features, SparseFeatures, read_features
 from jaxlogit.fitting.labels import Labels, read_labels
+from jaxlogit.fitting.reading import read_weight, require_same_row_order
 
-_PIECE_ROWS = 2**16
+_PIECE_ROWS = 2**16  # so that a huge batch is converted a part at a time
 _MOST_MAPPED = 2**24  # entries of a memmap that are read before their pages are let go
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxlogit.fitting import default
 from jaxlogit.fitting.dispatch import fit_any
-from jaxlogit.fitting.exact.terms import inverse_factor
+from jaxlogit.fitting.factors import inverse_factor
 from jaxlogit.fitting.journey import null_model
 from jaxlogit.fitting.scaling import Scaling
 from jaxlogit.fitting.stream.passes import Stream

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlogit.design import Buffer, Design
-from jaxlogit.fitting.data import Data, read_data, read_init
+from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.placement import block_rows, design, padded, padded_shape, platform
+from jaxlogit.fitting.reading import read_data, read_init
 from jaxlogit.fitting.regularization import Regularization
 from jaxlogit.fitting.scaling import Scaling, robust_scaling
 from jaxlogit.model import Params

@@ -18,7 +18,7 @@ from jaxlogit.optim.proximal.penalty import Penalty
 from jaxlogit.optim.proximal.sweeps import sweep
 
 ACCURACY = 1e-5  # of the gain: the error that is left then hardly slows Newton's method
-_MOST_ROUNDS = 30
+_MOST_ROUNDS = 30  # a rough minimum still leads downhill, and the next step goes on from it
 _BLOCKED = 0.01  # of a Newton step
 _LAST_STEPS = 1e-6  # of the cost: a step that gains less may be taken for proof of the optimum
 _HARMLESS = 1e-3  # of its L1 strength: a weight with less of a pull gains little, however flat the way

@@ -12,7 +12,7 @@ from jaxlogit.optim.line_search import ARMIJO, MOST_TRIALS, ROUNDING, SearchStat
 from jaxlogit.optim.proximal.penalty import Penalty
 
 _DATING = 1e-5  # a step that gains this much of the cost changes the scores enough to date the curvature
-_FAR_TOO_SHORT, _LONGEST = 8, 1e4
+_FAR_TOO_SHORT, _LONGEST = 8, 1e4  # factors: under the first, another trial saves too few steps
 _SLIGHT, _DATED, _WASTED = 0.1, 1, 4  # what a step adds to the curvature's age; the last, if it gained too little
 
 

@@ -7,7 +7,7 @@ from jax import Array
 from jaxlogit.solver.likelihood.model import Model, solve
 from jaxlogit.solver.likelihood.scoring import Base, backtracking, reach
 
-_MOST_STEPS = 500
+_MOST_STEPS = 500  # a guard against an endless loop
 _NEAR = 1e-10  # for half the square of a step's length in standard errors
 
 

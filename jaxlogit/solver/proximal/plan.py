@@ -8,7 +8,7 @@ import numpy as np
 from jaxlogit.solver.plan import Shape
 
 FULL = 0.85  # of a working set: with more terms than this away from 0, it has too little room for newcomers
-_SIZES = 64, 128, 256, 384, 640, 1024, 1600, 2600, 4200, 2**13, 2**14, 2**15, 2**16
+_SIZES = 64, 128, 256, 384, 640, 1024, 1600, 2600, 4200, 2**13, 2**14, 2**15, 2**16  # few, as each has to compile
 _MOST_NEWTON_SIZE = 4200  # its Hessian takes 140 MB
 _USUAL_SUPPORT = 500  # terms that are not 0
 _EVENTS_PER_TERM = 10  # the usual rule for a fit that means something

@@ -25,7 +25,7 @@ from jaxlogit.solver.traced.lanes import Lanes, any_batched, with_batch_rule
 from jaxlogit.solver.traced.task import Layout
 from jaxlogit.solver.traced.together.pace import in_step, pace
 
-_MOST_ITERATIONS = 5000
+_MOST_ITERATIONS = 5000  # the same budget as a fit's
 
 LinearMap = Callable[[Array], Array]
 

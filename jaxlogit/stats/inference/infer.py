@@ -7,12 +7,13 @@ import numpy as np
 
 from jaxlogit.fitting import default
 from jaxlogit.fitting.answers import Answer
-from jaxlogit.fitting.data import Data, read_row_ids
+from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.exact.firth import fit_firth
 from jaxlogit.fitting.exact.likelihood import MOST_COEFFICIENTS, Likelihood, against, read_likelihood
 from jaxlogit.fitting.features import listing
 from jaxlogit.fitting.fit import report_trouble
 from jaxlogit.fitting.progress import step_counter
+from jaxlogit.fitting.reading import read_row_ids
 from jaxlogit.fitting.result import Fit, to_fit
 from jaxlogit.model import Params
 from jaxlogit.stats.identification import null_directions

@@ -7,12 +7,13 @@ import numpy as np
 from jaxlogit.fitting.exact.cone import Cone, find_cone
 from jaxlogit.fitting.exact.firth import maximize
 from jaxlogit.fitting.exact.likelihood import Likelihood
-from jaxlogit.fitting.exact.terms import WELL_CONDITIONED, inverse_factor
+from jaxlogit.fitting.exact.terms import WELL_CONDITIONED
+from jaxlogit.fitting.factors import inverse_factor
 from jaxlogit.model import Params
 from jaxlogit.solver.likelihood.scoring import Scored
 from jaxlogit.status import ConvergenceError
 
-_MOST_STEPS, _MOST_QUICK_STEPS = 8, 12
+_MOST_STEPS, _MOST_QUICK_STEPS = 8, 12  # from a fit, and from 0: Newton's method needs more only in trouble
 _SETTLED = 1e-7  # the most that a last step may change a score, and so the information
 
 

@@ -12,6 +12,7 @@ from jaxlogit.solver.traced.task import Found, Layout, Task
 from jaxlogit.solver.traced.together.lbfgs import by_lbfgs, common_axes
 from jaxlogit.solver.traced.together.newton import by_newton
 
+# A Hessian for each lane grows with the square of the terms. Past these, the next method is the quicker.
 _MOST_NEWTON_TERMS, _MOST_NEWTON_SIZE, _MOST_SHARED_TERMS = 40, 200, 1100
 
 

@@ -8,7 +8,7 @@ from jax import Array
 
 from jaxlogit.solver.traced.lanes import Lanes, with_batch_rule
 
-_MOST_WIDTH = 20
+_MOST_WIDTH = 20  # past this, LAPACK's work outweighs the price of calling it for each lane
 
 
 def small_cholesky(matrix: Array) -> Array:
