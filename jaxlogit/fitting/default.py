@@ -23,12 +23,16 @@ MAX_STEPS = 5000
 
 
 def fit_default(
-    data: Data, stock: Stock, init: Params | None, tol: float | None, max_steps: int, history: bool
+    data: Data, stock: Stock, init: Params | None, tol: float | None, max_steps: int, history: bool, spent: int = 0
 ) -> Answer:
-    """For a smooth cost. Call it with 64-bit types enabled."""
+    """For a smooth cost. Call it with 64-bit types enabled.
+
+    Methods that an easier fit has outlasted, by the steps that it `spent`, are left out.
+    """
     scaling = stock.scaling
     journey = Journey(data, stock, data.tolerance if tol is None else tol, max_steps, history)
-    route = Route(plan.stages(padded_shape(data)), np.float32 if float32_suffices(data, tol) else np.float64)
+    stages = [stage for stage in plan.stages(padded_shape(data)) if (stage.most_steps or np.inf) > spent]
+    route = Route(stages, np.float32 if float32_suffices(data, tol) else np.float64)
     solution = journey.travel(route, scaling, None if init is None else scaling.to_theta(init))
     if solution.status == Status.INVALID_INPUT:
         data.X.require_finite()

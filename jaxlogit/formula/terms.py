@@ -87,7 +87,9 @@ def _for_arithmetic(frame: pd.DataFrame, used: dict[str, set[str]]) -> pd.DataFr
         if dtype.kind in "iuf" and dtype != np.float64:
             is_whole = dtype.kind != "f" and (name in as_levels or frame[name].between(0, 1).all())
             types[name] = np.int64 if is_whole else np.float64
-    return frame.astype(types) if types else frame
+    # A type at a time, as pandas takes long over each column of a dict.
+    groups = [frame[[name for name in types if types[name] is kind]].astype(kind) for kind in set(types.values())]
+    return pd.concat([frame.drop(columns=list(types)), *groups], axis=1) if types else frame
 
 
 def has_intercept(terms: Any) -> bool:

@@ -47,7 +47,8 @@ def _next_in_float64(stretches: Iterator[Stretch]) -> Stretch | None:
 def _one_by_one(
     data: Data, stock: Stock, alphas: np.ndarray, init: Params | None, tol: float | None, max_steps: int
 ) -> Iterator[Stretch]:
+    spent = 0
     for alpha in alphas:
-        answer = default.fit_default(data.at(alpha), stock, init, tol, max_steps, history=False)
-        init = answer.params
+        answer = default.fit_default(data.at(alpha), stock, init, tol, max_steps, history=False, spent=spent)
+        init, spent = answer.params, max(spent, answer.steps)
         yield Stretch.of(answer)

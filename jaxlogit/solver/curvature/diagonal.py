@@ -21,6 +21,10 @@ def diagonal(problem: Problem, theta: Array) -> Curvature:
     log_ratios = jnp.log1p(jnp.where(ridge > 0, spread * inverse_root(ridge) ** 2, 0))
     typical_ratio = jnp.expm1(jnp.sum(log_ratios, axis=0, keepdims=True) / jnp.maximum(n_penalised, 1))
     wide, level = (ridge > 0) & (columns_per_row > 1), ridge * (1 + typical_ratio * columns_per_row)
+    # Where the rows that are still in doubt outnumber the columns that outweigh their penalty, there are no such
+    # directions, and that level would only hold back the columns in small units. That shows only after a step.
+    is_determined = (jnp.sum(-jnp.expm1(-log_ratios)) < 4 * jnp.sum(mass)) & jnp.any(theta[1:] != 0)
+    level = jnp.where(is_determined & ~wide, jnp.minimum(level, ridge + spread * columns_per_row), level)
     steps = _from_moments(theta, mass, mean, jnp.where(wide, jnp.maximum(level, spread + 5 * ridge), spread + level))
     distances = _from_moments(theta, mass, mean, jnp.where(wide, ridge, spread + ridge))
     return distances._replace(precondition=steps.solve, is_floor=jnp.all(wide) & jnp.all(mass > 0))

@@ -10,7 +10,7 @@ from jaxlogit.solver.plan import Shape
 FULL = 0.85  # of a working set: with more terms than this away from 0, it has too little room for newcomers
 _SIZES = 64, 128, 256, 384, 640, 1024, 1600, 2600, 4200, 2**13, 2**14, 2**15, 2**16  # few, as each has to compile
 _MOST_NEWTON_SIZE = 4200  # its Hessian takes 140 MB
-_USUAL_SUPPORT = 500  # terms that are not 0
+_USUAL_SUPPORT, _AMPLE_SUPPORT = 500, 3500  # terms that are not 0
 _EVENTS_PER_TERM = 10  # the usual rule for a fit that means something
 _OVERHEAD = 4e4  # nanoseconds that any step takes
 _DENSE_STEPS, _SPARSE_STEPS = 80, 8  # of L-BFGS for one alpha: sparse columns are seldom much correlated
@@ -54,7 +54,12 @@ def ladder(shape: Shape, has_l1: bool, block: Callable[[Shape], int]) -> tuple[P
     """Plans that are fixed beforehand, each for when the one before has run out of room or of patience."""
     first = plan(shape, min(shape.rows * shape.scores, _USUAL_SUPPORT) if has_l1 else shape.size, block, insist=False)
     last = plan(shape, shape.size, block, insist=True)
-    return (last,) if first.method == last.method else (first, last)
+    if first.method == last.method:
+        return (last,)
+    roomy = plan(shape, min(shape.rows * shape.scores, _AMPLE_SUPPORT), block, insist=False)
+    # One more method takes seconds to compile, so it has to save much over taking all terms.
+    pays = has_l1 and roomy.method != first.method and not last.method.newton and 8 * roomy.step_time < last.step_time
+    return (first, roomy._replace(patience=None), last) if pays else (first, last)
 
 
 def head_rows(shape: Shape, n_rows: int, class_totals: np.ndarray) -> int | None:

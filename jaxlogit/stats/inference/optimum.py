@@ -13,7 +13,7 @@ from jaxlogit.model import Params
 from jaxlogit.solver.likelihood.scoring import Scored
 from jaxlogit.status import ConvergenceError
 
-_MOST_STEPS, _MOST_QUICK_STEPS = 8, 12  # from a fit, and from 0: Newton's method needs more only in trouble
+_MOST_STEPS, _MOST_QUICK_STEPS = 8, 20  # from a fit, and from 0: Newton's method needs more only in trouble
 _SETTLED = 1e-7  # the most that a last step may change a score, and so the information
 
 
