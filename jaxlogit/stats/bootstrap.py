@@ -14,7 +14,6 @@ from jaxlogit.fitting.leave_one_out import TooManyTerms
 from jaxlogit.fitting.paths.grid import MOST_WEIGHTS
 from jaxlogit.fitting.progress import progress_bar
 from jaxlogit.fitting.reading import read_row_ids
-from jaxlogit.fitting.rotation import rotate, turned_back
 from jaxlogit.fitting.weight_kinds import by_outcome, observation_weights
 from jaxlogit.model import Params
 from jaxlogit.stats.bootstrap_result import Bootstrap, read_interval
@@ -23,7 +22,7 @@ from jaxlogit.stats.influence import moves_without
 from jaxlogit.stats.intervals import read_level
 from jaxlogit.stats.refits import Refitter, Variants
 from jaxlogit.stats.resamples import Scheme
-from jaxlogit.stats.study import Study, read_clusters, read_study
+from jaxlogit.stats.study import Rotated, Study, read_clusters, read_study
 from jaxlogit.status import Status
 
 
@@ -69,14 +68,15 @@ def bootstrap(
     are_counts = study.weight_kind in ("frequency", "trials")
     scheme = Scheme(copy(data.weight), clusters, are_counts, len(origins), read_count(seed, "seed", 0))
     answer, fit = study.fit()
+    rotated = study.rotated(data, answer)
     try:
-        acceleration = _acceleration(study, data, answer, scheme)
+        acceleration = _acceleration(study, data, rotated, scheme)
     except TooManyTerms as error:
         if interval == "bca":
             raise ValueError(f"BCa rests on each row's influence. {error} Or use interval='percentile'.") from None
         acceleration = None
     with progress_bar(progress, total, "jl.bootstrap") as count:
-        params, status = _refit(study, data, answer, scheme, total, chunk_size, count)
+        params, status = _refit(study, data, answer, rotated, scheme, total, chunk_size, count)
     estimate = limits(data, answer._replace(aliased=None)) if fit.status == Status.SEPARATED else answer.params
     result = Bootstrap(fit, stacked(estimate), *params, status, interval, level, acceleration, scheme, origins)
     for category, message in result.troubles():
@@ -85,23 +85,23 @@ def bootstrap(
 
 
 def _refit(
-    study: Study, data: Data, answer: Answer, scheme: Scheme, total: int, chunk_size: Any, count: Any
+    study: Study, data: Data, answer: Answer, rotated: Rotated, scheme: Scheme, total: int, chunk_size: Any, count: Any
 ) -> tuple[Params, np.ndarray]:
     kept = answer.unaliased(np.arange(data.X.shape[1]))
-    part = data if len(kept) == data.X.shape[1] else data.of(kept)
-    solved, turn_back = rotate(part, np.array([data.penalty.alpha]), always=True)
-    start = (answer if solved is data else study.solve(solved)).params if answer.status is Status.CONVERGED else None
-    refitter, draw = Refitter(solved, start, study.tol, study.max_steps, chunk_size), scheme.drawer()
+    if answer.has_aliased:
+        rotated = study.rotated(data.of(kept), None)
+    start = rotated.answer.params if answer.status is Status.CONVERGED else None
+    refitter, draw = Refitter(rotated.data, start, study.tol, study.max_steps, chunk_size), scheme.drawer()
     refits = refitter.run(lambda size: Variants(weight=draw(size)), total, count, limits)
     assert refits.params is not None
-    coef, intercept = turned_back(turn_back, refits.params)
-    if part is not data:
+    coef, intercept = rotated.turn_back(refits.params)
+    if answer.has_aliased:
         coef, found = np.full((total, *answer.params.coef.shape), np.nan), coef
         coef[:, kept] = found
     return Params(coef, intercept), refits.status
 
 
-def _acceleration(study: Study, data: Data, answer: Answer, scheme: Scheme) -> np.ndarray:
+def _acceleration(study: Study, data: Data, rotated: Rotated, scheme: Scheme) -> np.ndarray:
     """A sixth of the skewness of the sum of the drawn units' influences."""
     by_cluster = None if scheme.clusters is None else np.zeros((scheme.n_units, *data.theta_shape))
     omitted = observation_weights(data, study.weight_kind if by_cluster is None else None)
@@ -110,7 +110,7 @@ def _acceleration(study: Study, data: Data, answer: Answer, scheme: Scheme) -> n
     def add(moves: np.ndarray, repeats: np.ndarray) -> None:
         powers[:] += [np.einsum("n,n...->...", repeats, power) for power in (moves, moves**2, moves**2 * moves)]
 
-    for block, moves in moves_without(study, data, answer, omitted, linear=True):
+    for block, moves in moves_without(rotated, omitted, linear=True):
         theta = -np.concatenate([moves.intercept[:, None], moves.coef], axis=1)
         if by_cluster is None or scheme.clusters is None:
             add(theta, repeats[block.rows])

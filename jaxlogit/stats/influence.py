@@ -7,17 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from jaxlogit.fitting.answers import Answer
-from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.leave_one_out import LeaveOneOut, Omissions
 from jaxlogit.fitting.paths.grid import MOST_WEIGHTS
 from jaxlogit.fitting.probabilities import log_probabilities
 from jaxlogit.fitting.result import Fit
-from jaxlogit.fitting.rotation import rotate, turned_back
 from jaxlogit.fitting.summaries import aligned
 from jaxlogit.fitting.weight_kinds import observation_weights
 from jaxlogit.model import Params
-from jaxlogit.stats.study import Study, read_study
+from jaxlogit.stats.study import Rotated, read_study
 
 _SHOWN_ROWS = 5
 
@@ -71,7 +68,7 @@ def influence(X: Any, y: Any, *, weight_kind: str | None = None, **options: Any)
     theta, scores = np.empty((n, *data.theta_shape)), np.empty((n, math.prod(data.labels.score_shape)))
     leverage, distance = np.empty(n), np.empty(n)
     omitted = observation_weights(data, None if study.weight_kind == "trials" else study.weight_kind)
-    for (rows, *found), moves in moves_without(study, data, answer, omitted, linear=False):
+    for (rows, *found), moves in moves_without(study.rotated(data, answer), omitted, linear=False):
         scores[rows], leverage[rows], steps = found
         theta[rows, 1:], theta[rows, 0] = 0.0 - moves.coef, 0.0 - moves.intercept
         distance[rows] = np.sum(steps**2, axis=1) / max(steps.shape[1], 1)
@@ -80,11 +77,8 @@ def influence(X: Any, y: Any, *, weight_kind: str | None = None, **options: Any)
     return Influence(fit, theta[:, 1:], theta[:, 0], scores.reshape(theta[:, 0].shape), loss, leverage, distance)
 
 
-def moves_without(
-    study: Study, data: Data, answer: Answer, omitted: np.ndarray, linear: bool
-) -> Iterator[tuple[Omissions, Params]]:
+def moves_without(rotated: Rotated, omitted: np.ndarray, linear: bool) -> Iterator[tuple[Omissions, Params]]:
     """For blocks of rows, how the parameters move when each row loses that much weight."""
-    solved, turn_back = rotate(data, np.array([data.penalty.alpha]), always=True)
-    approximation = LeaveOneOut(solved, answer if solved is data else study.solve(solved))
+    approximation = LeaveOneOut(rotated.data, rotated.answer)
     for block in approximation.omissions(omitted, with_steps=True, linear=linear):
-        yield block, turned_back(turn_back, approximation.moves(block.steps))
+        yield block, rotated.turn_back(approximation.moves(block.steps))

@@ -1,6 +1,8 @@
 """The arguments that every statistic shares, and the fit that it is about."""
 
 import inspect
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,9 +18,19 @@ from jaxlogit.fitting.precision import in_float64
 from jaxlogit.fitting.progress import step_counter
 from jaxlogit.fitting.reading import read_data
 from jaxlogit.fitting.result import Fit, to_fit
+from jaxlogit.fitting.rotation import rotate, turned_back
 from jaxlogit.fitting.weight_kinds import read_weight_kind
+from jaxlogit.model import Params
 
 _OPTIONS = [*list(inspect.signature(read_data).parameters)[2:], "tol", "max_steps"]
+
+
+class Rotated(NamedTuple):
+    """A wide ridge problem in the span of its rows, where it has a Hessian of their size; any other as it is."""
+
+    data: Data
+    answer: Answer
+    turn_back: Callable[[Params], Params]  # along a first axis
 
 
 class Study(NamedTuple):
@@ -31,6 +43,12 @@ class Study(NamedTuple):
     def solve(self, data: Data | None = None) -> Answer:
         with in_float64(), step_counter(self.progress, "Fitting"):
             return fit_any(data or self.data, None, self.tol, self.max_steps)
+
+    def rotated(self, data: Data, answer: Answer | None) -> Rotated:
+        """`answer` is the fit to `data`, if that is at hand."""
+        solved, turn_back = rotate(data, np.array([data.penalty.alpha]), always=True)
+        answer = answer if answer and solved is data else self.solve(solved)
+        return Rotated(solved, answer, partial(turned_back, turn_back))
 
     def fit(self) -> tuple[Answer, Fit]:
         """With the warnings and errors of `jl.fit`."""
