@@ -2,8 +2,9 @@
 
 import numpy as np
 import pytest
+import scipy.sparse as sp
 from numpy.testing import assert_allclose
-from oracle import assert_optimal, objective, simulate
+from oracle import assert_optimal, kkt_residual, objective, simulate
 from scipy.special import expit, softmax
 
 import jaxlogit as jl
@@ -145,3 +146,59 @@ def test_200_000_columns_need_no_hessian(forms):
     gradient = X.T @ (softmax(fit.scores(X), axis=1) - np.eye(3)[y]) + 1e3 * fit.coef
     assert fit.converged and np.sum(gradient**2) / 2e3 < 1e-6 * fit.cost
     assert Form.JOINT not in forms
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("order", ["as drawn", "by label", "by a column"])
+def test_a_tall_lasso_does_not_depend_on_its_first_rows(million, order):
+    X, y = million
+    rows = {"as drawn": slice(None), "by label": np.argsort(y), "by a column": np.argsort(X[:, 0])}[order]
+    fit = jl.fit(X[rows], y[rows], alpha=2e4, l1_ratio=1.0)
+    assert fit.converged and kkt_residual(fit, X, y, alpha=2e4, l1_ratio=1.0) ** 2 < 1e-8 * fit.cost
+    assert fit.steps <= 2 or order != "as drawn"
+
+
+def test_two_columns_that_differ_only_in_four_events_separate():
+    X, y = simulate(60_000, 3)
+    X[:, 2], y[:4] = X[:, 1] + (np.arange(len(y)) < 4), 1
+    with pytest.warns(jl.SeparationWarning):
+        assert set(jl.fit(X, y).separating) == {1, 2}
+
+
+@pytest.mark.slow
+def test_separation_beside_an_outlier():
+    X, y = simulate(60_000, 3)
+    X[5, 0], X[:, 2], y[5], y[-3:] = 1e9 * np.sign(jl.fit(X, y).coef[0]), 0, 0, 0
+    X[-3:, 2] = 1, 1e3, 1e6
+    with pytest.warns(jl.SeparationWarning):
+        assert jl.fit(X, y).separating == (2,)
+
+
+def factors(levels, n=20_000):
+    """All dummies of each, which leaves a direction that only the penalty holds."""
+    rng = np.random.default_rng(2)
+    blocks = [sp.eye_array(count, format="csr")[np.minimum(rng.zipf(1.3, n), 10 * count) % count] for count in levels]
+    X = sp.hstack(blocks, "csr")
+    return X, 1 * (rng.random(n) < expit(X @ rng.standard_normal(X.shape[1])))
+
+
+def gain_along_the_factors(fit, levels, alpha, l1_ratio):
+    """Shifting a factor's weights into the intercept changes no score. The best shift is their mean, or median."""
+    blocks = np.split(fit.coef, np.cumsum(levels)[:-1])
+    if l1_ratio:
+        return alpha * sum(np.abs(w).sum() - np.abs(w - np.median(w)).sum() for w in blocks)
+    return alpha * sum(len(w) * w.mean() ** 2 / 2 for w in blocks)
+
+
+@pytest.mark.parametrize(("alpha", "l1_ratio"), [(1e-3, 0), pytest.param(1e-5, 1, marks=pytest.mark.slow)])
+def test_a_weak_penalty_on_all_dummies(alpha, l1_ratio):
+    X, y = factors(levels := (300, 50, 600))
+    fit = jl.fit(X, y, alpha=alpha, l1_ratio=l1_ratio)
+    assert fit.converged and gain_along_the_factors(fit, levels, alpha, l1_ratio) <= 1e-8 * fit.cost
+
+
+@pytest.mark.slow
+def test_a_weak_penalty_on_too_many_dummies_for_a_hessian():
+    X, y = factors(levels := (3000, 50, 2000), n=300_000)
+    for fit in jl.fit(X, y, alpha=0.01), jl.fit_stream([(X, y)], alpha=0.01):
+        assert fit.converged and gain_along_the_factors(fit, levels, 0.01, 0) <= 1e-8 * fit.cost

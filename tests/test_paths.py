@@ -132,3 +132,12 @@ BAD = [
 def test_bad_input(arguments, message):
     with pytest.raises(ValueError, match=message):
         jl.fit_path(**{"X": X, "y": y} | arguments)
+
+
+@pytest.mark.parametrize("l1_ratio", [0, 1])
+def test_timestamps_do_not_keep_a_telling_column_out_of_the_default_path(l1_ratio):
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((150, 4))
+    y = 3 * X[:, 0] + X[:, 1] + rng.logistic(size=150) > 0
+    X[:, 1:] = 1.8e9 + 1e7 * X[:, 1:]
+    assert_allclose(jl.fit_path(X, y, l1_ratio=l1_ratio).coef[-1], jl.fit(X, y).coef, rtol=0.1, atol=1e-9)

@@ -23,7 +23,7 @@ def test_no_fit_claims_an_optimum_falsely_or_misses_one():
 def test_an_intercept_that_float64_cannot_hold_is_flagged(l1_ratio):
     X, y = simulate(150, 4)
     X[:, 0] += 2.0**48  # which leaves steps of 1 / 16
-    with pytest.warns(jl.ConvergenceWarning, match="subtract its mean"):
+    with pytest.warns(jl.ConvergenceWarning, match="subtract its mean. It is column 0"):
         fit = jl.fit(X, y, alpha=1.0, l1_ratio=l1_ratio)
     centred = jl.fit(X - X.mean(axis=0), y, alpha=1.0, l1_ratio=l1_ratio)
     assert fit.status is jl.Status.ROUNDED and centred.converged

@@ -6,8 +6,10 @@ import numpy as np
 import pandas as pd
 import pytest
 from oracle import simulate
+from scipy.special import expit, softmax
 
 import jaxlogit as jl
+from jaxlogit.fitting.probabilities import to_probabilities
 
 ARRAY, Y = simulate(150, 4)
 X = pd.DataFrame(ARRAY, columns=["age", "dose", "pulse", "weight"])
@@ -37,6 +39,7 @@ def test_extras_are_not_imported_and_say_how_to_install_them():
     program = """
 import sys
 import jaxlogit as jl
+from jaxlogit.fitting.probabilities import to_probabilities
 print(sorted({"sklearn", "formulaic", "matplotlib", "pandas"} & set(sys.modules)))
 sys.modules.update(sklearn=None, formulaic=None, matplotlib=None)
 for name in "sklearn", "formula", "plot":
@@ -47,3 +50,12 @@ for name in "sklearn", "formula", "plot":
 """
     printed = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
     assert printed.splitlines() == ["[]", *(f'pip install "{x}' for x in ("scikit-learn", "formulaic", "matplotlib"))]
+
+
+@pytest.mark.parametrize("classes", [2, 3, 40])
+def test_probabilities_of_many_rows_and_of_none(classes):
+    rng, shape = np.random.default_rng(0), (classes,) * (classes > 2)
+    scores = rng.standard_normal((1_200_000 // classes, *shape)) * 300
+    expected = softmax(scores, axis=1) if shape else expit(scores)
+    np.testing.assert_allclose(to_probabilities(scores), expected, rtol=1e-12, atol=1e-300)
+    assert to_probabilities(scores[:0]).shape == (0, *shape)

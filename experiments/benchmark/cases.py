@@ -27,11 +27,13 @@ class Case(NamedTuple):
     seed: int
 
     def __str__(self) -> str:
-        penalty = {"path": self.penalty, "search": self.penalty}.get(self.way, f"{self.penalty} {self.strength:g}")
-        return (
-            f"{self.rows:,} x {self.columns:,}, {self.classes} classes, {self.storage}, {self.dtype}, {self.kind}, "
-            + ("no penalty" if self.penalty == "none" else penalty)
+        strength = f"L1 at {self.strength:g} of the top" if self.penalty == "L1" else f"L2 at {self.strength:g}"
+        penalty = (
+            "no penalty" if self.penalty == "none" else self.penalty if self.way in ("path", "search") else strength
         )
+        storage = self.storage if self.is_sparse else f"{self.storage} order"
+        parts = f"{self.rows:,} x {self.columns:,}", f"{self.classes} classes", storage, self.dtype
+        return ", ".join(parts if self.way == "predict" else (*parts, self.kind, penalty))
 
     @property
     def is_sparse(self) -> bool:

@@ -25,6 +25,11 @@ from experiments.benchmark.problems import Problem
 from experiments.benchmark.race import ACCURACY
 
 _OUR_PATIENCE = 60
+_HEADER = (
+    "| No. | Way | Problem | jaxlogit, ms | First call, s | Peak MB | Excess | Fastest peer, ms | Sooner by |\n"
+    + "|---" * 9
+    + "|"
+)
 
 
 class Row(NamedTuple):
@@ -133,18 +138,17 @@ def main() -> None:
     parser.add_argument("--only", type=int, nargs="+", help="positions in that sample")
     parser.add_argument("--patience", type=float, default=8, help="seconds for one attempt of a peer")
     options, rows = parser.parse_args(), []
+    print(_HEADER)
     for at, case in enumerate(draw(options.seed, options.count)):
         if options.only is None or at in options.only:
-            rows.append(race(case, options.patience))
-            print(at, rows[-1].text, flush=True)
-    print(
-        "\n| Way | Problem | ms | First call, s | MB | Excess | Fastest accurate peer, ms | Ratio |\n"
-        + "|---" * 8
-        + "|"
-    )
+            ratio, text = race(case, options.patience)
+            rows.append(Row(ratio, f"| {at} {text}"))
+            print(rows[-1].text, flush=True)
+    print("\nThe same, worst first:\n", _HEADER, sep="\n")
     print(*(row.text for row in sorted(rows, key=lambda row: np.nan_to_num(row.ratio, nan=np.inf))), sep="\n")
     ratios = np.array([row.ratio for row in rows if not np.isnan(row.ratio)])
-    print(f"\nGeometric mean of {len(ratios)}: {np.exp(np.log(ratios).mean()):.1f}x; {np.sum(ratios < 1)} are under 1")
+    print(f"\nProblems with a ratio: {len(ratios)}. Losses: {np.sum(ratios < 1)}.", end=" ")
+    print(f"Geometric mean: {np.exp(np.log(ratios).mean()):.1f}x.")
 
 
 if __name__ == "__main__":

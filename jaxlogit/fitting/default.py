@@ -8,7 +8,7 @@ from jaxlogit.fitting.compiling import compiled
 from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.journey import Journey, Route
 from jaxlogit.fitting.placement import Stock, float32_suffices, padded_shape
-from jaxlogit.fitting.scaling import Scaling
+from jaxlogit.fitting.scaling import Scaling, converged_or_rounded
 from jaxlogit.fitting.separation import runaway_columns
 from jaxlogit.model import Params
 from jaxlogit.solver import plan
@@ -20,6 +20,7 @@ from jaxlogit.solver.stopping import HIDDEN
 from jaxlogit.status import Status
 
 MAX_STEPS = 5000
+_CHEAP = 3  # passes for a Hessian
 
 
 def fit_default(
@@ -45,8 +46,8 @@ def fit_default(
     if (separating := _separating_columns(journey, solution, scaling, aliasing)) is not None:
         free = data.penalty.is_unpenalised[separating] | (not data.can_separate)
         status, separating = Status.SEPARATED, separating[free]
-    if status is Status.CONVERGED and scaling.blurs(params.coef.reshape(-1, params.intercept.size), data.tolerance):
-        status = Status.ROUNDED
+    if status is Status.CONVERGED:
+        status = converged_or_rounded(params, scaling, data.tolerance)
     cost = scaling.unit * float(solution.value)
     aliased = None if aliasing is None else aliasing.aliased - 1
     return Answer(params, cost, journey.steps, status, journey.history(), aliased, separating)
@@ -85,6 +86,8 @@ def _with_more_care(journey: Journey, solution: Solution, scaling: Scaling) -> S
     if not journey.in_doubt(solution):
         return solution
     basis = None
+    if method.form is Form.JOINT and method.sample is None and method.price <= _CHEAP:
+        method = method._replace(price=0)  # Newton's method, as beside an outlier L-BFGS learns nothing that holds
     if method.form in (Form.JOINT, Form.PER_CLASS) and solution.hidden > HIDDEN and data.X.can_write(*data.X.shape):
         basis = compiled(orthogonal_basis, data)(journey.stock.problem(data, np.float64, scaling), solution.value)
     return journey.travel(Route([Stage(method)], np.float64, basis, last_resort=True), scaling, solution.theta)

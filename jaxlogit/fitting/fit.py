@@ -3,6 +3,7 @@
 import warnings
 from typing import Any
 
+import numpy as np
 import optax
 
 from jaxlogit.fitting import custom, default
@@ -17,6 +18,7 @@ from jaxlogit.fitting.precision import in_float64
 from jaxlogit.fitting.progress import step_counter
 from jaxlogit.fitting.reading import read_data, read_init
 from jaxlogit.fitting.result import Fit, to_fit
+from jaxlogit.fitting.scaling import robust_scaling
 from jaxlogit.fitting.traced.fit import fit_traced
 from jaxlogit.status import ConvergenceError, ConvergenceWarning, SeparationWarning, Status
 from jaxlogit.tracing import is_traced, is_tracing
@@ -137,7 +139,9 @@ def report_trouble(
     if result.status is Status.SEPARATED:
         warnings.warn(separation_message(result, data), SeparationWarning, stacklevel=stacklevel)
     elif result.status is Status.ROUNDED:
-        message = f"The fit found the optimum, but {result.status.message}."
+        terms = np.abs(np.asarray(result.coef).T * robust_scaling(data).centre).reshape(-1, data.X.shape[1])
+        column = data.X.name(terms.max(axis=0).argmax())
+        message = f"The coefficients are right, but {result.status.message}. It is column {column!r}."
         warnings.warn(message, ConvergenceWarning, stacklevel=stacklevel)
     elif falls_short(result.status, tol):
         too_tight, own_optimizer = tol is not None and tol < data.tolerance, bool(run and run.optimizer)

@@ -136,6 +136,7 @@ class Follower:
             slack=np.float64(1e-10 if self.polish else min(1e-5, self.tol**0.5)),
             max_steps=np.int32(min(self.max_steps, self.steps_before + (patience or self.max_steps))),
             allowance=np.int32(max(1e9 * TURN / current.step_time, 4 if current.method.newton else _LEAST_TURN)),
+            has_backup=np.bool_(current.patience),
         )
 
     def _try_harder(self) -> bool:

@@ -74,8 +74,7 @@ class Journey:
                 problem = self.stock.problem(data, np.float64, scaling)  # this form magnifies rounding in the gradient
             solution = run(method, most_steps)
             theta, probes = solution.theta, None
-            # A diagonal is blind to most kinds of separation, so it has the last word only where nothing else fits.
-            unproven = method.form is Form.DIAGONAL and data.can_separate and not solution.is_perfect
+            unproven = not (solution.is_proven or solution.is_perfect)  # the last word only if nothing else fits
             unfinished = solution.status in (Status.MAX_STEPS, Status.STALLED) and solution.hidden <= HIDDEN
             if self.steps >= self.max_steps or not (unproven or unfinished):
                 break

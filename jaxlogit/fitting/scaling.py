@@ -11,6 +11,7 @@ from jaxlogit.fitting.features import Features, SparseFeatures
 from jaxlogit.model import Params
 from jaxlogit.optim import Penalty
 from jaxlogit.solver.problem import centred
+from jaxlogit.status import Status
 from jaxlogit.tracing import namespace
 
 SAMPLE_ROWS = 27  # rough medians are enough: the curvature does the exact scaling
@@ -69,6 +70,11 @@ class Scaling(NamedTuple):
         theta = centred(theta)
         coef = (theta[1:].T * self.scale).T
         return Params(coef + 0.0, theta[0] - self.shift(coef))  # adding 0 turns -0.0 into 0.0
+
+
+def converged_or_rounded(params: Params, scaling: Scaling, tol: float) -> Status:
+    """The status of an optimum, once it is in the caller's units."""
+    return Status.ROUNDED if scaling.blurs(params.coef.reshape(-1, params.intercept.size), tol) else Status.CONVERGED
 
 
 def no_scaling(data: Data) -> Scaling:

@@ -1,15 +1,19 @@
 """One round of steps, for as long as one measurement of the curvature serves."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
+from jaxlogit.design import Buffer
 from jaxlogit.optim.loop import Iterate, Job, Loop
 from jaxlogit.solver.curvature import Curvature
 from jaxlogit.solver.plan import Form, Method
 from jaxlogit.solver.stopping import Goal, Round
 
+_MOST_UNSEEN = 1e5  # times the decrement; float32 products could not bring it down by more
+_POLISH = 1e-9  # an aim under this is for the coefficients' sake, and the cost needs no proof so far
 _PATIENCE = 20  # steps without a new least distance, after which L-BFGS is only following rounding errors
 
 
@@ -21,8 +25,24 @@ class Pace(NamedTuple):
     first_distance: Array
 
 
-def descent(loop: Loop, curvature: Curvature, start: Iterate, goal: Goal, method: Method, unsettled: Array) -> Job:
-    """Step until the goal is met or new curvature would pay. If `unsettled`, go well past the goal."""
+def descent(
+    loop: Loop,
+    curvature: Curvature,
+    start: Iterate,
+    goal: Goal,
+    method: Method,
+    unsettled: Array,
+    most_gain: Callable[[Array], Array],
+) -> Job:
+    """Step until the goal is met or new curvature would pay. If `unsettled`, go well past the goal.
+
+    `most_gain` takes the gradient to a bound on what the curvature may not show.
+    """
+
+    def distance_of(iterate: Iterate) -> Array:
+        decrement = curvature.decrement(iterate.grad)
+        guess = cautious(decrement, iterate.step, most_gain(iterate.grad), goal.aim)
+        return jnp.where(curvature.is_floor, decrement, guess)
 
     def target(iterate: Iterate, first: Array) -> Array:
         return jnp.minimum(goal.aim * iterate.value, jnp.where(unsettled, first / 1000, jnp.inf))
@@ -31,7 +51,7 @@ def descent(loop: Loop, curvature: Curvature, start: Iterate, goal: Goal, method
         return (distance > target(iterate, first)) & (iterate.step < goal.max_steps) & ~goal.is_perfect(iterate)
 
     def observe(last: Pace, iterate: Iterate) -> Pace:
-        distance, first = _distance(curvature, iterate), last.first_distance
+        distance, first = distance_of(iterate), last.first_distance
         if method.is_newton:
             return last._replace(going=jnp.bool_(False), distance=distance)
         steps = (iterate.step - start.step).astype(distance.dtype)
@@ -44,7 +64,7 @@ def descent(loop: Loop, curvature: Curvature, start: Iterate, goal: Goal, method
 
     def begin() -> tuple[Iterate, Pace]:
         # L-BFGS starts afresh: what it learnt was a correction to the old curvature.
-        fresh, first = start._replace(state=loop.optimizer.init(start.params)), _distance(curvature, start)
+        fresh, first = start._replace(state=loop.optimizer.init(start.params)), distance_of(start)
         return fresh, Pace(unfinished(start, first, first) | (start.step < 0), first, first, jnp.int32(0), first)
 
     def result(carry: tuple[Iterate, Pace]) -> Round:
@@ -54,9 +74,14 @@ def descent(loop: Loop, curvature: Curvature, start: Iterate, goal: Goal, method
     return Job(begin, lambda carry, pause_at: loop.run(carry[0], carry[1], observe, pause_at), result)
 
 
-def _distance(curvature: Curvature, iterate: Iterate) -> Array:
-    """A cautious estimate of the cost above the optimum."""
-    return curvature.decrement(iterate.grad) * jnp.where(curvature.is_floor, 1, caution(iterate.step))
+def cautious(decrement: Array, steps: Array, most_gain: Array, aim: Buffer, must_prove: Buffer | bool = False) -> Array:
+    """An estimate of the cost above the optimum.
+
+    A direction that is all but flat, as between a factor's dummies and the intercept, slows no step until it is all
+    that is left. So the estimate also heeds a bound on what could be gained there: in full if it `must_prove`.
+    """
+    unseen = jnp.where(must_prove, most_gain, jnp.minimum(most_gain, _MOST_UNSEEN * decrement))
+    return jnp.maximum(caution(steps) * decrement, unseen * jnp.minimum(aim / _POLISH, 1))
 
 
 def caution(steps: Array) -> Array:

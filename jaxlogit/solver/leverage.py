@@ -21,6 +21,7 @@ _FADED = 0.4  # of a row's curvature; one Newton step along a separating directi
 _MOST_SLACK = 100  # how much further it may fall, if the distance is that far under what is asked
 _UNSETTLED = 0.05  # the square of how far a row's score could still move
 _OUTLYING = 1e-5  # the same, if the row were scaled so that its largest value is 1
+_UNHEARD = 1e11  # a looseness, at that scale: float64 sums of a million rows err by about a tenth of its inverse
 _MANY_CLASSES = 5  # with fewer, a product for each probe is the slower way
 
 
@@ -114,9 +115,12 @@ def audit(
         (p, then), (_, now) = problem.moments(measured_at, rows), problem.moments(theta, rows)
         looseness = _looseness(problem, probes, rows, p, per_class)
         reach = looseness * (2 * distance).astype(then.dtype)
-        unsettled = reach > _UNSETTLED
-        outlying = unsettled & (reach < _OUTLYING * rows.X.largest_squares()[:, None])
-        unproven = (slack * now < _FADED * then) | (slack**2 * reach > _UNSETTLED)
+        largest = rows.X.largest_squares()[:, None]
+        outlying = (reach > _UNSETTLED) & (reach < _OUTLYING * largest)
+        # Such a row's pull is lost in the rounding of the others' sum, so a small gradient says nothing of it.
+        unheard = looseness > _UNHEARD * jnp.maximum(largest, 1)
+        unsettled = (reach > _UNSETTLED) | unheard
+        unproven = (slack * now < _FADED * then) | (slack**2 * reach > _UNSETTLED) | unheard
         leverage, kinds = jnp.where(then > 0, then * looseness, 0), (now < _FADED * then, unsettled, outlying, unproven)
         return Doubt(*(jnp.sum(jnp.where(kind, leverage, 0)) for kind in kinds))
 

@@ -4,6 +4,7 @@ from enum import Enum
 from typing import NamedTuple
 
 SMALL = 2**20  # entries of X times classes, up to which a fit runs in float64 until rounding stops it
+MOST_PATIENCE = 1500  # steps for a cheap method, so that most of the usual budget is left for the next
 JOINT_STEPS = 200  # with the whole Hessian, more steps than this mean that rounding is in the way
 _MOST_JOINT_WIDTH = 4100  # its float32 factor takes 67 MB, and half a second
 _MOST_FACTOR_ENTRIES = 2**24  # in all the classes' blocks together
@@ -68,11 +69,11 @@ def stages(shape: Shape) -> list[Stage]:
     richest = min(methods, key=lambda method: (_RANK[method.form], method.price))
     ladder = [Stage(best)]
     if _RANK[best.form] > _RANK[richest.form]:
-        ladder = [Stage(best, 60 + 2 * richest.price), Stage(richest)]
+        ladder = [Stage(best, min(60 + 2 * richest.price, MOST_PATIENCE)), Stage(richest)]
     if best.price > (150 if best.form is Form.SHARED else 40) or best.form is Form.ROW_SPACE:
         # A step in the row space reads X eight times, in float64.
         patience = 3 * best.price + 150 * (best.form is Form.ROW_SPACE)
-        ladder.insert(0, Stage(Method(Form.DIAGONAL, None, 3), patience))
+        ladder.insert(0, Stage(Method(Form.DIAGONAL, None, 3), min(patience, MOST_PATIENCE)))
     return ladder
 
 

@@ -10,7 +10,7 @@ import optax
 from jax import Array
 
 from jaxlogit.design import Buffer
-from jaxlogit.optim import newton, preconditioned_lbfgs
+from jaxlogit.optim import Penalty, newton, preconditioned_lbfgs
 from jaxlogit.optim.loop import History, Iterate, Job, Loop
 from jaxlogit.solver import leverage
 from jaxlogit.solver.curvature import Curvature, diagonal, measure
@@ -32,6 +32,7 @@ class Solution(NamedTuple):
     hidden: Buffer  # near 1 if some direction has too little curvature to be seen in this precision
     probes: Buffer  # random steps with covariance H⁻¹
     history: History | None
+    is_proven: Buffer  # if not, a richer form of curvature could find separation, or a flat way to a lower cost
 
     @property
     def is_perfect(self) -> Buffer:
@@ -46,9 +47,10 @@ class Standing(NamedTuple):
     survey: leverage.Survey
 
     def solution(self) -> Solution:
-        end, (status, distance, probed_distance, hidden, *_) = self.iterate, self.verdict
-        probes = self.survey.probes
-        return Solution(end.params, end.value, end.step, status, distance, probed_distance, hidden, probes, end.history)
+        end, verdict = self.iterate, self.verdict
+        return Solution(
+            end.params, end.value, end.step, *verdict[:4], self.survey.probes, end.history, verdict.is_proven
+        )
 
 
 class Findings(NamedTuple):
@@ -109,7 +111,7 @@ class Solver:
         optimizer = _optimizer(
             self.method, lambda grad: self._confine(curvature.solve(grad)), self.problem, start.params.size
         )
-        return descent(self._loop(optimizer), curvature, start, self.goal, self.method, unsettled)
+        return descent(self._loop(optimizer), curvature, start, self.goal, self.method, unsettled, self._most_gain)
 
     def conclude(self, standing: Standing, findings: Findings, played: Round) -> Standing:
         (sample, probes, hidden, rough, is_floor), form = findings, self.method.form
@@ -121,7 +123,19 @@ class Solver:
             return leverage.audit(measured, measured_at, end.params, probes, distance, slack, form is not Form.JOINT)
 
         verdict = judge(standing.verdict, played, self.goal, hidden, audit if self.certify else None, rough, is_floor)
+        verdict = verdict._replace(is_proven=self._is_proven(end, is_floor))
         return Standing(end, verdict, leverage.Survey(probes, measured_at, self.goal.can_separate))
+
+    def _most_gain(self, grad: Array) -> Array:
+        """Along the directions that a diagonal is blind to, by the penalty. The other forms see them."""
+        if self.method.form is not Form.DIAGONAL:
+            return jnp.zeros((), grad.dtype)
+        bound = Penalty(l2=self.problem.ridge[1:, None]).most_gain(grad.reshape(len(grad), -1)[1:])
+        return jnp.where(self.goal.can_separate, 0, bound)
+
+    def _is_proven(self, end: Iterate, is_floor: Array | bool) -> Array:
+        is_held = ~self.goal.can_separate & (is_floor | (self._most_gain(end.grad) <= self.goal.accept * end.value))
+        return is_held | (self.method.form is not Form.DIAGONAL)
 
     @property
     def _is_lazy(self) -> bool:

@@ -51,11 +51,12 @@ class Verdict(NamedTuple):
     hidden: Array
     unsettled: Array  # the distance is small, but must be smaller to prove anything
     stalls: Array
+    is_proven: Array  # as in `Solution`
 
 
 def first_verdict(start: Iterate, goal: Goal) -> Verdict:
     status, zero = first_that_holds((start.value > goal.ceiling, Status.DIVERGED)), jnp.zeros_like(start.value)
-    return Verdict(status, zero + jnp.inf, zero + jnp.inf, zero, jnp.bool_(False), jnp.int32(0))
+    return Verdict(status, zero + jnp.inf, zero + jnp.inf, zero, jnp.bool_(False), jnp.int32(0), jnp.bool_(True))
 
 
 def judge(
@@ -94,4 +95,4 @@ def judge(
         (spent, Status.MAX_STEPS),
         ((stalls >= _FADING_ROUNDS) | blind, Status.STALLED),
     )
-    return Verdict(status, distance, start_distance, hidden, unsettled, stalls)
+    return Verdict(status, distance, start_distance, hidden, unsettled, stalls, last.is_proven)

@@ -98,7 +98,8 @@ def _null_space(likelihood: Likelihood, impossible: np.ndarray) -> np.ndarray:
     with np.errstate(divide="ignore"):
         even = np.log(~impossible / np.sum(~impossible, axis=0))
     gram = likelihood.terms.joint_gram(score_curvature(even[likelihood.others]))
-    scale = np.tile(likelihood.terms.squares() ** -0.5, len(likelihood.others))
+    # By the rows that count here, so that an outlier among the others hides no column; but rounding is not blown up.
+    scale = np.maximum(np.diagonal(gram), 1e-5 * np.tile(likelihood.terms.squares(), len(likelihood.others))) ** -0.5
     upper, order, rank, _ = lapack.dpstrf(scale[:, None] * gram * scale, tol=1e-13)
     rank *= np.diagonal(gram).dot(scale**2) > 1e-13  # LAPACK always takes its first pivot
     span = np.empty((len(gram), len(gram) - rank))

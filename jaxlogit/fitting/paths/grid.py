@@ -16,6 +16,7 @@ from jaxlogit.fitting.precision import in_float64
 from jaxlogit.model import Params
 
 MOST_WEIGHTS = 2**28  # in all of a path's points together: 2 GB
+_TELLING = 5  # standard errors: a column with such a pull has to enter well before the path ends
 
 
 class Grid(NamedTuple):
@@ -87,13 +88,16 @@ def _lasso_range(data: Data, start: Params) -> tuple[float, float]:
     entries = np.where(resistance > 0, pull, 0) / np.where(resistance > 0, resistance, 1)
     # With next to no L1 the top is out of all proportion, and the bottom must not rise with it.
     ratio = (1e-4 if data.n_counted_rows > data.X.shape[1] else 1e-2) * min(penalty.l1_ratio / 0.05, 1)
-    if data.n_counted_rows > data.X.shape[1] and entries.max() > 0:
-        # In raw units, the column with the largest numbers enters long before the others.
-        spreads = np.sqrt(data.X.sums_of_squares(data.weights(), data.fit_intercept))
-        if 0 < (first := float(spreads[entries.argmax()])) < math.inf:
-            typical = float(np.median(spreads[spreads > 0]))
-            ratio /= 10 ** max(round(math.log10(first / typical)), 0)
-    return float(entries.max()), ratio
+    if not 0 < (top := float(entries.max())) < math.inf:
+        return top, ratio
+    # In raw units, the column with the largest numbers enters long before the others.
+    spreads = np.sqrt(data.X.sums_of_squares(data.weights(), data.fit_intercept))
+    if data.n_counted_rows > data.X.shape[1] and 0 < (first := float(spreads[entries.argmax()])) < math.inf:
+        ratio /= 10 ** max(round(math.log10(first / float(np.median(spreads[spreads > 0])))), 0)
+    noise = spreads * np.sqrt(data.peers.sum(np.sum(by_score**2)) / by_score[0].size / data.labels.totals.sum())
+    if (last := entries[(pull > _TELLING * noise) & (entries > 0)].min(initial=top)) < 3 * ratio * top:
+        ratio = 10.0 ** math.floor(math.log10(last / top) - 2)
+    return top, ratio
 
 
 def _ridge_range(data: Data) -> tuple[float, float]:
@@ -104,7 +108,8 @@ def _ridge_range(data: Data) -> tuple[float, float]:
     if not (trace := share * spreads.sum()) > 0:
         return float(trace), 1e-4
     # However many rows there are, a model whose scores have a variance of 1,000 is hardly penalised.
-    bottom = 1e-3 * spreads.sum() / totals.sum()
+    usual, small = np.quantile(spreads[spreads > 0], [0.5, 0.1], method="lower")
+    bottom = 1e-3 * min(spreads.sum(), 100 * len(spreads) * usual) / totals.sum()  # not by a few columns in huge units
     if data.n_counted_rows > data.X.shape[1]:
-        bottom = min(bottom, 1e-2 * share * np.quantile(spreads[spreads > 0], 0.1))
+        bottom = min(bottom, 1e-2 * share * small)
     return float(10 * trace), float(min(bottom / (10 * trace), 1e-3))

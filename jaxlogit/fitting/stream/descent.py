@@ -19,7 +19,7 @@ from jaxlogit.fitting.stream.passes import Stream
 from jaxlogit.fitting.stream.start import find_start
 from jaxlogit.model import Params
 from jaxlogit.optim import Penalty
-from jaxlogit.solver.descent import caution
+from jaxlogit.solver.descent import cautious
 from jaxlogit.solver.piecemeal import Sums, Wanted, advance, blank_state
 from jaxlogit.solver.problem import centred
 from jaxlogit.solver.stopping import PERFECT_FIT
@@ -106,8 +106,10 @@ class Descent:
 
     def _verdict(self, cost: float, moves: np.ndarray, failures: int) -> Status:
         """A Newton step that is short in every score proves that an optimum exists. So does the sample's optimum."""
-        margin = float(_caution(self.steps)) if self.is_large else _EXACT_CAUTION if self.is_exact else _SAMPLE_CAUTION
-        is_near, has_landed = margin * self.distance <= self.tol * cost, not failures and moves.max() <= _SETTLED
+        distance = self.distance * (_EXACT_CAUTION if self.is_exact else _SAMPLE_CAUTION)
+        if self.is_large:
+            distance = float(_distance_by_diagonal(self.state, self.penalty, self.steps, self.tol))
+        is_near, has_landed = distance <= self.tol * cost, not failures and moves.max() <= _SETTLED
         is_stuck = failures >= _MOST_FAILURES or np.array_equal(self.trial, self.base)
         if is_near and (self.is_large or not self.is_exact or has_landed or is_stuck):
             return Status.CONVERGED
@@ -136,7 +138,13 @@ class Descent:
         )
 
 
-_caution, _penalty_value = jax.jit(caution), jax.jit(Penalty.value)
+_penalty_value = jax.jit(Penalty.value)
+
+
+@jax.jit
+def _distance_by_diagonal(state: Any, penalty: Penalty, steps: Any, tol: Any) -> Any:
+    residual = penalty.steepest(state.base.w, state.base.grad)
+    return cautious(state.proposal.distance, steps, penalty.most_gain(residual), tol)
 
 
 def _find_aliasing(gram: np.ndarray, data: Data) -> Aliasing:

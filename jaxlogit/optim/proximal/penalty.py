@@ -7,6 +7,8 @@ from jax import Array
 
 from jaxlogit import penalties
 
+_HARMLESS = 0.01  # of its L1 strength: what is left to each weight of such a pull, if a hundred share it
+
 
 class Penalty(NamedTuple):
     """Σ l1 · |w| + l2 · w² / 2, with lower ≤ w ≤ upper. Each field is one number, or an array shaped like w.
@@ -43,6 +45,14 @@ class Penalty(NamedTuple):
         smooth = grad + self.l2 * w
         above, below = smooth + jnp.where(w >= 0, self.l1, -self.l1), smooth + jnp.where(w > 0, self.l1, -self.l1)
         return jnp.where((above < 0) & (w < self.upper), above, jnp.where((below > 0) & (w > self.lower), below, 0))
+
+    def most_gain(self, steepest: Array) -> Array:
+        """What the penalised weights could still gain from that KKT residual, even if the smooth cost were flat.
+
+        Along a flat direction the L1 terms pull with about their whole strength, or not at all.
+        """
+        counts = (jnp.abs(steepest) > _HARMLESS * self.l1) & (self.l1 + self.l2 > 0)
+        return jnp.sum(jnp.where(counts, steepest**2 / (2 * self.l2), 0))
 
     def face(self, w: Array, steepest: Array) -> "Face":
         """The box around w, on the downhill side of any kink that it sits on, in which the penalty is smooth."""

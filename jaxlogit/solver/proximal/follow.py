@@ -12,7 +12,7 @@ from jaxlogit.design import Buffer
 from jaxlogit.optim import Penalty, orthant_lbfgs, proximal_newton
 from jaxlogit.optim.loop import History, Iterate, Loop
 from jaxlogit.optim.proximal.stepping import ProximalState
-from jaxlogit.solver.descent import caution
+from jaxlogit.solver.descent import cautious
 from jaxlogit.solver.problem import Problem
 from jaxlogit.solver.proximal.plan import FULL, Method
 from jaxlogit.solver.proximal.working_set import WorkingSet, entry_alphas
@@ -43,6 +43,7 @@ class Course(NamedTuple):
     slack: Buffer  # a term stays at 0 unless its gradient exceeds its L1 strength by this fraction
     max_steps: Buffer  # for one alpha
     allowance: Buffer  # steps before the caller gets a turn
+    has_backup: Buffer  # whether Newton's method takes over, should L-BFGS fail to prove the optimum
 
 
 class Position(NamedTuple):
@@ -177,12 +178,12 @@ def _descend(chosen: WorkingSet, w: Array, leg: Leg, penalty: Penalty, course: C
 
 def _optimizer(chosen: WorkingSet, penalty: Penalty, course: Course, method: Method) -> optax.GradientTransformation:
     def near_enough(last: ProximalState, distance: Array, residual: Array, cost: Array) -> Array:
-        cautious = distance if method.newton else distance * caution(last.steps)
-        curvature = jnp.diagonal(last.memory) if method.newton else last.memory[0].spread
-        suspect = curvature > _BELIEVABLE * cost
-        cautious = jnp.maximum(cautious, jnp.max(jnp.where(suspect, residual**2, 0)) / (_BEHIND_OUTLIER * cost))
         tolerance = jnp.where(distance > last.distance / 2, course.accept, course.aim)
-        return (cautious <= tolerance * cost) | (cost <= course.perfect)
+        if not method.newton:
+            distance = cautious(distance, last.steps, penalty.most_gain(residual), tolerance, course.has_backup)
+        curvature = jnp.diagonal(last.memory) if method.newton else last.memory[0].spread
+        behind_outlier = jnp.max(jnp.where(curvature > _BELIEVABLE * cost, residual**2, 0)) / (_BEHIND_OUTLIER * cost)
+        return (jnp.maximum(distance, behind_outlier) <= tolerance * cost) | (cost <= course.perfect)
 
     if method.newton:
         return proximal_newton(

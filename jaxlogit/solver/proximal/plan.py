@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxlogit.solver.plan import Shape
+from jaxlogit.solver.plan import MOST_PATIENCE, Shape
 
 FULL = 0.85  # of a working set: with more terms than this away from 0, it has too little room for newcomers
 _SIZES = 64, 128, 256, 384, 640, 1024, 1600, 2600, 4200, 2**13, 2**14, 2**15, 2**16  # few, as each has to compile
@@ -47,7 +47,7 @@ def plan(shape: Shape, wanted: int, block: Callable[[Shape], int], insist: bool)
         return orthant
     if insist or newton[0].alpha_time <= orthant.alpha_time:
         return newton[0]
-    return orthant._replace(patience=30 + int(3 * newton[0].alpha_time / orthant.step_time))
+    return orthant._replace(patience=min(30 + int(3 * newton[0].alpha_time / orthant.step_time), MOST_PATIENCE))
 
 
 def ladder(shape: Shape, has_l1: bool, block: Callable[[Shape], int]) -> tuple[Plan, ...]:

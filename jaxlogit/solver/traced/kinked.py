@@ -73,6 +73,7 @@ def _stage(task: Task, kinks: Penalty, plan: Plan, last: Found) -> Found:
         slack=jnp.clip(jnp.sqrt(goal.aim), 10 * jnp.finfo(last.theta.dtype).eps + 1e-10, 1e-5),
         max_steps=most_steps,
         allowance=jnp.int32(2**30),
+        has_backup=jnp.bool_(bool(plan.patience)),
     )
 
     def attempt(carry: tuple[Found, Array]) -> tuple[Found, Array]:

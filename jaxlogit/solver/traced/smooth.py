@@ -94,8 +94,7 @@ def _stage(
             lambda: overlooked,
         )
     stopped, hidden = solution.status != Status.MAX_STEPS, solution.hidden > HIDDEN
-    # A diagonal is blind to most kinds of separation, so it has the last word only where nothing else fits.
-    unproven = (hidden | ((method.form is Form.DIAGONAL) & goal.can_separate)) & ~solution.is_perfect
+    unproven = (hidden | ~solution.is_proven) & ~solution.is_perfect
     # If the columns are orthogonal, it is the curvature that vanished.
     vanished = is_last & (basis is not None) & hidden & goal.can_separate
     status = first_that_holds(

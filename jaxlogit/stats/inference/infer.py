@@ -15,6 +15,7 @@ from jaxlogit.fitting.fit import report_trouble
 from jaxlogit.fitting.progress import step_counter
 from jaxlogit.fitting.reading import read_row_ids
 from jaxlogit.fitting.result import Fit, to_fit
+from jaxlogit.fitting.scaling import converged_or_rounded, robust_scaling
 from jaxlogit.model import Params
 from jaxlogit.stats.identification import null_directions
 from jaxlogit.stats.inference.covariance import estimate_covariance, read_covariance
@@ -25,6 +26,7 @@ from jaxlogit.stats.intervals import read_level
 from jaxlogit.stats.study import Study, read_clusters, read_study
 from jaxlogit.status import ConvergenceError, Status
 
+_VAST = 1e12  # an intercept under this has digits to spare
 _SMALL = 2**21  # rows times the square of the parameters
 
 
@@ -91,9 +93,11 @@ def tabulate(
     estimate, positions = contrasts @ optimum.phi.ravel(), np.arange(size).reshape(len(optimum.phi), -1).T
     estimate[abs(contrasts).sum(axis=1) == 0] = np.nan
     if optimum.cone is None:
-        answer = answer._replace(
-            params=optimum.likelihood.to_params(optimum.phi), status=Status.CONVERGED, separating=None
-        )
+        params = optimum.likelihood.to_params(optimum.phi)
+        status = Status.CONVERGED
+        if np.abs(params.intercept).max() > _VAST or answer.status is Status.ROUNDED:
+            status = converged_or_rounded(params, robust_scaling(data), data.tolerance)
+        answer = answer._replace(params=params, status=status, separating=None)
     else:
         limits = optimum.cone.limits(contrasts)
         estimate, separating = estimate + limits, np.flatnonzero((limits != 0)[positions[1:]].any(axis=1))
@@ -136,7 +140,7 @@ def _find_optimum(study: Study, base: int, firth: bool) -> tuple[Answer, Likelih
             coef, narrow = np.zeros_like(answer.params.coef), study.solve(data.of(kept)).params
             coef[kept] = narrow.coef
             answer = answer._replace(params=Params(coef, narrow.intercept))
-    if answer.status not in (Status.CONVERGED, Status.SEPARATED):
+    if answer.status not in (Status.CONVERGED, Status.SEPARATED, Status.ROUNDED):
         raise ConvergenceError(f"Inference needs the optimum, but {answer.status.message}.", to_fit(answer, data))
     optimum = settle(plain, answer.params, answer.status is Status.SEPARATED, firth)
     return answer, plain, optimum._replace(null=null_directions(data) if answer.has_aliased else None)
