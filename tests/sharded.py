@@ -113,7 +113,7 @@ def hard():
     rows, labels, weight = shard(X, y)
     with pytest.warns(jl.SeparationWarning):
         fit, expected = jl.fit(rows, labels, sample_weight=weight), jl.fit(X, y)
-        assert (fit.aliased, fit.separating) == (expected.aliased, expected.separating) and fit.aliased == (4,)
+        assert (fit.aliased, fit.separating) == (expected.aliased, expected.separating) == ((4,), (5,))
         assert_allclose(fit.cost, expected.cost, 1e-8)
         rows, labels, weight = shard(X[:, :6], y)
         found, expected = jl.infer(rows, labels, sample_weight=weight, weight_kind="frequency"), jl.infer(X[:, :6], y)

@@ -35,11 +35,11 @@ def confirm_separation(data: Data, answer: Answer) -> Answer:
         is_perfect = answer.cost <= 2 * PERFECT_FIT * data.labels.totals.sum() / data.n_counted_rows
         is_optimum = free.all() or (data.penalty.is_smooth and not is_perfect)
         return answer._replace(status=Status.CONVERGED, separating=None) if is_optimum else answer
-    if answer.has_aliased:
-        return answer  # it names the fewest columns, which may be the aliased ones
+    prominent = np.zeros(0, np.intp) if answer.separating is None else answer.separating
+    if len(answer.unaliased(prominent)) < len(prominent):
+        return answer  # an aliased column can stand for many others, and the solver has named the fewest
     by_class = np.split(cone.span, len(likelihood.others))
     moves = np.hstack([cone._replace(span=part).moves(likelihood.terms.to_raw) for part in by_class])
     involved = np.flatnonzero(moves[1:].any(axis=1))
-    prominent = np.zeros(0, np.intp) if answer.separating is None else answer.separating
     named = np.concatenate([prominent[np.isin(prominent, involved)], np.setdiff1d(involved, prominent)])
     return answer._replace(separating=named)
