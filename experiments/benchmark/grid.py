@@ -136,7 +136,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--count", type=int, default=120, help="of problems; about ten seconds each")
     parser.add_argument("--only", type=int, nargs="+", help="positions in that sample")
-    parser.add_argument("--patience", type=float, default=8, help="seconds for one attempt of a peer")
+    parser.add_argument("--patience", type=float, default=4, help="seconds for one attempt of a peer")
     options, rows = parser.parse_args(), []
     print(_HEADER)
     for at, case in enumerate(draw(options.seed, options.count)):
