@@ -57,6 +57,7 @@ def test_every_input_forwards_and_backwards(n_classes, kinked):
     assert_allclose(forward, total, rtol=2e-5)
 
 
+@pytest.mark.slow
 def test_a_failed_fit_has_no_derivative_and_spoils_no_other():
     X, y = simulate(150, 4)
     labels, alphas = np.stack([y, y[::-1], X[:, 0] > 0, 2 * y]), np.array([0.5, 3.0, 0.0, 1.0])
@@ -106,6 +107,7 @@ def test_second_derivatives_beside_an_aliased_column():
     [(True, 0.0), pytest.param(False, 1.0, marks=pytest.mark.slow)],
     ids=["sparse ridge", "wide lasso"],
 )
+@pytest.mark.slow
 def test_a_large_hessian_is_never_formed(sparse, l1_ratio):
     X, y = simulate(120, 20_000)
     X = scipy.sparse.csr_array(X * (X > 2.5)) if sparse else X

@@ -31,6 +31,7 @@ def test_an_intercept_that_float64_cannot_hold_is_flagged(l1_ratio):
 
 
 @pytest.mark.xfail(strict=True, reason="the limit in docs/grid.md")
+@pytest.mark.slow
 def test_the_known_failure():
     assert faults([69]) == []
 

@@ -142,6 +142,7 @@ def test_nested_factors_with_more_levels_than_can_be_written_out(monkeypatch):
 
 
 @pytest.mark.parametrize("l1_ratio", [pytest.param(0.0, marks=pytest.mark.slow), 1.0])
+@pytest.mark.slow
 def test_empty_columns_are_left_out_and_change_nothing(l1_ratio):
     X, y = simulate(150, 4)
     columns, lower = [7, 30_000, 30_001, 99_999], np.where(np.arange(100_000) == 50_000, 0.5, -np.inf)

@@ -86,6 +86,7 @@ def test_hard_lanes_spoil_no_other_in_float32():
 
 
 @pytest.mark.parametrize(("p", "alpha"), [(50, 0.0), pytest.param(140, 1.0, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_lanes_on_shared_curvature(x64, p, alpha):
     X, y = simulate(3000, p)
     X[:, 0], y[:6] = np.arange(3000) < 6, [0, 1, 1, 1, 1, 1]
