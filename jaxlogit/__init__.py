@@ -23,7 +23,7 @@ from jaxlogit.stats.inference.table import Table
 from jaxlogit.stats.influence import Influence, influence
 from jaxlogit.stats.permutation import PermutationTest, permutation_test
 from jaxlogit.status import ConvergenceError, ConvergenceWarning, SeparationWarning, Status
-from jaxlogit.verify import GradientReport, check_gradient
+from jaxlogit.verify import GradientReport, assert_gradient, check_gradient
 
 __version__ = "0.1.0"
 
@@ -45,6 +45,7 @@ __all__ = [
     "Status",
     "Table",
     "analytic",
+    "assert_gradient",
     "bootstrap",
     "check_gradient",
     "cost",

@@ -182,3 +182,13 @@ def _hint(report: GradientReport, reverse: np.ndarray, other: np.ndarray, tolera
             )
             hints.append(f"Every entry differs by the factor {ratio:.5g}{cause}")
     return " ".join(hints)
+
+
+def assert_gradient(fn: Callable[..., Any], params: Any, *args: Any, **options: Any) -> None:
+    """Run `check_gradient`, and raise an AssertionError that holds the whole report if it fails.
+
+    >>> jl.assert_gradient(lambda w: jnp.sum(w**2), jnp.ones(2))
+    """
+    report = check_gradient(fn, params, *args, **options)
+    if not report.ok:
+        raise AssertionError(str(report))
