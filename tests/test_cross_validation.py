@@ -48,7 +48,6 @@ def test_several_l1_ratios():
     assert_same_fit(cv.fit_1se, best.fit_1se)
 
 
-@pytest.mark.slow
 def test_wide_ridge_and_sparse_x():
     wide, labels = simulate(30, 400, 3)
     folds = np.arange(30) % 2

@@ -22,9 +22,7 @@ def difference(function, at, step=1e-5):
     return (function(at + step) - function(at - step)) / (2 * step)
 
 
-@pytest.mark.parametrize(
-    ("n_classes", "kinked"), [(2, True), (3, False), pytest.param(4, True, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize(("n_classes", "kinked"), [(2, True), (3, False), (4, True)])
 def test_every_input_forwards_and_backwards(n_classes, kinked):
     (X, y), rng = simulate(150, 4, n_classes), np.random.default_rng(1)
     inputs = {
@@ -57,7 +55,6 @@ def test_every_input_forwards_and_backwards(n_classes, kinked):
     assert_allclose(forward, total, rtol=2e-5)
 
 
-@pytest.mark.slow
 def test_a_failed_fit_has_no_derivative_and_spoils_no_other():
     X, y = simulate(150, 4)
     labels, alphas = np.stack([y, y[::-1], X[:, 0] > 0, 2 * y]), np.array([0.5, 3.0, 0.0, 1.0])
@@ -76,7 +73,6 @@ def test_a_failed_fit_has_no_derivative_and_spoils_no_other():
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.slow
 def test_the_lasso_on_every_dummy_of_a_factor(dtype):
     X, y = simulate(150, 4)
     X[:, :2] = np.eye(2)[1 * (X[:, 1] > 0)]
@@ -89,7 +85,6 @@ def test_the_lasso_on_every_dummy_of_a_factor(dtype):
         assert_allclose(jax.grad(loss)(1.0), expected, rtol=1e-3)
 
 
-@pytest.mark.slow
 def test_second_derivatives_beside_an_aliased_column():
     X, y = simulate(150, 4)
     X[:, 3] = X[:, 2]
@@ -104,10 +99,9 @@ def test_second_derivatives_beside_an_aliased_column():
 
 @pytest.mark.parametrize(
     ("sparse", "l1_ratio"),
-    [(True, 0.0), pytest.param(False, 1.0, marks=pytest.mark.slow)],
+    [(True, 0.0), (False, 1.0)],
     ids=["sparse ridge", "wide lasso"],
 )
-@pytest.mark.slow
 def test_a_large_hessian_is_never_formed(sparse, l1_ratio):
     X, y = simulate(120, 20_000)
     X = scipy.sparse.csr_array(X * (X > 2.5)) if sparse else X

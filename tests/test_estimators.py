@@ -31,7 +31,6 @@ def test_conventions(estimator, check):
     check(estimator)
 
 
-@pytest.mark.slow
 @parametrize_with_checks([LogisticRegressionCV()])
 def test_conventions_with_a_search(estimator, check):
     check(estimator)
@@ -176,7 +175,6 @@ def test_inside_other_estimators(tmp_path):
     np.testing.assert_allclose(joblib.load(tmp_path / "model").predict_proba(frame), theirs.predict_proba(frame), 1e-5)
 
 
-@pytest.mark.slow
 def test_grid_search_in_processes():
     ours, theirs = (
         GridSearchCV(kind(**EXACT), {"C": [0.01, 1.0]}, scoring="neg_log_loss", n_jobs=n_jobs).fit(X, Y).cv_results_

@@ -125,7 +125,6 @@ def test_multinomial_hc3_is_the_sum_of_squared_influences():
     assert_allclose(tables[1], np.sqrt(tables[0] * tables[2]), rtol=2e-3)
 
 
-@pytest.mark.slow
 def test_errors_survive_collinear_raw_units_and_float32():
     year = np.linspace(1990, 2020, 150)
     raw, centred = (jl.infer(np.column_stack([t, t**2, t**3, X[:, 0]]), Y) for t in (year, year - 2005))

@@ -77,7 +77,6 @@ def test_columns_too_collinear_for_float32(million):
     assert_allclose(objective(jl.fit(nearly, y), nearly, y), jl.fit(X, y).cost, rtol=1e-8)
 
 
-@pytest.mark.slow
 def test_rare_levels_in_raw_units_with_weights():
     X, y = simulate(150_000, 30)
     rng = np.random.default_rng(1)
@@ -89,7 +88,6 @@ def test_rare_levels_in_raw_units_with_weights():
     assert_optimal(jl.fit(X, y, alpha=1e3, sample_weight=weight), X, y, alpha=1e3, sample_weight=weight)
 
 
-@pytest.mark.slow
 def test_all_dummies_of_a_factor_in_small_integers():
     rng = np.random.default_rng(0)
     level = rng.integers(0, 30, 50_000)
@@ -115,7 +113,6 @@ def test_groups_of_classes_that_separate_do_not_read_as_converged(forms):
     assert forms[0] == Form.PER_CLASS
 
 
-@pytest.mark.slow
 def test_shared_axes_for_many_classes(forms, monkeypatch):
     monkeypatch.setattr(plan, "_MOST_FACTOR_ENTRIES", 1000)
     monkeypatch.setattr(plan, "_MOST_JOINT_WIDTH", 100)
@@ -125,7 +122,6 @@ def test_shared_axes_for_many_classes(forms, monkeypatch):
 
 
 @pytest.mark.parametrize("classes", [2, 3])
-@pytest.mark.slow
 def test_wide_and_badly_conditioned(forms, classes):
     rng = np.random.default_rng(0)
     X = rng.normal(size=(60, 60)) * np.geomspace(1e3, 1e-2, 60) @ rng.normal(size=(60, 2000))
@@ -148,7 +144,6 @@ def test_200_000_columns_need_no_hessian(forms):
     assert Form.JOINT not in forms
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("order", ["as drawn", "by label", "by a column"])
 def test_a_tall_lasso_does_not_depend_on_its_first_rows(million, order):
     X, y = million
@@ -165,7 +160,6 @@ def test_two_columns_that_differ_only_in_four_events_separate():
         assert set(jl.fit(X, y).separating) == {1, 2}
 
 
-@pytest.mark.slow
 def test_separation_beside_an_outlier():
     X, y = simulate(60_000, 3)
     X[5, 0], X[:, 2], y[5], y[-3:] = 1e9 * np.sign(jl.fit(X, y).coef[0]), 0, 0, 0
@@ -190,14 +184,13 @@ def gain_along_the_factors(fit, levels, alpha, l1_ratio):
     return alpha * sum(len(w) * w.mean() ** 2 / 2 for w in blocks)
 
 
-@pytest.mark.parametrize(("alpha", "l1_ratio"), [(1e-3, 0), pytest.param(1e-5, 1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("alpha", "l1_ratio"), [(1e-3, 0), (1e-5, 1)])
 def test_a_weak_penalty_on_all_dummies(alpha, l1_ratio):
     X, y = factors(levels := (300, 50, 600))
     fit = jl.fit(X, y, alpha=alpha, l1_ratio=l1_ratio)
     assert fit.converged and gain_along_the_factors(fit, levels, alpha, l1_ratio) <= 1e-8 * fit.cost
 
 
-@pytest.mark.slow
 def test_a_weak_penalty_on_too_many_dummies_for_a_hessian():
     X, y = factors(levels := (3000, 50, 2000), n=300_000)
     for fit in jl.fit(X, y, alpha=0.01), jl.fit_stream([(X, y)], alpha=0.01):

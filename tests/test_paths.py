@@ -64,7 +64,6 @@ def test_weights_and_sparse_x_give_the_same_grid_and_path(l1_ratio):
         assert_same_fit(weighted, repeated)
 
 
-@pytest.mark.slow
 def test_a_wide_path_grows_its_working_set_in_a_handful_of_compilations(compilations):
     X, y = simulate(120, 10_000)
     path = jl.fit_path(X, y, l1_ratio=1.0)

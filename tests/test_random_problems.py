@@ -31,12 +31,10 @@ def test_an_intercept_that_float64_cannot_hold_is_flagged(l1_ratio):
 
 
 @pytest.mark.xfail(strict=True, reason="the limit in docs/grid.md")
-@pytest.mark.slow
 def test_the_known_failure():
     assert faults([69]) == []
 
 
-@pytest.mark.slow
 def test_the_problems_that_once_went_wrong():
     assert faults([42, 77, 623], narrow=False) == []
 

@@ -21,9 +21,7 @@ def resample(boot, index):
     return jl.Params(boot.coef[index], boot.intercept[index])
 
 
-@pytest.mark.parametrize(
-    ("n_classes", "options"), [(2, {}), pytest.param(3, {"alpha": 4.0, "l1_ratio": 1.0}, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize(("n_classes", "options"), [(2, {}), (3, {"alpha": 4.0, "l1_ratio": 1.0})])
 def test_each_resample_is_an_optimum(n_classes, options):
     X, y = simulate(150, 4, n_classes)
     boot = jl.bootstrap(X, y, n_resamples=300, **options)
@@ -33,7 +31,6 @@ def test_each_resample_is_an_optimum(n_classes, options):
         assert kkt_residual(resample(boot, index), X, y, sample_weight=boot.weights(index), **options) < 1e-6
 
 
-@pytest.mark.slow
 def test_a_wide_table():
     X, y = simulate(30, 600)
     boot = jl.bootstrap(X, y, alpha=5.0, n_resamples=20, interval="bca")
@@ -49,7 +46,6 @@ def test_the_chunk_size_changes_nothing_and_the_seed_does():
     assert_allclose(chunked.null, usual.null, rtol=0, atol=1e-10)
 
 
-@pytest.mark.slow
 def test_standard_errors_approach_the_sandwich():
     model, clusters = sm.Logit(np.tile(Y, 4), sm.add_constant(np.tile(X, (4, 1)))), np.tile(np.arange(150), 4)
     by_row = jl.bootstrap(X, Y, sample_weight=np.full(150, 4), weight_kind="frequency", n_resamples=4000)

@@ -24,7 +24,7 @@ X = pd.DataFrame(ARRAY, columns=["age", "dose", "pulse", "weight"])
         lambda: jl.infer(X, Y),
         lambda: jl.infer(X, Y).marginal_effects(),
         lambda: jl.formula.logit("y ~ np.exp(age) + center(dose) + C(pulse > 0)", X.assign(y=Y)),
-        pytest.param(lambda: jl.bootstrap(X, Y, n_resamples=300), marks=pytest.mark.slow),
+        lambda: jl.bootstrap(X, Y, n_resamples=300),
     ],
 )
 def test_results_print_their_names_and_survive_pickling(make):

@@ -80,7 +80,6 @@ def test_the_program_frees_rows_that_are_only_nearly_certain():
         assert np.isfinite(jl.infer(X, y).estimate).tolist() == [True, False, True, True, True]
 
 
-@pytest.mark.slow
 def test_one_separated_row_among_many_in_float32():
     X, y = simulate(60_000, 20)
     X[:, 0] = np.arange(60_000) == 7

@@ -31,8 +31,8 @@ def run(checks, n_processes):
     [
         ("tall", 1),
         ("small errors table", 2),
-        pytest.param("small errors table path hard shapes own_mesh", 1, marks=pytest.mark.slow),
-        pytest.param("path tall hard shapes", 2, marks=pytest.mark.slow),
+        ("small errors table path hard shapes own_mesh", 1),
+        ("path tall hard shapes", 2),
     ],
 )
 def test_sharded_rows_give_the_same_answers(checks, n_processes):

@@ -85,7 +85,6 @@ def test_diagnoses_and_bad_values():
             call(sp.csc_array(spoilt))
 
 
-@pytest.mark.slow
 def test_one_hot_columns_with_many_classes():
     rng = np.random.default_rng(0)
     levels = np.minimum(rng.geometric(0.1, (20_000, 2)), 40) + np.array([-1, 39])
@@ -96,7 +95,6 @@ def test_one_hot_columns_with_many_classes():
 
 
 @pytest.mark.parametrize(("alpha", "l1_ratio"), [(1.0, 0.0), (0.3, 1.0), (20.0, 1.0)])
-@pytest.mark.slow
 def test_a_matrix_too_large_to_write_out(alpha, l1_ratio):
     # Dense, it would take 80 GB. One row and one column are full.
     rng, n, p = np.random.default_rng(0), 50_000, 200_000
@@ -129,7 +127,6 @@ def test_products_that_are_taken_in_groups(x64):
     assert_array_equal(chunks.dense(np.array([7, 299, 7]), 90), matrix[[7, 299, 7]].toarray())
 
 
-@pytest.mark.slow
 def test_nested_factors_with_more_levels_than_can_be_written_out(monkeypatch):
     monkeypatch.setattr("jaxlogit.fitting.features.sparse._MOST_WRITTEN", 0)
     rows, rng = np.arange(4000), np.random.default_rng(0)
@@ -141,8 +138,7 @@ def test_nested_factors_with_more_levels_than_can_be_written_out(monkeypatch):
     assert_allclose(fit.predict_proba(X), share, atol=1e-3)
 
 
-@pytest.mark.parametrize("l1_ratio", [pytest.param(0.0, marks=pytest.mark.slow), 1.0])
-@pytest.mark.slow
+@pytest.mark.parametrize("l1_ratio", [0.0, 1.0])
 def test_empty_columns_are_left_out_and_change_nothing(l1_ratio):
     X, y = simulate(150, 4)
     columns, lower = [7, 30_000, 30_001, 99_999], np.where(np.arange(100_000) == 50_000, 0.5, -np.inf)

@@ -89,7 +89,6 @@ def test_separation_and_aliasing_are_named():
     assert objective(fit, rows, y) == pytest.approx(jl.fit(rows[rest, 1:3], y[rest]).cost, rel=1e-8)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("l1_ratio", [0.0, 1.0])
 def test_wide_sparse_batches(l1_ratio):
     words = scipy.sparse.random_array((N, 5000), density=2e-3, rng=0).tocsr()

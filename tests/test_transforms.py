@@ -30,7 +30,7 @@ def fit_lane(X, y, weight, offset, alpha, **options):
     ("n_classes", "penalty", "own_X"),
     [
         (2, {}, True),
-        pytest.param(3, {}, False, marks=pytest.mark.slow),
+        (3, {}, False),
         (3, {"l1_ratio": 0.8, "bounds": (-0.4, None)}, True),
     ],
 )
@@ -85,8 +85,7 @@ def test_hard_lanes_spoil_no_other_in_float32():
     assert np.array_equal(fit_all(*(array[[0] * len(lanes)] for array in inputs)).coef[0], fits.coef[0])
 
 
-@pytest.mark.parametrize(("p", "alpha"), [(50, 0.0), pytest.param(140, 1.0, marks=pytest.mark.slow)])
-@pytest.mark.slow
+@pytest.mark.parametrize(("p", "alpha"), [(50, 0.0), (140, 1.0)])
 def test_lanes_on_shared_curvature(x64, p, alpha):
     X, y = simulate(3000, p)
     X[:, 0], y[:6] = np.arange(3000) < 6, [0, 1, 1, 1, 1, 1]
@@ -99,7 +98,7 @@ def test_lanes_on_shared_curvature(x64, p, alpha):
         assert newton_step(lane(fits, at), X, y, alpha, weights[at])[1] < 1e-8 * fits.cost[at]
 
 
-@pytest.mark.parametrize("l1_ratio", [0.0, pytest.param(1.0, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("l1_ratio", [0.0, 1.0])
 def test_a_shared_X_is_not_copied_and_keeps_its_precision_on_a_gpu(l1_ratio):
     X, y = simulate(4000, 36)
 
@@ -126,7 +125,6 @@ def test_concrete_data_keep_their_labels_names_and_digits():
     assert "2 x 2 logistic regressions on 150 rows: 4 CONVERGED" in str(fits) and "time" in str(one)
 
 
-@pytest.mark.slow
 def test_an_optimizer_of_ones_own_and_labels_that_are_not_positions():
     def fit_at(rate, y):
         return jl.fit(X, y, classes=[1, -1], alpha=1.0, optimizer=optax.sgd(rate), max_steps=200)
