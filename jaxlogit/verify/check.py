@@ -1,33 +1,54 @@
-"""`jl.check_gradient`."""
+"""`jl.check_gradient` and `jl.assert_gradient`."""
 
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from functools import wraps
+from numbers import Integral
+from typing import Any, ParamSpec
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from jaxlogit.verify.differences import differentiate
+from jaxlogit.verify.comparisons import DIFFERENCES, FORWARD, REFERENCE, Comparer, Comparison
+from jaxlogit.verify.evaluation import Evaluation
+from jaxlogit.verify.hints import hint
 from jaxlogit.verify.layout import Layout
-from jaxlogit.verify.report import Entry, GradientReport
+from jaxlogit.verify.objective import Objective, random_weights, weighted_sum
+from jaxlogit.verify.report import GradientReport
+from jaxlogit.verify.rounding import Scales
 
-_ROUNDINGS = 50  # units in the last place that a gradient may be off, at its natural scale
-_MARGIN = 10  # on the finite differences' estimate of their own error
+_Arguments = ParamSpec("_Arguments")
 
 
-@jax.default_matmul_precision("highest")  # on a GPU, TF32 in the caller's products would pass for a wrong gradient
+def _accepting_cost_fn(check: Callable[_Arguments, GradientReport]) -> Callable[_Arguments, GradientReport]:
+    """Let `cost_fn=` stand for `fn=`."""
+
+    @wraps(check)
+    def renamed(*args: Any, **options: Any) -> GradientReport:
+        if "cost_fn" in options and "fn" not in options:
+            options["fn"] = options.pop("cost_fn")
+        return check(*args, **options)
+
+    return renamed
+
+
+@_accepting_cost_fn
 def check_gradient(
-    cost_fn: Callable[..., Any], params: Any, *args: Any, reference: Any = None, max_entries: int = 200
+    fn: Callable[..., Any],
+    params: Any,
+    *args: Any,
+    reference: Any = None,
+    order: int = 1,
+    has_aux: bool = False,
+    max_entries: int = 200,
 ) -> GradientReport:
-    """Compare `jax.grad(cost_fn)(params, *args)` with forward mode, finite differences and, if given, a reference.
+    """Compare the reverse-mode derivative of `fn(params, *args)` with forward mode, finite differences and a reference.
 
-    `params` is any pytree. `reference` is a gradient in the same structure, or a function of `(params, *args)` that
-    returns one. Each entry gets its own step and tolerance, from the dtype and from how the cost bends along it. Past
-    `max_entries`, a seeded sample from every leaf is checked, together with the entries where the reference is
-    furthest off.
+    `params` is any pytree; its keys, integer arrays and functions are held fixed, as are `args`. The output is any
+    pytree of arrays, or with `has_aux` a pair `(output, aux)`. `reference` is a gradient in the structure of `params`
+    (a Jacobian, if the output is no scalar), or a function of `(params, *args)` that returns one. `order=2` checks
+    second derivatives too. Up to `max_entries` entries are differenced one by one, and random directions cover the rest.
 
     >>> X, y, params = np.array([[1.0], [2.0]]), np.array([1, 0]), jl.Params(np.array([0.3]), 0.1)
     >>> jl.check_gradient(jl.cost, params, X, y, reference=jl.analytic.gradient).ok
@@ -36,159 +57,144 @@ def check_gradient(
     >>> report.ok, report.worst.path
     (False, 'params[1]')
     """
-    # NumPy's float64 keeps its precision, but code that is given float32 is judged as it runs for its caller.
-    wide = any(getattr(leaf, "dtype", None) == np.float64 for leaf in jax.tree.leaves(params))
-    with jax.enable_x64(wide or jax.config.jax_enable_x64):
-        params = _as_floats(params)
-        layout = Layout(params)
-        value, gradient = jax.value_and_grad(cost_fn)(params, *args)
-        point, reverse = layout.flatten(params), layout.flatten(gradient)
-        others = {}
-        if reference is not None:
-            reference = reference(params, *args) if callable(reference) else reference
-            others["reference"] = layout.read(reference)
-        checked = layout.choose(max_entries, reverse, others.get("reference"))
-        others = {name: values[checked] for name, values in others.items()}
-        skipped = {}
-        try:
-            others["forward mode"] = _forward_mode(cost_fn, layout, point, args, checked)
-        except TypeError as error:  # as for a `custom_vjp`
-            skipped["forward mode"] = str(error).splitlines()[0]
+    if not callable(fn):
+        raise TypeError(f"fn must be a function of (params, *args), not {type(fn).__name__}.")
+    if order not in (1, 2):
+        raise ValueError(f"order must be 1 or 2, not {order!r}.")
+    if not (isinstance(max_entries, Integral | float) and max_entries >= 0):
+        raise ValueError(f"max_entries must be a number of entries, not {max_entries!r}.")
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((params, args))):
+        raise ValueError("A gradient check needs concrete values. Call it outside jit, vmap and grad.")
 
-    slopes, uncertainty, curvature = _finite_differences(cost_fn, layout, point, args, checked).T
-    others["finite differences"] = slopes
-    reverse, dtype = reverse[checked], _coarsest(params, value)
-    # An entry is a sum whose terms can cancel. Their size shows in the cost and in its curvature, in any units.
-    size = abs(float(value)) if np.isfinite(value) else 0
-    bend = np.sqrt(np.nan_to_num(curvature, posinf=0))
-    scale = np.abs(np.nan_to_num(slopes)) + bend * (np.sqrt(size) + np.linalg.norm(bend * point[checked]))
-
-    def tolerance(method: str) -> np.ndarray:
-        eps = float(jnp.finfo(_coarsest(params, value, reference) if method == "reference" else dtype).eps)
-        return min(_ROUNDINGS * eps, 0.05) * scale + _MARGIN * np.nan_to_num(uncertainty, posinf=0)
-
-    entries, errors = {}, {}
-    for method in sorted(others, key=["forward mode", "finite differences", "reference"].index):
-        rows = zip(checked, reverse.tolist(), others[method].tolist(), tolerance(method).tolist(), strict=True)
-        compared = [Entry(method, layout.path(index), *numbers) for index, *numbers in rows]
-        entries[method] = max(compared, key=lambda entry: entry.excess)
-        with np.errstate(all="ignore"):
-            differences = np.abs(reverse - others[method])
-            errors[method] = float(
-                np.max(np.where(differences == 0, 0, differences / np.maximum(scale, np.abs(reverse))))
-            )
-    report = GradientReport(entries, skipped, errors, dtype.name, len(checked), len(point))
-    suspect = report.worst.method
-    return report if report.ok else replace(report, hint=_hint(report, reverse, others[suspect], tolerance(suspect)))
+    # On a GPU, TF32 in the caller's products would pass for a wrong gradient.
+    with jax.default_matmul_precision("highest"), np.errstate(all="ignore"):
+        objective, x64 = _objective(fn, params, args, has_aux, reference is not None)
+        with jax.enable_x64(x64):
+            return _check(objective, reference, order, max_entries)
 
 
-def _as_floats(params: Any) -> Any:
-    leaves = jax.tree.leaves(params)
-    if not sum(map(np.size, leaves)) or any(map(np.iscomplexobj, leaves)):
-        raise ValueError("params must hold at least one number, and only real ones.")
-    dtype = jnp.result_type(*leaves, float)
+def assert_gradient(
+    fn: Callable[..., Any],
+    params: Any,
+    *args: Any,
+    reference: Any = None,
+    order: int = 1,
+    has_aux: bool = False,
+    max_entries: int = 200,
+) -> None:
+    """Run `jl.check_gradient`, and raise an AssertionError that holds the whole report if the check fails.
 
-    def convert(leaf: Any) -> Array:
-        return jnp.asarray(leaf, None if jnp.issubdtype(getattr(leaf, "dtype", int), jnp.floating) else dtype)
+    >>> jl.assert_gradient(jnp.tanh, jnp.array([0.5, 1.0]), order=2)
+    >>> jl.assert_gradient(jnp.sin, 1.0, reference=jnp.sin)  # doctest: +ELLIPSIS
+    Traceback (most recent call last):
+    AssertionError: Gradient check FAILED: ...
+    """
+    __tracebackhide__ = True  # pytest then shows the caller's line above the report
+    report = check_gradient(
+        fn, params, *args, reference=reference, order=order, has_aux=has_aux, max_entries=max_entries
+    )
+    if not report.ok:
+        raise AssertionError(str(report))
 
-    return jax.tree.map(convert, params)
+
+def _objective(
+    fn: Callable[..., Any], params: Any, args: tuple[Any, ...], has_aux: bool, has_reference: bool
+) -> tuple[Objective, bool]:
+    """The objective, and whether it runs with x64 on. NumPy's float64 keeps its precision where fn allows that."""
+    x64 = jax.config.jax_enable_x64
+    if not x64 and any(getattr(leaf, "dtype", None) == np.dtype(float) for leaf in jax.tree.leaves(params)):
+        with suppress(TypeError), jax.enable_x64(True):  # some operations refuse float64 beside float32
+            objective = Objective(fn, params, args, has_aux)
+            # A reference may rest on the numbers that a key draws for the caller, and with x64 on it draws others.
+            if not (has_reference and objective.draws_random_numbers):
+                return objective, True
+            del objective  # while its trace lives, JAX 0.12 reads the NumPy arrays in it as float64
+    return Objective(fn, params, args, has_aux), x64
 
 
-def _coarsest(*trees: Any) -> np.dtype:
-    dtypes = [np.dtype(getattr(leaf, "dtype", float)) for leaf in jax.tree.leaves(trees)]
-    return max(
-        (dtype for dtype in dtypes if jnp.issubdtype(dtype, jnp.floating)),
-        key=lambda dtype: float(jnp.finfo(dtype).eps),
+def _check(objective: Objective, reference: Any, order: int, max_entries: int) -> GradientReport:
+    layout = objective.layout
+    known = None if reference is None else objective.read(reference)
+    evaluation = Evaluation(objective.function, layout.leaves)
+    report = _check_first_derivative(evaluation, layout, known, max_entries)
+    notes = []
+    if objective.n_outputs > 1:
+        notes.append(f"The derivatives are those of a sum of all {objective.n_outputs:,} outputs, with random weights.")
+    if layout.fixed_integers:
+        notes.append(f"Integers held fixed: {_some(layout.fixed_integers)}.")
+    report = replace(report, notes=(*report.notes, *notes))
+    if order == 1:
+        return report
+
+    # The gradient of v·∇f is the product of the Hessian with v.
+    rng = np.random.default_rng(2)
+    weights = [random_weights(rng, leaf.shape) for leaf in layout.leaves]
+    evaluation = Evaluation(weighted_sum(evaluation.gradient_function, weights), layout.leaves)
+    second = _check_first_derivative(evaluation, layout, None, max_entries)
+    suffix = ", order 2"
+    return replace(
+        report,
+        entries=report.entries | {m + suffix: e._replace(method=m + suffix) for m, e in second.entries.items()},
+        skipped=report.skipped | {method + suffix: reason for method, reason in second.skipped.items()},
+        errors=report.errors | {method + suffix: error for method, error in second.errors.items()},
+        hint=report.hint or (second.hint and f"Only the second derivative is wrong. {second.hint}"),
+        notes=(*report.notes, *(f"Order 2: {note}" for note in second.notes if note not in report.notes)),
     )
 
 
-def _compiled_if_possible(function: Callable[..., Array], *example: Any) -> Callable[..., Array]:
-    with suppress(jax.errors.JAXTypeError, jax.errors.JAXIndexError):  # Python control flow on the values
-        return jax.jit(function).lower(*example).compile()
-    return function
+def _check_first_derivative(evaluation: Evaluation, layout: Layout, reference: Any, max_entries: int) -> GradientReport:
+    scales = Scales(evaluation, evaluation.point)
+    comparer = Comparer(scales, layout)
+    compared: dict[str, list[Comparison]] = {}
+    skipped, notes = {}, []
+    try:
+        compared[FORWARD] = comparer.with_forward_mode()
+    except (TypeError, NotImplementedError) as error:  # as for a `custom_vjp`
+        skipped[FORWARD] = str(error).splitlines()[0]
 
+    differences = comparer.with_differences(max_entries)
+    n_checked = len({c.entry.path for c in differences if c.is_entry})
+    n_directions = sum(not c.is_entry for c in differences)
+    kinks = list(dict.fromkeys(layout.names[c.leaf] for c in differences if c.kink))
+    if kinks and not any(c.failed for c in differences):
+        # Any slope between those of the two sides is right at a kink, which leaves room for a wrong one to hide.
+        rng = np.random.default_rng(3)
+        moved = [
+            x + rng.uniform(1e-4, 1e-3, x.shape) * unit for x, unit in zip(scales.point, scales.units, strict=True)
+        ]
+        nearby = Scales(evaluation, moved)
+        notes.append(f"There is a kink here, and so no derivative, along {_some(kinks)}.")
+        if np.isfinite(nearby.value):
+            differences = Comparer(nearby, layout).with_differences(max_entries)
+            notes.append("Finite differences are from a point close by.")
+    rounding = [] if any(c.failed for c in differences) else comparer.with_gradient_as_written()
+    compared[DIFFERENCES] = differences + rounding
+    if reference is not None:
+        compared[REFERENCE], tolerances = comparer.with_reference(*reference)
 
-def _split(args: tuple[Any, ...]) -> tuple[list[Any], Callable[[list[Any]], tuple[Any, ...]]]:
-    """The arrays in args, which compiled code should take and not embed, and the way to put them back."""
-    leaves, structure = jax.tree.flatten(args)
-    is_array = [isinstance(leaf, np.ndarray | jax.Array) and leaf.dtype.kind in "fV" for leaf in leaves]
+    zeros = [name for name, zero, x in zip(layout.names, scales.is_zero, scales.point, strict=True) if zero and len(x)]
+    if all(scales.is_zero) and not any(c.failed for comparisons in compared.values() for c in comparisons):
+        notes.append("Only zeros were compared: the gradient is 0 here, up to rounding. Check at another point too.")
+    elif zeros:
+        notes.append(f"Reverse mode gives 0, up to rounding, for all of {_some(zeros)}.")
+    if evaluation.value.runs_in != np.float64:
+        notes.append(f"Part of fn runs only in {evaluation.value.runs_in}, which makes finite differences coarser.")
 
-    def merge(arrays: list[Any]) -> tuple[Any, ...]:
-        supply = iter(arrays)
-        return jax.tree.unflatten(
-            structure, [next(supply) if taken else leaf for leaf, taken in zip(leaves, is_array, strict=True)]
-        )
-
-    return [jnp.asarray(leaf) for leaf, taken in zip(leaves, is_array, strict=True) if taken], merge
-
-
-def _forward_mode(
-    cost_fn: Callable[..., Any], layout: Layout, point: np.ndarray, args: tuple[Any, ...], checked: np.ndarray
-) -> np.ndarray:
-    arrays, merge = _split(args)
-
-    def partial_derivative(vector: Array, index: Array, arrays: list[Any]) -> Array:
-        tangent = jnp.zeros_like(vector).at[index].set(1)
-        return jax.jvp(lambda vector: cost_fn(layout.unflatten(vector), *merge(arrays)), (vector,), (tangent,))[1]
-
-    vector = jnp.asarray(point)
-    function = _compiled_if_possible(partial_derivative, vector, checked[0], arrays)
-    return np.array([float(function(vector, index, arrays)) for index in checked])
-
-
-def _finite_differences(
-    cost_fn: Callable[..., Any], layout: Layout, point: np.ndarray, args: tuple[Any, ...], checked: np.ndarray
-) -> np.ndarray:
-    """A row of `Estimate` for each checked entry. In float64 if the cost allows, whatever its usual dtype."""
-
-    def estimates(dtype: Any) -> np.ndarray:
-        arrays, merge = _split(args)
-        arrays, vector = [array.astype(dtype or array.dtype) for array in arrays], jnp.asarray(point)
-
-        def moved(vector: Array, index: Array, entry: Array, arrays: list[Any]) -> Array:
-            return cost_fn(layout.unflatten(vector.at[index].set(entry), dtype), *merge(arrays))
-
-        function = _compiled_if_possible(moved, vector, checked[0], point[0], arrays)
-        value = function(vector, np.int64(0), point[0], arrays)
-        eps = float(jnp.finfo(_coarsest(() if dtype else layout.leaves, value)).eps)
-
-        def along(index: np.int64) -> Callable[[float], float]:
-            return lambda entry: float(function(vector, index, np.float64(entry), arrays))
-
-        return np.array([differentiate(along(index), point[index], float(value), eps) for index in checked])
-
-    with suppress(TypeError), jax.enable_x64(True):  # some operations refuse float64 beside a float32 constant
-        return estimates(jnp.float64)
-    return estimates(None)
-
-
-def _hint(report: GradientReport, reverse: np.ndarray, other: np.ndarray, tolerance: np.ndarray) -> str:
-    """The likely cause of a failure."""
-    worst = report.worst
-    if not np.isfinite([worst.reverse, worst.other]).all():
-        return "A value is not finite: look for overflow, or for a `where` whose unused branch has no derivative."
-    hints = []
-    if worst.method == "finite differences" or report.entries["finite differences"].excess > 1:
-        hints.append("Autodiff disagrees with the cost itself: look for a kink (abs, maximum) or a custom derivative.")
+    # A failing entry says more than a failing direction.
+    worst = {m: max(cs, key=lambda c: (c.failed and c.is_entry, c.entry.excess)).entry for m, cs in compared.items()}
+    errors = {method: float(np.max([c.error for c in comparisons])) for method, comparisons in compared.items()}
+    n_parameters = sum(map(len, scales.point))
+    report = GradientReport(
+        worst, skipped, errors, evaluation.dtype.name, n_checked, n_parameters, "", n_directions, tuple(notes)
+    )
+    if report.ok:
+        return report
+    if report.worst.method == REFERENCE:
+        reverse, other, tolerance = map(np.concatenate, (evaluation.as_written, reference[0], tolerances))
     else:
-        hints.append(f"Finite differences agree with reverse mode, so suspect the {worst.method}.")
-    if worst.other == 0:
-        hints.append("It gives 0 there: is a term missing?")
-    elif len(reverse) > 1 and worst.reverse != 0:
-        ratio = worst.reverse / worst.other
-        if np.all(np.abs(reverse - ratio * other) <= tolerance * (1 + abs(ratio)) + 1e-4 * np.abs(reverse)):
-            cause = (
-                ": is a sign flipped?" if ratio < 0 else "." if 0.4 < ratio < 2.5 else ": is a mean taken for a sum?"
-            )
-            hints.append(f"Every entry differs by the factor {ratio:.5g}{cause}")
-    return " ".join(hints)
+        reverse, other, tolerance = np.array([c.entry[2:] for c in compared[report.worst.method]]).T
+    return replace(report, hint=hint(report, reverse, other, tolerance, bool(rounding)))
 
 
-def assert_gradient(fn: Callable[..., Any], params: Any, *args: Any, **options: Any) -> None:
-    """Run `check_gradient`, and raise an AssertionError that holds the whole report if it fails.
-
-    >>> jl.assert_gradient(lambda w: jnp.sum(w**2), jnp.ones(2))
-    """
-    report = check_gradient(fn, params, *args, **options)
-    if not report.ok:
-        raise AssertionError(str(report))
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

@@ -6,50 +6,61 @@ from typing import NamedTuple
 
 import numpy as np
 
-_LEVELS = 10
 _RATIO = 2.7  # between steps; with a power of two, rounding errors would repeat and pass for agreement
+_MARGIN = 10  # on the differences' estimate of their own error
+_LONGEST = 0.1  # step, as a share of the distance over which the function may change altogether
 
 
 class Estimate(NamedTuple):
+    """A derivative, with a bound on its error. At a kink, the bound covers the slopes on both sides."""
+
     slope: float
     error: float
-    curvature: float
+    kink: bool = False
 
 
-def differentiate(along: Callable[[float], float], point: float, value: float, eps: float) -> Estimate:
-    """The derivative of `along` at `point`, where it equals `value`, from central differences over shrinking steps.
+def differentiate(
+    change: Callable[[float], float], *, expected: float, scale: float, accuracy: float, noise: float, eps: float
+) -> Estimate:
+    """The derivative at t = 0 of `change`, which is f(t) − f(0), where t = 1 is a long way.
 
-    Neighbouring steps are combined by Richardson's rule, and the estimate that agrees best with its neighbours wins.
+    The values of f carry the rounding error `noise`, from arithmetic of precision `eps`. The shortest step that gives
+    the slope to `accuracy` · `scale` comes first, as it crosses the fewest kinks. If the central difference
+    (f(h) − f(−h)) / 2h there is the `expected` slope, that is no accident, and the search is spared.
     """
-    steps = _first_step(along, point, value, eps) / _RATIO ** np.arange(_LEVELS)
-    above, below = (np.array([along(point + sign * step) for step in steps]) for sign in (1, -1))
-    with np.errstate(all="ignore"):
+    target, shortest = accuracy * scale, eps**0.85
+    step = max(4 * noise / target, shortest) if 4 * noise < _LONGEST * target else _LONGEST
+    for attempt in (step, step / 20):
+        slope, error = (change(attempt) - change(-attempt)) / (2 * attempt), target + noise / attempt
+        if abs(slope - expected) <= error:
+            return Estimate(slope, error)
+        if step == _LONGEST and noise / attempt > 1e-5 * scale:
+            break  # a shorter step would agree with anything
+    return _extrapolate(change, noise, eps, shortest)
+
+
+def _extrapolate(change: Callable[[float], float], noise: float, eps: float, shortest: float) -> Estimate:
+    """Combine shrinking steps by Richardson's rule, and take the estimate that agrees best with its neighbours."""
+    best, best_rounding = Estimate(math.nan, math.inf), 0.0
+    rows: list[tuple[float, float, float]] = []
+    step = _LONGEST
+    while step > shortest and _MARGIN * noise / step < best.error:
+        rows.append((step, change(step), change(-step)))
+        step /= _RATIO
+        if rows[-1][1:] == (0, 0):  # as for log(1 + e⁻³⁰), small changes may be lost in a term of size 1
+            noise = max(noise, 4 * eps)
+        if len(rows) < 4:
+            continue
+        steps, above, below = np.array(rows[-4:]).T
         central = (above - below) / (2 * steps)
         refined = central[1:] + np.diff(central) / (_RATIO**2 - 1)
-        rounding = eps * (np.abs(above) + np.abs(below) + abs(point) * np.abs(central)) / steps
-        changes = np.abs(np.diff(refined))
-        errors = np.nan_to_num(np.maximum(changes[:-1], changes[1:]) + rounding[2:-1], nan=np.inf)
-        best = int(errors.argmin())
-        curvature = abs(above[best] + below[best] - 2 * value) / steps[best] ** 2
-    return Estimate(float(refined[best + 1]), float(errors[best]), float(curvature))
-
-
-def _first_step(along: Callable[[float], float], point: float, value: float, eps: float) -> float:
-    """A step that changes the cost by far more than its rounding but by little of its size, in whatever units."""
-    step = 0.01 * max(abs(point), 1)
-    size = abs(value) or 1
-    least, most = eps**0.4 * size, 0.02 * size
-    shortest = 1e3 * eps * abs(point)
-    shorter_change = 0.0
-    for _ in range(16):
-        change = abs(along(point + step) - value) + abs(along(point - step) - value)
-        if not math.isfinite(change) or change > most:
-            step = max(step / 10, shortest)
-            least = shorter_change = 0  # never grow again, or the search could swing across the window for ever
-        elif change < 3 * shorter_change and shorter_change > 100 * eps * size:
-            return step / 10  # the cost levels out, so a longer step shows no more of its slope
-        elif change < least and step < 1e12 * max(abs(point), 1):
-            step, shorter_change = 10 * step, change
-        else:
-            break
-    return step
+        # The right slope less the left one is J + a·h + b·h³ + ..., where J is 0 unless there is a kink.
+        gaps = (above + below) / steps
+        for power in (1, 3):
+            gaps = gaps[1:] + np.diff(gaps) / (_RATIO**power - 1)
+        rounding = (noise + eps * (abs(above[2]) + abs(below[2]))) / steps[2]
+        error = _MARGIN * (np.abs(np.diff(refined)).max() + np.abs(gaps).max() + rounding)
+        if error < best.error:
+            best, best_rounding = Estimate(float(refined[1]), float(error)), rounding
+    # Along a smooth function, the error falls with the step until it meets the rounding.
+    return best._replace(kink=bool(best.error > 1e3 * _MARGIN * best_rounding > 0))

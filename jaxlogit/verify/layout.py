@@ -1,53 +1,69 @@
-"""The entries of a pytree, by position and by name."""
+"""The leaves of a pytree that are checked, by position and by name."""
 
+import sys
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+
+
+def sort_leaves(params: Any) -> tuple[list[int], list[int]]:
+    """The positions of the leaves that are floats, and of the integers that may stand for floats.
+
+    Those are the bare integers, as in `Params(w, 0)`, and signed integer arrays where no leaf is a float.
+    """
+    # Equinox takes only arrays for parameters. A Python number in a module is a setting, such as a dropout rate.
+    module = getattr(sys.modules.get("equinox"), "Module", ())
+    kinds = []
+    for node in jax.tree.leaves(params, is_leaf=lambda node: isinstance(node, module)):
+        for leaf in jax.tree.leaves(node):
+            is_number = isinstance(leaf, int | float | complex) and not isinstance(node, module)
+            kinds.append((np.asarray(leaf).dtype if is_number else getattr(leaf, "dtype", None), np.isscalar(leaf)))
+
+    def find(kind: Any) -> list[int]:
+        return [place for place, (dtype, _) in enumerate(kinds) if dtype is not None and jnp.issubdtype(dtype, kind)]
+
+    if find(jnp.complexfloating):
+        raise ValueError("params must hold only real numbers. Pass the real and imaginary parts as two leaves.")
+    floats = find(jnp.floating)
+    return floats, [place for place in find(jnp.signedinteger) if kinds[place][1] or not floats]
 
 
 class Layout:
-    """The correspondence between a pytree and one float64 vector."""
+    """The correspondence between a pytree and the list of its checked leaves. The other leaves are held fixed."""
 
-    def __init__(self, params: Any) -> None:
-        with_paths, self.structure = jax.tree.flatten_with_path(params)
-        self.keys, self.leaves = zip(*with_paths, strict=True)
-        self.edges = np.cumsum([0, *(leaf.size for leaf in self.leaves)])
-
-    def flatten(self, tree: Any) -> np.ndarray:
-        return np.concatenate([np.asarray(leaf, np.float64).ravel() for leaf in jax.tree.leaves(tree)])
-
-    def unflatten(self, vector: Array, dtype: Any = None) -> Any:
-        parts = zip(jnp.split(vector, self.edges[1:-1]), self.leaves, strict=True)
-        return jax.tree.unflatten(
-            self.structure, [part.reshape(leaf.shape).astype(dtype or leaf.dtype) for part, leaf in parts]
-        )
-
-    def read(self, reference: Any) -> np.ndarray:
-        found, expected = ([np.shape(leaf) for leaf in jax.tree.leaves(tree)] for tree in (reference, self.leaves))
-        if [shape or (1,) for shape in found] != [shape or (1,) for shape in expected]:
-            raise ValueError(f"reference has leaves of shapes {found}, but params has {expected}.")
-        return self.flatten(reference)
-
-    def path(self, index: int) -> str:
-        leaf = int(np.searchsorted(self.edges, index, side="right")) - 1
-        within = np.unravel_index(index - self.edges[leaf], self.leaves[leaf].shape)
-        return f"params{jax.tree_util.keystr(self.keys[leaf])}{list(map(int, within)) or ''}"
-
-    def choose(self, most: int, reverse: np.ndarray, reference: np.ndarray | None) -> np.ndarray:
-        if len(reverse) <= most:
-            return np.arange(len(reverse))
-        rng, share = np.random.default_rng(0), max(most // len(self.leaves), 1)
-        chosen = [
-            start + rng.choice(leaf.size, min(share, leaf.size), replace=False)
-            for start, leaf in zip(self.edges, self.leaves, strict=False)
+    def __init__(self, params: Any, checked: Collection[int]) -> None:
+        with_paths, self._structure = jax.tree.flatten_with_path(params)
+        self._all = [leaf for _, leaf in with_paths]
+        names = [f"params{jax.tree_util.keystr(path)}" for path, _ in with_paths]
+        self._places = sorted(checked)
+        self.names = [names[place] for place in self._places]
+        self.fixed_integers = [
+            name
+            for place, (name, leaf) in enumerate(zip(names, self._all, strict=True))
+            if place not in checked and jnp.issubdtype(getattr(leaf, "dtype", bool), jnp.signedinteger)
         ]
-        chosen.append(np.flatnonzero(~np.isfinite(reverse))[:10])
-        if reference is not None:
-            with np.errstate(all="ignore"):
-                gap = np.nan_to_num(np.abs(reverse - reference), nan=np.inf)
-                relative = np.nan_to_num(gap / (np.abs(reverse) + np.abs(reference)))
-            chosen += [np.argsort(gap)[-10:], np.argsort(relative)[-10:]]
-        return np.unique(np.concatenate(chosen))
+        leaves = [self._all[place] for place in self._places]
+        is_float = [jnp.issubdtype(getattr(leaf, "dtype", int), jnp.floating) for leaf in leaves]
+        floats = [leaf.dtype for leaf, taken in zip(leaves, is_float, strict=True) if taken]
+        with jax.numpy_dtype_promotion("standard"):
+            dtype = jnp.result_type(*floats, float)
+        self.leaves = [jnp.array(leaf, None if taken else dtype) for leaf, taken in zip(leaves, is_float, strict=True)]
+
+    def merge(self, leaves: Sequence[Any]) -> Any:
+        """A new pytree with these in place of the checked leaves."""
+        replacements = dict(zip(self._places, leaves, strict=True))
+        return self._structure.unflatten([replacements.get(place, leaf) for place, leaf in enumerate(self._all)])
+
+    def select(self, gradient: Any) -> list[Any]:
+        """A gradient's leaves for the checked leaves. Where a leaf is held fixed, it may have one, or None."""
+        found = {f"params{jax.tree_util.keystr(path)}": leaf for path, leaf in jax.tree.leaves_with_path(gradient)}
+        if all(name in found for name in self.names):
+            return [found[name] for name in self.names]
+        leaves = jax.tree.leaves(gradient)
+        return [leaves[place] for place in self._places] if len(leaves) == len(self._all) else leaves
+
+    def path(self, leaf: int, index: int) -> str:
+        return f"{self.names[leaf]}{list(map(int, np.unravel_index(index, self.leaves[leaf].shape))) or ''}"

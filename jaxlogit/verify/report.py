@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 
 class Entry(NamedTuple):
-    """One partial derivative, by reverse mode and by another method."""
+    """One derivative, by reverse mode and by another method. `path` names the entry, or else the direction."""
 
     method: str
     path: str
@@ -32,6 +32,8 @@ class GradientReport:
     """The result of `jl.check_gradient`. It is true if the check passed, and prints as a table.
 
     `entries` holds each method's worst entry, and `skipped` the reason for each method that could not run.
+    `n_checked` entries were differenced one by one, and `n_directions` random directions covered the rest. `notes` says
+    what limits the verdict, such as a gradient that is all zeros.
 
     >>> report = jl.check_gradient(lambda w: jnp.sum(w**2), jnp.ones(2), reference=lambda w: 3 * w)
     >>> report.ok, report.worst.method
@@ -45,6 +47,8 @@ class GradientReport:
     n_checked: int
     n_parameters: int
     hint: str = ""
+    n_directions: int = 0
+    notes: tuple[str, ...] = ()
 
     @property
     def worst(self) -> Entry:
@@ -59,17 +63,20 @@ class GradientReport:
 
     def __repr__(self) -> str:
         count = "all" if self.n_checked == self.n_parameters else f"{self.n_checked:,} of"
+        directions = f" and {self.n_directions:,} random directions" if self.n_directions else ""
+        width = max(22, *(len(method) + 2 for method in [*self.entries, *self.skipped]))
         lines = [
-            f"Gradient check {'passed' if self.ok else 'FAILED'}: {count} {self.n_parameters:,} entries, {self.dtype}",
-            f"  {'reverse mode against':<22}{'error':>9}{'of tolerance':>14}",
+            f"Gradient check {'passed' if self.ok else 'FAILED'}: "
+            f"{count} {self.n_parameters:,} entries{directions}, {self.dtype}",
+            f"  {'reverse mode against':<{width}}{'error':>9}{'of tolerance':>14}",
         ]
         for method, entry in self.entries.items():
             verdict = "ok" if entry.excess <= 1 else f"FAILED at {entry.path}"
-            lines.append(f"  {method:<22}{self.errors[method]:>9.1e}{entry.excess:>14.2g}  {verdict}")
-        lines += [f"  {method:<22}skipped: {reason}" for method, reason in self.skipped.items()]
+            lines.append(f"  {method:<{width}}{self.errors[method]:>9.1e}{entry.excess:>14.2g}  {verdict}")
+        lines += [f"  {method:<{width}}skipped: {reason}" for method, reason in self.skipped.items()]
         worst = self.worst
         lines.append(
             f"Worst entry: {worst.path} is {worst.reverse:.9g} by reverse mode and {worst.other:.9g} "
             f"by {worst.method} (tolerance {worst.tolerance:.1e})."
         )
-        return "\n".join([*lines, self.hint] if self.hint else lines)
+        return "\n".join(filter(None, [*lines, self.hint, *self.notes]))

@@ -1,0 +1,70 @@
+"""The directions along which derivatives are compared: single entries, and random ones that cover a leaf."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxlogit.verify.evaluation import Leaves
+from jaxlogit.verify.objective import random_weights
+
+
+class Direction(NamedTuple):
+    """A vector that is 0 but for a run of entries of one leaf."""
+
+    leaf: int
+    start: int
+    weights: np.ndarray
+
+    @classmethod
+    def of_entry(cls, leaf: int, index: int) -> "Direction":
+        return cls(leaf, int(index), np.ones(1))
+
+    @property
+    def is_entry(self) -> bool:
+        return len(self.weights) == 1
+
+    def part(self, leaves: Leaves) -> np.ndarray:
+        return leaves[self.leaf][self.start : self.start + len(self.weights)]
+
+    def halves(self) -> list["Direction"]:
+        middle = len(self.weights) // 2
+        return [
+            Direction(self.leaf, self.start, self.weights[:middle]),
+            Direction(self.leaf, self.start + middle, self.weights[middle:]),
+        ]
+
+    def added_to(self, leaves: Leaves, step: float) -> Leaves:
+        moved = list(leaves)
+        moved[self.leaf] = moved[self.leaf].copy()
+        self.part(moved)[:] += step * self.weights
+        return moved
+
+
+def sample_entries(gradient: Leaves, most: int) -> list[Direction]:
+    """Every entry, or about `most`: each leaf's largest, and a seeded sample. Those that are not finite come first."""
+    total, rng = sum(map(len, gradient)), np.random.default_rng(0)
+    share = max(most // len(gradient), 1)
+    entries = []
+    for leaf, values in enumerate(gradient):
+        indices = np.arange(len(values))
+        if total > most and len(values) > share:
+            n_largest = (share + 1) // 2
+            indices = np.argpartition(np.abs(values), -n_largest)  # NaN sorts last
+            indices = np.append(
+                indices[-n_largest:], rng.choice(indices[:-n_largest], share - n_largest, replace=False)
+            )
+        entries += [Direction.of_entry(leaf, index) for index in indices]
+    return sorted(entries, key=lambda entry: bool(np.isfinite(entry.part(gradient)[0])))
+
+
+def random_directions(units: Leaves, scales: Leaves) -> Iterator[Direction]:
+    """Two for each leaf. One moves its entries alike, and one gives them equal shares in the derivative."""
+    rng = np.random.default_rng(1)
+    for leaf, (unit, scale) in enumerate(zip(units, scales, strict=True)):
+        if len(unit) > 1:
+            yield Direction(leaf, 0, random_weights(rng, unit.shape) * unit)
+            shares = scale * unit
+            if shares.any():
+                least = max(shares[shares > 0].min(), 1e-8 * shares.max())
+                yield Direction(leaf, 0, random_weights(rng, unit.shape) * unit * least / np.maximum(shares, least))

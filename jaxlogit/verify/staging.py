@@ -1,0 +1,78 @@
+"""Tracing and compiling the caller's function, where it allows that."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.extend import core
+
+Function = Callable[..., Sequence[Array]]  # arrays in, a list of arrays out
+
+
+def trace(function: Function, example: Sequence[Any]) -> Any:
+    """The function's closed jaxpr, or None if it needs the values of its arguments, as Python control flow does."""
+    try:
+        # JAX remembers a trace by the function's identity, but what the function closes over may have changed.
+        return jax.make_jaxpr(lambda *arrays: function(*arrays))(*example)
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
+        return None
+
+
+def staged(function: Function, example: Sequence[Any]) -> Function:
+    """The same function, whose Python code has run for the last time if it can be traced."""
+    closed = trace(function, example)
+    return function if closed is None else partial(jax.core.eval_jaxpr, closed.jaxpr, closed.consts)
+
+
+def compiled(function: Function, example: Sequence[Any]) -> Function:
+    """The same function, compiled if it can be traced. It is never to be differentiated.
+
+    The data that it closes over become arguments, so checks that differ only in their data share the compiled code.
+    """
+    closed = trace(function, example)
+    if closed is None:
+        return lambda *arrays: function(*map(jnp.asarray, arrays))
+    constants = [jnp.asarray(value) if isinstance(value, np.ndarray) else value for value in closed.consts]
+    whole = closed.jaxpr  # a copy without the constants, so that the cache keeps none of the caller's data alive
+    jaxpr = core.Jaxpr(whole.constvars, whole.invars, whole.outvars, whole.eqns, whole.effects, whole.debug_info)
+    return partial(_jit(_Program(_structure(jaxpr), jaxpr)), constants)
+
+
+@dataclass(frozen=True)
+class _Program:
+    structure: Hashable
+    jaxpr: Any = field(compare=False)
+
+
+@lru_cache(maxsize=16)
+def _jit(program: _Program) -> Function:
+    return jax.jit(partial(jax.core.eval_jaxpr, program.jaxpr))
+
+
+def _structure(jaxpr: Any) -> Hashable:
+    """A key that two jaxprs share only if they compute the same from their constants and arguments."""
+    numbers: dict[Any, int] = {}
+
+    def atom(variable: Any) -> Hashable:
+        if isinstance(variable, core.Literal):
+            return variable.aval, np.asarray(variable.val).tobytes()
+        return variable.aval, numbers.setdefault(variable, len(numbers))
+
+    def param(value: Any) -> Hashable:
+        if isinstance(value, core.Jaxpr | core.ClosedJaxpr) and not getattr(value, "consts", ()):
+            return _structure(getattr(value, "jaxpr", value))
+        return tuple(map(param, value)) if isinstance(value, tuple | list) else value
+
+    def equation(eqn: Any) -> Hashable:
+        # The rules of a custom derivative are new objects in each trace, and play no part in evaluation.
+        names = ["call_jaxpr"] if eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call") else eqn.params
+        params = tuple((name, param(eqn.params[name])) for name in names)
+        return eqn.primitive, params, tuple(map(atom, [*eqn.invars, *eqn.outvars]))
+
+    inputs = tuple(map(atom, [*jaxpr.constvars, *jaxpr.invars]))
+    return inputs, tuple(map(equation, jaxpr.eqns)), tuple(map(atom, jaxpr.outvars))

@@ -1,0 +1,174 @@
+"""Running a JAX function in float64, whatever dtypes it is written in.
+
+Passing float64 arguments would not do: the function may cast them down again, and with x64 on, its keys draw other
+numbers. Here the function sees its usual dtypes, while each operation on the arguments is carried out in float64.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.extend import core
+
+# These read the bits of a number, or call code that was written for one dtype.
+_FIXED_DTYPE = ("bitcast_convert_type", "nextafter", "pure_callback", "io_callback", "ffi_call", "pallas_call")
+_CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
+
+
+def is_inexact(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jnp.inexact)
+
+
+def epsilon(dtype: Any) -> float:
+    return float(jnp.finfo(dtype).eps)
+
+
+def coarsest(dtypes: Iterable[Any]) -> np.dtype:
+    """The real dtype with the fewest digits among these, or float64 if there is none."""
+    return max((jnp.finfo(dtype).dtype for dtype in [np.float64, *dtypes] if is_inexact(dtype)), key=epsilon)
+
+
+@dataclass
+class Dtypes:
+    """The dtypes in which a function computes from its arguments, and those of them that could not be widened."""
+
+    written: set[Any] = field(default_factory=set)
+    kept: set[Any] = field(default_factory=set)
+
+
+def widen(
+    function: Callable[..., Sequence[Array]], avals: Sequence[Any], dtypes: Dtypes, *, fold: bool = True
+) -> Callable[..., list[Array]]:
+    """Turn a function of arrays of the types `avals` into one of float64 arrays, to be called with x64 on.
+
+    The function itself runs under the x64 setting that holds now. With `fold`, whatever does not depend on its
+    arguments is computed at once, so that every program made from it holds the same constants, to the last bit.
+    """
+    x64 = jax.config.jax_enable_x64
+
+    def widened(*arrays: Array) -> list[Array]:
+        with core.take_current_trace() as parent:
+            trace = _WideningTrace(parent, dtypes, fold)
+            with core.set_current_trace(trace), jax.enable_x64(x64):
+                outputs = function(*map(trace.wrap, arrays, avals))
+        return [trace.unwrap(output) for output in outputs]
+
+    return widened
+
+
+class _WideTracer(jax.core.Tracer):
+    """A float64 value that presents itself in a narrower dtype."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, trace: "_WideningTrace", value: Array, aval: Any) -> None:
+        super().__init__(trace, aval)
+        self.value = value
+
+
+class _WideningTrace(jax.core.Trace):
+    def __init__(self, parent: Any, dtypes: Dtypes, fold: bool) -> None:
+        super().__init__()
+        self.parent, self.dtypes, self.fold = parent, dtypes, fold
+
+    def owns(self, value: Any) -> bool:
+        return isinstance(value, _WideTracer) and value._trace is self
+
+    def wrap(self, value: Any, aval: Any) -> Any:
+        if not is_inexact(aval.dtype):
+            return value
+        self.dtypes.written.add(aval.dtype)
+        return _WideTracer(self, value, aval)
+
+    def unwrap(self, value: Any) -> Any:
+        if self.owns(value):
+            return value.value
+        dtype = jax.typeof(value).dtype
+        return jax.lax.convert_element_type(value, _wide(dtype)) if is_inexact(dtype) else value
+
+    def stage_value(self, value: Any) -> Any:
+        if isinstance(value, jax.Array):
+            return value
+        with jax.core.eval_context() if self.fold else core.set_current_trace(self.parent):
+            return jnp.asarray(value)
+
+    def process_primitive(self, primitive: Any, args: Sequence[Any], params: dict[str, Any], /) -> Any:
+        if primitive.name in _CALLS:
+            jaxpr = params[_CALLS[primitive.name]]
+            with core.set_current_trace(self):
+                return _evaluate(jaxpr, *args)
+        if primitive.ref_primitive:
+            raise NotImplementedError("A mutable array cannot be widened.")
+        if not any(map(self.owns, args)):
+            constant = self.fold and not any(isinstance(arg, jax.core.Tracer) for arg in args)
+            with jax.core.eval_context() if constant else core.set_current_trace(self.parent):
+                return primitive.bind(*args, **params)
+
+        with core.set_current_trace(self.parent):
+            avals = [jax.typeof(arg) for arg in args]
+            results = primitive.abstract_eval(*avals, **params)[0]
+            # Python numbers and NumPy arrays take their dtype from the x64 setting, which is about to change.
+            args = [
+                arg if isinstance(arg, jax.Array) else np.asarray(arg, aval.dtype)
+                for arg, aval in zip(args, avals, strict=True)
+            ]
+            if primitive.name in _FIXED_DTYPE:
+                outputs = self.bind_narrow(primitive, args, params)
+            elif primitive.name == "reduce_precision":
+                formats = (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64)
+                self.dtypes.written.add(next(f for f in formats if jnp.finfo(f).nmant >= params["mantissa_bits"]))
+                outputs = args[0].value
+            else:
+                params = {name: self.widen_param(param) for name, param in params.items()}
+                with jax.enable_x64(True):
+                    outputs = primitive.bind(*map(self.unwrap, args), **params)
+        return list(map(self.wrap, outputs, results)) if primitive.multiple_results else self.wrap(outputs, results)
+
+    def bind_narrow(self, primitive: Any, args: Sequence[Any], params: dict[str, Any]) -> Any:
+        with jax.enable_x64(True):
+            narrow = [arg.value.astype(arg.dtype) if self.owns(arg) else arg for arg in args]
+        outputs = primitive.bind(*narrow, **params)
+        if any(is_inexact(output.dtype) for output in jax.tree.leaves(outputs)):
+            self.dtypes.kept.update(array.dtype for array in jax.tree.leaves((narrow, outputs)))
+        with jax.enable_x64(True):
+            return jax.tree.map(self.unwrap, outputs)
+
+    def widen_param(self, param: Any) -> Any:
+        """A primitive's parameter for float64 operands: it may be a dtype, or the body of a loop or a branch."""
+        if isinstance(param, np.dtype):
+            return _wide(param)
+        if isinstance(param, jax.lax.DotAlgorithm | jax.lax.DotAlgorithmPreset):
+            self.dtypes.written.add(jnp.bfloat16)  # the coarsest of the usual presets
+            return None
+        if isinstance(param, tuple) and any(isinstance(part, core.Jaxpr | core.ClosedJaxpr) for part in param):
+            return getattr(param, "_make", tuple)(map(self.widen_param, param))
+        if not isinstance(param, core.Jaxpr | core.ClosedJaxpr):
+            return param
+        avals = [variable.aval for variable in getattr(param, "jaxpr", param).invars]
+        body = widen(partial(_evaluate, param), avals, self.dtypes, fold=False)
+        with jax.enable_x64(True):
+            closed = jax.make_jaxpr(body)(*(aval.update(dtype=_wide(aval.dtype)) for aval in avals))
+        return closed if isinstance(param, core.ClosedJaxpr) else closed.jaxpr
+
+    # Derivatives are taken inside this trace, so a custom rule has done its work by now.
+    def process_custom_jvp_call(self, primitive: Any, fun: Any, jvp: Any, args: Any, /, **_: Any) -> Any:
+        with core.set_current_trace(self):
+            return fun.call_wrapped(*args)
+
+    def process_custom_vjp_call(self, primitive: Any, fun: Any, fwd: Any, bwd: Any, args: Any, /, **_: Any) -> Any:
+        return self.process_custom_jvp_call(primitive, fun, None, args)
+
+
+def _wide(dtype: Any) -> Any:
+    if not is_inexact(dtype):
+        return dtype
+    return np.dtype(np.complex128 if jnp.issubdtype(dtype, jnp.complexfloating) else np.float64)
+
+
+def _evaluate(jaxpr: Any, *args: Any) -> list[Any]:
+    return jax.core.eval_jaxpr(getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ()), *args)
