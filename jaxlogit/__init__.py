@@ -23,6 +23,7 @@ from jaxlogit.stats.inference.table import Table
 from jaxlogit.stats.influence import Influence, influence
 from jaxlogit.stats.permutation import PermutationTest, permutation_test
 from jaxlogit.status import ConvergenceError, ConvergenceWarning, SeparationWarning, Status
+from jaxlogit.storage import load, save
 from jaxlogit.verify import GradientReport, assert_gradient, check_gradient
 
 __version__ = "0.1.0"
@@ -58,12 +59,14 @@ __all__ = [
     "infer",
     "influence",
     "likelihood",
+    "load",
     "log_likelihood",
     "minimize",
     "optim",
     "permutation_test",
     "predict",
     "predict_proba",
+    "save",
     "scores",
     "shard_rows",
     "sigmoid",

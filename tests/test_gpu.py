@@ -105,6 +105,37 @@ def test_arrays_of_other_libraries_stay_on_the_card(library):
     assert_allclose(fit.predict_proba(rows[:, :3]), expected.predict_proba(X[:, :3]), 1e-5)
 
 
+@pytest.mark.parametrize("library", ["torch", "cupy"])
+def test_a_slice_of_rows_need_not_be_aligned(library):
+    module, (X, y) = pytest.importorskip(library), simulate(5000, 5)
+    place = {"device": "cuda"} if library == "torch" and jax.default_backend() == "gpu" else {}
+    rows, labels = module.asarray(X.astype(np.float32), **place), module.asarray(y, **place)
+    fit, expected = jl.fit(rows[801:], labels[801:]), on_cpu(jl.fit, X[801:], y[801:])
+    assert_allclose(fit.predict_proba(rows[1:4]), expected.predict_proba(X[1:4]), 1e-5)
+
+
+def test_rows_are_left_out_of_a_wide_ridge_fit():
+    X, y = simulate(40, 6000)
+
+    def both(X):
+        search = jl.cross_validate(X, y, folds="alo", alphas=[100.0, 10.0])
+        return np.concatenate([jl.influence(X, y, alpha=10.0).loss, search.scores])
+
+    with jax.enable_x64(True):
+        assert_allclose(both(jnp.asarray(X)), on_cpu(both, X), 1e-4)
+
+
+@pytest.mark.parametrize("n_rows", [3000, 200_000])
+def test_a_table_is_stored_with_rows_from_the_card(n_rows, tmp_path):
+    X, y = simulate(n_rows, 6)
+    X[:, 0] = X[:, 0] > 0
+    with jax.enable_x64(True):
+        table, expected = jl.infer(jnp.asarray(X), y), on_cpu(jl.infer, X, y)
+    jl.save(table, tmp_path / "table.npz", rows=True)
+    for found in table, jl.load(tmp_path / "table.npz"):
+        assert_allclose(found.marginal_effects().to_frame(), expected.marginal_effects().to_frame(), 1e-5, 1e-12)
+
+
 def test_lasso_lanes_match_the_cpu():
     X, y = simulate(200, 12)
     alphas = np.array([0.0, 0.5, 5.0, 50.0])

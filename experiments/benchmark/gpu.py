@@ -34,6 +34,7 @@ from jaxlogit.solver.proximal.follow import locate
 
 HAS_CARD = jax.default_backend() == "gpu"
 DEVICE = "cuda" if HAS_CARD else "cpu"
+MOST_STEPS = 1000  # for a peer
 STAND_INS = {"taller": partial(simulated, 100_000, 100, dtype=np.float32), "million": partial(clusters, 4000, 64, 20)}
 
 
@@ -66,7 +67,7 @@ def minimize(X: Any, y: np.ndarray, alpha: float, tol: float) -> tuple[np.ndarra
     )
     params = [X.new_zeros(size, requires_grad=True) for size in sizes]
     options = {"history_size": 10, "tolerance_grad": tol, "tolerance_change": 0, "line_search_fn": "strong_wolfe"}
-    optimizer = torch.optim.LBFGS(params, max_iter=500, **options)
+    optimizer = torch.optim.LBFGS(params, max_iter=MOST_STEPS, **options)
 
     def mean_cost() -> Any:
         optimizer.zero_grad()
@@ -83,7 +84,7 @@ def by_torch(problem: Problem, X: Any, tol: float) -> Result:
 
 def by_array_api(problem: Problem, X: Any, tol: float) -> Result:
     with sklearn.config_context(array_api_dispatch=True):
-        model = LogisticRegression(C=1 / problem.alphas[0], solver="lbfgs", tol=tol, max_iter=500)
+        model = LogisticRegression(C=1 / problem.alphas[0], solver="lbfgs", tol=tol, max_iter=MOST_STEPS)
         model.fit(X, torch.as_tensor(problem.y, device=DEVICE))
     return Result([(model.coef_.cpu().numpy().T.squeeze(), model.intercept_.cpu().numpy().squeeze())])
 
@@ -91,7 +92,7 @@ def by_array_api(problem: Problem, X: Any, tol: float) -> Result:
 def by_cuml(problem: Problem, X: Any, tol: float) -> Result:
     import cuml
 
-    model = cuml.LogisticRegression(C=1 / problem.alphas[0], tol=tol, max_iter=500, output_type="numpy")
+    model = cuml.LogisticRegression(C=1 / problem.alphas[0], tol=tol, max_iter=MOST_STEPS, output_type="numpy")
     model.fit(X, problem.y)
     return Result([(model.coef_.T.squeeze(), model.intercept_.squeeze())])
 
@@ -149,6 +150,9 @@ def main() -> None:
     )
     SOLVERS.update(peers)
     print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}" + ": small stand-ins, and no GPU" * (not HAS_CARD))
+    tiny = simulated(500, 10, dtype=np.float32)
+    for solve in peers.values():  # the seconds that CUDA takes to start would use up a peer's patience
+        solve(tiny, torch.as_tensor(tiny.X, device=DEVICE), 1e-2)
     for name in options.problems:
         given = (PROBLEMS if HAS_CARD else PROBLEMS | STAND_INS)[name]()
         problem = OnCard(torch.as_tensor(given.X, device=DEVICE), given.y)

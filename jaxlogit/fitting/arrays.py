@@ -1,5 +1,7 @@
 """Any array-like as a NumPy array, with errors that name the argument."""
 
+import sys
+from contextlib import nullcontext
 from decimal import Decimal
 from numbers import Real
 from typing import Any
@@ -11,20 +13,24 @@ import numpy as np
 from jaxlogit.fitting.precision import in_float64
 
 _DLPACK_PLATFORMS = {2: "gpu", 10: "gpu"}  # CUDA and ROCm
+_GPU_ALIGNMENT = 16  # bytes, which XLA needs of every argument, and a slice such as X[801:] may lack
 
 
 def on_device(values: Any) -> Any:
-    """A torch or CuPy array on a GPU as a JAX array that shares its memory, if JAX has that GPU. Else unchanged."""
+    """A torch or CuPy array on a GPU becomes a JAX array there, in the same memory if it can. Others are unchanged."""
     if isinstance(values, np.ndarray | jax.Array) or not hasattr(values, "__dlpack_device__"):
         return values
     if _DLPACK_PLATFORMS.get(values.__dlpack_device__()[0]) != jax.default_backend():
         return values
+    current: Any = nullcontext()  # an array is exported only while its own card is the current one
     if hasattr(values, "detach"):
-        values = values.detach().contiguous()
-    elif not values.flags.c_contiguous:
-        values = values.copy(order="C")
-    with in_float64():
-        return jnp.from_dlpack(values)
+        values, current = values.detach().contiguous(), sys.modules["torch"].cuda.device_of(values)
+    elif type(values).__module__ == "cupy":
+        values, current = values if values.flags.c_contiguous else values.copy(order="C"), values.device
+    with current, in_float64():
+        shared = jnp.from_dlpack(values)
+        is_aligned = shared.unsafe_buffer_pointer() % _GPU_ALIGNMENT == 0
+        return shared if is_aligned else jax.device_put(shared, may_alias=False)
 
 
 def to_numpy(values: Any, name: str) -> np.ndarray:
@@ -64,14 +70,14 @@ def as_numbers(array: np.ndarray, name: str) -> np.ndarray:
         return array
     if array.dtype == object and holds_numbers(array):
         return array.astype(np.float64)
-    where = next((at for at, value in np.ndenumerate(array) if not _reads_as_number(value)), (0,) * array.ndim)
+    where = next((at for at, value in np.ndenumerate(array) if not reads_as_number(value)), (0,) * array.ndim)
     if not array.size or not array.ndim:
         raise ValueError(f"{name} must be a number or an array of numbers, but is {array.tolist()!r}.")
     found = f"{array.item(where)!r} in {position(where)}"
     raise ValueError(f"{name} must hold real numbers, but has {found}. Drop such values, or encode them as numbers.")
 
 
-def _reads_as_number(value: Any) -> bool:
+def reads_as_number(value: Any) -> bool:
     # Where a reader has left a whole table as text, the culprit is the text that is no number.
     try:
         float(str(value))

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from jaxlogit.fitting.features import listing
-from jaxlogit.fitting.labels import Labels, categories, require_few_classes, require_two_classes
+from jaxlogit.fitting.frames import declared_levels
+from jaxlogit.fitting.labels import Labels, require_few_classes, require_two_classes
 
 NO_WEIGHT = "sample_weight is 0 for every row. Give a positive weight to rows of at least two classes."
 
@@ -71,4 +72,4 @@ class Census:
 
 
 def declared_order(y: Any, part: Labels, is_given: bool) -> list[Any] | None:
-    return part.classes.tolist() if is_given else categories(y)
+    return part.classes.tolist() if is_given else declared_levels(y)

@@ -75,7 +75,11 @@ class Classifier:
         if self._lanes or self._anchor or is_traced((self.params, offset)):
             if not isinstance(X, jax.Array):
                 features.require_finite()
-                X = features.by_row if isinstance(features, SparseFeatures) else features.rows(slice(0, len(X)))
+                X = (
+                    features.by_row
+                    if isinstance(features, SparseFeatures)
+                    else features.rows(slice(0, features.shape[0]))
+                )
             return self._by_lane(X, offset)
         if isinstance(X, jax.Array):
             s: Any = _scores_in_place(self.params, X, features, offset)

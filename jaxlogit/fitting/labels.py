@@ -7,7 +7,9 @@ import numpy as np
 from jaxlogit.costs import ROW_SUM_TOLERANCE
 from jaxlogit.design import Buffer
 from jaxlogit.fitting.arrays import holds_numbers, is_numeric, read_count, read_floats, to_numpy
+from jaxlogit.fitting.chunks import CHUNK_ENTRIES, chunks, map_chunks
 from jaxlogit.fitting.features import listing
+from jaxlogit.fitting.frames import declared_levels, read_frame
 from jaxlogit.tracing import is_traced
 
 _MANY_CLASSES = 50  # past this, a label that most rows have to themselves is taken for an identifier
@@ -64,7 +66,7 @@ def read_labels(
         labels = _from_probabilities(y, values, weight, given, named=classes is not None)
     else:
         values = _without_missing(values.reshape(-1))
-        order = categories(y)
+        order = declared_levels(y)
         if order is None and _are_fractions(values, given):
             labels = _from_fractions(values, weight, given)
         else:
@@ -98,14 +100,6 @@ def _given_classes(classes: Any, n_classes: Any) -> np.ndarray | None:
     if n_classes is not None and n_classes != len(given):
         raise ValueError(f"classes lists {len(given)} labels, but n_classes is {n_classes}. Give one of the two.")
     return given
-
-
-def categories(y: Any) -> list[Any] | None:
-    """The levels of a pandas categorical or a Polars enum, in their own order."""
-    dtype = y.dtypes.iloc[0] if hasattr(y, "columns") and hasattr(y, "iloc") else getattr(y, "dtype", None)
-    dtype = y.dtypes[0] if dtype is None and hasattr(y, "schema") else dtype
-    categories = getattr(dtype, "categories", None)
-    return categories.to_list() if categories is not None and hasattr(categories, "to_list") else None
 
 
 def _without_missing(values: np.ndarray, name: str = "y") -> np.ndarray:
@@ -158,7 +152,7 @@ def _require_known_columns(n_columns: int, given: np.ndarray | None, named: bool
 def _from_probabilities(
     y: Any, values: np.ndarray, weight: np.ndarray | None, given: np.ndarray | None, named: bool
 ) -> Labels:
-    n_columns, names = values.shape[1], list(getattr(y, "columns", ()))
+    n_columns, names = values.shape[1], list(frame.names) if (frame := read_frame(y, "y")) else []
     values = read_floats(values, "y", values.shape, non_negative=True)
     if named and given is not None and set(names) == set(given.tolist()):
         values = values[:, [names.index(name) for name in given.tolist()]]
@@ -219,12 +213,26 @@ def _factorize(values: np.ndarray, name: str = "y") -> tuple[np.ndarray, np.ndar
             kinds = listing(sorted({type(label).__name__ for label in rows}))
             raise ValueError(f"{name} mixes labels of the types {kinds}. Convert them to one type.") from error
         return np.array(list(index_of), object), np.fromiter(map(index_of.__getitem__, rows), np.int32, len(rows))
-    if values.dtype.kind in "biuf":
-        low, high = values.min(), values.max()
-        is_high = values == high
-        if low != high and np.count_nonzero(is_high) + np.count_nonzero(values == low) == len(values):
-            return np.array([low, high]), is_high.view(np.int8)
-    elif is_numeric(values.dtype):
+    if values.dtype.kind in "biuf" and (quick := _factorize_numbers(values)):
+        return quick
+    if is_numeric(values.dtype) and values.dtype.kind not in "biuf":
         values = values.astype(np.float32)
     found = np.unique(values)
     return found, np.searchsorted(found, values).astype(np.int32)
+
+
+def _factorize_numbers(values: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+    """Two numbers, or whole ones in a short range, need no sorting. The rows are read in chunks that stay cached."""
+    parts = chunks(0, len(values), CHUNK_ENTRIES)
+    ends = np.array(map_chunks(lambda rows: (values[rows].min(), values[rows].max()), parts), values.dtype)
+    low, high, is_high = ends.min(), ends.max(), np.empty(len(values), bool)
+
+    def count_either(rows: slice) -> Any:
+        return np.count_nonzero(np.equal(values[rows], high, out=is_high[rows])) + np.count_nonzero(values[rows] == low)
+
+    if low != high and sum(map_chunks(count_either, parts)) == len(values):
+        return np.array([low, high]), is_high.view(np.int8)
+    if values.dtype.kind not in "iu" or not 0 <= low <= high < len(values):
+        return None
+    is_found = np.bincount(values.astype(np.intp, copy=False)) > 0
+    return np.flatnonzero(is_found).astype(values.dtype), (np.cumsum(is_found, dtype=np.int32) - 1)[values]

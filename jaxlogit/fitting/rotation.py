@@ -25,7 +25,8 @@ def rotate(data: Data, alphas: np.ndarray, always: bool = False) -> tuple[Data, 
     turned, kept = np.flatnonzero(penalty.factors), np.flatnonzero(penalty.factors == 0)
     is_ridge = penalty.l1_ratio == 0 and not penalty.is_bounded.any() and alphas.all()
     pays = len(turned) > max(2 * n, 256) and n * p <= _MOST_ENTRIES and (always or 1 + n / _ROWS_PER_FIT < alphas.size)
-    if not (is_ridge and pays) or isinstance(data.X, SparseFeatures) or data.X.spread:
+    stays = data.axes or (data.X.spread and not always)  # the host rotates, and a GPU is quicker without that
+    if not (is_ridge and pays) or isinstance(data.X, SparseFeatures) or stays:
         return data, lambda stretch: stretch
     data.X.require_finite()
     X = data.X.rows(slice(0, n)).astype(np.float64, copy=False)

@@ -12,15 +12,24 @@ from jaxlogit.stats.inference.estimates import Change
 Encode = Callable[[Any], Features]  # from the variable's new values
 
 
-def between_levels(column: pd.Series, levels: list[Any], encode: Encode) -> Iterator[Change]:
+def changes_of(column: pd.Series, levels: list[Any] | None, encode: Encode) -> Iterator[Change]:
+    """A factor goes from its first level to each other one, a 0/1 number from 0 to 1, and another by a small step."""
+
     def at(level: Any) -> Features:
         return encode(pd.Series([level] * len(column), dtype=column.dtype))
 
-    first = at(levels[0])
-    return (Change(f"{column.name}: {level} - {levels[0]}", first, at(level), 1.0) for level in levels[1:])
+    if levels is None and column.dtype.kind not in "iufMm":
+        levels = column.dropna().drop_duplicates().sort_values().tolist()
+    if levels is not None:
+        first = at(levels[0])
+        yield from (Change(f"{column.name}: {level} - {levels[0]}", first, at(level)) for level in levels[1:])
+    elif column.dtype.kind in "iuf" and set(column.dropna().unique()) == {0, 1}:
+        yield Change(column.name, at(0), at(1))
+    else:
+        yield _small_step(column, encode)
 
 
-def small_step(column: pd.Series, encode: Encode) -> Change:
+def _small_step(column: pd.Series, encode: Encode) -> Change:
     def step(size: float) -> Change:
         reach = size * np.where(column != 0, np.minimum(column.std(), column.abs()), column.std())
         low, high = ((column + side * reach).clip(least, most) for side in (-1, 1))  # a spline ends there
@@ -28,7 +37,7 @@ def small_step(column: pd.Series, encode: Encode) -> Change:
 
     if column.dtype.kind in "iuf":
         least, most = column.min(), column.max()
-        change, whole_range = step(1e-5), Change("", encode(0 * column + least), encode(0 * column + most), 1.0)
+        change, whole_range = step(1e-5), Change("", encode(0 * column + least), encode(0 * column + most))
         slopes, coarser = _slopes(change), _slopes(step(4e-5))
         if np.allclose(slopes, coarser, rtol=1e-2, atol=0) and not np.any((slopes == 0) & (_slopes(whole_range) > 0)):
             return change
@@ -41,4 +50,4 @@ def small_step(column: pd.Series, encode: Encode) -> Change:
 def _slopes(change: Change) -> np.ndarray:
     """For each column of X, the sum of their sizes."""
     low, high = (X.matrix if isinstance(X, SparseFeatures) else X.rows(slice(None)) for X in (change.low, change.high))
-    return np.broadcast_to(1 / change.width, low.shape[0]) @ abs(high - low)
+    return np.broadcast_to(1 / (1 if change.width is None else change.width), low.shape[0]) @ abs(high - low)

@@ -1,6 +1,7 @@
 """`jaxlogit.formula.logit`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,8 +9,11 @@ import pandas as pd
 
 from jaxlogit.fitting.labels import read_ids
 from jaxlogit.formula.encoding import Encoding
-from jaxlogit.formula.frames import column_names, select, tidied
-from jaxlogit.formula.terms import has_intercept, materialize, parse, variables
+from jaxlogit.formula.expressions import names_read, parse_expression
+from jaxlogit.formula.outcome import read_outcome
+from jaxlogit.formula.syntax import Side, read_formula
+from jaxlogit.formula.terms import Terms
+from jaxlogit.formula.variables import Variable, name_in_formula, on_rows, read_source, require_words, select
 from jaxlogit.stats.inference.estimates import PENALISED
 from jaxlogit.stats.inference.infer import estimate_only, is_penalised, tabulate
 from jaxlogit.stats.study import read_study
@@ -31,12 +35,13 @@ def logit(
     firth: bool = False,
     **options: Any,
 ) -> Any:
-    """`jl.infer` on a pandas or Polars dataframe. Rows with a missing value in a column that is used are dropped.
+    """`jl.infer` on a pandas, Polars or Arrow dataframe. Rows with a missing value that a term needs are dropped.
 
     A formula is Python code, and is run. Never pass one that came from someone you do not trust.
 
     Args:
-        formula: Such as "y ~ age + C(rank)", in the grammar of formulaic. "cbind(events, failures) ~ ..." gives counts.
+        formula: Such as "y ~ age + C(rank)", in the grammar of formulaic. "cbind(events, failures) ~ ..." gives counts,
+            and "cbind(a, b, c) ~ ..." those of more classes.
         sample_weight: The name of a column. So are `cluster` and `offset`, which with K classes is a list of K names.
         context: Functions and constants that the formula may use, by name. `np` is always there.
 
@@ -52,16 +57,22 @@ def logit(
     extras = _read_names(sample_weight=sample_weight, offset=offset, cluster=cluster)
     if "fit_intercept" in options:
         raise ValueError("The formula decides on the intercept. To leave it out, end the formula with '- 1'.")
-    context, names = {"cbind": lambda *columns: dict(enumerate(columns)), **(context or {})}, column_names(frame)
-    parsed = parse(formula, [name for name in names if name not in extras])
-    outcomes, inputs = (variables(side, names) for side in (parsed.lhs, parsed.rhs))
-    whole = select(frame, [*outcomes, *inputs, *extras])
-    n_dropped = int(whole.isna().any(axis=1).sum())
-    if not len(rows := tidied(whole.dropna())):
-        raise ValueError(
-            f"No row is complete. These columns have missing values: {[*whole.columns[whole.isna().any()]]}."
+    source, context = read_source(frame), dict(context or {})
+    sides = read_formula(formula, source.names, extras, context)
+    used = [_columns_read(side, list(map(name_in_formula, source.names))) for side in sides]
+    whole = select(source, [*used[0], *used[1], *extras])
+
+    def on(positions: np.ndarray) -> tuple[pd.DataFrame, Terms, Terms]:
+        rows = on_rows(whole, positions)
+        left, right = (
+            Terms(side, {name: Variable.of(rows[name]) for name in names}, context)
+            for side, names in zip(sides, used, strict=True)
         )
-    y, weight = _outcome(parsed.lhs, rows, context)
+        return rows, left, right
+
+    kept = _complete_rows(whole, extras, on)
+    rows, left, right = on(kept)
+    n_dropped, (y, weight) = len(whole) - len(rows), read_outcome(left, rows, np.flatnonzero(kept))
     if weight is None:
         weight = None if sample_weight is None else rows[sample_weight]
     elif sample_weight is not None or weight_kind not in (None, "trials"):
@@ -71,17 +82,19 @@ def logit(
     else:
         weight_kind = "trials"
     if weight is not None and (live := np.asarray(weight) != 0).any() and not live.all():  # they must not add levels
-        rows, y, weight = tidied(rows[live]), y[live], np.asarray(weight)[live]
-    X, spec = materialize(parsed.rhs, rows, context)
-    del context["cbind"]
-    encoding = Encoding(formula, spec, context, rows[inputs], offset, n_dropped)
-    options |= {"sample_weight": weight, "offset": offset and rows[offset], "fit_intercept": has_intercept(parsed.rhs)}
+        kept[kept] = live
+        (rows, _, right), y, weight = on(kept), y[live], np.asarray(weight)[live]
+    for name in (factor for factor, code in right.side.code.items() if code is None):
+        require_words(rows[name])
+    X = right.matrix(rows)
+    encoding = Encoding(formula, right, offset, n_dropped, entangled=[], training=rows[used[1]], lacking=[]).settled()
+    options |= {"sample_weight": weight, "offset": offset and rows[offset], "fit_intercept": right.has_intercept}
     penalised = bool(options.get("alpha")) or options.get("bounds") is not None
     study = read_study("logit", X, y, weight_kind or ("sampling" if penalised else None), options)
     if is_penalised(study.data):
         if covariance or cluster or interval != "wald" or firth:
             raise ValueError(PENALISED)
-        return estimate_only(study, encoding, reference)
+        return estimate_only(study, replace(encoding, training=None), reference)
     clusters = None if cluster is None else read_ids(rows[cluster], "cluster", len(rows))
     return tabulate(study, clusters, encoding, covariance, interval, level, reference, firth)
 
@@ -96,17 +109,23 @@ def _read_names(**arguments: Any) -> list[str]:
     return names
 
 
-def _outcome(side: Any, rows: pd.DataFrame, context: Mapping[str, Any]) -> tuple[Any, np.ndarray | None]:
-    """The labels; or the events' shares and the numbers of trials."""
-    expression = str(side[0].factors[0].expr)
-    for name in (expression, expression.removeprefix("C(").removesuffix(")")):
-        if name in rows.columns:
-            return rows[name], None
-    features = materialize(side, rows, context)[0]
-    values = features.rows(slice(0, len(rows)))
-    if values.shape[1] == 1:
-        return values[:, 0], None
-    if not expression.startswith("cbind(") or values.shape[1] != 2 or (values < 0).any():
-        raise ValueError("The outcome must be a column, one expression, or cbind(events, failures) of counts.")
-    trials = values.sum(axis=1)
-    return values[:, 0] / np.where(trials > 0, trials, 1), trials
+def _columns_read(side: Side, columns: list[str]) -> list[str]:
+    """They are in the frame's own order."""
+    read = set().union(*(names_read(parse_expression(code)) if code else {name} for name, code in side.code.items()))
+    return [name for name in dict.fromkeys(columns) if name in read]
+
+
+def _complete_rows(whole: pd.DataFrame, extras: list[str], on: Callable[[np.ndarray], Any]) -> np.ndarray:
+    """These rows have a value for every factor, and in each of the `extras`."""
+    if not len(whole):
+        raise ValueError("The frame has no rows. A fit needs rows of at least two classes.")
+    kept, gaps = np.ones(len(whole), bool), whole.isna()
+    if gaps.any(axis=None):
+        _, left, right = on(kept)
+        kept = ~gaps[[*left.required, *right.required, *extras]].any(axis=1).to_numpy()
+        if gaps[kept].any(axis=None):
+            rows, left, right = on(kept)
+            kept[kept] = left.have_values(rows) & right.have_values(rows)
+    if not kept.any():
+        raise ValueError(f"No row is complete. These columns have missing values: {[*whole.columns[gaps.any()]]}.")
+    return kept

@@ -10,6 +10,7 @@ from matplotlib.colors import LinearSegmentedColormap, Normalize
 from matplotlib.lines import Line2D
 
 from jaxlogit.fitting.features import read_features
+from jaxlogit.fitting.frames import read_frame
 from jaxlogit.plot.canvas import AS_TEXT, N_COLOURS, axes, legend, legend_width, shortened
 from jaxlogit.plot.predictions import classes_of, observed_shares, probabilities
 
@@ -40,7 +41,7 @@ def decision_boundary(model: Any, X: Any, y: Any, *, offset: Any = None, ax: Axe
     low, high = points.min(axis=0) - margins, points.max(axis=0) + margins
     across, up = np.meshgrid(*np.linspace(low, high, _GRID).T)
     columns = across.ravel(), up.ravel()
-    grid = type(X)(dict(zip(features.names, columns, strict=True))) if features.names else np.column_stack(columns)
+    grid = frame.refilled(columns) if (frame := read_frame(X)) else np.column_stack(columns)
     p = probabilities(model, grid, offset).reshape(_GRID, _GRID, -1)
 
     palette = colormaps["tab10" if len(classes) <= N_COLOURS else "tab20"]

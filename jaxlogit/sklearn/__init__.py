@@ -6,5 +6,9 @@ require("sklearn", __name__)
 
 from jaxlogit.sklearn.cross_validated import LogisticRegressionCV  # noqa: E402
 from jaxlogit.sklearn.estimator import LogisticRegression  # noqa: E402
+from jaxlogit.sklearn.stored import register  # noqa: E402
+
+register(LogisticRegression)
+register(LogisticRegressionCV)
 
 __all__ = ["LogisticRegression", "LogisticRegressionCV"]

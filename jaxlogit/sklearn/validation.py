@@ -12,24 +12,27 @@ from jaxlogit.fitting.arrays import to_numpy
 from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.features import Features, listing, read_features
 from jaxlogit.fitting.fit import require_concrete
+from jaxlogit.fitting.frames import Kind, read_frame
 from jaxlogit.fitting.reading import read_data
 from jaxlogit.sklearn.parameters import check_multi_class
 
 
 def read_X(model: Any, X: Any, reset: bool) -> Features:
     """Sets `n_features_in_` and `feature_names_in_`, or checks them."""
-    is_frame = hasattr(X, "columns") and hasattr(X, "dtypes")
+    is_frame = (frame := read_frame(X)) is not None
     is_array = (isinstance(X, np.ndarray | jax.Array) or issparse(X)) and X.ndim == 2 and X.dtype.kind in "biufV"
-    given, X = X, X if (is_frame or is_array) and 0 not in X.shape else _converted(model, X)
+    X = X if (is_frame or is_array) and 0 not in X.shape else _converted(model, X)
     names = getattr(model, "feature_names_in_", None)
-    as_before = list(X.columns) == names.tolist() if is_frame and names is not None else names is None and not is_frame
+    as_before = list(frame.names) == names.tolist() if frame and names is not None else names is None and not frame
     if as_before and (reset or X.shape[1] == getattr(model, "n_features_in_", X.shape[1])):
         model.n_features_in_ = X.shape[1]
     else:
-        validate_data(model, given if is_frame else X, reset=reset, skip_check_array=True)
+        validate_data(model, frame.native if frame else X, reset=reset, skip_check_array=True)
     try:
         return read_features(X)
     except ValueError as error:
+        if frame and Kind.TIME in frame.kinds:  # scikit-learn would count them in whatever unit they are stored in
+            raise
         try:  # it also takes categorical columns of numbers, and numbers held as text
             return read_features(_converted(model, X))
         except (TypeError, ValueError):

@@ -78,7 +78,8 @@ def bootstrap(
     with progress_bar(progress, total, "jl.bootstrap") as count:
         params, status = _refit(study, data, answer, rotated, scheme, total, chunk_size, count)
     estimate = limits(data, answer._replace(aliased=None)) if fit.status == Status.SEPARATED else answer.params
-    result = Bootstrap(fit, stacked(estimate), *params, status, interval, level, acceleration, scheme, origins)
+    draws = scheme, origins, None if clusters is None else scheme.n_units
+    result = Bootstrap(fit, stacked(estimate), *params, status, interval, level, acceleration, *draws)
     for category, message in result.troubles():
         warnings.warn(message, category, stacklevel=2)
     return result

@@ -46,8 +46,9 @@ class Bootstrap:
     method: str
     level: float
     _acceleration: np.ndarray | None
-    _scheme: Scheme
+    _scheme: Scheme | None  # None if it was stored without its rows
     _origins: np.ndarray  # the caller's row for each of the scheme's
+    _n_clusters: int | None
 
     @property
     def terms(self) -> tuple[Any, ...]:
@@ -89,6 +90,11 @@ class Bootstrap:
 
     def weights(self, index: int) -> np.ndarray:
         """The weight of each row in that resample: (n,). Under "trials" the row's share of events varies too."""
+        if self._scheme is None:
+            raise ValueError(
+                "weights needs the rows' own weights and clusters, which this bootstrap was stored without. "
+                "Keep them with jl.save(result, path, rows=True)."
+            )
         draw, most = self._scheme.drawer(), max(2**20 // len(self._origins), 1)
         for first in range(0, position := range(len(self.status))[index], most):
             draw(min(most, position - first))
@@ -127,7 +133,7 @@ class Bootstrap:
         return np.concatenate([self.intercept[:, None], self.coef], axis=1)
 
     def __repr__(self) -> str:
-        unit = "" if self._scheme.clusters is None else f" of {self._scheme.n_units:,} clusters"
+        unit = "" if self._n_clusters is None else f" of {self._n_clusters:,} clusters"
         classes = [f" [{label}]" for label in self.fit.classes] if self.coef.ndim == 3 else [""]
         names = [f"{term}{label}" for term in self.terms[:_SHOWN_LINES] for label in classes][:_SHOWN_LINES]
         columns = [column.ravel() for column in (self.estimate, self.std_err, self.lower, self.upper)]

@@ -12,7 +12,7 @@ from jaxlogit.fitting.arrays import to_numpy
 from jaxlogit.fitting.devices.peers import Peers
 from jaxlogit.fitting.devices.spread import Spread
 from jaxlogit.fitting.features import SparseFeatures, read_features
-from jaxlogit.fitting.labels import categories
+from jaxlogit.fitting.frames import declared_levels, read_frame
 from jaxlogit.fitting.precision import in_float64
 from jaxlogit.fitting.reading import read_weight, require_same_row_order
 
@@ -68,8 +68,8 @@ def shard_rows(X: Any, y: Any, *others: Any, sample_weight: Any = None, mesh: Me
         readers = features.rows, *(column.__getitem__ for column in columns)
         arrays = [filled(read, [rows[at] for *_, rows in parts]) for at, read in enumerate(readers)]
         arrays.append(filled(np.asarray(weight).__getitem__, [np.zeros(1)]))
-    if (order := categories(y)) is not None:  # which decides the event
+    if (order := declared_levels(y)) is not None:  # which decides the event
         arrays[1] = require("pandas", "A categorical y").Categorical(np.asarray(spread.own(arrays[1])), order)
-    elif hasattr(y, "columns") and len(y.columns) > 1:  # whose names are the classes
-        arrays[1] = type(y)(dict(zip(y.columns, np.asarray(spread.own(arrays[1])).T, strict=True)))
+    elif (frame := read_frame(y, "y")) and len(frame.names) > 1:  # whose names are the classes
+        arrays[1] = frame.refilled(np.asarray(spread.own(arrays[1])).T)
     return tuple(arrays)

@@ -45,9 +45,6 @@ class DeviceFeatures(Features):
             cut = partial(kernels.take, indices=self.columns, axis=1)
             return self.array if self.columns is None else self.layout.map(cut, self.array)
 
-    def __reduce__(self) -> Any:
-        return Features.unread, (self.shape, self.dtype)
-
     def take(self, rows: np.ndarray | slice = slice(None), columns: np.ndarray | None = None) -> "DeviceFeatures":
         picked, n_columns = self.picked, self.array.shape[1]
         if not (isinstance(rows, slice) and rows == slice(None)):

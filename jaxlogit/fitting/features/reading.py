@@ -1,15 +1,18 @@
 """Checking the type and shape of X, whatever holds it."""
 
+import math
+from collections import Counter
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import numpy as np
 
-from jaxlogit.fitting.arrays import as_numbers, is_numeric, on_device, to_numpy
+from jaxlogit.fitting.arrays import as_numbers, is_numeric, on_device, reads_as_number, to_numpy
 from jaxlogit.fitting.features.device import DeviceFeatures
 from jaxlogit.fitting.features.sparse import read_sparse
 from jaxlogit.fitting.features.table import Features, listing
+from jaxlogit.fitting.frames import Frame, Kind, read_frame
 
 _FRAME_CHUNK_ENTRIES = 2**21  # slicing a dataframe has a high fixed cost
 
@@ -18,10 +21,8 @@ def read_features(X: Any, columns: tuple[Hashable, ...] | None = None) -> Featur
     """Check the type and shape of X. If X is a dataframe, `columns` picks from it by name."""
     if isinstance(X, Features):
         return X
-    if hasattr(type(X), "collect"):
-        raise ValueError("X is a lazy frame. Pass X.collect().")
-    if hasattr(X, "columns") and hasattr(X, "dtypes"):
-        return _from_frame(X, columns)
+    if frame := read_frame(X):
+        return _from_frame(frame if columns in (None, frame.names) else _select(frame, columns or ()))
     if hasattr(X, "tocsr"):
         return read_sparse(X)
     X, traced = on_device(X), isinstance(X, jax.core.Tracer)
@@ -47,52 +48,34 @@ def _stays_in_place(X: Any) -> bool:
     return len(X.sharding.device_set) > 1 or X.device.platform != "cpu"
 
 
-def _from_frame(frame: Any, columns: tuple[Hashable, ...] | None) -> Features:
-    """pandas and Polars, neither of which is imported."""
-    is_pandas = hasattr(frame, "iloc")
-    if columns is not None and tuple(frame.columns) != columns:
-        frame = _select(frame, columns)
-    names, dtypes = tuple(frame.columns), list(frame.dtypes)
-    if dtypes and all(getattr(dtype, "fill_value", None) == 0 for dtype in set(dtypes)):  # pandas' sparse columns
-        return read_sparse(frame.sparse.to_coo(), names)
-    kinds = {dtype: _number_type(dtype) for dtype in set(dtypes)}
-    for position in [i for i, dtype in enumerate(dtypes) if kinds[dtype] is None]:
-        if dtypes[position] != np.dtype(object) or not is_pandas:
-            raise ValueError(
-                f"X's column {names[position]!r} holds {dtypes[position]}, not numbers. "
-                "Drop it, or encode it as numbers, for example with pandas.get_dummies or Polars' to_dummies."
-            )
-        as_numbers(to_numpy(frame.iloc[:, position], "X"), f"X's column {names[position]!r}")
-    dtype = np.result_type(np.bool_, *(np.float64 if kind is None else kind for kind in kinds.values()))
-    plain = all(isinstance(kind, np.dtype) and kind.kind != "O" for kind in kinds)
-
-    to_cast = {name: float for name, kind in zip(names, dtypes, strict=True) if not is_pandas and not kind.is_float()}
-
-    def convert(part: Any) -> np.ndarray:
-        if not is_pandas:
-            return (part.cast(to_cast) if to_cast else part).to_numpy().astype(dtype, copy=False)
-        return part.to_numpy(dtype) if plain else part.to_numpy(dtype, na_value=np.nan)
-
-    if len(frame) * len(names) <= _FRAME_CHUNK_ENTRIES:
-        return Features(frame.shape, dtype, convert(frame).__getitem__, names)
-    indexer = frame.iloc if is_pandas else frame
-    return Features(frame.shape, dtype, lambda rows: convert(indexer[rows]), names, _FRAME_CHUNK_ENTRIES)
+def _from_frame(frame: Frame) -> Features:
+    if frame.is_sparse:
+        return read_sparse(frame.native.sparse.to_coo(), frame.names)
+    for position in [at for at, kind in enumerate(frame.kinds) if kind is not Kind.NUMBER and kind is not Kind.FLAG]:
+        _refuse(frame, position)
+    if math.prod(frame.shape) <= _FRAME_CHUNK_ENTRIES:
+        return Features(frame.shape, frame.number_type, frame.to_numbers(slice(None)).__getitem__, frame.names)
+    return Features(frame.shape, frame.number_type, frame.to_numbers, frame.names, _FRAME_CHUNK_ENTRIES)
 
 
-def _number_type(dtype: Any) -> np.dtype | None:
-    """The NumPy type that holds a dataframe column, missing values included; None if it holds no numbers."""
-    if isinstance(dtype, np.dtype):
-        return dtype if is_numeric(dtype) else None
-    is_polars = hasattr(dtype, "is_numeric")
-    numeric = (dtype.is_numeric() or str(dtype) == "Boolean") if is_polars else dtype.kind in "biuf"
-    return np.dtype(np.float32 if str(dtype) == "Float32" else np.float64) if numeric else None
+def _refuse(frame: Frame, position: int) -> NoReturn:
+    kind, values = frame.kinds[position], frame.column(position).drop_nulls().to_list()
+    example = next((value for value in values if not reads_as_number(value)), values[0] if values else None)
+    remedy = (
+        "use a number from it, such as the year"
+        if kind is Kind.TIME
+        else "convert it to numbers, or to dummies with pandas.get_dummies or Polars' to_dummies"
+    )
+    raise ValueError(
+        f"X's column {frame.names[position]!r} holds {kind.value}, such as {example!r}, and not numbers. "
+        f"Drop it, or {remedy}."
+    )
 
 
-def _select(frame: Any, columns: tuple[Hashable, ...]) -> Any:
-    present = set(frame.columns)
-    if missing := [name for name in columns if name not in present]:
-        raise ValueError(f"X lacks columns that the fit used: {listing(missing)}. It has {listing(frame.columns)}.")
-    selected = frame[list(columns)]
-    if selected.shape[1] != len(columns):
+def _select(frame: Frame, columns: tuple[Hashable, ...]) -> Frame:
+    counts, position = Counter(frame.names), {name: at for at, name in enumerate(frame.names)}
+    if missing := [name for name in columns if name not in counts]:
+        raise ValueError(f"X lacks columns that the fit used: {listing(missing)}. It has {listing(frame.names)}.")
+    if any(counts[name] > 1 for name in columns):
         raise ValueError(f"X's columns cannot be matched by name, as some names repeat. Pass {listing(columns)}.")
-    return selected
+    return frame.take([position[name] for name in columns])

@@ -12,6 +12,7 @@ from jaxlogit.model import Params, log_softmax, scores, sigmoid
 from jaxlogit.solver.curvature.hessian import pairs
 
 _MOST_PAIRS = 2**23  # in all rows together
+_REACH = 5  # a score so far from 0 has a fortieth of the curvature
 
 
 class Model(NamedTuple):
@@ -61,6 +62,14 @@ class Model(NamedTuple):
     def widest_move(self, step: Array) -> Array:
         """The most that it changes a score."""
         return jnp.max(jnp.abs(scores(self.params(step), self.terms)))
+
+    def safe_share(self, phi: Array, step: Array) -> Array:
+        """So much of the step can be taken without a leap to where all curvature has vanished.
+
+        A score may move by a few units and by its own size, so that an outlier's can double at each step.
+        """
+        s, move = (jnp.abs(scores(self.params(point), self.terms)) for point in (phi, step))
+        return 1 / jnp.maximum(jnp.max(move / (_REACH + s)), 1)
 
     def cost(self, phi: Array, firth: bool, weight: Array | None = None) -> Array:
         """The cross-entropy; under `firth`, less half the log-determinant of the information, at that `weight`."""

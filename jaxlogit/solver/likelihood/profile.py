@@ -5,18 +5,21 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxlogit.solver.likelihood.model import Model, solve
-from jaxlogit.solver.likelihood.scoring import Base, backtracking, reach
+from jaxlogit.solver.likelihood.scoring import Base, backtracking
 
 _MOST_STEPS = 500  # a guard against an endless loop
 _NEAR = 1e-10  # for half the square of a step's length in standard errors
 
 
-def profile_ends(model: Model, optimum: Array, contrasts: Array, rise: Array, firth: bool) -> Array:
-    """For each contrast a, the greatest aᵀphi whose cost is at most `rise` above the optimum's. NaN if not found."""
+def profile_ends(model: Model, optimum: Array, starts: Array, contrasts: Array, rise: Array, firth: bool) -> Array:
+    """For each contrast a, the greatest aᵀphi whose cost is at most `rise` above the optimum's. NaN if not found.
+
+    Each is sought from its own start, which has to be such a phi.
+    """
     model, optimizer = model.with_products(), backtracking()
     target = model.cost(optimum, firth) + rise
 
-    def end(contrast: Array) -> Array:
+    def end(start: Array, contrast: Array) -> Array:
         def advance(carry: tuple[Array, Base, Array, Array]) -> tuple[Array, Base, Array, Array]:
             phi, base, last_tilt, count = carry
             value, grad, curvature = model.expand(phi, firth)
@@ -26,14 +29,14 @@ def profile_ends(model: Model, optimum: Array, contrasts: Array, rise: Array, fi
             step = downhill + tilt * outward
             # Each step must lower the cost as its own tilt has it.
             base = base._replace(value=base.value + last_tilt * (contrast @ (phi - base.phi)))
-            gain, size = step @ (tilt * contrast - grad) / 2, jnp.minimum(reach(count) / model.widest_move(step), 1)
+            gain, size = step @ (tilt * contrast - grad) / 2, model.safe_share(phi, step)
             update, new = optimizer.update(step, base, phi, value=value, gain=gain, size=size)
             moved = jnp.all(new.phi == phi)
             new = new._replace(value=jnp.where(moved, value, carry[1].value))
             return phi + update, new, jnp.where(moved, tilt, last_tilt), count + 1
 
-        first = optimum, optimizer.init(optimum), jnp.zeros_like(target), jnp.int32(0)
+        first = start, optimizer.init(start), jnp.zeros_like(target), jnp.int32(0)
         last = jax.lax.while_loop(lambda carry: (carry[1].gain > _NEAR) & (carry[3] < _MOST_STEPS), advance, first)[1]
         return jnp.where(last.gain <= 100 * _NEAR, contrast @ (last.phi + last.step), jnp.nan)
 
-    return jax.vmap(end)(contrasts)
+    return jax.vmap(end)(starts, contrasts)

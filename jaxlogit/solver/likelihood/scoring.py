@@ -72,7 +72,7 @@ def scoring_job(model: Model, start: Array, free: Array | None, max_steps: Array
     def take_step(last: _Round) -> _Round:
         value, grad, curvature = model.expand(last.phi, firth)
         step = solve(curvature, -grad) if free is None else free @ solve(free.T @ curvature @ free, -grad @ free)
-        gain, size = -grad @ step / 2, jnp.minimum(reach(last.turn) / model.widest_move(step), 1)
+        gain, size = -grad @ step / 2, model.safe_share(last.phi, step)
         update, base = optimizer.update(step, last.base, last.phi, value=value, gain=gain, size=size)
         levelled = (base.gain >= last.base.gain) & (base.gain <= 1e3 * _AIM)
         going = (base.gain > _AIM) & ~levelled & (base.size > 1e-12) & (last.turn < max_steps)
@@ -89,8 +89,3 @@ def scoring_job(model: Model, start: Array, free: Array | None, max_steps: Array
         return Scored(phi, value, gain, model.widest_move(step), last.curvature, last.turn - 1)
 
     return Job(begin, advance, result)
-
-
-def reach(count: Array) -> Array:
-    """How far a step may move a score. An early one must not leap to where all curvature has vanished."""
-    return 5 + count**2

@@ -1,22 +1,72 @@
 """Probabilities and their averages, each with its gradient in phi, for the delta method."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxlogit.fitting.features import Features, SparseFeatures
-from jaxlogit.fitting.probabilities import score_curvature
+from jaxlogit.fitting.probabilities import log_probabilities, score_curvature
 from jaxlogit.stats.inference.covariance import Covariance
 from jaxlogit.stats.inference.estimates import Change
 from jaxlogit.stats.inference.optimum import Optimum
 
+_BLOCK_ENTRIES = 2**22  # 32 MB
+_TELLING_ROWS = 64  # in which most columns show that they hold more than 0 and 1
 
-def average_slopes(optimum: Optimum) -> tuple[np.ndarray, np.ndarray]:
+
+class Averages(NamedTuple):
+    names: tuple[Any, ...]
+    values: np.ndarray  # (names, K)
+    gradients: np.ndarray  # (names, K, phi.size)
+    is_derivative: np.ndarray
+
+
+def by_column(optimum: Optimum, columns: np.ndarray, names: tuple[Any, ...]) -> Averages:
+    """A column of 0 and 1 has the mean difference between the two, and any other the mean derivative."""
+    to_raw = optimum.likelihood.terms.to_raw[1:] @ np.eye(optimum.phi.shape[1])
+    values, gradients = (part[columns] for part in _average_slopes(optimum, to_raw))
+    is_derivative = np.ones(len(columns), bool)
+    for at, x in _binary_columns(optimum, columns):
+        difference, gradients[at] = _average_difference(optimum, to_raw[columns[at]], x)
+        values[at], is_derivative[at] = np.where(np.isnan(values[at]), np.nan, difference), False
+    return Averages(names, values, gradients, is_derivative)
+
+
+def _binary_columns(optimum: Optimum, columns: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """Each has its position among `columns`, and its values."""
+    (matrix, _, from_raw), peers = optimum.likelihood.terms, optimum.likelihood.data.peers
+    from_terms = from_raw @ (np.arange(from_raw.shape[1])[:, None] == 1 + columns)
+
+    def strays(x: np.ndarray) -> np.ndarray:
+        return peers.sum(np.sum(np.abs(x * (1 - x)) > 1e-7, axis=0))
+
+    first = matrix[: min(_TELLING_ROWS, matrix.shape[0])] @ from_terms
+    for at in np.flatnonzero((strays(first) == 0) & from_terms.any(axis=0)):
+        if not strays(x := matrix @ from_terms[:, [at]]).any():
+            yield at, np.rint(x[:, 0])
+
+
+def _average_difference(optimum: Optimum, direction: np.ndarray, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Setting x to v adds (v − x) times its coefficients to the scores, and as much of its direction to the terms."""
+    likelihood, (m, d) = optimum.likelihood, optimum.phi.shape
+    share, peers = likelihood.data.weights() / likelihood.data.labels.totals.sum(), likelihood.data.peers
+    coef = np.insert(optimum.phi @ direction, likelihood.reference, 0)
+
+    def mean_at(value: int) -> tuple[np.ndarray, np.ndarray]:
+        logs = log_probabilities(optimum.logs + coef[:, None] * (value - x))
+        by_score = (score_curvature(logs)[:, likelihood.others] * share).reshape(-1, len(x))
+        gradient = by_score @ likelihood.terms.matrix + np.outer(peers.sum(by_score @ (value - x)), direction)
+        return peers.sum(np.exp(logs) @ share), gradient.reshape(len(logs), m * d)
+
+    (low, low_gradient), (high, high_gradient) = mean_at(0), mean_at(1)
+    return high - low, high_gradient - low_gradient
+
+
+def _average_slopes(optimum: Optimum, to_raw: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The mean derivative of each class's probability by each column, (p, K); and the gradients, (p, K, phi.size)."""
     likelihood, p, (m, d) = optimum.likelihood, np.exp(optimum.logs), optimum.phi.shape
     others, share = likelihood.others, likelihood.data.weights() / likelihood.data.labels.totals.sum()
-    to_raw = likelihood.terms.to_raw[1:] @ np.eye(d)
     coef, spread = to_raw @ optimum.phi.T, score_curvature(optimum.logs)[:, others]
     mean, bends = likelihood.data.peers.sum(spread @ share), np.empty((len(p), m, m, d))
     for at, other in enumerate(others):  # how that spread changes with each score
@@ -28,22 +78,21 @@ def average_slopes(optimum: Optimum) -> tuple[np.ndarray, np.ndarray]:
     return coef @ mean.T, gradients.reshape(len(coef), len(p), m * d)
 
 
-def average_changes(optimum: Optimum, changes: Iterable[Change]) -> tuple[tuple[Any, ...], np.ndarray, np.ndarray]:
-    """Their names, and the same two arrays for them."""
-    data, found = optimum.likelihood.data, {}
+def by_variable(optimum: Optimum, changes: Iterable[Change]) -> Averages:
+    data, found, is_derivative = optimum.likelihood.data, {}, {}
     for name, low, high, width in changes:
-        factor = data.weights() / data.labels.totals.sum() / width
+        factor = data.weights() / data.labels.totals.sum() / (1 if width is None else width)
         below, above = (_summed_probabilities(optimum, X, data.offset, factor) for X in (low, high))
-        found[name] = above - below
+        found[name], is_derivative[name] = above - below, width is not None
     stacked = np.reshape(list(found.values()), (-1, len(optimum.logs), 1 + optimum.phi.size))
-    return tuple(found), stacked[..., 0], stacked[..., 1:]
+    return Averages(tuple(found), stacked[..., 0], stacked[..., 1:], np.array([*is_derivative.values()], bool))
 
 
 def _summed_probabilities(optimum: Optimum, X: Features, offset: Any, factor: np.ndarray) -> np.ndarray:
     """Σ factor · p over those rows for each class, and then its gradient: (K, 1 + phi.size)."""
     likelihood = optimum.likelihood
     total = np.zeros((len(optimum.logs), 1 + optimum.phi.size))
-    for rows, terms, logs in _blocks(optimum, X, offset, 2**22):
+    for rows, terms, logs in _blocks(optimum, X, offset, _BLOCK_ENTRIES):
         by_score = score_curvature(logs)[:, likelihood.others] * factor[rows]
         total[:, 0] += np.exp(logs) @ factor[rows]
         total[:, 1:] += (by_score.reshape(-1, logs.shape[1]) @ terms).reshape(len(logs), -1)
@@ -54,7 +103,7 @@ def log_odds(optimum: Optimum, covariance: Covariance, X: Features, offset: Any)
     """Of each class against the rest, and their standard errors: (n, K) each, or (n, 1) for the event."""
     from scipy.special import logsumexp
 
-    others, n_classes = optimum.likelihood.others, len(optimum.logs)
+    others, n_classes = optimum.likelihood.others, len(optimum.phi) + 1
     classes = range(n_classes) if n_classes > 2 else [1]
     odds, errors = np.empty((2, X.shape[0], len(classes)))
     for rows, terms, logs in _blocks(optimum, X, offset, 2**20 // max(len(others), 1)):

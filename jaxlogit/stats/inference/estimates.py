@@ -25,7 +25,7 @@ class Change(NamedTuple):
     name: str
     low: Features
     high: Features
-    width: Any
+    width: Any = None  # how far apart they are in each row, for a derivative; None for a difference
 
 
 class Encoder(Protocol):
@@ -37,6 +37,8 @@ class Encoder(Protocol):
 
     @property
     def groups(self) -> dict[str, list[str]]: ...
+    @property
+    def factors(self) -> dict[str, frozenset[str]]: ...
     @property
     def n_dropped(self) -> int: ...
 
@@ -103,12 +105,17 @@ class Estimates(Report):
 def rows_of(terms: Any, names: tuple[Hashable, ...], groups: dict[str, list[str]]) -> np.ndarray:
     """The positions among `names` of one term or several. A formula's term stands for all its columns."""
     known = {name: at for at, name in enumerate(names)}
-    asked: list[Hashable] = [terms] if isinstance(terms, str | int | np.integer) else list(terms)
-    in_any_order = {frozenset(term.split(":")): columns for term, columns in groups.items()}
-    columns = [name for term in asked for name in in_any_order.get(frozenset(str(term).split(":")), [term])]
+    columns = [name for term in spelled_as_in(groups, terms) for name in groups.get(term, [term])]
     if unknown := [name for name in columns if name not in known]:
         raise ValueError(f"The table has no term {listing(unknown)}. It has {listing([*groups] or names)}.")
     return np.array([known[name] for name in dict.fromkeys(columns)], np.intp)
+
+
+def spelled_as_in(groups: dict[str, list[str]], terms: Any) -> list[Any]:
+    """One term or several are listed, with the factors of an interaction in the formula's order."""
+    asked = [terms] if isinstance(terms, str | int | np.integer) else list(terms)
+    in_any_order = {frozenset(term.split(":")): term for term in groups}
+    return [in_any_order.get(frozenset(str(term).split(":")), term) for term in asked]
 
 
 def restored(values: Any, complete: np.ndarray | None, blank: Any = np.nan) -> Any:

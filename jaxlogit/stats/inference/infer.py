@@ -109,7 +109,7 @@ def tabulate(
     table = Table(
         *named, std_err[positions], method, level, firth, study.weight_kind, optimum, errors, plain, positions
     )
-    table.lower  # noqa: B018 (so that any trouble with the intervals shows now)
+    table.lower, table.p_value  # noqa: B018 (so that any trouble with the intervals shows now)
     if data.axes:
         table.deviance  # noqa: B018 (printing must not need the rows, or the other processes)
     return table

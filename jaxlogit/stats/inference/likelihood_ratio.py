@@ -1,6 +1,7 @@
 """What needs further fits: profile-likelihood intervals, and the cost of dropping terms."""
 
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -10,15 +11,15 @@ from jaxlogit.fitting import default
 from jaxlogit.fitting.compiling import compiled
 from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.dispatch import fit_any
-from jaxlogit.fitting.exact.firth import JOB, maximize, status_of
-from jaxlogit.fitting.exact.in_place import NO_ROWS
+from jaxlogit.fitting.exact.firth import status_of
 from jaxlogit.fitting.exact.likelihood import Likelihood
+from jaxlogit.fitting.exact.search import SAME_COST, Search
 from jaxlogit.fitting.features import read_features
 from jaxlogit.fitting.precision import in_float64
 from jaxlogit.fitting.progress import progress_bar
 from jaxlogit.fitting.regularization import read_regularization
-from jaxlogit.solver.likelihood.model import Model
 from jaxlogit.solver.likelihood.profile import profile_ends
+from jaxlogit.solver.likelihood.scoring import Scored
 from jaxlogit.stats.inference.optimum import Optimum
 from jaxlogit.status import ConvergenceError, ConvergenceWarning, Status
 
@@ -30,18 +31,23 @@ def profile_intervals(optimum: Optimum, contrasts: Any, level: float, firth: boo
     from scipy.special import chdtri
 
     model = optimum.likelihood.model("A profile-likelihood interval")._replace(pins=optimum.pins)
-    contrasts = contrasts if isinstance(contrasts, np.ndarray) else contrasts.toarray()
-    both, ends = np.concatenate([-contrasts, contrasts]), list[float]()
-    per_end = (
-        len(model.y) * len(optimum.phi) ** 2 * (4 if model.suits_pairs else model.terms.shape[1]) + optimum.phi.size**2
+    both, rise, phi = (
+        np.concatenate([-_dense(contrasts), _dense(contrasts)]),
+        chdtri(1, 1 - level) / 2,
+        optimum.phi.ravel(),
     )
-    size = max(min(_CHUNK_ENTRIES // per_end, 2 * optimum.phi.size), 1)
+    per_end = len(model.y) * len(optimum.phi) ** 2 * (4 if model.suits_pairs else model.terms.shape[1]) + phi.size**2
+    size, ends = max(min(_CHUNK_ENTRIES // per_end, 2 * phi.size), 1), list[float]()
+    solve = compiled(profile_ends, optimum.likelihood.data, "firth")
+    branches = FirthBranches(optimum) if firth else None
+
+    def ends_from(start: np.ndarray, part: np.ndarray) -> np.ndarray:
+        starts, filled = (np.resize(rows, (size, phi.size)) for rows in (start, part))
+        return np.asarray(solve(model, phi, starts, filled, rise, firth))[: len(part)]
+
     with in_float64(), progress_bar(None, len(both), "profiles") as count:
-        solve, rise = compiled(profile_ends, optimum.likelihood.data, "firth"), chdtri(1, 1 - level) / 2
-        for start in range(0, len(both), size):
-            part = both[start : start + size]
-            filled = np.resize(part, (size, part.shape[1]))
-            ends.extend(np.asarray(solve(model, optimum.phi.ravel(), filled, rise, firth))[: len(part)])
+        for part in (both[start : start + size] for start in range(0, len(both), size)):
+            ends.extend(branches.ends(ends_from, part, rise) if branches else ends_from(phi, part))
             count(len(part))
     if n_lost := np.isnan(ends).sum():
         warnings.warn(
@@ -50,12 +56,48 @@ def profile_intervals(optimum: Optimum, contrasts: Any, level: float, firth: boo
     return np.reshape(ends, (2, -1)) * [[-1], [1]]
 
 
+class FirthBranches:
+    """Firth's tests and profiles take the least cost over the branches that his local optima lie on."""
+
+    def __init__(self, optimum: Optimum) -> None:
+        self.search, phi = Search(optimum.likelihood, default.MAX_STEPS), optimum.phi.ravel()
+        self.is_regular, self.best = self.search.is_regular(phi), self.search.descend(phi)
+        self.others = [] if self.is_regular else self.search.optima()[1:]
+
+    def rise(self, contrasts: Any) -> float:
+        """What it costs to hold those contrasts at 0, under the whole model's penalty (Heinze and Schemper, 2002)."""
+        held = self._held(_dense(contrasts), 0.0)
+        _require_success(status_of(held, None, default.MAX_STEPS))
+        return float(held.value - self.best.value)
+
+    def ends(self, ends_from: Callable[..., np.ndarray], contrasts: np.ndarray, rise: float) -> np.ndarray:
+        """An end moves on for as long as some branch is still under the limit there, or at 0 if that lies beyond."""
+        limit = self.best.value + rise - SAME_COST
+        starts = [found.phi for found in (self.best, *self.others) if found.value < limit]
+        ends = np.fmax.reduce([ends_from(start, contrasts) for start in starts])
+        for at, contrast in enumerate([] if self.is_regular else contrasts[:, None]):
+            while True:
+                places = [place for place in (0.0, ends[at]) if not (place < ends[at] or np.isnan(place))]
+                under = next((held for place in places if (held := self._held(contrast, place)).value < limit), None)
+                if under is None or (further := ends_from(under.phi, contrast)[0]) <= ends[at]:
+                    break
+                ends[at] = further
+                if np.isnan(further):
+                    break
+        return ends
+
+    def _held(self, contrasts: np.ndarray, value: float) -> Scored:
+        return self.search.held(contrasts, value, [found.phi for found in (self.best, *self.others)], self.is_regular)
+
+
+def _dense(matrix: Any) -> np.ndarray:
+    return matrix if isinstance(matrix, np.ndarray) else matrix.toarray()
+
+
 def cost_without(plain: Likelihood, dropped: np.ndarray, null: np.ndarray | None) -> float:
     """The least cost without those of the caller's columns. `plain` has a term for each that is not aliased."""
     if plain.whole is None:
         data = _without(plain, dropped, null)
-    elif plain.whole.X.spread is None:
-        raise ValueError(NO_ROWS)
     else:
         data = plain.whole.of(np.delete(np.arange(plain.whole.X.shape[1]), dropped))
     with in_float64():
@@ -77,21 +119,6 @@ def _without(plain: Likelihood, dropped: np.ndarray, null: np.ndarray | None) ->
         columns = np.hstack([columns, matrix @ revived]) if is_dense else hstack([columns, matrix @ csr_array(revived)])
     X = read_features(columns)
     return replace(plain.data, X=X, penalty=read_regularization(X, 0.0, 0.0, None, None))
-
-
-def firth_rise(optimum: Optimum, contrasts: Any) -> float:
-    """What it costs to hold those contrasts at 0, under the whole model's penalty (Heinze and Schemper, 2002)."""
-    from scipy.linalg import null_space
-
-    contrasts = contrasts if isinstance(contrasts, np.ndarray) else contrasts.toarray()
-    free = null_space(contrasts / np.linalg.norm(contrasts, axis=1, keepdims=True))
-    with in_float64():
-        held = maximize(optimum.likelihood, free, default.MAX_STEPS, firth=True)
-        best = compiled(Model.cost, optimum.likelihood.data, "firth")(
-            optimum.likelihood.model(JOB), optimum.phi.ravel(), True
-        )
-        _require_success(status_of(held, None, default.MAX_STEPS))
-        return float(held.value - best)
 
 
 def _require_success(status: Status) -> None:

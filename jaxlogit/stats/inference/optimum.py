@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxlogit.fitting.exact.cone import Cone, find_cone
-from jaxlogit.fitting.exact.firth import maximize
 from jaxlogit.fitting.exact.likelihood import Likelihood
+from jaxlogit.fitting.exact.search import Search
 from jaxlogit.fitting.exact.terms import WELL_CONDITIONED
 from jaxlogit.fitting.factors import inverse_factor
 from jaxlogit.model import Params
@@ -40,11 +40,13 @@ class Optimum(NamedTuple):
 
 def shortcut(likelihood: Likelihood) -> tuple[Optimum, Scored] | None:
     """The optimum of a small and ordinary problem, without the default solver's preparations."""
-    found = maximize(likelihood, None, _MOST_QUICK_STEPS, firth=False)
+    search = Search(likelihood, _MOST_QUICK_STEPS)
+    found = search.descend(search.null, firth=False)
+    phi = found.phi.reshape(len(likelihood.others), -1)
     root, pivot = inverse_factor(found.curvature)
     if not (found.move <= _SETTLED and pivot > WELL_CONDITIONED):
         return None
-    return Optimum(likelihood, found.phi, likelihood.logs(found.phi), root, None, None), found
+    return Optimum(likelihood, phi, likelihood.logs(phi), root, None, None), found
 
 
 def settle(likelihood: Likelihood, params: Params, is_separated: bool, firth: bool) -> Optimum:

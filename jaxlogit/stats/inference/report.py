@@ -27,6 +27,9 @@ class Report:
     def _footing(self) -> list[str]:
         return []
 
+    def _label(self, term: int) -> str:
+        return str(self.terms[term])
+
     def _remark(self, term: int, column: int) -> str:
         """What stands in the place of an estimate that is no number."""
         return "nan"
@@ -45,7 +48,7 @@ class Report:
         table = [["", *columns]]
         for column, term in list(np.ndindex(width, len(self.terms)))[:_SHOWN_LINES]:
             cells = [_number(name, values[term, column]) for name, values in columns.items()]
-            label = f"{self.classes[column]}: " * (width > 1) + str(self.terms[term])
+            label = f"{self.classes[column]}: " * (width > 1) + self._label(term)
             table.append([label, cells[0] or self._remark(term, column), *cells[1:]])
         return table
 

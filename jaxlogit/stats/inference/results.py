@@ -58,7 +58,10 @@ def wald_interval(estimate: np.ndarray, std_err: np.ndarray, level: float) -> tu
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Effects(Normal, Report):
-    """Average marginal effects on the event's probability, (terms,); or on each class's, (terms, K)."""
+    """Average marginal effects on the event's probability, (terms,); or on each class's, (terms, K).
+
+    `is_derivative` (terms,) tells the mean derivatives from the mean differences, between levels or from 0 to 1.
+    """
 
     terms: tuple[Hashable, ...]
     classes: Any
@@ -67,6 +70,7 @@ class Effects(Normal, Report):
     lower: np.ndarray
     upper: np.ndarray
     level: float
+    is_derivative: np.ndarray
 
     def _columns(self) -> dict[str, np.ndarray]:
         return {name: getattr(self, name) for name in ("estimate", "std_err", "z", "p_value", "lower", "upper")}
@@ -74,6 +78,9 @@ class Effects(Normal, Report):
     def _heading(self) -> list[str]:
         whose = "each class" if len(self.classes) > 1 else repr(self.classes.tolist()[0])
         return [f"Average marginal effects on the probability of {whose}, with {100 * self.level:g}% intervals"]
+
+    def _label(self, term: int) -> str:
+        return f"{self.terms[term]} ({'derivative' if self.is_derivative[term] else 'difference'})"
 
     def _remark(self, term: int, column: int) -> str:
         return "not identified"

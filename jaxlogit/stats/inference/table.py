@@ -2,15 +2,15 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxlogit.fitting.exact.likelihood import Likelihood
 from jaxlogit.stats.inference import effects
 from jaxlogit.stats.inference.covariance import Covariance
-from jaxlogit.stats.inference.estimates import Estimates, restored, rows_of
-from jaxlogit.stats.inference.likelihood_ratio import cost_without, firth_rise, profile_intervals
+from jaxlogit.stats.inference.estimates import Estimates, restored, rows_of, spelled_as_in
+from jaxlogit.stats.inference.likelihood_ratio import FirthBranches, cost_without, profile_intervals
 from jaxlogit.stats.inference.measures import Measures, measure_fit
 from jaxlogit.stats.inference.optimum import Optimum
 from jaxlogit.stats.inference.results import Effects, Normal, Prediction, Test, wald_interval
@@ -28,6 +28,11 @@ def read_method(interval: Any, covariance: str) -> str:
 def _require_likelihood(covariance: str, what: str, instead: str) -> None:
     if covariance != "classical":
         raise ValueError(f"{what} trust the likelihood, which sandwich errors do not. Use {instead}.")
+
+
+class _Hypothesis(NamedTuple):
+    rows: np.ndarray  # of the terms that it drops
+    contrasts: np.ndarray  # of the estimates: all are 0 if the model can do without those terms
 
 
 def _measure(name: str) -> Any:
@@ -71,6 +76,11 @@ class Table(Normal, Estimates):
         return self._ends[1]
 
     @property
+    def p_value(self) -> np.ndarray:
+        """They are Wald's; but beside Firth's profile intervals, those of penalised likelihood-ratio tests."""
+        return super().p_value if self._ratio_p_values is None else self._ratio_p_values
+
+    @property
     def covariance(self) -> np.ndarray:
         """Of the estimates, class by class, in the order of `to_frame()`."""
         known = np.where(np.isfinite(self.estimate.T.ravel()), 1, np.nan)
@@ -84,6 +94,7 @@ class Table(Normal, Estimates):
         )
         if read_method(method or self.method, self._covariance.kind) == "wald":
             return wald_interval(self.estimate[rows], self.std_err[rows], level)
+        self._require_rows("A profile-likelihood interval")
         known = np.isfinite(self.estimate[rows])
         ends = np.full((2, *known.shape), np.nan)
         ends[:, known] = profile_intervals(
@@ -95,51 +106,55 @@ class Table(Normal, Estimates):
         """That those terms, by default all but the intercept, are 0 in every class.
 
         Or that `contrasts @ estimate.T.ravel()` equals `value`, for one row of contrasts or several.
+        A formula's term is tested without the interactions that contain it: the type II test.
         """
-        estimate, positions = self.estimate.T.ravel(), self._positions.T.ravel()
+        if contrasts is None and not np.any(value):
+            joint, within, df = self._hypotheses(terms)
+            return Test.of(self._wald(joint.contrasts, 0) - self._wald(within.contrasts, 0), df)
         if contrasts is None:
-            rows = self._hypothesis(self._asked(terms))
-        elif (rows := np.atleast_2d(np.asarray(contrasts, float))).shape[1:] != estimate.shape or terms is not None:
-            raise ValueError(f"Give either terms, or contrasts with {len(estimate)} columns: one for each estimate.")
-        if not np.isfinite(estimate[used := rows.any(axis=0)]).all():
-            raise ValueError("A Wald test needs finite estimates. Under separation use lr_test, or firth=True.")
-        gap = rows[:, used] @ estimate[used] - value
-        spread = self._covariance.between(rows[:, used] @ self._contrasts(positions[used]))
-        scale = np.sqrt(np.diagonal(spread)) + 1e-300
-        if np.linalg.matrix_rank(correlation := spread / scale / scale[:, None], 1e-13, hermitian=True) < len(gap):
-            raise ValueError("The contrasts are not independent, or there are too few clusters to test so many.")
-        return Test.of(gap / scale @ np.linalg.solve(correlation, gap / scale), len(gap))
+            rows = self._hypotheses(terms, type_two=False)[0].contrasts
+        elif (rows := np.atleast_2d(np.asarray(contrasts, float))).shape[1:] != (
+            self.estimate.size,
+        ) or terms is not None:
+            raise ValueError(
+                f"Give either terms, or contrasts with {self.estimate.size} columns: one for each estimate."
+            )
+        return Test.of(self._wald(rows, value), len(rows))
 
     def lr_test(self, terms: Any = None) -> Test:
-        """The likelihood-ratio test that those terms, by default all but the intercept, are 0 in every class."""
+        """The likelihood-ratio test that those terms, by default all but the intercept, are 0 in every class.
+
+        A formula's term is tested without the interactions that contain it: the type II test.
+        """
         _require_likelihood(self._covariance.kind, "Likelihood-ratio tests", "wald_test")
-        rows, first = self._asked(terms), int(self._plain.data.fit_intercept)
-        if (rows < first).any():
+        self._require_rows("lr_test")
+        if (self._asked(terms) < self._plain.data.fit_intercept).any():
             raise ValueError("lr_test drops columns, and not the intercept. Use wald_test.")
-        tested = self._hypothesis(rows)
-        if self.firth:
-            rise = firth_rise(self._optimum, tested @ self._contrasts(self._positions.T.ravel()))
-        else:
-            rise = cost_without(self._plain, rows - first, self._optimum.null) - self._cost
-        return Test.of(2 * rise, len(tested))
+        joint, within, df = self._hypotheses(terms)
+        return Test.of(2 * (self._rise(joint) - self._rise(within)), df)
 
     def marginal_effects(self, terms: Any = None) -> Effects:
-        """The mean change in the probabilities with each column, or with each variable of a formula."""
+        """The mean change in the probabilities with each column, or with each variable of a formula.
+
+        It is a difference for a factor and for a number that is only ever 0 or 1, and a derivative for the others.
+        """
+        self._require_rows("marginal_effects")
         if self._optimum.cone is not None:
             raise ValueError("Marginal effects need finite estimates, and the classes are separated. Use firth=True.")
         if self._encoder:
-            names, values, gradients = effects.average_changes(self._optimum, self._encoder.changes(terms))
+            found = effects.by_variable(self._optimum, self._encoder.changes(terms))
         else:
             first = int(self._plain.data.fit_intercept)
             rows = np.arange(first, len(self.terms)) if terms is None else np.setdiff1d(self._rows(terms), range(first))
-            names = tuple(self.terms[row] for row in rows)
-            values, gradients = (part[rows - first] for part in effects.average_slopes(self._optimum))
+            found = effects.by_column(self._optimum, rows - first, tuple(self.terms[row] for row in rows))
+        names, values, gradients, is_derivative = found
         errors = self._covariance.std_err(gradients.reshape(values.size, gradients.shape[2]))
         errors = np.where(np.isnan(values), np.nan, errors.reshape(values.shape))
         classes = self.fit.classes
         if len(classes) == 2:
             values, errors, classes = values[:, 1], errors[:, 1], classes[1:]
-        return Effects(names, classes, values, errors, *wald_interval(values, errors, self.level), self.level)
+        ends = wald_interval(values, errors, self.level)
+        return Effects(names, classes, values, errors, *ends, self.level, is_derivative)
 
     def predict_interval(self, X: Any, *, offset: Any = None, level: float | None = None) -> Prediction:
         """Probabilities with Wald intervals on their log-odds, so that the ends lie within 0 and 1."""
@@ -156,6 +171,16 @@ class Table(Normal, Estimates):
     @cached_property
     def _ends(self) -> tuple[np.ndarray, np.ndarray]:
         return self.interval()
+
+    @cached_property
+    def _ratio_p_values(self) -> np.ndarray | None:
+        if not (self.firth and self.method == "profile"):
+            return None
+        p_values, known = np.full(self.estimate.shape, np.nan), np.isfinite(self.estimate)
+        contrasts = self._contrasts(self._positions[known])
+        branches = FirthBranches(self._optimum)
+        p_values[known] = [Test.of(2 * branches.rise(contrasts[[row]]), 1).p_value for row in range(contrasts.shape[0])]
+        return p_values
 
     @cached_property
     def _cost(self) -> float:
@@ -180,17 +205,57 @@ class Table(Normal, Estimates):
     def _asked(self, terms: Any) -> np.ndarray:
         return np.arange(self._plain.data.fit_intercept, len(self.terms)) if terms is None else self._rows(terms)
 
-    def _hypothesis(self, rows: np.ndarray) -> np.ndarray:
-        """Contrasts of the estimates that are all 0 if the model can do without those terms."""
+    def _hypotheses(self, terms: Any, type_two: bool = True) -> tuple[_Hypothesis, _Hypothesis, int]:
+        """They drop those terms with the interactions that contain them, and those interactions alone.
+
+        The difference between the two tests the terms in a way that no choice of base levels changes. It has the
+        degrees of freedom that come last.
+        """
+        rows, factors = self._asked(terms), self._encoder.factors if self._encoder and type_two else {}
+        asked = [] if terms is None else [factors[own] for own in spelled_as_in(self.groups, terms) if own in factors]
+        above = np.setdiff1d(self._rows([term for term in factors if any(own < factors[term] for own in asked)]), rows)
+        joint, within = self._hypothesis(np.concatenate([rows, above])), self._hypothesis(above)
+        if not (df := len(joint.contrasts) - len(within.contrasts)):
+            raise ValueError("There is nothing to test: the other terms already hold all that these do.")
+        return joint, within, df
+
+    def _hypothesis(self, rows: np.ndarray) -> _Hypothesis:
         from scipy.linalg import null_space
 
         contrasts = (rows[:, None] == np.arange(len(self.terms))).astype(float)
-        if self._optimum.null is not None:  # an aliased column that stays can stand in for some of them
+        if self._optimum.null is not None and len(rows):  # an aliased column that stays can stand in for some of them
             null = self._optimum.null[1 - self._plain.data.fit_intercept :][rows]
             contrasts = null_space(null.T / (np.abs(null).max(axis=0)[:, None] + 1e-300), 1e-9).T @ contrasts
+        return _Hypothesis(rows, np.kron(np.eye(len(self._optimum.phi)), contrasts * ~self._is_aliased))
+
+    def _wald(self, contrasts: np.ndarray, value: Any) -> float:
         if not len(contrasts):
-            raise ValueError("There is nothing to test: the other terms already hold all that these do.")
-        return np.kron(np.eye(len(self._optimum.phi)), contrasts * ~self._is_aliased)
+            return 0.0
+        estimate, positions = self.estimate.T.ravel(), self._positions.T.ravel()
+        if not np.isfinite(estimate[used := contrasts.any(axis=0)]).all():
+            raise ValueError("A Wald test needs finite estimates. Under separation use lr_test, or firth=True.")
+        gap = contrasts[:, used] @ estimate[used] - value
+        spread = self._covariance.between(contrasts[:, used] @ self._contrasts(positions[used]))
+        scale = np.sqrt(np.diagonal(spread)) + 1e-300
+        if np.linalg.matrix_rank(correlation := spread / scale / scale[:, None], 1e-13, hermitian=True) < len(gap):
+            raise ValueError("The contrasts are not independent, or there are too few clusters to test so many.")
+        return gap / scale @ np.linalg.solve(correlation, gap / scale)
+
+    def _rise(self, hypothesis: _Hypothesis) -> float:
+        """The least cost under the hypothesis is so far above the optimum's."""
+        if not len(hypothesis.contrasts):
+            return 0.0
+        if self.firth:
+            return FirthBranches(self._optimum).rise(hypothesis.contrasts @ self._contrasts(self._positions.T.ravel()))
+        columns = hypothesis.rows - self._plain.data.fit_intercept
+        return cost_without(self._plain, columns, self._optimum.null) - self._cost
+
+    def _require_rows(self, method: str) -> None:
+        if self._plain.terms.matrix is None:
+            raise ValueError(
+                f"{method} needs the rows of the fit, which this table was stored without. "
+                "Keep them with jl.save(table, path, rows=True)."
+            )
 
     @cached_property
     def _is_aliased(self) -> np.ndarray:
@@ -205,7 +270,8 @@ class Table(Normal, Estimates):
         errors = f"{kind} errors" + (f" for {n_clusters:,} clusters" if n_clusters else "")
         parts = ["Firth's fit"] * self.firth + [f"{self.weight_kind} weights"] * bool(self.weight_kind)
         method = "Wald" if self.method == "wald" else "profile-likelihood"
-        return [*super()._heading(), ", ".join([*parts, errors, f"{100 * self.level:g}% {method} intervals"])]
+        tests = ["likelihood-ratio p-values"] * (self._ratio_p_values is not None)
+        return [*super()._heading(), ", ".join([*parts, errors, f"{100 * self.level:g}% {method} intervals", *tests])]
 
     def _footing(self) -> list[str]:
         shown = {

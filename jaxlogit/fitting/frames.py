@@ -1,0 +1,160 @@
+"""Dataframes of any library that narwhals knows, and the one place that decides what a column holds."""
+
+import datetime
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+from enum import Enum
+from functools import cached_property
+from numbers import Real
+from typing import Any
+
+import narwhals.stable.v2 as nw
+import numpy as np
+from narwhals.dependencies import get_pyarrow, is_pandas_dataframe, is_pandas_series, is_pyarrow_table
+
+
+class Kind(Enum):
+    """What a column holds, whichever way it is stored. The value is the word for that in a message."""
+
+    NUMBER = "numbers"
+    FLAG = "booleans"
+    FACTOR = "text or categories"
+    TIME = "times"
+    NESTED = "lists or records"
+
+
+_KINDS_OF_OBJECTS: dict[Kind, Any] = {
+    Kind.FLAG: bool | np.bool_,
+    Kind.TIME: datetime.date | datetime.timedelta | np.datetime64 | np.timedelta64,
+    Kind.NUMBER: Real | Decimal | np.bool_,
+    Kind.NESTED: list | dict | np.ndarray,
+}
+_KINDS_OF_NUMPY = {"b": Kind.FLAG} | dict.fromkeys("iuf", Kind.NUMBER) | dict.fromkeys("Mm", Kind.TIME)
+
+
+@dataclass(frozen=True)
+class Frame:
+    """A dataframe whose columns are taken by position, since their names need be neither text nor distinct."""
+
+    native: Any
+    names: tuple[Hashable, ...]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.native.shape
+
+    @cached_property
+    def dtypes(self) -> list[Any]:
+        """These are the library's own. A wide frame has few distinct ones, and narwhals is asked once for each."""
+        return self.native.schema.types if is_pyarrow_table(self.native) else list(self.native.dtypes)
+
+    @cached_property
+    def kinds(self) -> list[Kind]:
+        known = {dtype: self._kind_by_type(at) for dtype, at in self._examples.items()}
+        return [known[dtype] or self._kind_by_values(at) for at, dtype in enumerate(self.dtypes)]
+
+    def column(self, position: int) -> nw.Series:
+        if is_pandas_dataframe(self.native):
+            return nw.from_native(self.native.iloc[:, position], series_only=True)
+        return self._table[:, position]
+
+    def take(self, positions: Sequence[int]) -> "Frame":
+        native = self.native.iloc[:, positions] if is_pandas_dataframe(self.native) else self._table[:, positions]
+        return Frame(nw.to_native(native, pass_through=True), tuple(self.names[at] for at in positions))
+
+    def refilled(self, columns: Any) -> Any:
+        """A dataframe of the same library and names is made from those arrays."""
+        by_name: dict[Any, Any] = dict(zip(self.names, columns, strict=True))
+        return nw.from_dict(by_name, backend=self._table.implementation).to_native()
+
+    @property
+    def is_sparse(self) -> bool:
+        """Whether all columns are of pandas' sparse type."""
+        return bool(self.names) and all(getattr(dtype, "fill_value", None) == 0 for dtype in self._examples)
+
+    @cached_property
+    def number_type(self) -> np.dtype:
+        """This NumPy type holds all the columns, which must be numbers or flags, and their missing values."""
+
+        def holder(dtype: Any, position: int) -> Any:
+            return dtype if _is_plain(dtype) else "f4" if self.column(position).dtype == nw.Float32 else "f8"
+
+        return np.result_type(np.bool_, *(holder(*example) for example in self._examples.items()))
+
+    def to_numbers(self, rows: slice | np.ndarray) -> np.ndarray:
+        """Those rows are converted to `number_type`, with NaN for a missing value."""
+        is_all = isinstance(rows, slice) and rows == slice(None)
+        if is_pandas_dataframe(self.native):  # its own conversion is often a view
+            missing = {} if all(map(_is_plain, self._examples)) else {"na_value": np.nan}
+            return (self.native if is_all else self.native.iloc[rows]).to_numpy(self.number_type, **missing)
+        part = self._table if is_all else self._table[rows]
+        own = {self.column(at).dtype for at in self._examples.values()}
+        # NumPy would get objects for some of these. Arrow refuses to round large integers, which NumPy does.
+        if awkward := [dtype for dtype in own if not dtype.is_float() and dtype != nw.Int64]:
+            part = part.with_columns(nw.selectors.by_dtype(awkward).cast(nw.Float64))
+        return part.to_numpy().astype(self.number_type, copy=False) if self.names else np.zeros(part.shape)
+
+    @cached_property
+    def _table(self) -> nw.DataFrame:
+        return nw.from_native(self.native, eager_only=True)
+
+    @cached_property
+    def _examples(self) -> dict[Any, int]:
+        """Each distinct dtype has the position of a column of that type."""
+        return dict(zip(self.dtypes, range(len(self.names)), strict=True))
+
+    def _kind_by_type(self, position: int) -> Kind | None:
+        native = self.dtypes[position]
+        if (kind := _KINDS_OF_NUMPY.get(getattr(native, "kind", ""))) or isinstance(native, np.dtype):
+            return kind
+        dtype = self.column(position).dtype
+        if dtype.is_numeric() or dtype == nw.Boolean:
+            return Kind.NUMBER if dtype.is_numeric() else Kind.FLAG
+        if dtype in (nw.Date, nw.Datetime, nw.Duration):
+            return Kind.TIME
+        return Kind.FACTOR if dtype in (nw.String, nw.Categorical, nw.Enum) else None
+
+    def _kind_by_values(self, position: int) -> Kind:
+        """A column with no value at all passes for numbers."""
+        column = self.column(position)
+        types = set(map(type, column.to_list())) - {type(None)}
+        if len(types) > 1:  # one of them may stand for a missing value
+            types = set(map(type, column.drop_nulls().to_list()))
+        fitting = (kind for kind, bases in _KINDS_OF_OBJECTS.items() if all(issubclass(own, bases) for own in types))
+        return next(fitting, Kind.FACTOR) if types and not column.is_null().all() else Kind.NUMBER
+
+
+def _is_plain(dtype: Any) -> bool:
+    return isinstance(dtype, np.dtype) and dtype.kind != "O"
+
+
+def read_frame(frame: Any, name: str = "X") -> Frame | None:
+    """The result is None for anything that is no dataframe."""
+    if isinstance(frame, np.ndarray | list | tuple):
+        return None
+    if is_pandas_dataframe(frame):
+        return Frame(frame, tuple(frame.columns.tolist()))
+    if (pyarrow := get_pyarrow()) and isinstance(frame, pyarrow.RecordBatch):
+        frame = pyarrow.Table.from_batches([frame])
+    table = nw.from_native(frame, pass_through=True)
+    if isinstance(table, nw.LazyFrame):
+        raise ValueError(f"{name} is a lazy frame. Pass {name}.collect().")
+    return Frame(table.to_native(), tuple(table.columns)) if isinstance(table, nw.DataFrame) else None
+
+
+def declared_levels(column: Any) -> list[Any] | None:
+    """The levels of a pandas categorical, a Polars enum or an ordered Arrow dictionary are given in their own order.
+
+    Other dictionaries list values as they happen to come, so like text they have no order of their own.
+    """
+    if frame := read_frame(column):
+        return declared_levels(frame.column(0).to_native()) if len(frame.names) == 1 else None
+    dtype = getattr(column, "dtype", getattr(column, "type", None))
+    if (categories := getattr(dtype, "categories", None)) is not None:
+        return categories.to_list() if hasattr(categories, "to_list") else None
+    if not getattr(getattr(dtype, "pyarrow_dtype", dtype), "ordered", False):
+        return None
+    pyarrow = get_pyarrow()
+    whole = pyarrow.array(column) if is_pandas_series(column) else column
+    return (whole.combine_chunks() if isinstance(whole, pyarrow.ChunkedArray) else whole).dictionary.to_pylist()

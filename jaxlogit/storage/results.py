@@ -1,0 +1,172 @@
+"""The fields of each result. A change to what this module stores needs a new version of the format."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from jaxlogit.fitting.data import Data
+from jaxlogit.fitting.exact.cone import Cone
+from jaxlogit.fitting.exact.in_place import InPlace
+from jaxlogit.fitting.exact.likelihood import Likelihood
+from jaxlogit.fitting.exact.terms import Terms
+from jaxlogit.fitting.features import Features
+from jaxlogit.fitting.labels import Labels
+from jaxlogit.fitting.minimize import Minimum
+from jaxlogit.fitting.paths.results import CrossValidation, Path
+from jaxlogit.fitting.perceptron import Perceptron
+from jaxlogit.fitting.regularization import read_regularization
+from jaxlogit.fitting.result import Fit
+from jaxlogit.model import Params
+from jaxlogit.optim.loop import History
+from jaxlogit.stats.bootstrap_result import Bootstrap
+from jaxlogit.stats.inference.covariance import Covariance
+from jaxlogit.stats.inference.estimates import Estimates
+from jaxlogit.stats.inference.measures import Measures
+from jaxlogit.stats.inference.optimum import Optimum
+from jaxlogit.stats.inference.results import Effects, Prediction, Test
+from jaxlogit.stats.inference.table import Table
+from jaxlogit.stats.influence import Influence
+from jaxlogit.stats.permutation import PermutationTest
+from jaxlogit.stats.resamples import Scheme
+from jaxlogit.status import Status
+from jaxlogit.storage.schemas import BY_CLASS, Fields, Schema, Target, as_declared, register
+from jaxlogit.verify.report import Entry, GradientReport
+
+_OF_PATH = "alphas", "coef", "intercept", "cost", "steps", "status"
+_OF_EVERY_POINT = "classes", "feature_names", "has_offset", "l1_ratio", "n_rows"
+_OF_BOOTSTRAP = "fit", "estimate", "coef", "intercept", "status", "method", "level"
+_OF_TABLE = "fit", "terms", "classes", "reference", "estimate", "std_err", "method", "level", "firth", "weight_kind"
+
+
+def _picked(source: Any, names: tuple[str, ...]) -> Fields:
+    return {name: source[name] if isinstance(source, dict) else getattr(source, name) for name in names}
+
+
+def _of_path(path: Path, _: Target) -> Fields:
+    by_point = {name: [getattr(fit, name) for fit in path._details] for name in ("aliased", "separating")}
+    return _picked(path, _OF_PATH) | _picked(path._details[0], _OF_EVERY_POINT) | by_point
+
+
+def _to_path(fields: Fields) -> Path:
+    blank: Fields = dict.fromkeys(("steps", "status", "cost", "alpha", "history"))  # `Path` fills in each point's
+    details = tuple(
+        Fit(Params(None, None), **blank, **_picked(fields, _OF_EVERY_POINT), aliased=aliased, separating=separating)
+        for aliased, separating in zip(fields["aliased"], fields["separating"], strict=True)
+    )
+    return Path(**_picked(fields, _OF_PATH), _details=details)
+
+
+def _of_bootstrap(result: Bootstrap, target: Target) -> Fields:
+    """The rows' weights and clusters are training data. Without either, the seed alone repeats the resamples."""
+    scheme, origins, draws = result._scheme, result._origins, None
+    if scheme is not None and (target.rows or (scheme.weight is None and scheme.clusters is None)):
+        draws = scheme._asdict() | {"origins": origins}
+    extras = {"acceleration": result._acceleration, "n_clusters": result._n_clusters, "draws": draws}
+    return _picked(result, _OF_BOOTSTRAP) | extras
+
+
+def _to_bootstrap(fields: Fields) -> Bootstrap:
+    draws = fields["draws"]
+    return Bootstrap(
+        **_picked(fields, _OF_BOOTSTRAP),
+        _acceleration=fields["acceleration"],
+        _scheme=draws and Scheme(**_picked(draws, Scheme._fields)),
+        _origins=draws["origins"] if draws else np.zeros(0, np.intp),
+        _n_clusters=fields["n_clusters"],
+    )
+
+
+def _of_table(table: Table, target: Target) -> Fields:
+    """The optimum is `phi`, in a basis of well-scaled terms that `to_raw` and `from_raw` relate to the columns.
+
+    The `plain` basis only standardises them. Under separation, `separating` spans the directions that run away.
+    """
+    optimum, plain = table._optimum, table._plain
+    return _picked(table, _OF_TABLE) | {
+        "encoder": table._encoder,
+        "lower": table.lower,
+        "upper": table.upper,
+        "ratio_p_values": table._ratio_p_values,
+        "measures": table._measures._asdict(),
+        "covariance": table._covariance._asdict(),
+        "positions": table._positions,
+        "fit_intercept": plain.data.fit_intercept,
+        "others": plain.others,
+        "phi": optimum.phi,
+        "basis": _picked(optimum.likelihood.terms, ("to_raw", "from_raw")),
+        "plain_basis": _picked(plain.terms, ("to_raw", "from_raw")),
+        "null": optimum.null,
+        "pins": optimum.pins,
+        "separating": optimum.cone and optimum.cone.span,
+        "rows": _rows_of(table, target),
+    }
+
+
+def _rows_of(table: Table, target: Target) -> Fields | None:
+    """A pickle leaves rows on the devices that they lie on."""
+    plain, limiting = table._plain, table._optimum.likelihood
+    is_on_devices = isinstance(plain.terms.matrix, InPlace)
+    if target.is_file and target.rows:
+        table._require_rows("rows=True")
+        plain.data.peers.refuse("rows=True")
+    if not target.rows or plain.terms.matrix is None or (is_on_devices and not target.is_file):
+        return None
+    terms, plain_terms = (own.terms.matrix[:] if is_on_devices else own.terms.matrix for own in (limiting, plain))
+    return {
+        "terms": plain_terms if limiting.terms is plain.terms else terms,
+        "plain_terms": plain_terms,
+        "offset": limiting.data.offset,
+        "plain_offset": plain.data.offset,
+        "targets": plain.data.labels.targets,
+        "totals": plain.data.labels.totals,
+        "weight": plain.data.weight,
+        "logs": table._optimum.logs,
+        "is_float32": plain.data.tolerance > 1e-8,
+    }
+
+
+def _to_table(fields: Fields) -> Table:
+    rows, nothing = fields["rows"] or {}, np.zeros(0)
+    labels = Labels(rows.get("targets", nothing), fields["fit"].classes, rows.get("totals", nothing))
+    shape = len(labels.targets), len(fields["fit"].coef)
+    X = Features.unread(shape, np.dtype(np.float32 if rows.get("is_float32") else np.float64))
+    penalty = read_regularization(X, 0.0, 0.0, None, None)
+    data = Data(X, labels, rows.get("weight"), None, penalty, fields["fit_intercept"], None)
+    limiting, plain = (
+        Likelihood(
+            Terms(rows.get(f"{prefix}terms"), **fields[f"{prefix}basis"]),
+            replace(data, offset=rows.get(f"{prefix}offset")),
+            fields["others"],
+        )
+        for prefix in ("", "plain_")
+    )
+    covariance = Covariance(**fields["covariance"])
+    cone = None if fields["separating"] is None else Cone(nothing, fields["separating"], nothing, nothing)
+    logs = rows.get("logs", nothing)
+    table = Table(
+        **_picked(fields, _OF_TABLE),
+        _encoder=fields["encoder"],
+        _optimum=Optimum(limiting, fields["phi"], logs, covariance.root, cone, fields["pins"], fields["null"]),
+        _covariance=covariance,
+        _plain=plain,
+        _positions=fields["positions"],
+    )
+    # These are cached properties, which would need the rows.
+    vars(table).update(_ends=(fields["lower"], fields["upper"]), _ratio_p_values=fields["ratio_p_values"])
+    if fields["measures"] is not None:
+        vars(table).update(_measures=Measures(**fields["measures"]))
+    return table
+
+
+for _class in (
+    *(Params, History, Fit, Perceptron, Minimum, CrossValidation, PermutationTest, Influence),
+    *(Estimates, Effects, Test, Prediction, GradientReport, Entry),
+):
+    register(as_declared(_class))
+register(Schema("Status", Status, lambda status, _: {"name": status.name}, lambda fields: Status[fields["name"]]))
+register(Schema("Path", Path, _of_path, _to_path))
+register(Schema("Bootstrap", Bootstrap, _of_bootstrap, _to_bootstrap))
+register(Schema("Table", Table, _of_table, _to_table))
+
+CLASSES = list(BY_CLASS)

@@ -1,0 +1,158 @@
+"""Opening the pickles of version 0.1.0, which hold each object's attributes under the name and module of its class."""
+
+import pickle
+from collections import namedtuple
+from contextlib import suppress
+from dataclasses import is_dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from jaxlogit.storage import results
+from jaxlogit.storage.schemas import BY_CLASS, Fields, restore, schema_of
+
+# The private classes that those pickles name. Stand-ins take their place, so they are free to move, change and go.
+_TUPLES = {
+    "Cone": "impossible span walls inside",
+    "Covariance": "kind root meat n_clusters",
+    "Labels": "targets classes totals",
+    "Likelihood": "terms data others whole",
+    "Measures": "n_observations log_likelihood deviance null_deviance aic bic mcfadden_r2",
+    "Optimum": "likelihood phi logs root cone pins null",
+    "Peers": "are_several",
+    "Regularization": "alpha l1_ratio factors lower upper",
+    "Scheme": "weight clusters are_counts n_rows seed",
+    "Terms": "matrix to_raw from_raw",
+}
+_OBJECTS = "Data", "Encoding", "Features", "InPlace"
+
+
+class _Attributes:
+    @staticmethod
+    def unread(shape: Any, dtype: Any) -> None:
+        """Rows that lay on devices were pickled as a call of this."""
+
+
+class Unpickler(pickle.Unpickler):
+    """It finds jaxlogit's classes by their names alone."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module.partition(".")[0] == "jaxlogit":
+            if name in _TUPLES:
+                return namedtuple(name, _TUPLES[name])
+            if name == "Features.unread":
+                return _Attributes.unread
+            if name in _OBJECTS:
+                return _Attributes
+            with suppress(KeyError):
+                return schema_of(name).cls
+        return super().find_class(module, name)
+
+
+def _fields(kind: str, old: Fields) -> Fields:
+    """These are the fields of version 1, from an object's attributes."""
+    fields = {name.lstrip("_"): value for name, value in old.items()}
+    if fields.get("encoder") is not None:
+        fields["encoder"] = _formula(vars(fields["encoder"]), keeps_rows=kind == "Table")
+    match kind:
+        case "Path":
+            shared = "classes", "feature_names", "has_offset", "l1_ratio", "n_rows"
+            fields |= {name: getattr(fields["details"][0], name) for name in shared}
+            fields |= {name: [getattr(fit, name) for fit in fields["details"]] for name in ("aliased", "separating")}
+        case "Bootstrap":
+            clusters = (scheme := fields["scheme"]).clusters
+            fields["n_clusters"] = None if clusters is None else int(clusters.max()) + 1
+            fields["draws"] = scheme._asdict() | {"origins": fields["origins"]}
+        case "Effects":  # only a factor had differences, under names such as "town: b - a"
+            fields["is_derivative"] = np.array(
+                [not (": " in str(t) and " - " in str(t)) for t in fields["terms"]], bool
+            )
+        case "Table":
+            fields |= _table(fields)
+    return fields
+
+
+def _table(old: Fields) -> Fields:
+    optimum, plain, limiting = old["optimum"], old["plain"], old["optimum"].likelihood
+    rows = {
+        "targets": plain.data.labels.targets,
+        "totals": plain.data.labels.totals,
+        "weight": plain.data.weight,
+        "logs": optimum.logs,
+        "is_float32": plain.data.X.dtype.kind in "fV" and plain.data.X.dtype.itemsize <= 4,
+    }
+    fields = {
+        "lower": old["ends"][0],
+        "upper": old["ends"][1],
+        "ratio_p_values": None,  # they were always Wald's
+        "measures": old["measures"]._asdict() if "measures" in old else None,
+        "covariance": old["covariance"]._asdict(),
+        "fit_intercept": plain.data.fit_intercept,
+        "others": plain.others,
+        "phi": optimum.phi,
+        "null": optimum.null,
+        "pins": optimum.pins,
+        "separating": optimum.cone and optimum.cone.span,
+        "rows": rows,
+    }
+    for prefix, (terms, data, *_) in ("", limiting), ("plain_", plain):
+        fields[f"{prefix}basis"] = {"to_raw": terms.to_raw, "from_raw": terms.from_raw}
+        rows[f"{prefix}terms"] = terms.matrix if hasattr(terms.matrix, "dtype") else None  # it stayed on its devices
+        rows[f"{prefix}offset"] = data.offset
+    return fields
+
+
+def _formula(old: Fields, keeps_rows: bool) -> Any:
+    """Its code is kept as it was written, so that it goes on meaning what it meant to the fit."""
+    spec, training = old["spec"], old["training"]
+    factors = [factor for term in spec.formula for factor in term.factors if factor.eval_method.value != "literal"]
+    variables, columns = {}, {}
+    for name, column in training.items():
+        is_categorical, kind = column.dtype == "category", column.dtype.kind
+        plain = {"i": "int64", "u": "int64", "f": "float64", "O": "object"}.get(kind, str(column.dtype))
+        variables[name] = {
+            "dtype": "category" if is_categorical else plain,
+            "categories": column.cat.categories.tolist() if is_categorical else None,
+            "ordered": is_categorical and column.cat.ordered,
+            "is_binary": kind in "iu" and bool(column.between(0, 1).all()),
+        }
+        column = column.dt.tz_convert(None) if getattr(column.dtype, "tz", None) else column
+        columns[name] = (column.cat.codes if is_categorical else column).to_numpy()
+    names = spec.column_names
+    fields = {
+        "formula": old["formula"],
+        "terms": [[factor.expr for factor in term.factors] for term in spec.formula],
+        "code": {
+            own.expr: own.expr
+            if own.eval_method.value == "python"
+            else None
+            if own.expr in training
+            else f"`{own.expr}`"
+            for own in factors
+        },
+        "variables": variables,
+        "context": dict(old["context"]),
+        "lacking": [],
+        "is_trusted": True,
+        "state": spec.transform_state,
+        "levels": {
+            name: list(own["categories"]) for name, (_, own) in spec.encoder_state.items() if "categories" in own
+        },
+        "groups": {str(term): [names[at] for at in own] for term, own in spec.term_indices.items() if term != "1"},
+        "offset": old["offset"],
+        "n_dropped": old["n_dropped"],
+        "entangled": [],
+        "training": {"n_rows": len(training), "columns": columns},
+    }
+    encoding = restore("Formula", 1, fields).settled()
+    return encoding if keeps_rows else replace(encoding, training=None)
+
+
+def _adopt(result: Any, old: Fields) -> None:
+    kind = BY_CLASS[type(result)].kind if type(result) in BY_CLASS else None
+    vars(result).update(vars(restore(kind, 1, _fields(kind, old))) if kind else old)
+
+
+# Only a pickle of version 0 sets a result's state, as later ones call `restore`. So `pickle.load` migrates too.
+for _class in filter(is_dataclass, results.CLASSES):
+    _class.__setstate__ = _adopt  # type: ignore[union-attr]
