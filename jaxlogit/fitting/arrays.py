@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from narwhals.dependencies import is_pyarrow_chunked_array, is_pyarrow_table
 
 from jaxlogit.fitting.precision import in_float64
 
@@ -42,6 +43,10 @@ def to_numpy(values: Any, name: str) -> np.ndarray:
         values = values.float() if str(values.dtype) == "torch.bfloat16" else values
     elif type(values).__module__ == "cupy":
         values = values.get()
+    elif is_pyarrow_table(values) and any(column.null_count for column in values.columns):
+        values = np.column_stack([to_numpy(column, name) for column in values.columns])
+    elif is_pyarrow_chunked_array(values) and values.null_count:  # as a dictionary, it would fill them with labels
+        values = np.fromiter(values.to_pylist(), object)
     if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
         return np.ma.filled(values.astype(np.float64 if is_numeric(values.dtype) else object), np.nan)
     try:

@@ -106,7 +106,7 @@ class Terms:
         spec = ModelSpec(
             SimpleFormula(formula, _ordering="none"),
             output="sparse" if categorical and len(frame) >= _SPARSE_ROWS else "numpy",
-            na_action="ignore",  # type: ignore[arg-type]
+            na_action="ignore",
             encoder_state={name: (Factor.Kind.CATEGORICAL, {"categories": own}) for name, own in self.levels.items()},
         )
         try:

@@ -108,8 +108,8 @@ def as_pandas(column: nw.Series, kind: Kind, subject: str) -> Any:
     if isinstance(native, pd.Series) and (isinstance(native.dtype, pd.CategoricalDtype) or native.dtype == "str"):
         return native.array
     if kind is Kind.FACTOR:
-        values, levels = pd.Series(column.to_numpy(), dtype=object), declared_levels(native)
-        values = values.where(values.notna(), np.nan).array
+        objects = np.where(column.is_null().to_numpy(), np.array(np.nan, object), column.to_numpy())
+        values, levels = pd.Series(objects, dtype=object), declared_levels(native)
         return values if levels is None else pd.Categorical(values, levels, ordered=True)
     if kind is Kind.TIME:
         return _times(column)
@@ -135,15 +135,13 @@ def _numbers(column: nw.Series) -> Any:
 
 
 def _times(column: nw.Series) -> Any:
-    zone = getattr(column.dtype, "time_zone", None)
-    if isinstance(native := column.to_native(), pd.Series) and not isinstance(native.dtype, pd.ArrowDtype):
-        times = native.infer_objects()
-    else:
-        times = pd.Series(column.to_numpy()).infer_objects()  # in UTC, if there is a zone
-    times = (
-        pd.to_datetime(times, utc=bool(zone)) if times.dtype.kind != "m" and not hasattr(times.dtype, "tz") else times
-    )
-    return times.dt.tz_convert(zone).array if zone and times.dtype != native.dtype else times.array
+    native, zone = column.to_native(), getattr(column.dtype, "time_zone", None)
+    if isinstance(native, pd.Series) and native.dtype.kind in "Mm" and not isinstance(native.dtype, pd.ArrowDtype):
+        return native.array
+    times = pd.Series(column.to_numpy()).infer_objects()
+    if times.dtype.kind == "m" or hasattr(times.dtype, "tz"):
+        return times.array
+    return (pd.to_datetime(times, utc=True).dt.tz_convert(zone) if zone else pd.to_datetime(times)).array
 
 
 def on_rows(frame: pd.DataFrame, rows: np.ndarray) -> pd.DataFrame:

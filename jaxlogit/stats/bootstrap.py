@@ -78,8 +78,10 @@ def bootstrap(
     with progress_bar(progress, total, "jl.bootstrap") as count:
         params, status = _refit(study, data, answer, rotated, scheme, total, chunk_size, count)
     estimate = limits(data, answer._replace(aliased=None)) if fit.status == Status.SEPARATED else answer.params
-    draws = scheme, origins, None if clusters is None else scheme.n_units
-    result = Bootstrap(fit, stacked(estimate), *params, status, interval, level, acceleration, *draws)
+    n_clusters = None if clusters is None else scheme.n_units
+    result = Bootstrap(
+        fit, stacked(estimate), *params, status, interval, level, acceleration, scheme, origins, n_clusters
+    )
     for category, message in result.troubles():
         warnings.warn(message, category, stacklevel=2)
     return result

@@ -79,9 +79,9 @@ def load(file: File, *, allow_pickle: bool = False, context: Mapping[str, Any] |
     >>> jl.load(io.BytesIO(pickle.dumps(jl.Params(2.0, 1.0))), allow_pickle=True)
     Params(coef=2.0, intercept=1.0)
     """
-    is_trusted, is_path = read_flag(allow_pickle, "allow_pickle"), isinstance(file, str | os.PathLike)
+    is_trusted = read_flag(allow_pickle, "allow_pickle")
     name = repr(os.fspath(file)) if isinstance(file, str | os.PathLike) else "The file"
-    with open(file, "rb") if is_path else nullcontext(file) as stream:  # type: ignore[arg-type]
+    with open(file, "rb") if isinstance(file, str | os.PathLike) else nullcontext(file) as stream:
         start, first = stream.tell(), stream.read(2)
         stream.seek(start)
         if first != _ZIP and is_trusted:

@@ -57,7 +57,7 @@ def schema_of(kind: str) -> Schema:
     return {schema.kind: schema for schema in BY_CLASS.values()}[kind]
 
 
-def reduce(result: Any) -> tuple[Any, ...]:
+def reduce(result: Any) -> tuple[Callable[..., Any], tuple[Any, ...]]:
     schema = BY_CLASS[type(result)]
     return restore, (schema.kind, VERSION, schema.to_fields(result, Target(is_file=False, rows=True)))
 

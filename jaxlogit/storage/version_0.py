@@ -155,4 +155,4 @@ def _adopt(result: Any, old: Fields) -> None:
 
 # Only a pickle of version 0 sets a result's state, as later ones call `restore`. So `pickle.load` migrates too.
 for _class in filter(is_dataclass, results.CLASSES):
-    _class.__setstate__ = _adopt  # type: ignore[union-attr]
+    _class.__setstate__ = _adopt  # type: ignore[attr-defined]

@@ -44,7 +44,7 @@ def _binary_columns(optimum: Optimum, columns: np.ndarray) -> Iterator[tuple[int
     first = matrix[: min(_TELLING_ROWS, matrix.shape[0])] @ from_terms
     for at in np.flatnonzero((strays(first) == 0) & from_terms.any(axis=0)):
         if not strays(x := matrix @ from_terms[:, [at]]).any():
-            yield at, np.rint(x[:, 0])
+            yield int(at), np.rint(x[:, 0])
 
 
 def _average_difference(optimum: Optimum, direction: np.ndarray, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
