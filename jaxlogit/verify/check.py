@@ -102,7 +102,7 @@ def _objective(
 ) -> tuple[Objective, bool]:
     """The objective, and whether it runs with x64 on. NumPy's float64 keeps its precision where fn allows that."""
     x64 = jax.config.jax_enable_x64
-    if not x64 and any(getattr(leaf, "dtype", None) == np.dtype(float) for leaf in jax.tree.leaves(params)):
+    if not x64 and any(getattr(leaf, "dtype", None) == np.float64 for leaf in jax.tree.leaves(params)):
         with suppress(TypeError), jax.enable_x64(True):  # some operations refuse float64 beside float32
             objective = Objective(fn, params, args, has_aux)
             # A reference may rest on the numbers that a key draws for the caller, and with x64 on it draws others.
@@ -177,6 +177,10 @@ def _check_first_derivative(evaluation: Evaluation, layout: Layout, reference: A
         notes.append("Only zeros were compared: the gradient is 0 here, up to rounding. Check at another point too.")
     elif zeros:
         notes.append(f"Reverse mode gives 0, up to rounding, for all of {_some(zeros)}.")
+    if not all(scales.is_zero) and all(
+        2 * c.entry.tolerance > abs(c.entry.reverse) and not c.failed for c in differences
+    ):
+        notes.append("Finite differences confirm little: the gradient is too small to show above the rounding of fn.")
     if evaluation.value.runs_in != np.float64:
         notes.append(f"Part of fn runs only in {evaluation.value.runs_in}, which makes finite differences coarser.")
 

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxlogit.verify.differences import Estimate, differentiate
-from jaxlogit.verify.directions import Direction, random_directions, sample_entries
+from jaxlogit.verify.differences import Estimate, differentiate, differentiate_coarsely
+from jaxlogit.verify.directions import Direction, random_directions, sample_entries, steepest_directions
 from jaxlogit.verify.evaluation import Leaves
 from jaxlogit.verify.layout import Layout
 from jaxlogit.verify.report import Entry
@@ -51,6 +52,9 @@ class Comparer:
         entries = sample_entries(self.scales.gradient, max_entries)
         is_sample = len(entries) < sum(map(len, self.scales.point))
         comparisons = self._search(DIFFERENCES, self._differences, entries, is_sample)
+        if self._evaluation.value.runs_in != np.float64:  # the change from a single entry may drown in the rounding
+            for direction in steepest_directions(self.scales.units, self.scales.gradient):
+                comparisons.append(self._compare(DIFFERENCES, self._differences, direction, "along the gradient"))
         # The jumps of several kinks can cancel in one direction, while the slopes that autodiff picks there do not.
         jump = max((c.entry.tolerance for c in comparisons if c.kink), default=0)
         return [c._replace(entry=c.entry._replace(tolerance=jump)) if c.kink else c for c in comparisons]
@@ -73,6 +77,8 @@ class Comparer:
         tolerance = [
             self._relative * s + t for s, t in zip(self._scale, self.scales.overall_tolerance(dtype), strict=True)
         ]
+        if all(self.scales.is_zero):  # there are no digits to lose, so any finite result will do
+            tolerance = [np.full_like(t, np.inf) for t in tolerance]
         if self._worst_entry(DIFFERENCES, written, self.scales.gradient, tolerance).failed:
             tolerance = [t + 2 * moved for t, moved in zip(tolerance, self.scales.sensitivity(dtype)[0], strict=True)]
         worst = self._worst_entry(DIFFERENCES, written, self.scales.gradient, tolerance)
@@ -115,31 +121,37 @@ class Comparer:
 
     def _differences(self, direction: Direction, expected: float, scale: float) -> Estimate:
         program, reach = self._evaluation.value, self._reach(direction)
-        eps = epsilon(program.runs_in)
+        eps, noise = epsilon(program.runs_in), self.scales.noise
 
         def change(step: float) -> float:
             return float(program.run(direction.added_to(self.scales.point, step * reach))[0][0]) - self.scales.value
 
-        # Far finer than half precision calls for, so that one wrong entry stands out in a direction of a million.
-        accuracy = max(min(self._relative, 1e-6), eps**0.6)
-        slope, error, kink = differentiate(
-            change, expected=expected * reach, scale=scale * reach, accuracy=accuracy, noise=self.scales.noise, eps=eps
-        )
+        if is_half(program.runs_in):
+            slope, error, kink = differentiate_coarsely(change, noise=noise)
+        else:
+            # Far finer than half precision calls for, so that one wrong entry stands out in a direction of a million.
+            accuracy = max(min(self._relative, 1e-6), eps**0.6)
+            slope, error, kink = differentiate(
+                change, expected=expected * reach, scale=scale * reach, accuracy=accuracy, noise=noise, eps=eps
+            )
         return Estimate(slope / reach, error / reach, kink)
+
+    def _compare(
+        self, method: str, measure: Callable[..., Estimate], direction: Direction, how: str = "in a random direction"
+    ) -> Comparison:
+        leaf, name = direction.leaf, self._layout.names[direction.leaf]
+        reverse = float(direction.part(self.scales.gradient) @ direction.weights)
+        scale = float(np.hypot.reduce(np.abs(direction.part(self._scale) * direction.weights)))
+        slope, error, kink = measure(direction, reverse, scale)
+        path = self._layout.path(leaf, direction.start) if direction.is_entry else f"{name}, {how}"
+        entry = Entry(method, path, reverse, slope, self._relative * scale + (error if error < math.inf else 0))
+        return Comparison(entry, scale, leaf, direction.is_entry, entry._replace(tolerance=error).excess, kink)
 
     def _search(
         self, method: str, measure: Callable[..., Estimate], entries: Iterable[Direction], is_sample: bool
     ) -> list[Comparison]:
         """Compare the entries. If they are a sample, compare random directions too, and bisect those that differ."""
-
-        def compare(direction: Direction) -> Comparison:
-            leaf, name = direction.leaf, self._layout.names[direction.leaf]
-            reverse = float(direction.part(self.scales.gradient) @ direction.weights)
-            scale = float(np.hypot.reduce(np.abs(direction.part(self._scale) * direction.weights)))
-            slope, error, kink = measure(direction, reverse, scale)
-            path = self._layout.path(leaf, direction.start) if direction.is_entry else f"{name}, in a random direction"
-            entry = Entry(method, path, reverse, slope, self._relative * scale + (error if error < math.inf else 0))
-            return Comparison(entry, scale, leaf, direction.is_entry, entry._replace(tolerance=error).excess, kink)
+        compare = partial(self._compare, method, measure)
 
         def narrow(direction: Direction) -> Comparison:
             while not direction.is_entry:

@@ -39,16 +39,25 @@ def differentiate(
     return _extrapolate(change, noise, eps, shortest)
 
 
+def differentiate_coarsely(change: Callable[[float], float], *, noise: float) -> Estimate:
+    """The same derivative for a function that runs in half precision, where only the two longest steps show anything."""
+    steps = np.array([_LONGEST, _LONGEST / _RATIO])
+    above, below = (np.array([change(sign * step) for step in steps]) for sign in (1, -1))
+    central, gaps = (above - below) / (2 * steps), (above + below) / steps
+    jump = gaps[1] + (gaps[1] - gaps[0]) / (_RATIO - 1)
+    return Estimate(float(central[1]), float(abs(central[1] - central[0]) + abs(jump) / 2 + noise / steps[1]))
+
+
 def _extrapolate(change: Callable[[float], float], noise: float, eps: float, shortest: float) -> Estimate:
     """Combine shrinking steps by Richardson's rule, and take the estimate that agrees best with its neighbours."""
     best, best_rounding = Estimate(math.nan, math.inf), 0.0
     rows: list[tuple[float, float, float]] = []
-    step = _LONGEST
+    step, is_flat = _LONGEST, False
     while step > shortest and _MARGIN * noise / step < best.error:
         rows.append((step, change(step), change(-step)))
         step /= _RATIO
         if rows[-1][1:] == (0, 0):  # as for log(1 + e⁻³⁰), small changes may be lost in a term of size 1
-            noise = max(noise, 4 * eps)
+            noise, is_flat = max(noise, 4 * eps), True
         if len(rows) < 4:
             continue
         steps, above, below = np.array(rows[-4:]).T
@@ -63,4 +72,4 @@ def _extrapolate(change: Callable[[float], float], noise: float, eps: float, sho
         if error < best.error:
             best, best_rounding = Estimate(float(refined[1]), float(error)), rounding
     # Along a smooth function, the error falls with the step until it meets the rounding.
-    return best._replace(kink=bool(best.error > 1e3 * _MARGIN * best_rounding > 0))
+    return best._replace(kink=not is_flat and bool(best.error > 1e3 * _MARGIN * best_rounding > 0))

@@ -58,6 +58,13 @@ def sample_entries(gradient: Leaves, most: int) -> list[Direction]:
     return sorted(entries, key=lambda entry: bool(np.isfinite(entry.part(gradient)[0])))
 
 
+def steepest_directions(units: Leaves, gradient: Leaves) -> Iterator[Direction]:
+    """One for each leaf, along which the function changes most for the length of the step."""
+    for leaf, (unit, slopes) in enumerate(zip(units, gradient, strict=True)):
+        if len(unit) > 1:
+            yield Direction(leaf, 0, np.copysign(unit, slopes))
+
+
 def random_directions(units: Leaves, scales: Leaves) -> Iterator[Direction]:
     """Two for each leaf. One moves its entries alike, and one gives them equal shares in the derivative."""
     rng = np.random.default_rng(1)

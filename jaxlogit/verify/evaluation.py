@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxlogit.verify.objective import gradient_of
-from jaxlogit.verify.staging import Function, compiled
+from jaxlogit.verify.staging import Function, compiled, dtypes_in, trace
 from jaxlogit.verify.widening import Dtypes, coarsest, widen
 
 Leaves = Sequence[np.ndarray]  # a flat float64 vector for each checked leaf
@@ -58,10 +58,10 @@ def _in_float64(function: Function, example: Sequence[Array]) -> Program:
         with jax.enable_x64(True):
             program = compiled(widened, [jax.ShapeDtypeStruct(shape, np.float64) for shape in shapes])
         run_wide(point)
-        return Program(run_wide, coarsest(dtypes.written), coarsest(dtypes.kept))
-    except Exception:  # NumPy code, a mutable array or a foreign primitive; a fault of the function's own comes again
+        return Program(run_wide, coarsest(dtypes.written | dtypes.kept), coarsest(dtypes.kept))
+    except Exception:  # a mutable array or a foreign primitive; a fault of the function's own comes again
         program = compiled(function, example)
-    dtype = coarsest([*dtypes.written, *(output.dtype for output in program(*example))])
+    dtype = coarsest([*dtypes.written, *dtypes_in(trace(function, example)), *(y.dtype for y in program(*example))])
     return Program(run_as_written, dtype, dtype)
 
 

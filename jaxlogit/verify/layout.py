@@ -16,11 +16,13 @@ def sort_leaves(params: Any) -> tuple[list[int], list[int]]:
     """
     # Equinox takes only arrays for parameters. A Python number in a module is a setting, such as a dropout rate.
     module = getattr(sys.modules.get("equinox"), "Module", ())
+    statistic = getattr(sys.modules.get("flax.nnx"), "BatchStat", ())  # `nnx.grad` leaves these out too
     kinds = []
-    for node in jax.tree.leaves(params, is_leaf=lambda node: isinstance(node, module)):
+    for node in jax.tree.leaves(params, is_leaf=lambda node: isinstance(node, (module, statistic))):
         for leaf in jax.tree.leaves(node):
             is_number = isinstance(leaf, int | float | complex) and not isinstance(node, module)
-            kinds.append((np.asarray(leaf).dtype if is_number else getattr(leaf, "dtype", None), np.isscalar(leaf)))
+            dtype = np.asarray(leaf).dtype if is_number else getattr(leaf, "dtype", None)
+            kinds.append((None if isinstance(node, statistic) else dtype, np.isscalar(leaf)))
 
     def find(kind: Any) -> list[int]:
         return [place for place, (dtype, _) in enumerate(kinds) if dtype is not None and jnp.issubdtype(dtype, kind)]
@@ -43,11 +45,12 @@ class Layout:
         self.fixed_integers = [
             name
             for place, (name, leaf) in enumerate(zip(names, self._all, strict=True))
-            if place not in checked and jnp.issubdtype(getattr(leaf, "dtype", bool), jnp.signedinteger)
+            if place not in checked
+            and (type(leaf) is int or jnp.issubdtype(getattr(leaf, "dtype", bool), jnp.signedinteger))
         ]
         leaves = [self._all[place] for place in self._places]
         is_float = [jnp.issubdtype(getattr(leaf, "dtype", int), jnp.floating) for leaf in leaves]
-        floats = [leaf.dtype for leaf, taken in zip(leaves, is_float, strict=True) if taken]
+        floats = [jax.typeof(leaf).dtype for leaf, taken in zip(leaves, is_float, strict=True) if taken]
         with jax.numpy_dtype_promotion("standard"):
             dtype = jnp.result_type(*floats, float)
         self.leaves = [jnp.array(leaf, None if taken else dtype) for leaf, taken in zip(leaves, is_float, strict=True)]

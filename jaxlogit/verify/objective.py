@@ -121,7 +121,9 @@ def weighted_sum(outputs: Function, weights: Sequence[np.ndarray] | None) -> Fun
     def total(*leaves: Array) -> list[Array]:
         arrays = outputs(*leaves)
         dtype = np.float64 if any(array.dtype == np.float64 for array in arrays) else np.float32
-        terms = [array.astype(dtype) for array in arrays]
+        terms = [jnp.asarray(array, dtype) for array in arrays]
+        if sum(term.size for term in terms) > 1:  # −∞ marks a masked score
+            terms = [jnp.where(term == -np.inf, 0, term) for term in terms]
         if weights is not None:
             terms = [term * weight.astype(dtype) for term, weight in zip(terms, weights, strict=True)]
         return [sum(map(jnp.sum, terms[1:]), jnp.sum(terms[0]))]
@@ -131,7 +133,13 @@ def weighted_sum(outputs: Function, weights: Sequence[np.ndarray] | None) -> Fun
 
 def gradient_of(function: Function, example: Sequence[Array]) -> Function:
     """The gradient of a function with one scalar output, by reverse mode."""
-    return staged(lambda *leaves: jax.grad(lambda leaves: function(*leaves)[0])(list(leaves)), example)
+
+    def gradient(*leaves: Array) -> Sequence[Array]:
+        value, pull_back = jax.vjp(lambda *leaves: function(*leaves)[0], *leaves)
+        # This 1 depends on the leaves, so that the whole backward pass is widened, and none of it taken for constant.
+        return pull_back(1 + 0 * jnp.nan_to_num(jax.lax.stop_gradient(value)))
+
+    return staged(gradient, example)
 
 
 def _sizes(outputs: Function, leaves: Sequence[Array], rng: np.random.Generator) -> np.ndarray:

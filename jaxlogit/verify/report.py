@@ -32,7 +32,7 @@ class GradientReport:
     """The result of `jl.check_gradient`. It is true if the check passed, and prints as a table.
 
     `entries` holds each method's worst entry, and `skipped` the reason for each method that could not run.
-    `n_checked` entries were differenced one by one, and `n_directions` random directions covered the rest. `notes` says
+    `n_checked` entries were differenced one by one, and `n_directions` directions covered the rest. `notes` says
     what limits the verdict, such as a gradient that is all zeros.
 
     >>> report = jl.check_gradient(lambda w: jnp.sum(w**2), jnp.ones(2), reference=lambda w: 3 * w)
@@ -63,7 +63,7 @@ class GradientReport:
 
     def __repr__(self) -> str:
         count = "all" if self.n_checked == self.n_parameters else f"{self.n_checked:,} of"
-        directions = f" and {self.n_directions:,} random directions" if self.n_directions else ""
+        directions = f" and {self.n_directions:,} direction{'s' * (self.n_directions > 1)}" if self.n_directions else ""
         width = max(22, *(len(method) + 2 for method in [*self.entries, *self.skipped]))
         lines = [
             f"Gradient check {'passed' if self.ok else 'FAILED'}: "

@@ -36,20 +36,25 @@ class Scales:
         lengths = [_finite(np.abs(leaf)) for leaf in point]
         self._height = float(_finite(abs(self.value)))
         extent = self._height + sum(map(np.dot, self.sizes, lengths)) or math.inf
-        self.units = [np.maximum(x, np.minimum(1, extent / g)) for x, g in zip(lengths, self.sizes, strict=True)]
+        # Only float64 leaves enough lengths of step to search. Otherwise the leaf's own size has to serve.
+        usual = [1 if evaluation.value.runs_in == np.float64 or not x.any() else max(x.mean(), 0.01) for x in lengths]
+        self.units = [
+            np.maximum(x, np.minimum(u, extent / g)) for x, u, g in zip(lengths, usual, self.sizes, strict=True)
+        ]
         self._largest = max((g * unit).max(initial=0) for g, unit in zip(self.sizes, self.units, strict=True))
 
         eps = epsilon(evaluation.value.runs_in)
         hidden = min(
             1, (self._height + self._largest) / eps**0.4
         )  # a small value is often a difference of terms near 1
-        self.noise = 3 * float(self._noise(evaluation.value)[0][0]) + eps * max(self._height, hidden)
+        self.noise = 3 * float(self._noise(evaluation.value)[0][0]) + eps / 2 * max(self._height, hidden)
 
         eps = epsilon(evaluation.gradient.runs_in)
         self.terms = [noise / eps for noise in self._noise(evaluation.gradient)]
+        unseen = self.noise if evaluation.value.runs_in == np.float64 else 0  # in the value, over a whole unit
         self.is_zero = [
-            bool(np.all(np.abs(g) <= min(50 * eps, 0.05) * terms))
-            for g, terms in zip(self.gradient, self.terms, strict=True)
+            bool(np.all(np.abs(g) <= min(50 * eps, 0.05) * terms + unseen / unit))
+            for g, terms, unit in zip(self.gradient, self.terms, self.units, strict=True)
         ]
 
     def scale(self, dtype: np.dtype) -> list[np.ndarray]:

@@ -43,6 +43,15 @@ def compiled(function: Function, example: Sequence[Any]) -> Function:
     return partial(_jit(_Program(_structure(jaxpr), jaxpr)), constants)
 
 
+def dtypes_in(jaxpr: Any) -> set[Any]:
+    """The dtypes of all the values that a jaxpr computes. What could not be traced is None, and shows none."""
+    found = set()
+    for eqn in getattr(jaxpr, "eqns", ()):
+        found |= {variable.aval.dtype for variable in eqn.outvars if hasattr(variable.aval, "dtype")}
+        found.update(*map(dtypes_in, core.jaxprs_in_params(eqn.params)))
+    return found
+
+
 @dataclass(frozen=True)
 class _Program:
     structure: Hashable

@@ -39,6 +39,8 @@ class Dtypes:
 
     written: set[Any] = field(default_factory=set)
     kept: set[Any] = field(default_factory=set)
+    bits_read: bool = False
+    escaped: bool = False  # whether a narrow copy of a value is at large, so that what looks constant may not be
 
 
 def widen(
@@ -70,6 +72,19 @@ class _WideTracer(jax.core.Tracer):
         super().__init__(trace, aval)
         self.value = value
 
+    def to_concrete_value(self) -> Any:
+        return None if isinstance(self.value, jax.core.Tracer) else np.asarray(self.value).astype(self.dtype)
+
+    def __float__(self) -> float:
+        return float(np.asarray(self))
+
+    def __array__(self, dtype: Any = None, **_: Any) -> np.ndarray:
+        """The value for code outside JAX, as in a custom derivative that calls NumPy."""
+        array = np.asarray(self.value).astype(dtype or self.dtype)
+        self._trace.dtypes.kept.add(self.dtype)
+        self._trace.dtypes.escaped = True
+        return array
+
 
 class _WideningTrace(jax.core.Trace):
     def __init__(self, parent: Any, dtypes: Dtypes, fold: bool) -> None:
@@ -84,6 +99,9 @@ class _WideningTrace(jax.core.Trace):
             return value
         self.dtypes.written.add(aval.dtype)
         return _WideTracer(self, value, aval)
+
+    def wrap_as(self, value: Array, dtype: Any) -> Any:
+        return self.wrap(value, jax.typeof(value).update(dtype=dtype))
 
     def unwrap(self, value: Any) -> Any:
         if self.owns(value):
@@ -105,9 +123,7 @@ class _WideningTrace(jax.core.Trace):
         if primitive.ref_primitive:
             raise NotImplementedError("A mutable array cannot be widened.")
         if not any(map(self.owns, args)):
-            constant = self.fold and not any(isinstance(arg, jax.core.Tracer) for arg in args)
-            with jax.core.eval_context() if constant else core.set_current_trace(self.parent):
-                return primitive.bind(*args, **params)
+            return self.bind_constant(primitive, args, params)
 
         with core.set_current_trace(self.parent):
             avals = [jax.typeof(arg) for arg in args]
@@ -129,7 +145,19 @@ class _WideningTrace(jax.core.Trace):
                     outputs = primitive.bind(*map(self.unwrap, args), **params)
         return list(map(self.wrap, outputs, results)) if primitive.multiple_results else self.wrap(outputs, results)
 
+    def bind_constant(self, primitive: Any, args: Sequence[Any], params: dict[str, Any]) -> Any:
+        at_once = self.fold and not any(isinstance(arg, jax.core.Tracer) for arg in args)
+        with jax.core.eval_context() if at_once else core.set_current_trace(self.parent):
+            outputs = primitive.bind(*args, **params)
+        floats = [aval.dtype for aval in map(jax.typeof, jax.tree.leaves(outputs)) if is_inexact(aval.dtype)]
+        if floats and self.dtypes.bits_read and primitive.name == "bitcast_convert_type":
+            self.dtypes.escaped = True  # as in `frexp`, which takes a number apart and puts it together again
+        if self.dtypes.escaped:
+            self.dtypes.kept.update(floats)
+        return outputs
+
     def bind_narrow(self, primitive: Any, args: Sequence[Any], params: dict[str, Any]) -> Any:
+        self.dtypes.bits_read |= primitive.name == "bitcast_convert_type"
         with jax.enable_x64(True):
             narrow = [arg.value.astype(arg.dtype) if self.owns(arg) else arg for arg in args]
         outputs = primitive.bind(*narrow, **params)
@@ -154,6 +182,23 @@ class _WideningTrace(jax.core.Trace):
         with jax.enable_x64(True):
             closed = jax.make_jaxpr(body)(*(aval.update(dtype=_wide(aval.dtype)) for aval in avals))
         return closed if isinstance(param, core.ClosedJaxpr) else closed.jaxpr
+
+    def process_shard_map(self, primitive: Any, fun: Any, args: Sequence[Any], **params: Any) -> Any:
+        x64, output_dtypes = jax.config.jax_enable_x64, list[Any]()
+
+        def body(*shards: Array) -> Any:
+            with core.take_current_trace() as parent:
+                trace = _WideningTrace(parent, self.dtypes, fold=False)
+                with core.set_current_trace(trace), jax.enable_x64(x64):
+                    outputs = fun(
+                        *(trace.wrap_as(x, jax.typeof(arg).dtype) for x, arg in zip(shards, args, strict=True))
+                    )
+            output_dtypes.extend(jax.typeof(output).dtype for output in outputs)
+            return outputs.map(trace.unwrap)
+
+        with core.set_current_trace(self.parent), jax.enable_x64(True):
+            outputs = primitive.bind(*map(self.unwrap, args), subfuns=(body,), **params)
+        return outputs.map(lambda output: self.wrap_as(output, output_dtypes.pop(0)))
 
     # Derivatives are taken inside this trace, so a custom rule has done its work by now.
     def process_custom_jvp_call(self, primitive: Any, fun: Any, jvp: Any, args: Any, /, **_: Any) -> Any:
