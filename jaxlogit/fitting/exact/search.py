@@ -4,8 +4,8 @@ The penalty rewards a row for keeping its probabilities away from 0 and 1, by mo
 score. Local optima therefore differ in which of a few such rows, as outliers are, they keep in that way.
 """
 
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,18 +22,31 @@ JOB = "Firth's fit"
 SAME_COST = 1e-6  # optima that differ by less are taken for one
 
 _BRIEF_STEP = 5e6  # nanoseconds: a fit of such steps is over before anyone would interrupt it
-_CONVEX = 1.0  # the cost is convex where no score has a variance over 2, and this leaves room around an optimum
+# Of a margin, given the other rows. The cost is convex while all are under 2, and in 800 small skewed samples no fit,
+# test or profile had a second branch under 12.
+_MOST_VARIANCE = 6
 _PLAIN_STEPS = 60  # enough for an outlier's score to double up to 1e15
 _SHARES = 1, 0.25, 0.1  # of the way to the plain fit, which under separation lies far beyond Firth's
 _ROWS_TRIED = 4  # in each direction, for each round
 _score_in_turns = in_turns(scoring_job)
 
 
+class _Margins(NamedTuple):
+    """Each row's own class has log-odds against each class. The arrays have an entry for each, (K · n,)."""
+
+    margin: np.ndarray
+    variance: np.ndarray
+    leverage: np.ndarray
+    weight: np.ndarray
+    root: np.ndarray  # root @ white[at] is a margin's covariance with phi
+    white: np.ndarray
+
+
 class Search:
     """A search is over all of phi, or where `contrasts @ phi` has some value. Here phi is flat."""
 
-    def __init__(self, likelihood: Likelihood, max_steps: int) -> None:
-        self.likelihood, self.model, self.max_steps = likelihood, likelihood.model(JOB), max_steps
+    def __init__(self, likelihood: Likelihood, max_steps: int, job: str = JOB) -> None:
+        self.likelihood, self.model, self.max_steps = likelihood, likelihood.model(job), max_steps
         null = null_model(likelihood.data)[0]
         self.null = likelihood.to_phi(Params(null[1:], null[0])).ravel()
 
@@ -50,8 +63,9 @@ class Search:
         return Scored(*map(np.asarray, found))
 
     def is_regular(self, phi: np.ndarray) -> bool:
-        """Whether the rows determine every score so well that the cost is convex far around that optimum."""
-        return bool(self._margins(phi, None)[1].max() <= _CONVEX)
+        """Whether the other rows determine each row's scores so well that the cost has no second branch."""
+        margins = self._margins(phi, None)
+        return bool(np.all(margins.variance <= _MOST_VARIANCE * (1 - margins.leverage)))
 
     def optima(self) -> list[Scored]:
         """The local optima that were found are sorted, the best first."""
@@ -66,7 +80,7 @@ class Search:
         inverse, free = axes[: len(unit)].T @ (left / singular).T, axes[len(unit) :].T
         null, *starts = (phi - inverse @ (unit @ phi - value / size) for phi in (self.null, *optima))
         found = [self.descend(start, free) for start in starts]
-        if not free.size or (is_regular and self.is_regular(found[0].phi)):
+        if is_regular or not free.size:
             return found[0]
         return self._widened([*found, self.descend(null, free)], null, free)[0]
 
@@ -82,24 +96,17 @@ class Search:
 
     def _neighbours(self, phi: np.ndarray, free: np.ndarray | None) -> Iterator[np.ndarray]:
         """Each start moves one row's margin at the least cost to the others: in from far out, or out from near 0."""
-        margin, variance, directions = self._margins(phi, free)
-        weight = np.tile(self.likelihood.data.weights(), len(self.likelihood.others) + 1)
+        margin, variance, leverage, weight, root, white = self._margins(phi, free)
         with np.errstate(all="ignore"):
-            leverage = weight * variance / (2 + 2 * np.cosh(margin))
             gain = np.where(np.abs(margin) > 3, np.log1p(weight * variance / 4) / 2 - margin**2 / (2 * variance), -9)
             outward = np.maximum(8, np.sqrt(variance / np.maximum(1 - leverage, 1e-12)))
+        # A row is worth bringing in if the penalty would come within 2 of paying for it, and out if it has leverage.
         for promise, moves in (gain + 2, 2 * np.sign(margin) - margin), (leverage - 0.3, outward):
             for at in np.argsort(-promise)[:_ROWS_TRIED]:
                 if promise[at] > 0:
-                    yield phi + moves[at] / variance[at] * directions(at)
+                    yield phi + moves[at] / variance[at] * (root @ white[at])
 
-    def _margins(
-        self, phi: np.ndarray, free: np.ndarray | None
-    ) -> tuple[np.ndarray, np.ndarray, Callable[[Any], np.ndarray]]:
-        """Each row's own class has log-odds against each class, (K · n,), and they have variances.
-
-        The third result gives, for one of them, its covariance with phi.
-        """
+    def _margins(self, phi: np.ndarray, free: np.ndarray | None) -> _Margins:
         likelihood, (n, d) = self.likelihood, self.likelihood.terms.matrix.shape
         terms, own, rows = self.model.terms[:n], likelihood.data.labels.likeliest(), np.arange(n)
         logs = likelihood.logs(phi.reshape(-1, d))
@@ -108,7 +115,12 @@ class Search:
         white = np.zeros((len(logs), n, root.shape[1]))
         white[likelihood.others] = terms @ root.reshape(len(logs) - 1, d, -1)
         apart = (white[own, rows] - white).reshape(len(logs) * n, -1)
-        return (logs[own, rows] - logs).ravel(), np.einsum("ij,ij->i", apart, apart), lambda at: root @ apart[at]
+        margin, variance = (logs[own, rows] - logs).ravel(), np.einsum("ij,ij->i", apart, apart)
+        weight, odds = np.tile(likelihood.data.weights(), len(logs)), np.exp(-np.abs(margin))
+        pair = np.exp(logs[own, rows]) + np.exp(logs)  # the probability that the two classes share
+        return _Margins(
+            margin, variance, weight * pair.ravel() * odds / (1 + odds) ** 2 * variance, weight, root, apart
+        )
 
 
 def _ranked(found: list[Scored]) -> list[Scored]:

@@ -1,13 +1,14 @@
 """What needs further fits: profile-likelihood intervals, and the cost of dropping terms."""
 
 import warnings
-from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from jaxlogit.fitting import default
+from jaxlogit.fitting.chunks import chunks
 from jaxlogit.fitting.compiling import compiled
 from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.dispatch import fit_any
@@ -18,7 +19,7 @@ from jaxlogit.fitting.features import read_features
 from jaxlogit.fitting.precision import in_float64
 from jaxlogit.fitting.progress import progress_bar
 from jaxlogit.fitting.regularization import read_regularization
-from jaxlogit.solver.likelihood.profile import profile_ends
+from jaxlogit.solver.likelihood.profile import profile
 from jaxlogit.solver.likelihood.scoring import Scored
 from jaxlogit.stats.inference.optimum import Optimum
 from jaxlogit.status import ConvergenceError, ConvergenceWarning, Status
@@ -26,68 +27,80 @@ from jaxlogit.status import ConvergenceError, ConvergenceWarning, Status
 _CHUNK_ENTRIES = 2**21  # held for all the ends that are sought at once
 
 
-def profile_intervals(optimum: Optimum, contrasts: Any, level: float, firth: bool) -> np.ndarray:
-    """The lower and upper end for each contrast: (2, contrasts)."""
-    from scipy.special import chdtri
+class Profiles:
+    """The profile likelihood of an optimum's contrasts. Firth's is the best over the branches of his cost."""
 
-    model = optimum.likelihood.model("A profile-likelihood interval")._replace(pins=optimum.pins)
-    both, rise, phi = (
-        np.concatenate([-_dense(contrasts), _dense(contrasts)]),
-        chdtri(1, 1 - level) / 2,
-        optimum.phi.ravel(),
-    )
-    per_end = len(model.y) * len(optimum.phi) ** 2 * (4 if model.suits_pairs else model.terms.shape[1]) + phi.size**2
-    size, ends = max(min(_CHUNK_ENTRIES // per_end, 2 * phi.size), 1), list[float]()
-    solve = compiled(profile_ends, optimum.likelihood.data, "firth")
-    branches = FirthBranches(optimum) if firth else None
+    def __init__(self, optimum: Optimum, firth: bool) -> None:
+        self.optimum, self.phi, self.firth = optimum, optimum.phi.ravel(), firth
+        self.search = Search(optimum.likelihood, default.MAX_STEPS, "A profile-likelihood interval")
+        self.model = self.search.model._replace(pins=optimum.pins)
+        self.is_regular = not firth or self.search.is_regular(self.phi)
 
-    def ends_from(start: np.ndarray, part: np.ndarray) -> np.ndarray:
-        starts, filled = (np.resize(rows, (size, phi.size)) for rows in (start, part))
-        return np.asarray(solve(model, phi, starts, filled, rise, firth))[: len(part)]
+    def intervals(self, contrasts: Any, level: float) -> np.ndarray:
+        """The lower and upper end for each contrast: (2, contrasts)."""
+        from scipy.special import chdtri
 
-    with in_float64(), progress_bar(None, len(both), "profiles") as count:
-        for part in (both[start : start + size] for start in range(0, len(both), size)):
-            ends.extend(branches.ends(ends_from, part, rise) if branches else ends_from(phi, part))
-            count(len(part))
-    if n_lost := np.isnan(ends).sum():
-        warnings.warn(
-            f"{n_lost} ends of profile intervals were not found, and are NaN.", ConvergenceWarning, stacklevel=4
-        )
-    return np.reshape(ends, (2, -1)) * [[-1], [1]]
+        both, rise = np.concatenate([-_dense(contrasts), _dense(contrasts)]), chdtri(1, 1 - level) / 2
+        with progress_bar(None, len(both), "profiles") as count:
+            ends = self._points(self.phi, both, rise, count)[0]
+        if not self.is_regular:
+            ends = self._outermost(ends, both, rise)
+        if n_lost := np.isnan(ends).sum():
+            message = f"{n_lost} ends of profile intervals were not found, and are NaN."
+            warnings.warn(message, ConvergenceWarning, stacklevel=4)
+        return np.reshape(ends, (2, -1)) * [[-1], [1]]
 
+    def rises(self, contrasts: Any) -> np.ndarray:
+        """What it costs to hold each contrast at 0 in turn."""
+        contrasts = _dense(contrasts)
+        rises = self._points(self.phi, contrasts, np.nan)[1] if self.is_regular else np.full(len(contrasts), np.nan)
+        for at in np.flatnonzero(np.isnan(rises)):
+            rises[at] = self.joint_rise(contrasts[[at]])
+        return rises
 
-class FirthBranches:
-    """Firth's tests and profiles take the least cost over the branches that his local optima lie on."""
-
-    def __init__(self, optimum: Optimum) -> None:
-        self.search, phi = Search(optimum.likelihood, default.MAX_STEPS), optimum.phi.ravel()
-        self.is_regular, self.best = self.search.is_regular(phi), self.search.descend(phi)
-        self.others = [] if self.is_regular else self.search.optima()[1:]
-
-    def rise(self, contrasts: Any) -> float:
-        """What it costs to hold those contrasts at 0, under the whole model's penalty (Heinze and Schemper, 2002)."""
+    def joint_rise(self, contrasts: Any) -> float:
+        """What it costs to hold them all at 0, under the whole model's penalty (Heinze and Schemper, 2002)."""
         held = self._held(_dense(contrasts), 0.0)
         _require_success(status_of(held, None, default.MAX_STEPS))
-        return float(held.value - self.best.value)
+        return float(held.value - self._optima[0].value)
 
-    def ends(self, ends_from: Callable[..., np.ndarray], contrasts: np.ndarray, rise: float) -> np.ndarray:
+    def _points(self, start: np.ndarray, contrasts: np.ndarray, rise: float, count: Any = None) -> np.ndarray:
+        """They are the two results of `profile`, from calls that all have one size."""
+        (n, d), m, parts = self.model.terms.shape, len(self.optimum.phi), [np.zeros((2, 0))]
+        per_point = n * m**2 * (4 if self.model.suits_pairs else d) + (m * d) ** 2
+        shape = max(min(_CHUNK_ENTRIES // per_point, m * d), 1), m * d
+        solve = compiled(profile, self.optimum.likelihood.data, "firth")
+        with in_float64():
+            for part in (contrasts[rows] for rows in chunks(0, len(contrasts), shape[0])):
+                found = solve(
+                    self.model, self.phi, np.resize(start, shape), np.resize(part, shape), np.float64(rise), self.firth
+                )
+                parts.append(np.array(found)[:, : len(part)])
+                if count:
+                    count(len(part))
+        return np.concatenate(parts, axis=1)
+
+    def _outermost(self, ends: np.ndarray, contrasts: np.ndarray, rise: float) -> np.ndarray:
         """An end moves on for as long as some branch is still under the limit there, or at 0 if that lies beyond."""
-        limit = self.best.value + rise - SAME_COST
-        starts = [found.phi for found in (self.best, *self.others) if found.value < limit]
-        ends = np.fmax.reduce([ends_from(start, contrasts) for start in starts])
-        for at, contrast in enumerate([] if self.is_regular else contrasts[:, None]):
-            while True:
-                places = [place for place in (0.0, ends[at]) if not (place < ends[at] or np.isnan(place))]
-                under = next((held for place in places if (held := self._held(contrast, place)).value < limit), None)
-                if under is None or (further := ends_from(under.phi, contrast)[0]) <= ends[at]:
-                    break
-                ends[at] = further
-                if np.isnan(further):
-                    break
+        limit = self._optima[0].value + rise - SAME_COST
+        for other in (other for other in self._optima[1:] if other.value < limit):
+            ends = np.fmax(ends, self._points(other.phi, contrasts, rise)[0])
+        for at, contrast in enumerate(contrasts[:, None]):
+            reached = -np.inf
+            while ends[at] > reached:
+                reached = ends[at]
+                beyond = (self._held(contrast, place) for place in dict.fromkeys((max(reached, 0.0), reached)))
+                if under := next((held for held in beyond if held.value < limit), None):
+                    ends[at] = np.maximum(self._points(under.phi, contrast, rise)[0, 0], reached)
         return ends
 
     def _held(self, contrasts: np.ndarray, value: float) -> Scored:
-        return self.search.held(contrasts, value, [found.phi for found in (self.best, *self.others)], self.is_regular)
+        return self.search.held(contrasts, value, [found.phi for found in self._optima], self.is_regular)
+
+    @cached_property
+    def _optima(self) -> list[Scored]:
+        """The table's own comes first."""
+        return [self.search.descend(self.phi), *([] if self.is_regular else self.search.optima()[1:])]
 
 
 def _dense(matrix: Any) -> np.ndarray:

@@ -10,7 +10,7 @@ from jaxlogit.fitting.exact.likelihood import Likelihood
 from jaxlogit.stats.inference import effects
 from jaxlogit.stats.inference.covariance import Covariance
 from jaxlogit.stats.inference.estimates import Estimates, restored, rows_of, spelled_as_in
-from jaxlogit.stats.inference.likelihood_ratio import FirthBranches, cost_without, profile_intervals
+from jaxlogit.stats.inference.likelihood_ratio import Profiles, cost_without
 from jaxlogit.stats.inference.measures import Measures, measure_fit
 from jaxlogit.stats.inference.optimum import Optimum
 from jaxlogit.stats.inference.results import Effects, Normal, Prediction, Test, wald_interval
@@ -97,9 +97,8 @@ class Table(Normal, Estimates):
         self._require_rows("A profile-likelihood interval")
         known = np.isfinite(self.estimate[rows])
         ends = np.full((2, *known.shape), np.nan)
-        ends[:, known] = profile_intervals(
-            self._optimum, self._contrasts(self._positions[rows][known]), level, self.firth
-        )
+        contrasts = self._contrasts(self._positions[rows][known])
+        ends[:, known] = Profiles(self._optimum, self.firth).intervals(contrasts, level)
         return ends[0], ends[1]
 
     def wald_test(self, terms: Any = None, *, contrasts: Any = None, value: Any = 0.0) -> Test:
@@ -177,9 +176,8 @@ class Table(Normal, Estimates):
         if not (self.firth and self.method == "profile"):
             return None
         p_values, known = np.full(self.estimate.shape, np.nan), np.isfinite(self.estimate)
-        contrasts = self._contrasts(self._positions[known])
-        branches = FirthBranches(self._optimum)
-        p_values[known] = [Test.of(2 * branches.rise(contrasts[[row]]), 1).p_value for row in range(contrasts.shape[0])]
+        rises = Profiles(self._optimum, firth=True).rises(self._contrasts(self._positions[known]))
+        p_values[known] = [Test.of(2 * rise, 1).p_value for rise in rises]
         return p_values
 
     @cached_property
@@ -246,7 +244,9 @@ class Table(Normal, Estimates):
         if not len(hypothesis.contrasts):
             return 0.0
         if self.firth:
-            return FirthBranches(self._optimum).rise(hypothesis.contrasts @ self._contrasts(self._positions.T.ravel()))
+            return Profiles(self._optimum, firth=True).joint_rise(
+                hypothesis.contrasts @ self._contrasts(self._positions.T.ravel())
+            )
         columns = hypothesis.rows - self._plain.data.fit_intercept
         return cost_without(self._plain, columns, self._optimum.null) - self._cost
 
