@@ -2,7 +2,7 @@
 
 import datetime
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from decimal import Decimal
 from enum import Enum
 from functools import cached_property
@@ -39,6 +39,7 @@ class Frame:
 
     native: Any
     names: tuple[Hashable, ...]
+    _columns: dict[int, nw.Series] = field(default_factory=dict)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -51,13 +52,17 @@ class Frame:
 
     @cached_property
     def kinds(self) -> list[Kind]:
-        known = {dtype: self._kind_by_type(at) for dtype, at in self._examples.items()}
-        return [known[dtype] or self._kind_by_values(at) for at, dtype in enumerate(self.dtypes)]
+        known = {at: self._kind_by_type(at) for at in self._examples.values()}
+        return [known[first] or self._kind_by_values(at) for at, first in enumerate(self._firsts)]
 
     def column(self, position: int) -> nw.Series:
-        if is_pandas_dataframe(self.native):
-            return nw.from_native(self.native.iloc[:, position], series_only=True)
-        return self._table[:, position]
+        if position not in self._columns:
+            self._columns[position] = (
+                nw.from_native(self.native.iloc[:, position], series_only=True)
+                if is_pandas_dataframe(self.native)
+                else self._table.get_column(str(self.names[position]))
+            )
+        return self._columns[position]
 
     def take(self, positions: Sequence[int]) -> "Frame":
         native = self.native.iloc[:, positions] if is_pandas_dataframe(self.native) else self._table[:, positions]
@@ -102,7 +107,12 @@ class Frame:
     @cached_property
     def _examples(self) -> dict[Any, int]:
         """Each distinct dtype has the position of a column of that type."""
-        return dict(zip(self.dtypes, range(len(self.names)), strict=True))
+        return {self.dtypes[at]: at for at in dict.fromkeys(self._firsts)}
+
+    @cached_property
+    def _firsts(self) -> list[int]:
+        """Each column has the position of the first one of its dtype."""
+        return list(map(dict[Any, int]().setdefault, self.dtypes, range(len(self.names))))
 
     def _kind_by_type(self, position: int) -> Kind | None:
         native = self.dtypes[position]

@@ -65,20 +65,23 @@ def nodes(tree: ast.AST, kind: Any) -> list[Any]:
 
 def names_called(tree: ast.AST) -> set[str]:
     """These are the names of its functions, and of the namespaces that hold functions."""
-    called = {call.func.id for call in nodes(tree, ast.Call) if isinstance(call.func, ast.Name)}
-    return called | {name.id for name in nodes(tree, ast.Name) if name.id in NAMESPACES and not _is_value(name, tree)}
+    return {name.id for name in _functions(list(ast.walk(tree)))}
 
 
 def names_read(tree: ast.AST) -> set[str]:
     """These are the names of its columns and constants."""
-    bound = {node.arg for node in nodes(tree, ast.arg)}
-    bound |= {name.id for name in nodes(tree, ast.Name) if isinstance(name.ctx, ast.Store)}
-    return {name.id for name in nodes(tree, ast.Name) if _is_value(name, tree)} - bound
+    parts = list(ast.walk(tree))
+    names = {part for part in parts if isinstance(part, ast.Name)} - _functions(parts)
+    bound = {part.arg for part in parts if isinstance(part, ast.arg)}
+    return {name.id for name in names} - bound - {name.id for name in names if isinstance(name.ctx, ast.Store)}
 
 
-def _is_value(name: ast.Name, tree: ast.AST) -> bool:
-    is_base = name.id in NAMESPACES and any(node.value is name for node in nodes(tree, ast.Attribute))
-    return not (is_base or any(call.func is name for call in nodes(tree, ast.Call)))
+def _functions(parts: list[ast.AST]) -> set[ast.Name]:
+    called = [part.func for part in parts if isinstance(part, ast.Call)]
+    bases = [
+        part.value for part in parts if isinstance(part, ast.Attribute) and getattr(part.value, "id", "") in NAMESPACES
+    ]
+    return {name for name in (*called, *bases) if isinstance(name, ast.Name)}
 
 
 def names_that_may_be_missing(tree: ast.AST, context: Mapping[str, Any]) -> set[str]:

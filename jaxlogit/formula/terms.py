@@ -197,6 +197,8 @@ def _for_formulaic(values: Any, factor: str, n_rows: int) -> Any:
     is_plain = isinstance(getattr(own, "dtype", None), np.dtype) and own.dtype.kind in "biuf"
     if is_plain or len(shape) > 1 or isinstance(values, FactorValues | dict):
         return values
+    if isinstance(values, pd.Series) and isinstance(values.dtype, pd.CategoricalDtype | pd.StringDtype):
+        return _without_unused_levels(values)
     frame = Frame(pd.Series(values).to_frame(), (factor,))
     if (kind := frame.kinds[0]) is Kind.TIME:
         raise ValueError(

@@ -26,13 +26,16 @@ class Variable(NamedTuple):
     @staticmethod
     def of(column: pd.Series) -> "Variable":
         dtype = np.dtype(object) if isinstance(column.dtype, pd.StringDtype) else column.dtype
-        return Variable(dtype, dtype.kind == "i" and bool(column.between(0, 1).all()))
+        is_whole = isinstance(dtype, np.dtype) and dtype.kind in "iu"
+        return Variable(dtype, is_whole and not np.any(column.to_numpy() >> 1))
 
     @property
     def is_categorical(self) -> bool:
         return isinstance(self.dtype, pd.CategoricalDtype)
 
     def conform(self, column: pd.Series) -> pd.Series:
+        if column.dtype == self.dtype and not self.is_categorical:  # categoricals in two orders can be equal
+            return column
         if self.is_categorical:
             require_levels(column, self.dtype.categories, f"The column {column.name!r}")
             codes = self.dtype.categories.get_indexer(pd.Index(column))
@@ -62,7 +65,7 @@ class Variable(NamedTuple):
 
 def require_levels(values: Any, levels: Any, subject: str, fault: str = "the fit did not see") -> None:
     known = set(levels)
-    if unseen := [level for level in pd.Series(values).dropna().unique().tolist() if level not in known]:
+    if unseen := [level for level in pd.Series(values).unique().tolist() if level not in known and not pd.isna(level)]:
         raise ValueError(f"{subject} has a level that {fault}: {listing(unseen)}. Drop or recode such rows.")
 
 
