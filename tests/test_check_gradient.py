@@ -1,13 +1,19 @@
+import pickle
+import subprocess
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 from oracle import simulate
 
 import jaxlogit as jl
 
 X, Y = simulate(200, 4)
 PARAMS = jl.Params(np.array([0.3, -0.2, 0.5, 0.1]), np.array(0.4))
+W, KEY = jnp.linspace(0.3, 1.7, 8), jax.random.key(0)
 both_dtypes = pytest.mark.parametrize("dtype", [np.float32, np.float64])
 
 
@@ -126,3 +132,320 @@ def test_a_float32_reference_is_held_to_float32():
     assert jl.check_gradient(
         jl.cost, PARAMS, X, Y, reference=jl.analytic.gradient(*cast((PARAMS, X, Y), np.float32))
     ).ok
+
+
+def spoiled(spoil):
+    """The identity, whose backward pass applies `spoil`."""
+    identity = jax.custom_vjp(lambda x: x)
+    identity.defvjp(lambda x: (x, None), lambda _, cotangent: (spoil(cotangent),))
+    return identity
+
+
+def assert_tells_right_from_wrong(fn, point, *args, factor=2, **options):
+    right = jl.check_gradient(fn, point, *args, **options)
+    assert right.ok, right
+    wrong = jl.check_gradient(lambda w, *args: fn(spoiled(lambda g: factor * g)(w), *args), point, *args, **options)
+    assert not wrong.ok, wrong
+    return right
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.parametrize(
+    ("spoil", "path"),
+    [
+        (lambda g: g.at[7, 31].multiply(-100), "params[7, 31]"),
+        (lambda g: g.at[3, 2].set(0), "params[3, 2]"),
+        (lambda g: g.at[12_345, 6].add(0.01), "params[12345, 6]"),
+        (lambda g: g.at[19_999, 49].set(jnp.nan), "params[19999, 49]"),
+    ],
+)
+def test_one_wrong_entry_in_a_million_is_named(dtype, spoil, path):
+    def cost(table):
+        return jnp.sum(spoiled(spoil)(table).astype(dtype)[np.array([3, 7, 7, 7])] ** 2)
+
+    report = jl.check_gradient(cost, jnp.ones((20_000, 50)), max_entries=10)
+    assert not report.ok and report.worst.path == path
+
+
+def test_a_tiny_wrong_entry_is_not_hidden_by_large_ones():
+    sizes = jnp.ones(5000).at[1234].set(1e-7)
+    spoil = spoiled(lambda g: g.at[1234].multiply(2))
+    report = jl.check_gradient(lambda w: jnp.sum(sizes * jnp.sin(spoil(w))), jnp.zeros(5000), max_entries=4)
+    assert not report.ok and report.worst.path == "params[1234]"
+
+
+def test_the_leaves_that_fail_are_listed():
+    double = spoiled(lambda g: 2 * g)
+    params = dict.fromkeys("abc", jnp.ones(300))
+    report = jl.check_gradient(lambda p: jnp.sum(jnp.sin(double(p["a"] * p["b"])) * p["c"]), params)
+    assert "Leaves that failed: params['a'], params['b']." in report.notes and "Every entry" not in report.hint
+
+
+@pytest.mark.parametrize(
+    "function", [lambda w: 1.0, lambda w: jax.nn.relu(-w).sum(), lambda w: jax.nn.standardize(w).sum()]
+)
+def test_a_check_of_zeros_says_so(function):
+    report = jl.check_gradient(function, W)
+    assert report.ok and "Only zeros were compared" in str(report)
+
+
+def test_an_ordinary_check_has_nothing_to_add():
+    report = jl.check_gradient(lambda w: jnp.sum(w**2), W)
+    assert (report.hint, report.notes, report.skipped, report.dtype) == ("", (), {}, "float32")
+
+
+def dropout(w, key):
+    return jnp.sum(w**2 * jax.random.bernoulli(key, 0.5, w.shape) + jnp.sin(w * jax.random.normal(key, w.shape)))
+
+
+@pytest.mark.parametrize("make_key", [jax.random.key, jax.random.PRNGKey])
+@pytest.mark.parametrize("point", [W, np.asarray(W, np.float64)], ids=["float32", "float64"])
+def test_keys_draw_the_same_numbers_wherever_they_come_from(make_key, point):
+    key = make_key(0)
+    assert_tells_right_from_wrong(dropout, point, key, factor=1.001)
+    assert jl.check_gradient(lambda w: dropout(w, make_key(1)), point).ok
+    assert jl.check_gradient(lambda w: dropout(w, key) if w[0] > 0 else 0.0, point).ok
+    assert jl.check_gradient(lambda p: dropout(*p), (point, key)).n_parameters == 8
+    assert jl.check_gradient(lambda w: dropout(w, key), point, reference=jax.grad(dropout)(W, key)).ok
+
+
+def in_scan(w):
+    def step(h, key):
+        return jnp.tanh(h + w) * jax.random.bernoulli(key, 0.8, h.shape), h
+
+    return lax.scan(step, w, jax.random.split(KEY, 3))[1].sum()
+
+
+def in_shard_map(w):
+    mesh = jax.make_mesh((1,), ("rows",), axis_types=(jax.sharding.AxisType.Auto,))
+    total = jax.shard_map(
+        lambda w: lax.psum(jnp.sum(w**3), "rows"), mesh=mesh, in_specs=jax.P("rows"), out_specs=jax.P()
+    )
+    return total(w)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda w: jnp.sum(w.astype(jnp.float32) ** 2),
+        lambda w: jnp.sum(jax.scipy.special.erf(w)),  # its derivative holds a rounded 2 / √π
+        lambda w: lax.cond(w[0] > 0, jnp.sin, jnp.cos, w).sum(),
+        lambda w: jax.checkpoint(jax.jit(jnp.tanh))(w).sum(),
+        lambda w: jnp.sum(w[w > 1] ** 2),
+        in_scan,
+        in_shard_map,
+    ],
+)
+def test_half_precision_inside_neither_alarms_nor_hides_a_tenth(function, dtype):
+    assert assert_tells_right_from_wrong(lambda w: function(w.astype(dtype)), W, factor=1.1).dtype == dtype
+
+
+def test_half_precision_parameters_and_explicit_rounding():
+    assert_tells_right_from_wrong(lambda w: jnp.tanh(w).mean(), W.astype(jnp.bfloat16), factor=1.1, order=2)
+    assert_tells_right_from_wrong(lambda w: jnp.sum(lax.reduce_precision(w, 8, 7) ** 2), W, factor=1.1)
+
+
+def through_a_callback(x):
+    sine = jax.custom_jvp(lambda x: jax.pure_callback(np.sin, jax.ShapeDtypeStruct(x.shape, x.dtype), x))
+    sine.defjvp(lambda primals, tangents: (sine(*primals), jnp.cos(*primals) * tangents[0]))
+    return sine(x)
+
+
+def through_numpy(x):
+    sine = jax.custom_vjp(lambda x: jnp.asarray(np.sin(np.asarray(x))))
+    sine.defvjp(lambda x: (sine(x), x), lambda x, cotangent: (cotangent * np.cos(np.asarray(x)),))
+    return sine(x)
+
+
+def through_a_mutable_array(x):
+    total = jax.new_ref(jnp.zeros_like(x))
+    total[...] += jnp.sin(x)
+    return total[...]
+
+
+@pytest.mark.parametrize(("dtype", "factor"), [("float32", 1.01), ("bfloat16", 2)])
+@pytest.mark.parametrize("sine", [through_a_callback, through_numpy, through_a_mutable_array])
+def test_code_that_cannot_run_in_float64_is_differenced_as_it_is(sine, dtype, factor):
+    report = assert_tells_right_from_wrong(lambda w: sine(w.astype(dtype)).astype("f4").sum(), W / 2, factor=factor)
+    assert f"runs only in {dtype}" in str(report)
+
+
+def test_an_iterative_solver():
+    matrix = jnp.eye(8) + jnp.outer(W, W)
+    assert_tells_right_from_wrong(lambda w: jax.scipy.sparse.linalg.cg(matrix, jnp.sin(w))[0] @ W, W)
+
+
+@pytest.mark.parametrize(
+    ("function", "point"),
+    [
+        (lambda s: -jnp.log(1 - 1 / (1 + jnp.exp(-s))), jnp.float32(15)),
+        (lambda w: 1e-9 * jnp.sum(w.astype(jnp.float16) ** 2, dtype=jnp.float32), W),
+    ],
+)
+def test_a_right_formula_that_loses_its_digits_fails(function, point):
+    report = jl.check_gradient(function, point)
+    assert not report.ok and "right in float64" in report.hint
+
+
+@pytest.mark.parametrize(
+    ("function", "point"),
+    [
+        (lambda w: 1e-20 * jnp.sin(w).sum(), W),
+        (lambda w: jnp.sin(1e4 * w).sum(), np.ones(2)),
+        (lambda w: jnp.sin(w).sum(), np.full(2, 1e6)),
+        (lambda w: 1 + jnp.sin(1e-10 * w).sum(), np.zeros(2)),
+        (lambda w: jnp.log(w).sum(), np.array([1e-12, 1, 1e9])),
+        (lambda s: jnp.log(1 + jnp.exp(-s)), np.array(20.0)),
+    ],
+)
+def test_steps_suit_any_scale(function, point):
+    assert_tells_right_from_wrong(function, point, factor=1.05)
+
+
+def test_a_point_on_a_kink_is_checked_beside_it():
+    rows = jnp.asarray(X[:10], jnp.float32).at[:3].set(0)  # padding, which a bias of 0 puts on the kink
+
+    def network(bias):
+        return jnp.tanh(jax.nn.relu(jax.nn.relu(rows + bias) @ rows[3:7] + bias)).sum()
+
+    assert "kink" in str(assert_tells_right_from_wrong(network, jnp.zeros(4), factor=1.001, order=2))
+    steep_at_zero = jax.custom_jvp(jnp.abs)
+    steep_at_zero.defjvps(lambda tangent, _, x: tangent * jnp.where(x == 0, 100, jnp.sign(x)))
+    assert not jl.check_gradient(steep_at_zero, 0.0).ok
+
+
+def test_leaves_that_are_no_floats_are_held_fixed():
+    params = {"w": -W, "f": jax.nn.gelu, "index": jnp.array([0, 2]), "n": 3, "power": 2, "b": 1, "on": True, "s": "x"}
+
+    def cost(p):
+        return p["b"] * jnp.sum(p["f"](p["w"][p["index"]])) + jnp.sum(p["w"][: p["n"]] ** p["power"])
+
+    report = jl.check_gradient(cost, params)
+    assert report.ok and report.n_parameters == 8 + 1
+    assert report.notes == ("Integers held fixed: params['index'], params['n'], params['power'].",)
+
+
+@pytest.mark.parametrize("point", [3, np.int64(3), np.array([3])])
+def test_integers_are_checked_where_nothing_else_is(point):
+    report = jl.check_gradient(lambda w: jnp.sum(w**2), point, reference=lambda w: w)
+    assert (report.ok, report.worst.reverse, report.worst.other) == (False, 6, 3)
+
+
+def test_outputs_of_any_structure():
+    def outputs(w):
+        return {"matrix": jnp.outer(w, w), "rest": (jnp.fft.rfft(w), w.argmax(), jnp.where(w > 1, w, -jnp.inf))}, "aux"
+
+    assert_tells_right_from_wrong(outputs, W, has_aux=True, factor=1.001)
+    assert_tells_right_from_wrong(jax.nn.softmax, W)  # a plain sum of these outputs has the gradient 0
+    assert not jl.check_gradient(lambda w: (1e6 * jnp.sin(w), 1e-3 * spoiled(jnp.negative)(w)), W).ok
+    assert jl.check_gradient(lambda w: (w @ w, lax.stop_gradient(w)), W, has_aux=True, reference=lambda w: 2 * w).ok
+
+
+def test_the_reference_for_several_outputs_is_the_jacobian():
+    def outputs(w):
+        return jnp.cumsum(w), w @ w
+
+    assert jl.check_gradient(outputs, W, reference=(np.tri(8), 2 * W)).ok
+    assert not jl.check_gradient(outputs, W, reference=(np.tri(8).T, 2 * W)).ok
+
+
+def test_a_wrong_second_derivative_under_a_right_first():
+    sine = jax.custom_jvp(jnp.sin)
+    sine.defjvps(lambda tangent, _, x: tangent * lax.stop_gradient(jnp.cos(x)))
+    assert jl.check_gradient(lambda w: sine(w).sum(), W).ok
+    report = jl.check_gradient(lambda w: sine(w).sum(), W, order=2)
+    assert not report.ok and report.worst.method == "finite differences, order 2" and "second" in report.hint
+    assert jl.check_gradient(jl.cost, PARAMS, X, Y, order=2, reference=jl.analytic.gradient).ok
+
+
+@pytest.mark.parametrize(
+    ("value", "backward", "hint"),
+    [
+        (lambda w: w @ w, lambda w, cotangent: (2 * w,), "cotangent"),
+        (lambda w: w @ w, lambda w, cotangent: (2 * w * abs(cotangent),), "cotangent"),
+        (lambda w: w @ w + 0.01, lambda w, cotangent: (2 * w * cotangent,), "another value"),
+    ],
+)
+def test_faults_of_a_rule_that_show_only_inside_a_larger_function(value, backward, hint):
+    square = jax.custom_vjp(lambda w: w @ w)
+    square.defvjp(lambda w: (value(w), w), backward)
+    np.testing.assert_array_equal(jax.grad(square)(W), 2 * W)
+    report = jl.check_gradient(square, W)
+    assert not report.ok and hint in report.hint
+
+
+def test_a_wrong_transpose_shows_against_forward_mode():
+    matrix = jnp.tri(8)
+
+    def solve(w):  # wrong: the matrix is not symmetric
+        return lax.custom_linear_solve(matrix.dot, w, lambda _, b: jnp.diff(b, prepend=0), symmetric=True) @ W**2
+
+    assert jl.check_gradient(solve, W).entries["forward mode"].excess > 1
+
+
+def test_checks_share_compiled_code_but_not_data(compilations):
+    def check(factor):
+        return jl.check_gradient(lambda w: jnp.sum(jnp.cosh(spoiled(lambda g: g * factor)(w))), W)
+
+    assert check(np.ones(8, np.float32)).ok
+    compilations.clear()
+    assert not check(np.full(8, 2, np.float32)).ok and not compilations
+    assert check(1.0).ok and not check(2.0).ok
+
+
+def test_a_check_in_float64_leaves_numpy_data_usable_in_float32():
+    rows = X.copy()
+    assert jl.check_gradient(lambda w: jnp.tanh(rows @ w).sum(), PARAMS.coef).dtype == "float64"
+    np.testing.assert_allclose(jax.grad(lambda w: jnp.sum(rows @ w))(jnp.ones(4)), X.sum(0), rtol=1e-4)
+
+
+def test_products_run_at_full_precision():
+    seen = []
+
+    def cost(w):
+        seen.append(jax.config.jax_default_matmul_precision)
+        return w @ w
+
+    assert jl.check_gradient(cost_fn=cost, params=W).ok and set(seen) == {"highest"}
+
+
+@pytest.mark.parametrize(
+    ("function", "point", "options", "message"),
+    [
+        (jnp.sum, W, {"order": 3}, "order must be 1 or 2"),
+        (jnp.sum, W, {"max_entries": -1}, "max_entries"),
+        (jnp.sum, W, {"has_aux": True}, "must return a pair"),
+        (jnp.argmax, W, {}, "floating-point"),
+        (jnp.sum, 1j * W, {}, "real"),
+        (jax.random.normal, KEY, {}, "at least one number"),
+        (jnp.sin, W, {"reference": jnp.cos}, "Jacobian"),
+        (lambda w: np.random.default_rng().normal() * w if w > 0 else w, 1.0, {}, "each time"),
+    ],
+)
+def test_bad_input_is_refused(function, point, options, message):
+    with pytest.raises(ValueError, match=message):
+        jl.check_gradient(function, point, **options)
+
+
+def test_a_check_under_jit_is_refused():
+    with pytest.raises(ValueError, match="outside jit"):
+        jax.jit(lambda w: jl.check_gradient(jnp.sum, w).ok)(W)
+
+
+def test_pytest_shows_the_whole_report_of_assert_gradient(tmp_path):
+    assert jl.assert_gradient(lambda w: (jnp.sin(w), None), W, order=2, has_aux=True, max_entries=2) is None
+    (tmp_path / "test_sine.py").write_text(
+        "import jax.numpy as jnp, jaxlogit as jl\ndef test(): jl.assert_gradient(jnp.sin, 1.0, reference=jnp.sin)"
+    )
+    run = subprocess.run([sys.executable, "-m", "pytest", "-q"], cwd=tmp_path, capture_output=True, text=True)
+    lines = str(jl.check_gradient(jnp.sin, 1.0, reference=jnp.sin)).splitlines()
+    assert run.returncode == 1 and "AssertionError" in run.stdout and all(line in run.stdout for line in lines)
+
+
+def test_a_pickled_report_without_the_newer_fields_opens():
+    report = jl.check_gradient(jnp.sin, 1.0)
+    older = pickle.loads(pickle.dumps(report))
+    del vars(older)["notes"], vars(older)["n_directions"]
+    assert str(pickle.loads(pickle.dumps(older))) == str(report)
+    assert {type(field) for entry in report.entries.values() for field in entry} == {str, float}

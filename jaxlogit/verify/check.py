@@ -1,10 +1,11 @@
 """`jl.check_gradient` and `jl.assert_gradient`."""
 
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import wraps
-from numbers import Integral
+from numbers import Real
 from typing import Any, ParamSpec
 
 import jax
@@ -12,7 +13,7 @@ import numpy as np
 
 from jaxlogit.verify.comparisons import DIFFERENCES, FORWARD, REFERENCE, Comparer, Comparison
 from jaxlogit.verify.evaluation import Evaluation
-from jaxlogit.verify.hints import hint
+from jaxlogit.verify.hints import hint, notes_on, some
 from jaxlogit.verify.layout import Layout
 from jaxlogit.verify.objective import Objective, random_weights, weighted_sum
 from jaxlogit.verify.report import GradientReport
@@ -48,7 +49,7 @@ def check_gradient(
     `params` is any pytree; its keys, integer arrays and functions are held fixed, as are `args`. The output is any
     pytree of arrays, or with `has_aux` a pair `(output, aux)`. `reference` is a gradient in the structure of `params`
     (a Jacobian, if the output is no scalar), or a function of `(params, *args)` that returns one. `order=2` checks
-    second derivatives too. Up to `max_entries` entries are differenced one by one, and random directions cover the rest.
+    second derivatives too. Up to `max_entries` entries are differenced singly, and random directions cover the rest.
 
     >>> X, y, params = np.array([[1.0], [2.0]]), np.array([1, 0]), jl.Params(np.array([0.3]), 0.1)
     >>> jl.check_gradient(jl.cost, params, X, y, reference=jl.analytic.gradient).ok
@@ -61,7 +62,7 @@ def check_gradient(
         raise TypeError(f"fn must be a function of (params, *args), not {type(fn).__name__}.")
     if order not in (1, 2):
         raise ValueError(f"order must be 1 or 2, not {order!r}.")
-    if not (isinstance(max_entries, Integral | float) and max_entries >= 0):
+    if not (isinstance(max_entries, Real) and max_entries >= 0):
         raise ValueError(f"max_entries must be a number of entries, not {max_entries!r}.")
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((params, args))):
         raise ValueError("A gradient check needs concrete values. Call it outside jit, vmap and grad.")
@@ -70,7 +71,7 @@ def check_gradient(
     with jax.default_matmul_precision("highest"), np.errstate(all="ignore"):
         objective, x64 = _objective(fn, params, args, has_aux, reference is not None)
         with jax.enable_x64(x64):
-            return _check(objective, reference, order, max_entries)
+            return _check(objective, reference, order, int(min(max_entries, sys.maxsize)))
 
 
 def assert_gradient(
@@ -121,7 +122,7 @@ def _check(objective: Objective, reference: Any, order: int, max_entries: int) -
     if objective.n_outputs > 1:
         notes.append(f"The derivatives are those of a sum of all {objective.n_outputs:,} outputs, with random weights.")
     if layout.fixed_integers:
-        notes.append(f"Integers held fixed: {_some(layout.fixed_integers)}.")
+        notes.append(f"Integers held fixed: {some(layout.fixed_integers)}.")
     report = replace(report, notes=(*report.notes, *notes))
     if order == 1:
         return report
@@ -163,26 +164,18 @@ def _check_first_derivative(evaluation: Evaluation, layout: Layout, reference: A
             x + rng.uniform(1e-4, 1e-3, x.shape) * unit for x, unit in zip(scales.point, scales.units, strict=True)
         ]
         nearby = Scales(evaluation, moved)
-        notes.append(f"There is a kink here, and so no derivative, along {_some(kinks)}.")
+        notes.append(f"There is a kink here, and so no derivative, along {some(kinks)}.")
         if np.isfinite(nearby.value):
             differences = Comparer(nearby, layout).with_differences(max_entries)
             notes.append("Finite differences are from a point close by.")
     rounding = [] if any(c.failed for c in differences) else comparer.with_gradient_as_written()
     compared[DIFFERENCES] = differences + rounding
+    if not any(c.failed for c in compared[DIFFERENCES]):
+        compared |= {c.entry.method: [c] for c in comparer.with_itself() if c.failed}
     if reference is not None:
         compared[REFERENCE], tolerances = comparer.with_reference(*reference)
 
-    zeros = [name for name, zero, x in zip(layout.names, scales.is_zero, scales.point, strict=True) if zero and len(x)]
-    if all(scales.is_zero) and not any(c.failed for comparisons in compared.values() for c in comparisons):
-        notes.append("Only zeros were compared: the gradient is 0 here, up to rounding. Check at another point too.")
-    elif zeros:
-        notes.append(f"Reverse mode gives 0, up to rounding, for all of {_some(zeros)}.")
-    if not all(scales.is_zero) and all(
-        2 * c.entry.tolerance > abs(c.entry.reverse) and not c.failed for c in differences
-    ):
-        notes.append("Finite differences confirm little: the gradient is too small to show above the rounding of fn.")
-    if evaluation.value.runs_in != np.float64:
-        notes.append(f"Part of fn runs only in {evaluation.value.runs_in}, which makes finite differences coarser.")
+    notes += notes_on(compared, scales, layout.names)
 
     # A failing entry says more than a failing direction.
     worst = {m: max(cs, key=lambda c: (c.failed and c.is_entry, c.entry.excess)).entry for m, cs in compared.items()}
@@ -198,7 +191,3 @@ def _check_first_derivative(evaluation: Evaluation, layout: Layout, reference: A
     else:
         reverse, other, tolerance = np.array([c.entry[2:] for c in compared[report.worst.method]]).T
     return replace(report, hint=hint(report, reverse, other, tolerance, bool(rounding)))
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

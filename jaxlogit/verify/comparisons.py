@@ -1,4 +1,4 @@
-"""Reverse mode against finite differences, forward mode, its own result as written, and a reference."""
+"""Reverse mode against finite differences, forward mode, itself, and a reference."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -16,7 +16,8 @@ from jaxlogit.verify.rounding import Scales, is_half, relative_tolerance
 from jaxlogit.verify.widening import coarsest, epsilon
 
 FORWARD, DIFFERENCES, REFERENCE = "forward mode", "finite differences", "reference"
-_ENOUGH = 10  # failing entries, after which a sample is not worth finishing
+PLAIN_CALL, COTANGENT = "a plain call", "another cotangent"
+_ENOUGH = 10  # failing entries, after which a sample is not worth finishing, once each leaf has had its turn
 _NARROWED = 3  # directions, at most
 
 
@@ -80,9 +81,22 @@ class Comparer:
         if all(self.scales.is_zero):  # there are no digits to lose, so any finite result will do
             tolerance = [np.full_like(t, np.inf) for t in tolerance]
         if self._worst_entry(DIFFERENCES, written, self.scales.gradient, tolerance).failed:
-            tolerance = [t + 2 * moved for t, moved in zip(tolerance, self.scales.sensitivity(dtype)[0], strict=True)]
+            by_entry, _ = self.scales.sensitivity(4 * epsilon(dtype))
+            tolerance = [t + 2 * moved for t, moved in zip(tolerance, by_entry, strict=True)]
         worst = self._worst_entry(DIFFERENCES, written, self.scales.gradient, tolerance)
         return [worst] if worst.failed else []
+
+    def with_itself(self) -> list[Comparison]:
+        """Two faults of a custom rule that leave this gradient right: a wrong value, and a misused cotangent."""
+        scales, program = self.scales, self._evaluation.pull_back
+        value, *gradient = program.run([np.array([-0.5]), *scales.point])
+        size = scales.noise / epsilon(self._evaluation.value.runs_in)
+        entry = Entry(PLAIN_CALL, "the value", float(value[0]), scales.value, float(4 * self._relative * size))
+        # Halving is exact, but for underflow.
+        floor = scales.overall_tolerance(program.runs_in)
+        tolerance = [self._relative * scale + least for scale, least in zip(self._scale, floor, strict=True)]
+        linearity = self._worst_entry(COTANGENT, scales.gradient, [-2 * leaf for leaf in gradient], tolerance)
+        return [Comparison(entry, size, 0, False), linearity]
 
     def with_reference(self, reference: Leaves, dtype: np.dtype) -> tuple[list[Comparison], list[np.ndarray]]:
         """The worst of all entries, and each leaf as a whole. The second result is the tolerance of every entry."""
@@ -90,7 +104,7 @@ class Comparer:
         # The reference has rounding errors of its own, from a formula and an order of summation that are unknown.
         relative = min(4 * relative_tolerance(dtype), 0.03)
         underflow = float(np.finfo(np.float64 if dtype == np.float64 else np.float32).tiny) / epsilon(dtype)
-        by_entry, by_leaf = self.scales.sensitivity(dtype)
+        by_entry, by_leaf = self.scales.sensitivity((1.5 if is_half(dtype) else 4) * epsilon(dtype))
         comparisons, tolerances = [], []
         for leaf, scale in enumerate(self.scales.scale(dtype)):
             wide = self.scales.gradient[leaf]
@@ -162,7 +176,7 @@ class Comparer:
         for entry in entries:
             comparisons.append(compare(entry))
             failures += comparisons[-1].failed and not comparisons[-1].kink
-            if is_sample and failures == _ENOUGH:
+            if is_sample and failures >= _ENOUGH and len(comparisons) >= len(self._scale):
                 return comparisons
         if not is_sample:
             return comparisons

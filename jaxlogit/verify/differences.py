@@ -40,7 +40,7 @@ def differentiate(
 
 
 def differentiate_coarsely(change: Callable[[float], float], *, noise: float) -> Estimate:
-    """The same derivative for a function that runs in half precision, where only the two longest steps show anything."""
+    """The same derivative in half precision, where only the two longest steps show anything."""
     steps = np.array([_LONGEST, _LONGEST / _RATIO])
     above, below = (np.array([change(sign * step) for step in steps]) for sign in (1, -1))
     central, gaps = (above - below) / (2 * steps), (above + below) / steps

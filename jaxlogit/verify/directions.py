@@ -1,6 +1,7 @@
 """The directions along which derivatives are compared: single entries, and random ones that cover a leaf."""
 
 from collections.abc import Iterator
+from itertools import zip_longest
 from typing import NamedTuple
 
 import numpy as np
@@ -42,20 +43,18 @@ class Direction(NamedTuple):
 
 
 def sample_entries(gradient: Leaves, most: int) -> list[Direction]:
-    """Every entry, or about `most`: each leaf's largest, and a seeded sample. Those that are not finite come first."""
+    """Every entry, or about `most`: each leaf's largest, and a seeded sample. The leaves take turns, largest first."""
     total, rng = sum(map(len, gradient)), np.random.default_rng(0)
     share = max(most // len(gradient), 1)
-    entries = []
+    n_largest = (share + 1) // 2
+    by_leaf = []
     for leaf, values in enumerate(gradient):
         indices = np.arange(len(values))
         if total > most and len(values) > share:
-            n_largest = (share + 1) // 2
-            indices = np.argpartition(np.abs(values), -n_largest)  # NaN sorts last
-            indices = np.append(
-                indices[-n_largest:], rng.choice(indices[:-n_largest], share - n_largest, replace=False)
-            )
-        entries += [Direction.of_entry(leaf, index) for index in indices]
-    return sorted(entries, key=lambda entry: bool(np.isfinite(entry.part(gradient)[0])))
+            others, largest = np.split(np.argpartition(np.abs(values), -n_largest), [-n_largest])  # NaN sorts last
+            indices = np.append(largest, rng.choice(others, share - n_largest, replace=False))
+        by_leaf.append([Direction.of_entry(leaf, i) for i in indices[np.argsort(np.abs(values[indices]))[::-1]]])
+    return [entry for turn in zip_longest(*by_leaf) for entry in turn if entry is not None]
 
 
 def steepest_directions(units: Leaves, gradient: Leaves) -> Iterator[Direction]:

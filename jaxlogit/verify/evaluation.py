@@ -5,11 +5,11 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxlogit.verify.objective import gradient_of
-from jaxlogit.verify.staging import Function, compiled, dtypes_in, trace
+from jaxlogit.verify.staging import Function, compiled, dtypes_in, staged, trace
 from jaxlogit.verify.widening import Dtypes, coarsest, widen
 
 Leaves = Sequence[np.ndarray]  # a flat float64 vector for each checked leaf
@@ -27,12 +27,21 @@ class Evaluation:
     """The programs that a check runs. `as_written` is the gradient at `point` in the caller's own dtypes."""
 
     def __init__(self, function: Function, leaves: Sequence[Array]) -> None:
+        def pull_back(cotangent: Array, *leaves: Array) -> list[Array]:
+            value, backward = jax.vjp(lambda *leaves: function(*leaves)[0], *leaves)
+            return [value, *backward(jnp.asarray(cotangent, value.dtype))]
+
+        # The cotangent is an argument, so that the whole backward pass is widened, and none of it taken for constant.
+        arguments = [jnp.ones((), np.float64 if any(x.dtype == np.float64 for x in leaves) else np.float32), *leaves]
+        traced = staged(pull_back, arguments)
         self._function, self._leaves = function, leaves
-        self.gradient_function = gradient_of(function, leaves)
         self.point = _flat(leaves)
-        self.as_written = _flat(compiled(self.gradient_function, leaves)(*leaves))
+        self.gradient_function: Function = lambda *leaves: traced(arguments[0], *leaves)[1:]
+        self.as_written = _flat(compiled(traced, arguments)(*arguments)[1:])
         self.value = _in_float64(function, leaves)
-        self.gradient = _in_float64(self.gradient_function, leaves)
+        self.pull_back = _in_float64(traced, arguments)  # from [cotangent, *point] to [value, *gradient]
+        run = self.pull_back.run
+        self.gradient = self.pull_back._replace(run=lambda point: run([np.ones(1), *point])[1:])
         self.dtype = coarsest([self.value.written_in, self.gradient.written_in])
 
     @cached_property

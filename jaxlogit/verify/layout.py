@@ -58,7 +58,7 @@ class Layout:
     def merge(self, leaves: Sequence[Any]) -> Any:
         """A new pytree with these in place of the checked leaves."""
         replacements = dict(zip(self._places, leaves, strict=True))
-        return self._structure.unflatten([replacements.get(place, leaf) for place, leaf in enumerate(self._all)])
+        return jax.tree.unflatten(self._structure, [replacements.get(i, leaf) for i, leaf in enumerate(self._all)])
 
     def select(self, gradient: Any) -> list[Any]:
         """A gradient's leaves for the checked leaves. Where a leaf is held fixed, it may have one, or None."""

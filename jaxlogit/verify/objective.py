@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxlogit.verify.layout import Layout, sort_leaves
-from jaxlogit.verify.staging import Function, compiled, staged, trace
+from jaxlogit.verify.staging import Function, compiled, trace
 from jaxlogit.verify.widening import coarsest, is_inexact
 
 
@@ -73,7 +73,7 @@ class Objective:
 
     def _copy_args(self) -> tuple[Any, ...]:
         """The arguments in new containers, as a call can change a module's state."""
-        # JAX 0.12 remembers the dtype that it gave to a NumPy array, even under another x64 setting. A view is new to it.
+        # JAX 0.12 remembers the dtype it gave a NumPy array, even under another x64 setting. A view is new to it.
         return jax.tree.map(lambda leaf: leaf.view() if isinstance(leaf, np.ndarray) else leaf, self._args)
 
     def _outputs(self, layout: Layout) -> Function:
@@ -131,23 +131,12 @@ def weighted_sum(outputs: Function, weights: Sequence[np.ndarray] | None) -> Fun
     return total
 
 
-def gradient_of(function: Function, example: Sequence[Array]) -> Function:
-    """The gradient of a function with one scalar output, by reverse mode."""
-
-    def gradient(*leaves: Array) -> Sequence[Array]:
-        value, pull_back = jax.vjp(lambda *leaves: function(*leaves)[0], *leaves)
-        # This 1 depends on the leaves, so that the whole backward pass is widened, and none of it taken for constant.
-        return pull_back(1 + 0 * jnp.nan_to_num(jax.lax.stop_gradient(value)))
-
-    return staged(gradient, example)
-
-
 def _sizes(outputs: Function, leaves: Sequence[Array], rng: np.random.Generator) -> np.ndarray:
     """The size of each output, here or close by, so that weights can keep a large one from hiding a small one."""
     function = compiled(outputs, leaves)
     moved = [(np.asarray(x, np.float64) + rng.uniform(0, 1e-3, x.shape)).astype(x.dtype) for x in leaves]
-    sizes = np.fmax(*([np.abs(np.asarray(y, float)).max(initial=0) for y in function(*at)] for at in (leaves, moved)))
-    sizes = np.nan_to_num(sizes, posinf=0)
+    here, there = ([np.abs(np.asarray(y, float)).max(initial=0) for y in function(*at)] for at in (leaves, moved))
+    sizes = np.nan_to_num(np.fmax(here, there), posinf=0)
     return np.where(sizes > 0, np.maximum(sizes / (sizes.max() or 1), 1e-6), 1)
 
 

@@ -68,15 +68,15 @@ class Scales:
         """Half the digits of the whole gradient's largest entry, in the units of each entry."""
         return [_half_the_digits(dtype) * self._largest / unit for unit in self.units]
 
-    def sensitivity(self, dtype: np.dtype) -> tuple[list[np.ndarray], list[float]]:
-        """How far the gradient moves when the point moves by a few roundings: by entry, and by leaf along its signs.
+    def sensitivity(self, distance: float) -> tuple[list[np.ndarray], list[float]]:
+        """How far a relative move of the point moves the gradient: by entry, and by leaf along its signs.
 
         Rounding can put a ReLU or a maximum on the other side of its kink, which changes a term altogether.
         """
         rng = np.random.default_rng(0)
         by_entry, by_leaf = [np.zeros_like(leaf) for leaf in self.point], [0.0] * len(self.point)
         for _ in range(4):
-            shifts = [4 * epsilon(dtype) * random_weights(rng, leaf.shape) * leaf for leaf in self.point]
+            shifts = [distance * random_weights(rng, leaf.shape) * leaf for leaf in self.point]
             for move in (np.add, np.subtract):
                 moved = self.evaluation.gradient.run(list(map(move, self.point, shifts)))
                 for leaf, (here, there) in enumerate(zip(self.gradient, moved, strict=True)):

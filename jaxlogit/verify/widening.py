@@ -78,7 +78,7 @@ class _WideTracer(jax.core.Tracer):
     def __float__(self) -> float:
         return float(np.asarray(self))
 
-    def __array__(self, dtype: Any = None, **_: Any) -> np.ndarray:
+    def __array__(self, dtype: Any = None, context: Any = None, copy: bool | None = None) -> np.ndarray:
         """The value for code outside JAX, as in a custom derivative that calls NumPy."""
         array = np.asarray(self.value).astype(dtype or self.dtype)
         self._trace.dtypes.kept.add(self.dtype)
@@ -177,7 +177,7 @@ class _WideningTrace(jax.core.Trace):
             return getattr(param, "_make", tuple)(map(self.widen_param, param))
         if not isinstance(param, core.Jaxpr | core.ClosedJaxpr):
             return param
-        avals = [variable.aval for variable in getattr(param, "jaxpr", param).invars]
+        avals: list[Any] = [variable.aval for variable in getattr(param, "jaxpr", param).invars]
         body = widen(partial(_evaluate, param), avals, self.dtypes, fold=False)
         with jax.enable_x64(True):
             closed = jax.make_jaxpr(body)(*(aval.update(dtype=_wide(aval.dtype)) for aval in avals))
