@@ -95,7 +95,9 @@ def test_narrow_numbers_do_not_overflow():
     assert_allclose(table.predict_proba(narrow), table.predict_proba(whole))
 
 
-@pytest.mark.parametrize("term", ["I(age > 40.5)", "I(firm > 0)", "np.sqrt(firm)", "I(day.dt.month)"])
+@pytest.mark.parametrize(
+    "term", ["I(age > 40.5)", "I(abs(age - 45.5) > 9)", "I(firm > 0)", "np.sqrt(firm)", "I(day.dt.month)"]
+)
 def test_no_marginal_effect_where_there_is_no_derivative(term):
     frame = FRAME.assign(band=pd.cut(FRAME["shift"], [-9, 0, 9]), day=pd.date_range("2020", periods=200))
     table = logit(f"won ~ {term} + band", frame)
@@ -224,6 +226,7 @@ OLD, TOP = 1 * FLAGGED.old, 1 * FLAGGED.top
         ("I((age > 45) + rank.isin([1]) + old)", 2 * OLD + TOP),
         ("I(old + top > 1)", OLD * TOP),
         ("center(old + top)", OLD + TOP),
+        ("I(~(1 * old))", 1 - OLD),
         ("I(old & ~top)", OLD * (1 - TOP)),
         ("I(old ^ top)", abs(OLD - TOP)),
         ("I((age > 45) | (rank == 1))", np.maximum(OLD, TOP)),
@@ -304,6 +307,7 @@ def filled(values):
         ("age + I(age.fillna(0)**2)", 40),
         ("old(age)", 40),
         ("center(age.fillna(shift))", 20),
+        ("I(age.fillna(shift) > 40)", 20),
     ],
 )
 def test_a_term_that_deals_with_missing_values_sees_them(terms, n_dropped):
@@ -387,3 +391,26 @@ def test_type_ii_tests_match_car():
     assert [test.df for test in ratios] == [test.df for test in walds] == [2, 1, 1, 2, 2]
     assert_allclose(np.array(ratios)[:, 0], [0.51133346949, 2.01832447234, 24.6710987051, 0.0944234466, 1.15404653741])
     assert_allclose(np.array(walds)[:, 0], [0.421103160, 1.94941059, 15.7784799, 0.0944597774, 1.10269165], 1e-6)
+
+
+def test_names_that_differ_only_in_their_signs_have_their_own_knots():
+    frame = FRAME.rename(columns={"age": "cost $", "shift": "cost %"})
+    table = logit("won ~ bs(`cost $`, df=4) + bs(`cost %`, df=4)", frame)
+    assert_allclose(table.log_likelihood, smf.logit("won ~ bs(age, df=4) + bs(shift, df=4)", FRAME).fit(disp=0).llf)
+    with pytest.raises(ValueError, match="Rename one"):
+        logit("won ~ I(center(`cost $`) * center(`cost %`))", frame)
+
+
+def test_a_factor_is_the_same_under_either_spelling():
+    first, second = (logit(f"won ~ age + town + age:{town}", FRAME) for town in ("town", "C(town)"))
+    assert_allclose(first.lr_test("town"), second.lr_test("town"), 1e-6)
+
+
+def test_a_column_in_tiny_units_has_a_derivative():
+    plain, tiny = (jl.infer(FRAME[["age"]] * unit, FRAME.won).marginal_effects() for unit in (1, 1e-12))
+    assert_allclose(tiny.estimate * 1e-12, plain.estimate)
+
+
+def test_counts_with_gaps_and_a_column_named_self():
+    frame = pd.DataFrame({"self": [0, 0, 1, 1], "cured": [10, np.nan, 5, 15], "ill": [20, 10, 10, 10]})
+    assert_allclose(logit("cbind(cured.fillna(0), ill) ~ self", frame).marginal_effects().estimate, 0.5 - 0.25)

@@ -239,6 +239,8 @@ def test_functions_are_not_stored_and_are_asked_for():
         "__import__('os').makedirs('made', exist_ok=True)",
         "np.save('made', dose)",
         "dose.to_csv('made')",
+        "dose.astype(str).str.extract('(?P<dt>.*)').dt.to_csv('made')",
+        "exec('import os; os.makedirs(str(1), exist_ok=True)')",
         "dose.apply('to_csv', path_or_buf='made')",
         "dose.values.tofile('made')",
         "dose.map(lambda _: __import__('os').makedirs('made', exist_ok=True) or 1)",
@@ -248,16 +250,18 @@ def test_a_formula_from_a_file_can_only_compute(code, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def change(header):
-        header = header.replace(b'"is_trusted": false', b'"is_trusted": true')
+        header = header.replace(b'"n_dropped"', b'"is_trusted": true, "n_dropped"')
+        variable = re.search(rb'"dose": ({"dict": {"dtype".*?}})', header)[1]
+        header = header.replace(b'"variables": {"dict": {', b'"variables": {"dict": {"exec": ' + variable + b", ")
         return header.replace(b'"I(dose)": "I(dose)"', f'"I(dose)": "I([{code}, dose][1])"'.encode())
 
     data = saved(logit("cured ~ I(dose)", FRAME))
-    model = jl.load(rewritten(data, change))
+    model, frame = jl.load(rewritten(data, change)), FRAME.assign(exec=1.0)
     for again in model, pickle.loads(pickle.dumps(model)):
         with pytest.raises(ValueError, match="allow_pickle=True"):
-            again.predict(FRAME)
+            again.predict(frame)
     assert not list(tmp_path.iterdir())
-    jl.load(rewritten(data, change), allow_pickle=True).predict(FRAME[:1])
+    jl.load(rewritten(data, change), allow_pickle=True).predict(frame[:1])
     assert list(tmp_path.iterdir())
 
 
@@ -316,3 +320,25 @@ def test_a_save_that_fails_leaves_the_old_file(tmp_path, monkeypatch):
     assert list(tmp_path.iterdir()) == [path] and repr(jl.load(path)) == repr(made("fit"))
     jl.save(made("fit_three"), path)
     assert len(jl.load(path).classes) == 3 and path.stat().st_mode & 0o777 == 0o600
+
+
+def test_a_model_keeps_no_more_of_its_context_and_categories_than_it_needs():
+    emails = pd.Categorical([f"person{at}@{town}.org" for at, town in enumerate(FRAME.town)])
+    frame, cuts = FRAME.assign(email=emails, town=FRAME.town.astype("category").cat.add_categories("secret")), [40, 50]
+    context = {"train": frame, "ages": frame.age.to_numpy(), "cuts": cuts, "pd": pd}
+    terms = "I(age - ages.mean()) + I(dose > train.dose.median()) + I(email.str.startswith('person1')) + town"
+    model = logit(f"cured ~ {terms} + C(pd.cut(age, [0, *cuts, 99]))", frame, context=context, alpha=1.0)
+    stored, expected = pickle.dumps(model) + saved(model), model.predict_proba(frame)
+    assert not any(part in stored for part in (b"person2", b"secret", frame.age.to_numpy().tobytes(), b"smokes"))
+    cuts[0] = 30
+    new = frame.assign(email=frame.email.astype(str) + ".uk")
+    for again in pickle.loads(pickle.dumps(model)), reloaded(model, context={"pd": pd}, allow_pickle=True):
+        assert np.array_equal(again.predict_proba(new), expected)
+
+
+def test_a_zone_without_a_name_is_pickled_and_not_saved():
+    frame = FRAME.assign(day=FRAME.day.dt.tz_localize("dateutil/Europe/London"))
+    table = logit("cured ~ I(day.dt.month)", frame)
+    assert np.array_equal(pickle.loads(pickle.dumps(table)).predict_proba(frame), table.predict_proba(frame))
+    with pytest.raises(TypeError, match="zone is a tzfile"):
+        saved(table)

@@ -37,9 +37,13 @@ def _small_step(column: pd.Series, encode: Encode) -> Change:
 
     if column.dtype.kind in "iuf":
         least, most = column.min(), column.max()
-        change, whole_range = step(1e-5), Change("", encode(0 * column + least), encode(0 * column + most))
+        change, shuffled = step(1e-5), column.copy()
+        shuffled[column.notna()] = np.random.default_rng(0).permutation(column.dropna().to_numpy())
         slopes, coarser = _slopes(change), _slopes(step(4e-5))
-        if np.allclose(slopes, coarser, rtol=1e-2, atol=0) and not np.any((slopes == 0) & (_slopes(whole_range) > 0)):
+        # A threshold has no slope, but its column still changes when the rows swap their values.
+        swaps = (Change("", encode(column), encode(other)) for other in (shuffled, 0 * column + least))
+        has_threshold = (slopes == 0).any() and any(_slopes(swap)[slopes == 0].any() for swap in swaps)
+        if np.allclose(slopes, coarser, rtol=1e-2, atol=0) and not has_threshold:
             return change
     raise ValueError(
         f"The formula has no derivative in {column.name!r}, as with a threshold or a date. "
@@ -48,6 +52,6 @@ def _small_step(column: pd.Series, encode: Encode) -> Change:
 
 
 def _slopes(change: Change) -> np.ndarray:
-    """For each column of X, the sum of their sizes."""
+    """Each column of X has the sum over the rows of its absolute slope, or of its absolute difference."""
     low, high = (X.matrix if isinstance(X, SparseFeatures) else X.rows(slice(None)) for X in (change.low, change.high))
     return np.broadcast_to(1 / (1 if change.width is None else change.width), low.shape[0]) @ abs(high - low)

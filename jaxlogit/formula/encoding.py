@@ -1,6 +1,6 @@
-"""The right side of a formula, as the training rows fixed it, for prediction, marginal effects and storage."""
+"""The right side of a formula, as the training rows fixed it, for prediction and marginal effects."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -9,9 +9,11 @@ import numpy as np
 import pandas as pd
 
 from jaxlogit.fitting.features import Features, listing
-from jaxlogit.formula import expressions
 from jaxlogit.formula.changes import changes_of
-from jaxlogit.formula.terms import Terms
+from jaxlogit.formula.factors import Evaluator
+from jaxlogit.formula.guard import only_computes
+from jaxlogit.formula.matrix import model_matrix
+from jaxlogit.formula.side import Side
 from jaxlogit.formula.variables import on_rows, read_source, select
 from jaxlogit.stats.inference.estimates import Change, Encoded
 
@@ -19,41 +21,44 @@ from jaxlogit.stats.inference.estimates import Change, Encoded
 @dataclass(frozen=True)
 class Encoding:
     formula: str
-    terms: Terms
+    evaluator: Evaluator
+    levels: dict[str, list[Any]]  # by factor
+    groups: dict[str, list[str]]  # the names of each term's columns
     offset: Any  # the name of its column, or a name for each class
     n_dropped: int
-    entangled: list[str]  # the factors that read other rows
+    row_dependent: list[str]  # the factors that read other rows
     training: pd.DataFrame | None  # the variables, in the rows that were fitted; only a table has a use for them
-    lacking: list[str]  # the names in the context that a file could not hold
+    missing_context: tuple[str, ...] = ()  # the names that a file could not hold
     is_trusted: bool = True  # whether its code came from the caller, and not from a file
 
-    @property
-    def groups(self) -> dict[str, list[str]]:
-        return {term: list(columns) for term, columns in self.terms.groups.items()}
+    @staticmethod
+    def fit(formula: str, side: Side, rows: pd.DataFrame, offset: Any, n_dropped: int) -> tuple[Features, "Encoding"]:
+        evaluator = Evaluator.of(side, rows)
+        (X, levels, groups), row_dependent = model_matrix(evaluator, rows, {}), evaluator.row_dependent(rows)
+        if row_dependent:  # it will never run again, and its context may hold a value for each row
+            evaluator = replace(evaluator, side=replace(side, context={}))
+        return X, Encoding(formula, evaluator, levels, groups, offset, n_dropped, row_dependent, rows[side.columns])
 
     @property
-    def factors(self) -> dict[str, frozenset[str]]:
-        return dict(
-            zip(self.terms.groups, map(frozenset, self.terms.side.terms[self.terms.has_intercept :]), strict=True)
-        )
-
-    def settled(self) -> "Encoding":
-        """Once the training rows have shown which factors read other rows, only the context in use is kept."""
-        assert self.training is not None
-        entangled = self.terms.reading_other_rows(self.training)
-        context = {} if entangled else _used_context(self.terms)  # an array for each row would be training data
-        return replace(self, terms=replace(self.terms, context=context), entangled=entangled)
+    def factors(self) -> dict[str, frozenset[Any]]:
+        """Each term has a set of factors, in which `g` and `C(g)` are the same if both have levels."""
+        side = self.evaluator.side
+        same = {factor: ("levels of", side.bare_column(factor) or factor) for factor in self.levels}
+        sets = (frozenset(same.get(factor, factor) for factor in term) for term in side.terms[side.has_intercept :])
+        return dict(zip(self.groups, sets, strict=True))
 
     def describe(self) -> list[str]:
         return [self.formula, f"{self.n_dropped:,} row{'s' * (self.n_dropped != 1)} dropped for missing values"]
 
     def encode(self, frame: Any, offset: Any) -> Encoded:
         self._require_runnable()
-        variables, names = self.terms.variables, [] if offset is not None else _offset_names(self.offset)
+        variables = self.evaluator.variables
+        names = [] if offset is not None or self.offset is None else np.ravel(self.offset).tolist()
         frame = select(read_source(frame), [*variables, *names], variables)
-        complete = frame[[*self.terms.required, *names]].notna().all(axis=1).to_numpy(copy=True)
-        rows = _conformed(on_rows(frame, complete), self.terms)
-        complete[complete] = usable = self.terms.have_values(rows)
+        complete = frame[[*self.evaluator.side.required, *names]].notna().all(axis=1).to_numpy(copy=True)
+        rows = on_rows(frame, complete)
+        rows = pd.DataFrame({name: variable.conform(rows[name]) for name, variable in variables.items()}, rows.index)
+        complete[complete] = usable = self.evaluator.have_values(rows)
         rows = on_rows(rows, usable)
         if names:
             offset = frame[self.offset].to_numpy(float, na_value=np.nan)
@@ -62,32 +67,40 @@ class Encoding:
                 raise ValueError(f"offset has {len(offset):,} rows, but the frame has {len(frame):,}.")
             offset = np.asarray(offset)[complete]
         if not complete.any():
-            return Encoded(np.zeros((0, sum(map(len, self.terms.groups.values())))), offset, complete)
-        _require_rowwise(self.terms.reading_other_rows(rows))
-        return Encoded(self.terms.matrix(rows), offset, complete)
+            return Encoded(np.zeros((0, sum(map(len, self.groups.values())))), offset, complete)
+        _refuse_row_dependent(self.evaluator.row_dependent(rows))
+        return Encoded(self._matrix(rows), offset, complete)
 
     def changes(self, variables: Any) -> Iterator[Change]:
-        """The training rows are given with one of those variables, by default each, lower and higher."""
+        """A change is X for the training rows with one of those variables, by default each in turn, at two values."""
         self._require_runnable()
-        known, training = self.terms.variables, self.training
+        side, training = self.evaluator.side, self.training
         assert training is not None
-        names = list(known) if variables is None else np.ravel(variables).tolist()
-        if unknown := [name for name in names if name not in known]:
-            raise ValueError(f"The formula has no variable {listing(unknown)}, only {listing(known)}.")
-        levels = {self.terms.categorised(factor): own for factor, own in reversed(self.terms.levels.items())}
+        names = side.columns if variables is None else np.ravel(variables).tolist()
+        if unknown := [name for name in names if name not in side.columns]:
+            raise ValueError(f"The formula has no variable {listing(unknown)}, only {listing(side.columns)}.")
+        levels = {side.bare_column(factor): labels for factor, labels in reversed(self.levels.items())}
         for name in names:
 
             def encode(values: Any, name: str = name) -> Features:
-                return self.terms.matrix(training.assign(**{name: values}))
+                changed = training.copy(deep=False)
+                changed[name] = values
+                return self._matrix(changed)
 
             yield from changes_of(training[name], levels.get(name), encode)
 
+    def _matrix(self, rows: pd.DataFrame) -> Features:
+        X, _, groups = model_matrix(self.evaluator, rows, self.levels)
+        if [*groups.values()] != [*self.groups.values()]:
+            raise ValueError("On these rows the formula gives other columns than in the fit. Check the columns' types.")
+        return X
+
     def _require_runnable(self) -> None:
-        _require_rowwise(self.entangled)
-        if self.lacking:
+        _refuse_row_dependent(self.row_dependent)
+        if self.missing_context:
             raise ValueError(
-                f"The formula uses {listing(self.lacking)}, which a file cannot hold. "
-                f"Load it with jl.load(path, context={{{self.lacking[0]!r}: ...}})."
+                f"The formula uses {listing(self.missing_context)}, which a file cannot hold. "
+                f"Load it with jl.load(path, context={{{self.missing_context[0]!r}: ...}})."
             )
         if self._unsafe:
             raise ValueError(
@@ -97,29 +110,14 @@ class Encoding:
 
     @cached_property
     def _unsafe(self) -> list[str]:
-        known = {*self.terms.variables, *self.terms.context}
-        trees = {} if self.is_trusted else self.terms.trees
-        return [factor for factor, tree in trees.items() if not expressions.only_computes(tree, known)]
+        side = self.evaluator.side
+        trees = {} if self.is_trusted else side.trees
+        return [factor for factor, tree in trees.items() if not only_computes(tree, side.columns, side.context)]
 
 
-def _offset_names(offset: Any) -> list[str]:
-    return [] if offset is None else np.ravel(offset).tolist()
-
-
-def _conformed(frame: pd.DataFrame, terms: Terms) -> pd.DataFrame:
-    return pd.DataFrame({name: own.conform(frame[name]) for name, own in terms.variables.items()}, frame.index)
-
-
-def _used_context(terms: Terms) -> Mapping[str, Any]:
-    names = set().union(
-        *(expressions.names_read(tree) | expressions.names_called(tree) for tree in terms.trees.values())
-    )
-    return {name: value for name, value in terms.context.items() if name in names and name not in terms.variables}
-
-
-def _require_rowwise(entangled: list[str]) -> None:
-    if entangled:
+def _refuse_row_dependent(factors: list[str]) -> None:
+    if factors:
         raise ValueError(
-            f"The term {listing(entangled)} depends on other rows, so it would mean something else on new "
+            f"The term {listing(factors)} depends on other rows, so it would mean something else on new "
             "ones. Use center(), scale() or poly(), which remember the fit, or compute it as a column of the frame."
         )

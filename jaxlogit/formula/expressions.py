@@ -1,43 +1,29 @@
-"""What can be told of a factor's Python expression, such as `np.log(x)`, without running it."""
+"""The syntax tree of a factor's Python expression, such as `np.log(x)`: what it tells, and how it is rewritten."""
 
 import ast
 from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 import numpy as np
-from formulaic.transforms import TRANSFORMS
 from formulaic.utils.code import sanitize_variable_names
 
 NAMESPACES = "np", "contr"
 STATEFUL = "center", "scale", "poly", "bs", "cr", "cs", "cc"
 
-_UFUNCS = {name for name, value in vars(np).items() if isinstance(value, np.ufunc) and value.signature is None}
-_ELEMENTWISE = {
-    "I",
-    "_counted",
-    "abs",
-    "log",
-    "log2",
-    "log10",
-    "exp",
-    "exp2",
-    "np.where",
-    *(f"np.{name}" for name in _UFUNCS),
-}
-_ABOUT_MISSING = {"fillna", "isna", "isnull", "notna", "notnull", "isnan", "isfinite", "nan_to_num", "combine_first"}
-_BUILTINS = {"_counted", "abs", "bool", "float", "int", "list", "range", "round", "str"}
-# None of these reads or writes a file, imports a module, or finds a method by its name, as `apply` and `agg` do.
-_METHODS = """
-    abs add arange array asarray astype between cat clip codes cut digitize div dt e eq float32 float64 floordiv ge gt
-    inf int32 int64 interp isin le linspace lt map mask max mean median min mod mul nan ne percentile pi pow quantile
-    replace round select std str sub sum to_numpy truediv values where
-"""
-_CONTRASTS = {name for name in vars(TRANSFORMS["contr"]) if not name.startswith("_")}
-_ATTRIBUTES = {*_METHODS.split(), *_UFUNCS, *_ABOUT_MISSING, *_CONTRASTS}
-_NODES = (
-    *(ast.Expression, ast.BinOp, ast.UnaryOp, ast.Compare, ast.Call, ast.keyword, ast.Constant, ast.List, ast.Tuple),
-    *(ast.Dict, ast.Set, ast.Subscript, ast.Slice, ast.operator, ast.unaryop, ast.cmpop, ast.Load),
-)
+UFUNCS = {name for name, value in vars(np).items() if isinstance(value, np.ufunc) and value.signature is None}
+_ELEMENTWISE = {"I", "abs", "log", "log2", "log10", "exp", "exp2", "np.where", *(f"np.{name}" for name in UFUNCS)}
+ABOUT_MISSING = {"fillna", "isna", "isnull", "notna", "notnull", "isnan", "isfinite", "nan_to_num", "combine_first"}
+
+
+def _counted(values: Any) -> Any:
+    return 1 * values if getattr(getattr(values, "dtype", None), "kind", "") == "b" else values
+
+
+def _logical(values: Any) -> Any:
+    return values != 0 if getattr(getattr(values, "dtype", None), "kind", "b") in "iuf" else values
+
+
+HELPERS = {"_counted": _counted, "_logical": _logical}  # stored formulas call them by these names
 
 
 def parse_expression(code: str) -> ast.expr:
@@ -84,19 +70,19 @@ def _functions(parts: list[ast.AST]) -> set[ast.Name]:
     return {name for name in (*called, *bases) if isinstance(name, ast.Name)}
 
 
-def names_that_may_be_missing(tree: ast.AST, context: Mapping[str, Any]) -> set[str]:
-    """A name may be missing if it goes into a call that looks for missing values, such as `x.fillna(0)`.
+def missing_value_calls(tree: ast.AST, context: Mapping[str, Any]) -> list[ast.Call]:
+    """These calls look for missing values, by their own names or, for a function in the context, by those in its code.
 
-    A result that is no NaN would prove nothing, as `x > 3` is False where x is missing.
+    Evaluating them could not tell, as `x > 3` is False and no NaN where x is missing.
     """
 
     def words(function: ast.expr) -> Iterator[str]:
         if isinstance(function, ast.Attribute):
             yield function.attr
-        elif isinstance(function, ast.Name) and (own := context.get(function.id)):
-            yield from (getattr(own, "__name__", ""), *getattr(getattr(own, "__code__", None), "co_names", ()))
+        elif isinstance(function, ast.Name) and callable(given := context.get(function.id)):
+            yield from (getattr(given, "__name__", ""), *getattr(getattr(given, "__code__", None), "co_names", ()))
 
-    return set().union(*(names_read(call) for call in nodes(tree, ast.Call) if _ABOUT_MISSING & set(words(call.func))))
+    return [call for call in nodes(tree, ast.Call) if ABOUT_MISSING & set(words(call.func))]
 
 
 def is_elementwise(tree: ast.AST, columns: Container[str], context: Container[str]) -> bool:
@@ -118,7 +104,7 @@ def is_elementwise(tree: ast.AST, columns: Container[str], context: Container[st
             case ast.Compare(left=left, ops=[operator], comparators=[right]):
                 return not isinstance(operator, ast.In | ast.NotIn) and holds(left) and holds(right)
             case ast.Call(func=function, args=[first, *rest], keywords=keywords) if is_constant(function):
-                if ast.unparse(function) in _ELEMENTWISE:
+                if ast.unparse(function) in _ELEMENTWISE | HELPERS.keys():
                     return not keywords and all(map(holds, node.args))
                 is_known = ast.unparse(function) in ("C", *STATEFUL)
                 return is_known and holds(first) and all(map(is_constant, [*rest, *keywords]))
@@ -129,38 +115,22 @@ def is_elementwise(tree: ast.AST, columns: Container[str], context: Container[st
     return holds(tree) and len(set(remembering)) == len(remembering)
 
 
-def only_computes(tree: ast.AST, known: Container[str]) -> bool:
-    """Whether it keeps to arithmetic, the names that are `known`, and functions that can do nothing but compute."""
+class FlagsAsInR(ast.NodeTransformer):
+    """It makes True + True be 2, where NumPy would take the logical or, and ~1 be False, where it would be −2."""
 
-    def is_allowed(node: ast.AST) -> bool:
-        match node:
-            case ast.Name(id=name):
-                return name in known or name in TRANSFORMS or name in _BUILTINS
-            case ast.Attribute(value=ast.Attribute(attr="str" | "dt"), attr=name):
-                return not name.startswith("_")
-            case ast.Attribute(attr=name):
-                return name in _ATTRIBUTES
-        return isinstance(node, _NODES)
+    def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
+        self.generic_visit(node)
+        has_number = isinstance(node.left, ast.Constant) or isinstance(node.right, ast.Constant)
+        if isinstance(node.op, ast.Add | ast.Sub) and not has_number:
+            node.left = _call("_counted", node.left)
+        return node
 
-    return all(map(is_allowed, ast.walk(tree)))
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
+        self.generic_visit(node)
+        if isinstance(node.op, ast.USub | ast.Invert) and not isinstance(node.operand, ast.Constant):
+            node.operand = _call("_counted" if isinstance(node.op, ast.USub) else "_logical", node.operand)
+        return node
 
 
-def counting_flags(tree: ast.AST) -> str:
-    """The code is rewritten so that True + True is 2, as in R, where NumPy would take the logical or."""
-
-    class Rewriter(ast.NodeTransformer):
-        def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
-            self.generic_visit(node)
-            if isinstance(node.op, ast.Add | ast.Sub) and not any(
-                isinstance(side, ast.Constant) for side in (node.left, node.right)
-            ):
-                node.left = ast.Call(ast.Name("_counted", ast.Load()), [node.left], [])
-            return node
-
-        def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
-            self.generic_visit(node)
-            if isinstance(node.op, ast.USub) and not isinstance(node.operand, ast.Constant):
-                node.operand = ast.Call(ast.Name("_counted", ast.Load()), [node.operand], [])
-            return node
-
-    return unparse(Rewriter().visit(parse_expression(unparse(tree))))
+def _call(function: str, argument: ast.expr) -> ast.Call:
+    return ast.Call(ast.Name(function, ast.Load()), [argument], [])

@@ -1,6 +1,7 @@
 """`jaxlogit.formula.logit`."""
 
-from collections.abc import Callable, Mapping
+import ast
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -9,11 +10,12 @@ import pandas as pd
 
 from jaxlogit.fitting.labels import read_ids
 from jaxlogit.formula.encoding import Encoding
-from jaxlogit.formula.expressions import names_read, parse_expression
+from jaxlogit.formula.expressions import nodes
+from jaxlogit.formula.factors import Evaluator
 from jaxlogit.formula.outcome import read_outcome
-from jaxlogit.formula.syntax import Side, read_formula
-from jaxlogit.formula.terms import Terms
-from jaxlogit.formula.variables import Variable, name_in_formula, on_rows, read_source, require_words, select
+from jaxlogit.formula.side import Side
+from jaxlogit.formula.syntax import read_formula
+from jaxlogit.formula.variables import on_rows, read_source, refuse_numeric_text, select
 from jaxlogit.stats.inference.estimates import PENALISED
 from jaxlogit.stats.inference.infer import estimate_only, is_penalised, tabulate
 from jaxlogit.stats.study import read_study
@@ -57,21 +59,11 @@ def logit(
     extras = _read_names(sample_weight=sample_weight, offset=offset, cluster=cluster)
     if "fit_intercept" in options:
         raise ValueError("The formula decides on the intercept. To leave it out, end the formula with '- 1'.")
-    source, context = read_source(frame), dict(context or {})
-    sides = read_formula(formula, source.names, extras, context)
-    used = [_columns_read(side, list(map(name_in_formula, source.names))) for side in sides]
-    whole = select(source, [*used[0], *used[1], *extras])
-
-    def on(positions: np.ndarray) -> tuple[pd.DataFrame, Terms, Terms]:
-        rows = on_rows(whole, positions)
-        left, right = (
-            Terms(side, {name: Variable.of(rows[name]) for name in names}, context)
-            for side, names in zip(sides, used, strict=True)
-        )
-        return rows, left, right
-
-    kept = _complete_rows(whole, extras, on)
-    rows, left, right = on(kept)
+    source = read_source(frame)
+    left, right = sides = read_formula(formula, source.names, extras, context or {})
+    whole = select(source, [*left.columns, *right.columns, *extras])
+    kept = _complete_rows(whole, sides, extras)
+    rows = _training_rows(whole, kept, sides)
     n_dropped, (y, weight) = len(whole) - len(rows), read_outcome(left, rows, np.flatnonzero(kept))
     if weight is None:
         weight = None if sample_weight is None else rows[sample_weight]
@@ -83,11 +75,10 @@ def logit(
         weight_kind = "trials"
     if weight is not None and (live := np.asarray(weight) != 0).any() and not live.all():  # they must not add levels
         kept[kept] = live
-        (rows, _, right), y, weight = on(kept), y[live], np.asarray(weight)[live]
-    for name in (factor for factor, code in right.side.code.items() if code is None):
-        require_words(rows[name])
-    X = right.matrix(rows)
-    encoding = Encoding(formula, right, offset, n_dropped, entangled=[], training=rows[used[1]], lacking=[]).settled()
+        rows, y, weight = _training_rows(whole, kept, sides), y[live], np.asarray(weight)[live]
+    for name in (factor for factor, code in right.code.items() if code is None):
+        refuse_numeric_text(rows[name])
+    X, encoding = Encoding.fit(formula, right, rows, offset, n_dropped)
     options |= {"sample_weight": weight, "offset": offset and rows[offset], "fit_intercept": right.has_intercept}
     penalised = bool(options.get("alpha")) or options.get("bounds") is not None
     study = read_study("logit", X, y, weight_kind or ("sampling" if penalised else None), options)
@@ -109,23 +100,28 @@ def _read_names(**arguments: Any) -> list[str]:
     return names
 
 
-def _columns_read(side: Side, columns: list[str]) -> list[str]:
-    """They are in the frame's own order."""
-    read = set().union(*(names_read(parse_expression(code)) if code else {name} for name, code in side.code.items()))
-    return [name for name in dict.fromkeys(columns) if name in read]
+def _training_rows(whole: pd.DataFrame, kept: np.ndarray, sides: list[Side]) -> pd.DataFrame:
+    """A categorical keeps only the categories that the formula needs, since the model will store them."""
+    rows = on_rows(whole, kept).copy(deep=False)
+    unordered = [name for name, dtype in rows.dtypes.items() if getattr(dtype, "ordered", None) is False]
+    for name in unordered:
+        factors = [(side, factor) for side in sides for factor, inputs in side.inputs.items() if name in inputs]
+        trees = [side.trees[factor] for side, factor in factors if factor in side.trees]
+        if not any(node.attr == "cat" for tree in trees for node in nodes(tree, ast.Attribute)):
+            has_levels = any(side.bare_column(factor) == name for side, factor in factors)
+            rows[name] = rows[name].cat.remove_unused_categories() if has_levels else np.asarray(rows[name])
+    return rows
 
 
-def _complete_rows(whole: pd.DataFrame, extras: list[str], on: Callable[[np.ndarray], Any]) -> np.ndarray:
+def _complete_rows(whole: pd.DataFrame, sides: list[Side], extras: list[str]) -> np.ndarray:
     """These rows have a value for every factor, and in each of the `extras`."""
     if not len(whole):
         raise ValueError("The frame has no rows. A fit needs rows of at least two classes.")
-    kept, gaps = np.ones(len(whole), bool), whole.isna()
-    if gaps.any(axis=None):
-        _, left, right = on(kept)
-        kept = ~gaps[[*left.required, *right.required, *extras]].any(axis=1).to_numpy()
-        if gaps[kept].any(axis=None):
-            rows, left, right = on(kept)
-            kept[kept] = left.have_values(rows) & right.have_values(rows)
+    gaps = whole.isna()
+    kept = ~gaps[[*sides[0].required, *sides[1].required, *extras]].to_numpy(bool).any(axis=1)
+    if gaps.to_numpy(bool)[kept].any():
+        rows = _training_rows(whole, kept, sides)
+        kept[kept] = np.logical_and(*(Evaluator.of(side, rows).have_values(rows) for side in sides))
     if not kept.any():
         raise ValueError(f"No row is complete. These columns have missing values: {[*whole.columns[gaps.any()]]}.")
     return kept

@@ -7,8 +7,9 @@ import numpy as np
 import pandas as pd
 
 from jaxlogit.formula.expressions import parse_expression, unparse
-from jaxlogit.formula.terms import Terms
-from jaxlogit.formula.variables import require_words
+from jaxlogit.formula.factors import Evaluator, unwrapped
+from jaxlogit.formula.side import Side
+from jaxlogit.formula.variables import refuse_numeric_text
 
 
 class Outcome(NamedTuple):
@@ -16,32 +17,32 @@ class Outcome(NamedTuple):
     trials: np.ndarray | None = None
 
 
-def read_outcome(terms: Terms, rows: pd.DataFrame, positions: np.ndarray) -> Outcome:
+def read_outcome(side: Side, rows: pd.DataFrame, positions: np.ndarray) -> Outcome:
     """`positions` are those of the rows in the caller's frame."""
-    if not terms.side.code:
-        raise ValueError("The outcome must be a column, one expression, or cbind(events, failures) of counts.")
-    (factor,) = terms.side.code
-    if name := terms.categorised(factor):
-        if name == factor:
-            require_words(rows[name])
-        if name == factor or not (tree := terms.trees[factor]).args[1:] + tree.keywords:  # type: ignore[attr-defined]
-            return Outcome(rows[name])
-    match terms.trees[factor]:
-        case ast.Call(func=ast.Name(id="cbind"), args=parts, keywords=named):
-            written = parse_expression(factor).args  # type: ignore[attr-defined]
-            names = [*(unparse(part).strip("`") for part in written), *(str(keyword.arg) for keyword in named)]
-            codes = map(unparse, [*parts, *(keyword.value for keyword in named)])
-            return _from_counts(names, [np.asarray(terms.evaluate(factor, rows, code)) for code in codes], positions)
-        case ast.Call(func=ast.Name(id="C")):
-            raise ValueError("C() takes no options on the outcome. Set its order with classes=, or its reference=.")
-    values = terms.evaluate(factor, rows)
-    if np.ndim(values) != 1:
-        raise ValueError("The outcome must be a column, one expression, or cbind(events, failures) of counts.")
-    return Outcome(1 * values if values.dtype == bool else values)
+    evaluator = Evaluator.of(side, rows)
+    for factor in side.code:
+        match side.trees.get(factor):
+            case None:
+                refuse_numeric_text(rows[factor])
+                return Outcome(rows[factor])
+            case ast.Call(func=ast.Name(id="C"), args=[ast.Name(id=name)], keywords=[]) if name in rows:
+                return Outcome(rows[name])
+            case ast.Call(func=ast.Name(id="C"), args=[_, _, *_]) | ast.Call(func=ast.Name(id="C"), keywords=[_, *_]):
+                raise ValueError("C() takes no options on the outcome. Set its order with classes=, or its reference=.")
+            case ast.Call(func=ast.Name(id="cbind"), args=parts, keywords=named):
+                written = parse_expression(factor).args  # type: ignore[attr-defined]
+                names = [*(unparse(part).strip("`") for part in written), *(str(keyword.arg) for keyword in named)]
+                parts = [*parts, *(keyword.value for keyword in named)]
+                return _from_counts(
+                    names, [np.asarray(evaluator.evaluate(factor, rows, part)) for part in parts], positions
+                )
+        if np.ndim(values := unwrapped(evaluator.evaluate(factor, rows))) == 1:
+            return Outcome(1 * values if values.dtype == bool else values)
+    raise ValueError("The outcome must be a column, one expression, or cbind(events, failures) of counts.")
 
 
 def _from_counts(names: list[str], counts: list[np.ndarray], positions: np.ndarray) -> Outcome:
-    if len(set(names)) < max(len(names), 2) or any(own.ndim != 1 or own.dtype.kind not in "biuf" for own in counts):
+    if len(set(names)) < max(len(names), 2) or any(part.ndim != 1 or part.dtype.kind not in "biuf" for part in counts):
         raise ValueError("cbind takes different columns of counts: events and failures, or one for each of K classes.")
     table = np.column_stack(counts).astype(float)
     if (wrong := ~(np.isfinite(table) & (table >= 0))).any():

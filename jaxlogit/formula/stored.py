@@ -1,73 +1,87 @@
 """The stored fields of a formula. A change to them needs a new version of the format."""
 
-from typing import Any
+import importlib
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from jaxlogit.formula.encoding import Encoding
-from jaxlogit.formula.syntax import Side
-from jaxlogit.formula.terms import Terms
+from jaxlogit.formula.factors import Evaluator
+from jaxlogit.formula.side import Side
 from jaxlogit.formula.variables import Variable
 from jaxlogit.storage.schemas import Fields, Schema, Target
-from jaxlogit.storage.values import can_write
+from jaxlogit.storage.values import can_write, zone_name
+
+_AS_THEY_ARE = "formula", "levels", "groups", "offset", "n_dropped", "row_dependent"
+
+
+class _Module(NamedTuple):
+    """A pickle cannot hold a module, but it can import one."""
+
+    name: str
+
+    def __reduce__(self) -> Any:
+        return importlib.import_module, (self.name,)
 
 
 def _to_fields(encoding: Encoding, target: Target) -> Fields:
-    terms, training = encoding.terms, encoding.training if target.rows else None
-    context = {name: value for name, value in terms.context.items() if not target.is_file or can_write(value)}
+    side, training = encoding.evaluator.side, encoding.training if target.rows else None
+    context = {
+        name: _Module(value.__name__) if isinstance(value, ModuleType) else value
+        for name, value in side.context.items()
+        if not target.is_file or can_write(value)
+    }
+    columns = None if training is None else {name: _of_column(column) for name, column in training.items()}
     return {
-        "formula": encoding.formula,
-        "terms": list(map(list, terms.side.terms)),
-        "code": terms.side.code,
-        "variables": {name: _of_variable(variable) for name, variable in terms.variables.items()},
+        **{name: getattr(encoding, name) for name in _AS_THEY_ARE},
+        **({} if target.is_file else {"is_trusted": encoding.is_trusted}),
+        "terms": list(map(list, side.terms)),
+        "code": side.code,
+        "variables": {name: _of_variable(variable) for name, variable in encoding.evaluator.variables.items()},
         "context": context,
-        "lacking": [*encoding.lacking, *(name for name in terms.context if name not in context)],
-        "is_trusted": encoding.is_trusted and not target.is_file,  # of a file, `jl.load` decides
-        "state": terms.state,
-        "levels": terms.levels,
-        "groups": terms.groups,
-        "offset": encoding.offset,
-        "n_dropped": encoding.n_dropped,
-        "entangled": encoding.entangled,
-        "training": None
-        if training is None
-        else {"n_rows": len(training), "columns": {name: _of_column(column) for name, column in training.items()}},
+        "missing_context": [*encoding.missing_context, *(name for name in side.context if name not in context)],
+        "state": encoding.evaluator.state,
+        "training": None if training is None else {"n_rows": len(training), "columns": columns},
     }
 
 
 def _from_fields(fields: Fields) -> Encoding:
-    """`jl.load` adds the context that it was `given`."""
-    variables = {name: _to_variable(**own) for name, own in fields["variables"].items()}
-    side, given = Side(tuple(map(tuple, fields["terms"])), fields["code"]), fields.get("given", {})
-    context = fields["context"] | {name: given[name] for name in fields["lacking"] if name in given}
+    """For a file, `jl.load` adds two fields from its own arguments: `is_trusted`, and the `given_context`."""
+    variables = {name: _to_variable(**stored) for name, stored in fields["variables"].items()}
+    wanted, given = [*fields["context"], *fields["missing_context"]], fields.get("given_context", {})
+    context = fields["context"] | {name: given[name] for name in wanted if name in given}
     if training := fields["training"]:
         columns = {name: _to_column(values, variables[name]) for name, values in training["columns"].items()}
         training = pd.DataFrame(columns, pd.RangeIndex(training["n_rows"]))
+    side = Side(tuple(map(tuple, fields["terms"])), fields["code"], list(variables), context)
     return Encoding(
-        fields["formula"],
-        Terms(side, variables, context, fields["state"], fields["levels"], fields["groups"]),
-        fields["offset"],
-        fields["n_dropped"],
-        fields["entangled"],
-        training,
-        [name for name in fields["lacking"] if name not in given],
-        fields["is_trusted"],
+        evaluator=Evaluator(side, variables, fields["state"]),
+        training=training,
+        missing_context=tuple(name for name in wanted if name not in context),
+        is_trusted=fields["is_trusted"],
+        **{name: fields[name] for name in _AS_THEY_ARE},
     )
 
 
 def _of_variable(variable: Variable) -> Fields:
+    zone = getattr(variable.dtype, "tz", None)
     return {
-        "dtype": str(variable.dtype),
+        "dtype": f"datetime64[{variable.dtype.unit}]" if zone else str(variable.dtype),
+        "zone": zone and zone_name(zone),
         "categories": variable.dtype.categories.tolist() if variable.is_categorical else None,
         "ordered": variable.is_categorical and bool(variable.dtype.ordered),
         "is_binary": variable.is_binary,
     }
 
 
-def _to_variable(dtype: str, categories: list[Any] | None, ordered: bool, is_binary: bool) -> Variable:
-    own = pd.api.types.pandas_dtype(dtype) if categories is None else pd.CategoricalDtype(categories, ordered)
-    return Variable(own, is_binary)
+def _to_variable(dtype: str, zone: Any, categories: list[Any] | None, ordered: bool, is_binary: bool) -> Variable:
+    if zone:
+        return Variable(pd.DatetimeTZDtype(np.datetime_data(dtype)[0], zone))
+    if categories is not None:
+        return Variable(pd.CategoricalDtype(categories, ordered))
+    return Variable(pd.api.types.pandas_dtype(dtype), is_binary)
 
 
 def _of_column(column: pd.Series) -> np.ndarray:

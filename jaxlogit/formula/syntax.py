@@ -3,17 +3,22 @@
 import ast
 import builtins
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from contextlib import suppress
+from copy import copy
+from typing import Any
 
 import numpy as np
 from formulaic import Formula
 from formulaic.errors import FormulaicError
+from formulaic.materializers import FactorValues
 from formulaic.parser import DefaultFormulaParser
 from formulaic.parser.types import ASTNode, Token
 from formulaic.transforms import TRANSFORMS
 
-from jaxlogit.formula.expressions import counting_flags, names_called, names_read, nodes, parse_expression, unparse
+from jaxlogit.formula.expressions import FlagsAsInR, names_called, names_read, nodes, parse_expression, unparse
+from jaxlogit.formula.side import Side
 from jaxlogit.formula.variables import name_in_formula, no_such_column
 
 _FUNCTIONS_OF_R = {
@@ -41,20 +46,13 @@ _SIGNS_OF_R = {
 _QUOTED = re.compile(r"`[^`]*`|'[^']*'|\"[^\"]*\"")
 
 
-class Side(NamedTuple):
-    """One side of a formula. A factor that has no entry in `code` is a number, such as the intercept's 1."""
-
-    terms: tuple[tuple[str, ...], ...]  # the factors of each
-    code: dict[str, str | None]  # what is run for each factor; None for a column as it is
-
-
 def read_formula(formula: Any, names: tuple[Any, ...], reserved: list[str], context: Mapping[str, Any]) -> list[Side]:
-    """It gives the outcome's side and the terms'. A dot stands for the columns that are not `reserved`."""
+    """The outcome's side comes first. A dot stands for the columns that are not `reserved`."""
     if not isinstance(formula, str):
         raise ValueError(f"The formula must be text, such as 'y ~ age + C(rank)', but is {formula!r}.")
     columns, text = list(map(name_in_formula, names)), formula
-    for name, own in zip(names, columns, strict=True):
-        text = text if name == own else text.replace(f"`{name}`", f"`{own}`")
+    for name, column in zip(names, columns, strict=True):
+        text = text if name == column else text.replace(f"`{name}`", f"`{column}`")
     _refuse_habits(_QUOTED.sub("x", text), context)
     available = {"__formulaic_variables_available__": [name for name in columns if name not in reserved]}
     try:
@@ -69,11 +67,8 @@ def read_formula(formula: Any, names: tuple[Any, ...], reserved: list[str], cont
     if len(parsed.lhs) != 1 or len(parsed.lhs[0].factors) != 1:
         raise ValueError("A formula has one outcome. For counts write cbind(events, failures), and for a sum I(a + b).")
     sides = [_side(terms, columns, context) for terms in (parsed.lhs, parsed.rhs)]
-    called, read = set[str](), set[str]()
-    for factor, code in (sides[0].code | sides[1].code).items():
-        called |= set() if code is None else names_called(parse_expression(code))
-        read |= {factor} if code is None else names_read(parse_expression(code))
-    for name in called & read & set(columns):
+    called = set().union(*(names_called(tree) for side in sides for tree in side.trees.values()))
+    for name in called & {*sides[0].columns, *sides[1].columns}:
         raise ValueError(f"The formula uses {name!r} both as a function and as a column, so rename the column {name}.")
     return sides
 
@@ -84,14 +79,44 @@ def without_colour(error: Exception) -> str:
 
 def _side(terms: Any, columns: list[str], context: Mapping[str, Any]) -> Side:
     code: dict[str, str | None] = {}
+    read, called, folder = set[str](), set[str](), _ConstantFolder(columns, context)
     for factor in (factor for term in terms for factor in term.factors if factor.eval_method.value != "literal"):
-        if factor.eval_method.value == "python":
-            code[factor.expr] = counting_flags(_checked(parse_expression(factor.expr), columns, context))
-        elif factor.expr in columns or factor.expr in context:
-            code[factor.expr] = None if factor.expr in columns else unparse(ast.Name(factor.expr))
-        else:
+        is_name = factor.eval_method.value != "python"
+        if is_name and factor.expr not in columns and factor.expr not in context:
             raise ValueError(no_such_column(factor.expr, columns))
-    return Side(tuple(tuple(factor.expr for factor in term.factors) for term in terms), code)
+        if is_name:
+            code[factor.expr] = None if factor.expr in columns else unparse(ast.Name(factor.expr))
+            read.add(factor.expr)
+        elif factor.expr not in code:
+            tree = FlagsAsInR().visit(folder.visit(_checked(parse_expression(factor.expr), columns, context)))
+            code[factor.expr], read, called = unparse(tree), read | names_read(tree), called | names_called(tree)
+    used = {name: value for name, value in folder.context.items() if name in called or name in read - set(columns)}
+    return Side(
+        tuple(tuple(factor.expr for factor in term.factors) for term in terms),
+        code,
+        [name for name in dict.fromkeys(columns) if name in read],
+        {name: copy(value) if isinstance(value, list | dict | np.ndarray) else value for name, value in used.items()},
+    )
+
+
+class _ConstantFolder(ast.NodeTransformer):
+    """It computes what reads only the context, such as `train.age.mean()`, so that the model keeps that value alone."""
+
+    def __init__(self, columns: list[str], context: Mapping[str, Any]) -> None:
+        self.columns, self.context = set(columns), dict(context)
+
+    def visit(self, node: ast.AST) -> ast.AST:
+        if isinstance(node, ast.Call | ast.Attribute | ast.Subscript | ast.BinOp) and self._is_constant(node):
+            with suppress(Exception):  # it fails again, with the name of its term
+                value = eval(unparse(node), {**TRANSFORMS, **self.context})
+                if not callable(value) and not isinstance(value, FactorValues):
+                    self.context[name := f"_constant_{len(self.context)}"] = value
+                    return ast.Name(name, ast.Load())
+        return self.generic_visit(node)
+
+    def _is_constant(self, node: ast.AST) -> bool:
+        read = names_read(node)
+        return bool(read) and read <= self.context.keys() and not read & self.columns
 
 
 def _refuse_habits(text: str, context: Mapping[str, Any]) -> None:
@@ -129,6 +154,9 @@ def _faults(tree: ast.expr, columns: list[str], context: Mapping[str, Any]) -> I
     def is_known(name: str) -> bool:
         return name in columns or name in context or name in TRANSFORMS or hasattr(builtins, name)
 
+    spellings = Counter(re.sub(r"\W", "_", name) for name in names_read(tree))  # which formulaic runs them under
+    for alike in (spelling for spelling, count in spellings.items() if count > 1):
+        yield f"In {unparse(tree)}, two names differ only in their signs, and both read as {alike}. Rename one."
     for dotted in map(unparse, nodes(tree, ast.Attribute)):
         if dotted in columns:
             yield f"Inside a function, a name with a dot needs backticks: write `{dotted}`."

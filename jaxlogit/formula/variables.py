@@ -27,7 +27,8 @@ class Variable(NamedTuple):
     def of(column: pd.Series) -> "Variable":
         dtype = np.dtype(object) if isinstance(column.dtype, pd.StringDtype) else column.dtype
         is_whole = isinstance(dtype, np.dtype) and dtype.kind in "iu"
-        return Variable(dtype, is_whole and not np.any(column.to_numpy() >> 1))
+        wide = np.dtype(np.int64) if is_whole and dtype.itemsize < 8 else dtype
+        return Variable(wide, is_whole and not np.any(column.to_numpy() >> 1))
 
     @property
     def is_categorical(self) -> bool:
@@ -162,7 +163,7 @@ def on_rows(frame: pd.DataFrame, rows: np.ndarray) -> pd.DataFrame:
     return part.astype(plain) if plain else part
 
 
-def require_words(column: pd.Series) -> None:
+def refuse_numeric_text(column: pd.Series) -> None:
     """Text that is mostly numbers is more likely a misread measurement than a factor."""
     if column.dtype.kind != "O" or isinstance(column.dtype, pd.CategoricalDtype):
         return

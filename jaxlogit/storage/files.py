@@ -85,28 +85,30 @@ def load(file: File, *, allow_pickle: bool = False, context: Mapping[str, Any] |
         start, first = stream.tell(), stream.read(2)
         stream.seek(start)
         if first != _ZIP and is_trusted:
-            with _blaming(name):
+            with _as_damage(name):
                 return version_0.Unpickler(stream).load()
         if first.startswith(_PICKLE):
             raise ValueError(f"{name} is a pickle, which can run code. If you trust it, pass allow_pickle=True.")
         if first != _ZIP:
             raise ValueError(f"{name} is damaged, or was not made by jl.save: it is no .npz archive.")
-        with _blaming(name), np.load(stream) as archive:
+        with _as_damage(name), np.load(stream) as archive:
             if (broken := archive.zip.testzip()) is not None:  # NumPy may stop reading before the checksum
                 raise ValueError(f"{broken} fails its checksum")
             arrays = dict(archive)
     if arrays.keys() == set(Params._fields):
         return Params(**arrays)
-    with _blaming(name):
+    with _as_damage(name):
         header = json.loads(arrays[_HEADER].item())
         version = int(header["version"])
     require_known(version)
-    with _blaming(name):
-        return values.read(header["content"], arrays, version, {"given": dict(context or {}), "is_trusted": is_trusted})
+    with _as_damage(name):
+        return values.read(
+            header["content"], arrays, version, {"given_context": dict(context or {}), "is_trusted": is_trusted}
+        )
 
 
 @contextmanager
-def _blaming(name: str) -> Iterator[None]:
+def _as_damage(name: str) -> Iterator[None]:
     """Damage can show as almost any error, but a missing package and a newer format already say what they are."""
     try:
         yield

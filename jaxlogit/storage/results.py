@@ -104,7 +104,7 @@ def _of_table(table: Table, target: Target) -> Fields:
 
 
 def _rows_of(table: Table, target: Target) -> Fields | None:
-    """A pickle leaves rows on the devices that they lie on."""
+    """The training data are None if they are not to be kept. A pickle never takes them from a device."""
     plain, limiting = table._plain, table._optimum.likelihood
     is_on_devices = isinstance(plain.terms.matrix, InPlace)
     if target.is_file and target.rows:

@@ -40,7 +40,10 @@ def register(schema: Schema) -> None:
 
 
 def as_declared(cls: Any) -> Schema:
-    """This schema stores the fields of a dataclass or a named tuple, without their leading underscores."""
+    """This schema stores the fields of a dataclass or a named tuple, without their leading underscores.
+
+    A test fails if those names change, and the class then needs a schema of its own, or a new version.
+    """
     names = [field.name for field in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else cls._fields
     own = {name.lstrip("_"): name for name in names}
     return Schema(

@@ -3,6 +3,7 @@
 import datetime
 import math
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
@@ -18,6 +19,14 @@ def _pandas() -> Any:
     return require("pandas", "This file")
 
 
+def zone_name(zone: Any) -> Any:
+    """A time zone is stored as a name that pandas reads back. One without such a name is left to pickle."""
+    with suppress(Exception):  # each library of zones has errors of its own
+        _pandas().Timestamp(0, tz=str(zone))
+        return str(zone)
+    return zone
+
+
 # The types of labels, levels and names: for each, the arguments that it is stored as, and the way back.
 _LABELS: dict[str, tuple[Callable[[Any], list[Any]], Callable[..., Any]]] = {
     "builtins.float": (lambda value: [repr(value)], float),  # for NaN and infinity, which JSON lacks
@@ -30,7 +39,7 @@ _LABELS: dict[str, tuple[Callable[[Any], list[Any]], Callable[..., Any]]] = {
     "datetime.datetime": (lambda value: [value.isoformat()], datetime.datetime.fromisoformat),
     "datetime.timedelta": (lambda value: [value.days, value.seconds, value.microseconds], datetime.timedelta),
     "pandas.Timestamp": (
-        lambda value: [value.to_datetime64(), value.tz and str(value.tz)],
+        lambda value: [value.to_datetime64(), value.tz and zone_name(value.tz)],
         lambda utc, zone: _pandas().Timestamp(utc, tz="UTC").tz_convert(zone),
     ),
     "pandas.Timedelta": (lambda value: [value.to_timedelta64()], lambda value: _pandas().Timedelta(value)),
@@ -67,12 +76,12 @@ class Writer:
             return {"dict": self._named(value, place) if is_named else self.write([*map(list, value.items())], place)}
         if (tag := f"{kind.__module__.partition('.')[0]}.{kind.__name__}") in _LABELS:
             return {tag: self.write(_LABELS[tag][0](value), place)}
-        if isinstance(value, np.generic):
+        if isinstance(value, np.generic) and kind is not np.longdouble:
             item = value.astype(np.int64).item() if value.dtype.kind in "Mm" else value.item()
             return {"scalar": [_name_of(value.dtype), self.write(item, place)]}
         if isinstance(value, jax.core.Tracer):
             raise ValueError("jl.save cannot run under jit, vmap or grad. Save the result that comes out of them.")
-        if isinstance(value, np.ndarray | jax.Array) or hasattr(value, "tocsr"):
+        if isinstance(value, np.ndarray | np.longdouble | jax.Array) or hasattr(value, "tocsr"):
             if id(value) not in self._written:
                 self._written[id(value)] = value, self._array(value, place)
             return self._written[id(value)][1]

@@ -1,6 +1,7 @@
 """Opening the pickles of version 0.1.0, which hold each object's attributes under the name and module of its class."""
 
 import pickle
+import re
 from collections import namedtuple
 from contextlib import suppress
 from dataclasses import is_dataclass, replace
@@ -108,17 +109,18 @@ def _formula(old: Fields, keeps_rows: bool) -> Any:
     factors = [factor for term in spec.formula for factor in term.factors if factor.eval_method.value != "literal"]
     variables, columns = {}, {}
     for name, column in training.items():
-        is_categorical, kind = column.dtype == "category", column.dtype.kind
+        is_categorical, kind, zone = column.dtype == "category", column.dtype.kind, getattr(column.dtype, "tz", None)
         plain = {"i": "int64", "u": "int64", "f": "float64", "O": "object"}.get(kind, str(column.dtype))
         variables[name] = {
-            "dtype": "category" if is_categorical else plain,
+            "dtype": f"datetime64[{column.dtype.unit}]" if zone else "category" if is_categorical else plain,
+            "zone": zone,
             "categories": column.cat.categories.tolist() if is_categorical else None,
             "ordered": is_categorical and column.cat.ordered,
             "is_binary": kind in "iu" and bool(column.between(0, 1).all()),
         }
-        column = column.dt.tz_convert(None) if getattr(column.dtype, "tz", None) else column
+        column = column.dt.tz_convert(None) if zone else column
         columns[name] = (column.cat.codes if is_categorical else column).to_numpy()
-    names = spec.column_names
+    names, words = spec.column_names, set(re.findall(r"\w+", old["formula"]))
     fields = {
         "formula": old["formula"],
         "terms": [[factor.expr for factor in term.factors] for term in spec.formula],
@@ -131,21 +133,23 @@ def _formula(old: Fields, keeps_rows: bool) -> Any:
             for own in factors
         },
         "variables": variables,
-        "context": dict(old["context"]),
-        "lacking": [],
+        "context": {name: value for name, value in old["context"].items() if name in words - set(training)},
+        "missing_context": [],
         "is_trusted": True,
-        "state": spec.transform_state,
+        "state": dict.fromkeys((factor.expr for factor in factors), spec.transform_state),
         "levels": {
             name: list(own["categories"]) for name, (_, own) in spec.encoder_state.items() if "categories" in own
         },
         "groups": {str(term): [names[at] for at in own] for term, own in spec.term_indices.items() if term != "1"},
         "offset": old["offset"],
         "n_dropped": old["n_dropped"],
-        "entangled": [],
+        "row_dependent": [],
         "training": {"n_rows": len(training), "columns": columns},
     }
-    encoding = restore("Formula", 1, fields).settled()
-    return encoding if keeps_rows else replace(encoding, training=None)
+    encoding, row_dependent = restore("Formula", 1, fields), []
+    with suppress(ValueError):  # a term that cannot be evaluated here says so at prediction
+        row_dependent = encoding.evaluator.row_dependent(encoding.training)
+    return replace(encoding, row_dependent=row_dependent, training=encoding.training if keeps_rows else None)
 
 
 def _adopt(result: Any, old: Fields) -> None:

@@ -28,6 +28,10 @@ _MOST_VARIANCE = 6
 _PLAIN_STEPS = 60  # enough for an outlier's score to double up to 1e15
 _SHARES = 1, 0.25, 0.1  # of the way to the plain fit, which under separation lies far beyond Firth's
 _ROWS_TRIED = 4  # in each direction, for each round
+_NEAR, _FAR = 2, 8  # margins at which a row has about half of its most curvature, and next to none
+_LEAST_GAIN = -2  # that is estimated for bringing a row in; the quadratic model overstates what the others lose
+_LEAST_LEVERAGE = 0.3  # of a row that is moved out
+_NANOSECONDS = 0.1  # for a step, by row and by entry of the information
 _score_in_turns = in_turns(scoring_job)
 
 
@@ -56,7 +60,7 @@ class Search:
         """Scoring steps lead from `start` to a local optimum, along the columns of `free` if it is given."""
         inputs = self.model, start, free, np.int32(budget or self.max_steps)
         with in_float64():
-            if (step_time := 0.1 * len(self.model.y) * start.size**2) < _BRIEF_STEP:
+            if (step_time := _NANOSECONDS * len(self.model.y) * start.size**2) < _BRIEF_STEP:
                 found = compiled(score, self.likelihood.data, "firth")(*inputs, firth)
             else:
                 found = _score_in_turns(self.likelihood.data, Turns(step_time), *inputs, firth=firth)
@@ -73,7 +77,9 @@ class Search:
         is_done = first.steps >= self.max_steps or self.is_regular(first.phi)
         return [first] if is_done else self._widened([first], self.null, None)
 
-    def held(self, contrasts: np.ndarray, value: float, optima: Iterable[np.ndarray], is_regular: bool) -> Scored:
+    def constrained(
+        self, contrasts: np.ndarray, value: float, optima: Iterable[np.ndarray], is_regular: bool
+    ) -> Scored:
         """This is the best point at which each of `contrasts @ phi` is `value`, given the free `optima`."""
         size = np.linalg.norm(contrasts, axis=1)
         left, singular, axes = np.linalg.svd(unit := contrasts / size[:, None])
@@ -98,10 +104,11 @@ class Search:
         """Each start moves one row's margin at the least cost to the others: in from far out, or out from near 0."""
         margin, variance, leverage, weight, root, white = self._margins(phi, free)
         with np.errstate(all="ignore"):
-            gain = np.where(np.abs(margin) > 3, np.log1p(weight * variance / 4) / 2 - margin**2 / (2 * variance), -9)
-            outward = np.maximum(8, np.sqrt(variance / np.maximum(1 - leverage, 1e-12)))
-        # A row is worth bringing in if the penalty would come within 2 of paying for it, and out if it has leverage.
-        for promise, moves in (gain + 2, 2 * np.sign(margin) - margin), (leverage - 0.3, outward):
+            # At a margin of 0 the row would add so much to the log-determinant, and so much to the others' cost.
+            gain = np.log1p(weight * variance / 4) / 2 - margin**2 / (2 * variance)
+            outward = np.maximum(_FAR, np.sqrt(variance / np.maximum(1 - leverage, 1e-12)))
+        promise_inward = np.where(np.abs(margin) > _NEAR + 1, gain - _LEAST_GAIN, 0)
+        for promise, moves in (promise_inward, _NEAR * np.sign(margin) - margin), (leverage - _LEAST_LEVERAGE, outward):
             for at in np.argsort(-promise)[:_ROWS_TRIED]:
                 if promise[at] > 0:
                     yield phi + moves[at] / variance[at] * (root @ white[at])
@@ -112,14 +119,14 @@ class Search:
         logs = likelihood.logs(phi.reshape(-1, d))
         information = likelihood.information(logs)
         root = inverse_factor(information)[0] if free is None else free @ inverse_factor(free.T @ information @ free)[0]
-        white = np.zeros((len(logs), n, root.shape[1]))
-        white[likelihood.others] = terms @ root.reshape(len(logs) - 1, d, -1)
-        apart = (white[own, rows] - white).reshape(len(logs) * n, -1)
-        margin, variance = (logs[own, rows] - logs).ravel(), np.einsum("ij,ij->i", apart, apart)
+        by_class = np.zeros((len(logs), n, root.shape[1]))
+        by_class[likelihood.others] = terms @ root.reshape(len(logs) - 1, d, -1)
+        white = (by_class[own, rows] - by_class).reshape(len(logs) * n, -1)
+        margin, variance = (logs[own, rows] - logs).ravel(), np.einsum("ij,ij->i", white, white)
         weight, odds = np.tile(likelihood.data.weights(), len(logs)), np.exp(-np.abs(margin))
         pair = np.exp(logs[own, rows]) + np.exp(logs)  # the probability that the two classes share
         return _Margins(
-            margin, variance, weight * pair.ravel() * odds / (1 + odds) ** 2 * variance, weight, root, apart
+            margin, variance, weight * pair.ravel() * odds / (1 + odds) ** 2 * variance, weight, root, white
         )
 
 

@@ -34,16 +34,16 @@ def by_column(optimum: Optimum, columns: np.ndarray, names: tuple[Any, ...]) -> 
 
 
 def _binary_columns(optimum: Optimum, columns: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-    """Each has its position among `columns`, and its values."""
+    """A column that holds both 0 and 1 and nothing else gives its position among `columns`, and its values."""
     (matrix, _, from_raw), peers = optimum.likelihood.terms, optimum.likelihood.data.peers
     from_terms = from_raw @ (np.arange(from_raw.shape[1])[:, None] == 1 + columns)
 
     def strays(x: np.ndarray) -> np.ndarray:
-        return peers.sum(np.sum(np.abs(x * (1 - x)) > 1e-7, axis=0))
+        return peers.sum(np.sum(np.abs(x * (1 - x)) > 1e-9, axis=0))
 
     first = matrix[: min(_TELLING_ROWS, matrix.shape[0])] @ from_terms
     for at in np.flatnonzero((strays(first) == 0) & from_terms.any(axis=0)):
-        if not strays(x := matrix @ from_terms[:, [at]]).any():
+        if not strays(x := matrix @ from_terms[:, [at]]).any() and peers.max(x.max()) + peers.max(-x.min()) > 0.5:
             yield int(at), np.rint(x[:, 0])
 
 

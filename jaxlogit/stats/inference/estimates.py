@@ -38,7 +38,7 @@ class Encoder(Protocol):
     @property
     def groups(self) -> dict[str, list[str]]: ...
     @property
-    def factors(self) -> dict[str, frozenset[str]]: ...
+    def factors(self) -> dict[str, frozenset[Any]]: ...
     @property
     def n_dropped(self) -> int: ...
 
@@ -67,7 +67,7 @@ class Estimates(Report):
     @property
     def groups(self) -> dict[str, list[str]]:
         """The columns that each of a formula's terms stands for."""
-        return self._encoder.groups if self._encoder else {}
+        return {term: list(columns) for term, columns in self._encoder.groups.items()} if self._encoder else {}
 
     def predict_proba(self, X: Any, *, offset: Any = None) -> np.ndarray:
         """As for a fit. A formula takes a dataframe, and gives NaN for a row with a missing value."""

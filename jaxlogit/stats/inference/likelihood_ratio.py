@@ -19,7 +19,7 @@ from jaxlogit.fitting.features import read_features
 from jaxlogit.fitting.precision import in_float64
 from jaxlogit.fitting.progress import progress_bar
 from jaxlogit.fitting.regularization import read_regularization
-from jaxlogit.solver.likelihood.profile import profile
+from jaxlogit.solver.likelihood.profile import AT_ZERO, Points, profile
 from jaxlogit.solver.likelihood.scoring import Scored
 from jaxlogit.stats.inference.optimum import Optimum
 from jaxlogit.status import ConvergenceError, ConvergenceWarning, Status
@@ -42,7 +42,7 @@ class Profiles:
 
         both, rise = np.concatenate([-_dense(contrasts), _dense(contrasts)]), chdtri(1, 1 - level) / 2
         with progress_bar(None, len(both), "profiles") as count:
-            ends = self._points(self.phi, both, rise, count)[0]
+            ends = self._points(self.phi, both, rise, count).value
         if not self.is_regular:
             ends = self._outermost(ends, both, rise)
         if n_lost := np.isnan(ends).sum():
@@ -53,19 +53,19 @@ class Profiles:
     def rises(self, contrasts: Any) -> np.ndarray:
         """What it costs to hold each contrast at 0 in turn."""
         contrasts = _dense(contrasts)
-        rises = self._points(self.phi, contrasts, np.nan)[1] if self.is_regular else np.full(len(contrasts), np.nan)
+        rises = self._points(self.phi, contrasts, AT_ZERO).rise if self.is_regular else np.full(len(contrasts), np.nan)
         for at in np.flatnonzero(np.isnan(rises)):
             rises[at] = self.joint_rise(contrasts[[at]])
         return rises
 
     def joint_rise(self, contrasts: Any) -> float:
         """What it costs to hold them all at 0, under the whole model's penalty (Heinze and Schemper, 2002)."""
-        held = self._held(_dense(contrasts), 0.0)
+        held = self._constrained(_dense(contrasts), 0.0)
         _require_success(status_of(held, None, default.MAX_STEPS))
         return float(held.value - self._optima[0].value)
 
-    def _points(self, start: np.ndarray, contrasts: np.ndarray, rise: float, count: Any = None) -> np.ndarray:
-        """They are the two results of `profile`, from calls that all have one size."""
+    def _points(self, start: np.ndarray, contrasts: np.ndarray, rise: float, count: Any = None) -> Points:
+        """`profile` is called on chunks of the contrasts, all padded to one size."""
         (n, d), m, parts = self.model.terms.shape, len(self.optimum.phi), [np.zeros((2, 0))]
         per_point = n * m**2 * (4 if self.model.suits_pairs else d) + (m * d) ** 2
         shape = max(min(_CHUNK_ENTRIES // per_point, m * d), 1), m * d
@@ -78,29 +78,30 @@ class Profiles:
                 parts.append(np.array(found)[:, : len(part)])
                 if count:
                     count(len(part))
-        return np.concatenate(parts, axis=1)
+        return Points(*np.concatenate(parts, axis=1))
 
     def _outermost(self, ends: np.ndarray, contrasts: np.ndarray, rise: float) -> np.ndarray:
         """An end moves on for as long as some branch is still under the limit there, or at 0 if that lies beyond."""
         limit = self._optima[0].value + rise - SAME_COST
         for other in (other for other in self._optima[1:] if other.value < limit):
-            ends = np.fmax(ends, self._points(other.phi, contrasts, rise)[0])
+            ends = np.fmax(ends, self._points(other.phi, contrasts, rise).value)
         for at, contrast in enumerate(contrasts[:, None]):
             reached = -np.inf
             while ends[at] > reached:
                 reached = ends[at]
-                beyond = (self._held(contrast, place) for place in dict.fromkeys((max(reached, 0.0), reached)))
+                beyond = (self._constrained(contrast, place) for place in dict.fromkeys((max(reached, 0.0), reached)))
                 if under := next((held for held in beyond if held.value < limit), None):
-                    ends[at] = np.maximum(self._points(under.phi, contrast, rise)[0, 0], reached)
+                    ends[at] = np.maximum(self._points(under.phi, contrast, rise).value[0], reached)
         return ends
 
-    def _held(self, contrasts: np.ndarray, value: float) -> Scored:
-        return self.search.held(contrasts, value, [found.phi for found in self._optima], self.is_regular)
+    def _constrained(self, contrasts: np.ndarray, value: float) -> Scored:
+        return self.search.constrained(contrasts, value, [found.phi for found in self._optima], self.is_regular)
 
     @cached_property
     def _optima(self) -> list[Scored]:
-        """The table's own comes first."""
-        return [self.search.descend(self.phi), *([] if self.is_regular else self.search.optima()[1:])]
+        """Of the local optima, the table's own comes first."""
+        first, found = self.search.descend(self.phi), [] if self.is_regular else self.search.optima()
+        return [first, *(other for other in found if abs(other.value - first.value) > SAME_COST)]
 
 
 def _dense(matrix: Any) -> np.ndarray:

@@ -2,14 +2,15 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from jaxlogit.fitting.exact.likelihood import Likelihood
 from jaxlogit.stats.inference import effects
 from jaxlogit.stats.inference.covariance import Covariance
-from jaxlogit.stats.inference.estimates import Estimates, restored, rows_of, spelled_as_in
+from jaxlogit.stats.inference.estimates import Estimates, restored, rows_of
+from jaxlogit.stats.inference.hypotheses import Hypothesis, containing, dropping, wald_statistic
 from jaxlogit.stats.inference.likelihood_ratio import Profiles, cost_without
 from jaxlogit.stats.inference.measures import Measures, measure_fit
 from jaxlogit.stats.inference.optimum import Optimum
@@ -28,11 +29,6 @@ def read_method(interval: Any, covariance: str) -> str:
 def _require_likelihood(covariance: str, what: str, instead: str) -> None:
     if covariance != "classical":
         raise ValueError(f"{what} trust the likelihood, which sandwich errors do not. Use {instead}.")
-
-
-class _Hypothesis(NamedTuple):
-    rows: np.ndarray  # of the terms that it drops
-    contrasts: np.ndarray  # of the estimates: all are 0 if the model can do without those terms
 
 
 def _measure(name: str) -> Any:
@@ -94,6 +90,8 @@ class Table(Normal, Estimates):
         )
         if read_method(method or self.method, self._covariance.kind) == "wald":
             return wald_interval(self.estimate[rows], self.std_err[rows], level)
+        if (self.method, self.level) == ("profile", level) and "_ends" in vars(self):
+            return self.lower[rows].copy(), self.upper[rows].copy()
         self._require_rows("A profile-likelihood interval")
         known = np.isfinite(self.estimate[rows])
         ends = np.full((2, *known.shape), np.nan)
@@ -104,20 +102,17 @@ class Table(Normal, Estimates):
     def wald_test(self, terms: Any = None, *, contrasts: Any = None, value: Any = 0.0) -> Test:
         """That those terms, by default all but the intercept, are 0 in every class.
 
-        Or that `contrasts @ estimate.T.ravel()` equals `value`, for one row of contrasts or several.
-        A formula's term is tested without the interactions that contain it: the type II test.
+        A formula's term is tested without the interactions that contain it: the type II test. With `contrasts` or a
+        `value`, the test is that `contrasts @ estimate.T.ravel()`, or the terms' own coefficients, equal that value.
         """
         if contrasts is None and not np.any(value):
-            joint, within, df = self._hypotheses(terms)
+            joint, within, df = self._type_two(terms)
             return Test.of(self._wald(joint.contrasts, 0) - self._wald(within.contrasts, 0), df)
+        size = self.estimate.size
         if contrasts is None:
-            rows = self._hypotheses(terms, type_two=False)[0].contrasts
-        elif (rows := np.atleast_2d(np.asarray(contrasts, float))).shape[1:] != (
-            self.estimate.size,
-        ) or terms is not None:
-            raise ValueError(
-                f"Give either terms, or contrasts with {self.estimate.size} columns: one for each estimate."
-            )
+            rows = self._dropping(self._asked(terms)).contrasts
+        elif (rows := np.atleast_2d(np.asarray(contrasts, float))).shape[1:] != (size,) or terms is not None:
+            raise ValueError(f"Give either terms, or contrasts with {size} columns: one for each estimate.")
         return Test.of(self._wald(rows, value), len(rows))
 
     def lr_test(self, terms: Any = None) -> Test:
@@ -129,8 +124,8 @@ class Table(Normal, Estimates):
         self._require_rows("lr_test")
         if (self._asked(terms) < self._plain.data.fit_intercept).any():
             raise ValueError("lr_test drops columns, and not the intercept. Use wald_test.")
-        joint, within, df = self._hypotheses(terms)
-        return Test.of(2 * (self._rise(joint) - self._rise(within)), df)
+        joint, within, df = self._type_two(terms)
+        return Test.of(2 * (self._extra_cost(joint) - self._extra_cost(within)), df)
 
     def marginal_effects(self, terms: Any = None) -> Effects:
         """The mean change in the probabilities with each column, or with each variable of a formula.
@@ -203,28 +198,22 @@ class Table(Normal, Estimates):
     def _asked(self, terms: Any) -> np.ndarray:
         return np.arange(self._plain.data.fit_intercept, len(self.terms)) if terms is None else self._rows(terms)
 
-    def _hypotheses(self, terms: Any, type_two: bool = True) -> tuple[_Hypothesis, _Hypothesis, int]:
-        """They drop those terms with the interactions that contain them, and those interactions alone.
+    def _type_two(self, terms: Any) -> tuple[Hypothesis, Hypothesis, int]:
+        """The test of those terms is the difference between two hypotheses, which no choice of base levels changes.
 
-        The difference between the two tests the terms in a way that no choice of base levels changes. It has the
-        degrees of freedom that come last.
+        The first drops the terms and the interactions that contain them, and the second those interactions alone. The
+        last result is the difference in their degrees of freedom.
         """
-        rows, factors = self._asked(terms), self._encoder.factors if self._encoder and type_two else {}
-        asked = [] if terms is None else [factors[own] for own in spelled_as_in(self.groups, terms) if own in factors]
-        above = np.setdiff1d(self._rows([term for term in factors if any(own < factors[term] for own in asked)]), rows)
-        joint, within = self._hypothesis(np.concatenate([rows, above])), self._hypothesis(above)
+        asked, factors = self._asked(terms), self._encoder.factors if self._encoder else {}
+        above = np.setdiff1d(containing(self, () if terms is None else terms, factors), asked)
+        joint, within = self._dropping(np.concatenate([asked, above])), self._dropping(above)
         if not (df := len(joint.contrasts) - len(within.contrasts)):
             raise ValueError("There is nothing to test: the other terms already hold all that these do.")
         return joint, within, df
 
-    def _hypothesis(self, rows: np.ndarray) -> _Hypothesis:
-        from scipy.linalg import null_space
-
-        contrasts = (rows[:, None] == np.arange(len(self.terms))).astype(float)
-        if self._optimum.null is not None and len(rows):  # an aliased column that stays can stand in for some of them
-            null = self._optimum.null[1 - self._plain.data.fit_intercept :][rows]
-            contrasts = null_space(null.T / (np.abs(null).max(axis=0)[:, None] + 1e-300), 1e-9).T @ contrasts
-        return _Hypothesis(rows, np.kron(np.eye(len(self._optimum.phi)), contrasts * ~self._is_aliased))
+    def _dropping(self, terms: np.ndarray) -> Hypothesis:
+        null = None if self._optimum.null is None else self._optimum.null[1 - self._plain.data.fit_intercept :]
+        return dropping(terms, self._is_aliased, null, len(self._optimum.phi))
 
     def _wald(self, contrasts: np.ndarray, value: Any) -> float:
         if not len(contrasts):
@@ -233,13 +222,9 @@ class Table(Normal, Estimates):
         if not np.isfinite(estimate[used := contrasts.any(axis=0)]).all():
             raise ValueError("A Wald test needs finite estimates. Under separation use lr_test, or firth=True.")
         gap = contrasts[:, used] @ estimate[used] - value
-        spread = self._covariance.between(contrasts[:, used] @ self._contrasts(positions[used]))
-        scale = np.sqrt(np.diagonal(spread)) + 1e-300
-        if np.linalg.matrix_rank(correlation := spread / scale / scale[:, None], 1e-13, hermitian=True) < len(gap):
-            raise ValueError("The contrasts are not independent, or there are too few clusters to test so many.")
-        return gap / scale @ np.linalg.solve(correlation, gap / scale)
+        return wald_statistic(gap, self._covariance.between(contrasts[:, used] @ self._contrasts(positions[used])))
 
-    def _rise(self, hypothesis: _Hypothesis) -> float:
+    def _extra_cost(self, hypothesis: Hypothesis) -> float:
         """The least cost under the hypothesis is so far above the optimum's."""
         if not len(hypothesis.contrasts):
             return 0.0
@@ -247,7 +232,7 @@ class Table(Normal, Estimates):
             return Profiles(self._optimum, firth=True).joint_rise(
                 hypothesis.contrasts @ self._contrasts(self._positions.T.ravel())
             )
-        columns = hypothesis.rows - self._plain.data.fit_intercept
+        columns = hypothesis.terms - self._plain.data.fit_intercept
         return cost_without(self._plain, columns, self._optimum.null) - self._cost
 
     def _require_rows(self, method: str) -> None:

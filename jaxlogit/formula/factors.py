@@ -1,0 +1,155 @@
+"""Evaluating the factors of a formula on a frame."""
+
+import ast
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from formulaic.materializers import FactorValues
+from formulaic.parser.types import Factor
+from formulaic.transforms import TRANSFORMS, C
+from formulaic.utils.stateful_transforms import stateful_eval
+
+from jaxlogit.fitting.frames import Frame, Kind
+from jaxlogit.formula import expressions
+from jaxlogit.formula.side import Side
+from jaxlogit.formula.variables import Variable, as_pandas, on_rows, require_levels
+
+# In their place, a NaN passes through without spoiling a centre, a knot or a level.
+_TRANSPARENT = dict.fromkeys(("C", *expressions.STATEFUL), lambda x, *_, **__: x) | {
+    "cbind": lambda *parts, **named: np.column_stack([*parts, *named.values()])
+}
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    side: Side
+    variables: dict[str, Variable]
+    state: dict[str, Any]  # each factor's centres and knots, which formulaic fills in when it is first evaluated
+
+    @staticmethod
+    def of(side: Side, training: pd.DataFrame) -> "Evaluator":
+        return Evaluator(side, {name: Variable.of(training[name]) for name in side.columns}, {})
+
+    def evaluate(self, factor: str, frame: pd.DataFrame, part: ast.expr | None = None) -> Any:
+        """The factor, or that part of its code, has these values on those rows."""
+        code, tree = expressions.unparse(part) if part else self.side.code[factor], self.side.trees.get(factor)
+        has_levels = tree is not None and "C" in expressions.names_called(tree)
+
+        def column(name: str) -> pd.Series:  # products of floats do not overflow, but levels and flags stay whole
+            is_whole = frame[name].dtype.kind in "iu" and not (has_levels or self.variables[name].is_binary)
+            return frame[name].astype(float) if is_whole else frame[name]
+
+        if code is None:
+            return _for_formulaic(column(factor), factor, len(frame))
+        names = {**TRANSFORMS, **expressions.HELPERS, "C": _categorical, **self.side.context}
+        names |= {name: column(name) for name in self.side.inputs[factor]}
+        try:
+            with np.errstate(all="ignore"):  # a value that is not finite gets an error that names its column
+                values = stateful_eval(code, names, None, self.state.setdefault(factor, {}), None)
+        except Exception as error:
+            raise ValueError(f"The term {factor} cannot be evaluated. {type(error).__name__}: {error}") from error
+        return _for_formulaic(values, factor, len(frame))
+
+    def have_values(self, frame: pd.DataFrame) -> np.ndarray:
+        """Of rows that have the required columns, these are the ones where no gap in the others is left unfilled."""
+        usable = np.ones(len(frame), bool)
+        for factor, calls in self.side.missing_value_calls.items():
+            if calls and (gaps := frame[self.side.inputs[factor]].isna().any(axis=1).to_numpy()).any():
+                side = replace(self.side, context={**_TRANSPARENT, **self.side.context})
+                for part in None, *calls:  # a comparison would turn what `x.fillna(z)` leaves missing into False
+                    with suppress(*[ValueError] * bool(part)):  # a part need not have a value for each row
+                        values = Evaluator(side, self.variables, {}).evaluate(factor, frame, part)
+                        usable &= ~(gaps & pd.isna(_as_table(values)).any(axis=1))
+        return usable
+
+    def row_dependent(self, frame: pd.DataFrame) -> list[str]:
+        """These factors give some row another value when it comes in other company, as `x - x.mean()` does."""
+        side = self.side
+        return [
+            factor
+            for factor, tree in side.trees.items()
+            if len(frame) > 1
+            and not expressions.is_elementwise(tree, side.columns, side.context)
+            and self._reads_other_rows(factor, frame)
+        ]
+
+    def _reads_other_rows(self, factor: str, frame: pd.DataFrame) -> bool:
+        """Every row is tried in a shuffled half, and the first, last, extreme and incomplete ones alone."""
+        frame, n = frame[self.side.inputs[factor]], len(frame)
+        whole, shuffled = _as_table(self.evaluate(factor, frame)), np.random.default_rng(0).permutation(n)
+        alone = {0, n - 1}
+        for column in (pd.Series(whole[:, 0]), *(frame[name] for name in frame)):
+            ranks = column.to_numpy() if column.dtype.kind in "iuf" else pd.factorize(column)[0]
+            alone |= {int(np.argmin(ranks)), int(np.argmax(ranks))}
+        for rows in (*(np.array([row]) for row in sorted(alone)), shuffled[: n // 2], shuffled[n // 2 :]):
+            try:
+                part = _as_table(self.evaluate(factor, on_rows(frame, rows)))
+            except ValueError:
+                return True
+            if not _agree(part, whole[rows]):
+                return True
+        return False
+
+
+def _categorical(data: Any, contrasts: Any = None, *, levels: Any = None, **options: Any) -> FactorValues:
+    """This is formulaic's C, which would keep unused levels, and pool with the base any that `levels` leaves out."""
+    data = _without_unused_levels(pd.Series(unwrapped(data)))
+    if levels is not None:
+        require_levels(data, levels := list(levels), "It", "levels= leaves out")
+    return C(data, contrasts, levels=levels, **options)
+
+
+def _for_formulaic(values: Any, factor: str, n_rows: int) -> Any:
+    """Numbers are in NumPy's types, and the levels of a factor in a series."""
+    plain = unwrapped(values)
+    if (shape := np.shape(next(iter(plain.values()), ()) if isinstance(plain, dict) else plain))[:1] != (n_rows,):
+        raise ValueError(f"The term {factor} must have a value for each of the {n_rows:,} rows, but has shape {shape}.")
+    is_plain = isinstance(getattr(plain, "dtype", None), np.dtype) and plain.dtype.kind in "biuf"
+    if is_plain or len(shape) > 1 or isinstance(values, FactorValues | dict):
+        return values
+    if isinstance(values, pd.Series) and isinstance(values.dtype, pd.CategoricalDtype | pd.StringDtype):
+        return _without_unused_levels(values)
+    frame = Frame(pd.Series(values).to_frame(), (factor,))
+    if (kind := frame.kinds[0]) is Kind.TIME:
+        raise ValueError(
+            f"The term {factor} holds times. Use a number from it, such as I({factor}.dt.year) or, "
+            f"for a duration, I({factor}.dt.days); or make it a factor with C()."
+        )
+    column = pd.Series(as_pandas(frame.column(0), kind, f"The term {factor}"))
+    return _without_unused_levels(column) if kind is Kind.FACTOR else column.to_numpy(float, na_value=np.nan)
+
+
+def _without_unused_levels(column: pd.Series) -> pd.Series:
+    """Text becomes categorical too, so that its levels are found once."""
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        used = np.bincount(column.cat.codes.to_numpy(np.intp) + 1, minlength=len(column.cat.categories) + 1)[1:]
+        return column if used.all() else column.cat.remove_unused_categories()
+    return column.astype("category")
+
+
+def unwrapped(values: Any) -> Any:
+    return values.__wrapped__ if isinstance(values, FactorValues) else values
+
+
+def is_categorical(values: Any) -> bool:
+    if isinstance(values, FactorValues):
+        return values.__formulaic_metadata__.kind is Factor.Kind.CATEGORICAL
+    return isinstance(getattr(values, "dtype", None), pd.CategoricalDtype)
+
+
+def _as_table(values: Any) -> np.ndarray:
+    plain = unwrapped(values)
+    table = np.column_stack(list(plain.values())) if isinstance(plain, dict) else np.asarray(plain)
+    return table.reshape(len(table), -1)
+
+
+def _agree(part: np.ndarray, whole: np.ndarray) -> bool:
+    if part.shape != whole.shape:
+        return False
+    if part.dtype.kind in "biuf" and whole.dtype.kind in "biuf":
+        size = np.max(np.abs(whole, dtype=float), where=np.isfinite(whole), initial=0)
+        return np.allclose(part, whole, rtol=1e-9, atol=1e-12 * size, equal_nan=True)
+    return bool(((part == whole) | (pd.isna(part) & pd.isna(whole))).all())

@@ -1,0 +1,67 @@
+"""The columns of X, which formulaic multiplies out from the values of a formula's factors."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from formulaic import ModelSpec, SimpleFormula
+from formulaic.errors import FormulaicError
+from formulaic.parser.types import Factor, Term
+
+from jaxlogit.fitting.features import Features, read_features
+from jaxlogit.fitting.features.sparse import read_sparse
+from jaxlogit.formula.factors import Evaluator, is_categorical, unwrapped
+from jaxlogit.formula.syntax import without_colour
+from jaxlogit.formula.variables import require_levels
+
+_SPARSE_ROWS = 1000  # from here on, columns are built sparse
+_SPARSE_SHARE = 0.1  # and stay so, if no more than this much of them is filled
+
+
+class ModelMatrix(NamedTuple):
+    X: Features  # without the intercept
+    levels: dict[str, list[Any]]  # of each factor that has some
+    groups: dict[str, list[str]]  # the names of each term's columns
+
+
+def model_matrix(evaluator: Evaluator, frame: pd.DataFrame, levels: dict[str, list[Any]]) -> ModelMatrix:
+    """A factor that has no entry in `levels` takes them from these rows."""
+    side = evaluator.side
+    values = {factor: evaluator.evaluate(factor, frame) for factor in side.code}
+    categorical = {factor: unwrapped(given) for factor, given in values.items() if is_categorical(given)}
+    for factor, labels in categorical.items():  # formulaic would put a missing or a new level in the base
+        if n_missing := np.asarray(pd.isna(labels)).sum():
+            raise ValueError(f"The term {factor} has no level in {n_missing:,} of the rows. Drop or recode those.")
+        if factor in levels:
+            name = side.bare_column(factor)
+            require_levels(labels, levels[factor], f"The column {name!r}" if name else f"The term {factor}")
+    terms = [
+        Term(Factor(name, eval_method="lookup" if name in values else "literal") for name in term)
+        for term in side.terms
+    ]
+    spec = ModelSpec(
+        SimpleFormula(terms, _ordering="none"),
+        output="sparse" if categorical and len(frame) >= _SPARSE_ROWS else "numpy",
+        na_action="ignore",
+        encoder_state={factor: (Factor.Kind.CATEGORICAL, {"categories": levels[factor]}) for factor in levels},
+    )
+    try:
+        with np.errstate(all="ignore"):  # a value that is not finite gets an error that names its column
+            wrapped = spec.get_model_matrix(pd.DataFrame(index=frame.index), context=values)
+    except FormulaicError as error:
+        raise ValueError(f"The formula cannot be evaluated. {without_colour(error)}") from None
+    spec, first = wrapped.model_spec, int(side.has_intercept)
+    names, states = spec.column_names, {factor: state for factor, (_, state) in spec.encoder_state.items()}
+    return ModelMatrix(
+        _as_features(wrapped.__wrapped__[:, first:], tuple(names[first:])),
+        {factor: list(state["categories"]) for factor, state in states.items() if "categories" in state},
+        {str(term): [names[at] for at in columns] for term, columns in spec.term_indices.items() if term != "1"},
+    )
+
+
+def _as_features(matrix: Any, names: tuple[str, ...]) -> Features:
+    if isinstance(matrix, np.ndarray) or matrix.nnz > _SPARSE_SHARE * matrix.shape[0] * matrix.shape[1]:
+        dense = matrix if isinstance(matrix, np.ndarray) else matrix.toarray(order="C")
+        return replace(read_features(dense), names=names)
+    return read_sparse(matrix, names)
