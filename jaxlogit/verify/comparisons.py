@@ -109,10 +109,11 @@ class Comparer:
         for leaf, scale in enumerate(self.scales.scale(dtype)):
             wide = self.scales.gradient[leaf]
             rounding = np.nan_to_num(written[leaf] - wide, posinf=0, neginf=0)
-            moved = 2 * (by_entry[leaf] + np.abs(rounding)) + underflow
+            is_zero = self.scales.is_zero[leaf]  # then both gradients are rounding alone, and need not be alike
+            moved = 2 * by_entry[leaf] + (10 if is_zero else 2) * np.abs(rounding) + underflow
             # In half precision, any entry may meet a kink. Sums over the leaf then tell what single entries cannot.
             tolerances.append(relative * scale + (moved.max(initial=0) if is_half(dtype) else moved))
-            if is_half(dtype) and len(wide) > 1:
+            if is_half(dtype) and len(wide) > 1 and not is_zero:
                 signs, size = np.sign(wide), float(self.scales.sizes[leaf].sum() + np.linalg.norm(scale))
                 tolerance = relative * size + 2 * (by_leaf[leaf] + abs(rounding @ signs)) + underflow
                 path = f"{self._layout.names[leaf]}, summed with the gradient's signs"
