@@ -1,9 +1,11 @@
 """One small result of each kind, and all that can be seen of it from outside.
 
 `python tests/stored_results.py FOLDER` stores them as the installed version does, with what it sees. Each folder in
-`stored/` was made so by the version of the format that it names, and is never made again.
+`stored/` was made so by the version of the format that it names, and is never made again. Version 0 had no `jl.save`:
+its one `.npz` holds the two arrays of `Params`.
 """
 
+import decimal
 import json
 import pickle
 import sys
@@ -27,6 +29,8 @@ STORED = Path(__file__).with_name("stored")
 FRAME = pd.read_csv(STORED / "simulated.csv", parse_dates=["day"])
 FRAME["grade"] = pd.Categorical(FRAME.grade, ["low", "unused", "mid", "high"], ordered=True)
 FRAME["band"] = pd.cut(FRAME.dose, [-9, 0, 9])
+FRAME["gaps"] = FRAME.pulse.mask(FRAME.index % 4 == 1)
+FRAME["price"] = FRAME["count"].map(decimal.Decimal)
 X, Y, THREE = FRAME[["age", "dose", "pulse"]], FRAME.cured, FRAME.town
 CONTEXT = {"softened": np.tanh, "cut": 40}
 WEIGHTED = {"sample_weight": FRAME["count"], "weight_kind": "frequency"}
@@ -78,6 +82,7 @@ MAKERS = {
         alpha=2.0,
     ),
     "formula_flags": lambda: logit("cured ~ I(smokes + drinks) + dose", FRAME),
+    "formula_gaps": lambda: logit("cured ~ I(gaps.fillna(0)) + price + dose", FRAME),
     "estimator": lambda: LogisticRegression(C=2.0, class_weight={"no": 2.0}).fit(X, Y),
     "estimator_search": lambda: LogisticRegressionCV(alphas=3, cv=3, scoring="neg_log_loss").fit(X, THREE),
     "pipeline": lambda: make_pipeline(StandardScaler(), LogisticRegression()).fit(X, Y),
@@ -88,7 +93,8 @@ ATTRIBUTES = """aic aliased alpha alpha_ alpha_1se alphas at_edge bic classes cl
     fold_scores fold_status gradient_norm groups hint history intercept intercept_ l1_ratio l1_ratios level leverage
     log_likelihood loss lower mcfadden_r2 method missing_classes mistakes n_checked n_dropped n_iter_ n_nonzero
     n_observations n_rows n_separated null null_deviance odds_ratio ok p_value params path probability reference scores
-    scores_ scoring separable separating skipped statistic status std_err terms test_rows upper weight_kind z"""
+    scores_ scoring separable separating skipped is_derivative notes n_directions
+    statistic status std_err terms test_rows upper weight_kind z"""
 
 
 def make(name):
@@ -140,5 +146,6 @@ if __name__ == "__main__":
         result = make(name)
         expected[name] = seen(name, result, rows=True)
         (folder / f"{name}.pkl").write_bytes(pickle.dumps(result))
-    np.savez(folder / "params.npz", **make("params")._asdict())
+        if name != "pipeline":
+            jl.save(result, folder / f"{name}.npz", rows=True)
     (folder / "expected.json").write_text(json.dumps(expected) + "\n")

@@ -132,7 +132,11 @@ def test_numbers_held_as_text(held, levels, message):
 
 def test_a_mark_among_objects_or_outcomes():
     mixed = pd.DataFrame({"x": pd.Series(K + 0.5, dtype=object).mask(np.arange(30) == 3, "n/a"), "y": 1 * Y, "k": K})
-    for refused in lambda: logit("y ~ x", mixed), lambda: jl.fit(mixed[["x"]], Y):
+    for refused in (
+        lambda: logit("y ~ x", mixed),
+        lambda: logit("y ~ center(x)", mixed),
+        lambda: jl.fit(mixed[["x"]], Y),
+    ):
         with pytest.raises(ValueError, match=r"column 'x'.*'n/a'"):
             refused()
     with pytest.raises(ValueError, match=r"'y' holds numbers and also '\?'"):
@@ -165,3 +169,17 @@ def test_a_missing_label_in_a_dictionary_is_no_class(held):
     for y in frame, frame["y"]:
         with pytest.raises(ValueError, match=r"missing .* row 30"):
             jl.fit(np.arange(31)[:, None], y)
+
+
+@every_library
+def test_times_of_day(held):
+    frame = held(with_a_gap(datetime.time(k) for k in K.tolist()))
+    assert_allclose(logit("y ~ I(x.dt.hour)", frame).estimate[1], SLOPE)
+    with pytest.raises(ValueError, match="holds times"):
+        logit("y ~ x", frame)
+
+
+def test_times_are_brought_to_the_unit_of_the_fit():
+    frame = pd.DataFrame({"x": np.array(K, "datetime64[s]"), "y": Y})
+    model = logit("y ~ I(x.astype('int64'))", frame)
+    assert_allclose(model.predict_proba(frame.astype({"x": "datetime64[ns]"}))[::10], [0.2, 0.5, 0.8])

@@ -93,3 +93,26 @@ def test_an_interval_at_the_level_of_its_p_value_ends_at_0():
     assert_allclose(table.interval(level=1 - table.p_value[1])[0][1], 0, atol=1e-6)
     assert_allclose(wald.p_value, chi2.sf(wald.z**2, 1))
     assert "likelihood-ratio p-values" in str(table) and "likelihood-ratio" not in str(wald)
+
+
+@pytest.mark.parametrize("n_classes", [2, 3])
+def test_a_row_that_is_far_out_in_every_column_lets_the_steps_end(n_classes):
+    for seed in range(40):
+        rng = np.random.default_rng(seed)
+        X = rng.normal(size=(30, 2))
+        y = np.digitize(X[:, 0] - X[:, 1] + rng.logistic(size=30), [-0.5, 1][: n_classes - 1])
+        X[0] *= 1e4
+        fit = jl.fit(X, y, firth=True)
+        assert fit.converged and fit.steps < 500, seed
+
+
+def test_an_interval_does_not_cross_a_0_that_is_rejected():
+    first = [100, 17, -5, 10, 10, 8, 15, 6, -7, -9, -10, 7, 5, 4, -6, 6, -10, -3, -8, -9, -9, 2, 10, -2, 4, 9, 0, -1]
+    second = [1200, -13, 0, -12, -6, 3, -10, -2, 10, 8, -11, 22, -9, -3, 2, 8, 17, -16, 1, 2, 10, -3, -10, 6, 0, -5]
+    X = np.column_stack([[*first, -12, -11], [*second, -9, -12, 0, 7]])
+    y = np.array(list(map(int, "110111110001110100001111110000")))
+    table, terms = jl.infer(X, y, firth=True, interval="profile"), np.insert(X, 0, 1, axis=1)
+    starts = [np.zeros(3), table.estimate, np.array([0, 0.3, 0])]
+    rises = [2 * (least(terms, y, starts, 2, place) - table.fit.cost) for place in (-0.03, 0)]
+    assert rises[0] < chi2.isf(0.05, 1) < rises[1]  # so the values that are not rejected have a gap
+    assert table.p_value[2] < 0.05 and not table.lower[2] < 0 < table.upper[2]

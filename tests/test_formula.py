@@ -179,6 +179,15 @@ def test_bad_formulas(formula, options, message):
         ("won ~ I(won^2 / 100)", r"I\(won\*\*2 / 100\)"),
         ("won ~ I(rank > 1 & won)", "parentheses"),
         ("won ~ I(age > 30 | age < 60)", "parentheses"),
+        ("won ~ I(rank==1 | rank==2)", "parentheses"),
+        ("won ~ age + 1/age", r"I\(1 / x\)"),
+        ("won ~ age + won", "also a term"),
+        ("won ~ age > 40", r"inside I\(\)"),
+        ("won ~ I(firm %% 2)", "Write %"),
+        ("won ~ C(town, sum)", "contrasts"),
+        ("won ~ I(town * 2)", "needs numbers.*'town' holds text"),
+        ("won ~ I(town == 1)", "needs numbers"),
+        ("won ~ np.log(town)", "needs numbers"),
         ("won ~ I(!won)", "~flag"),
         ("won ~ I(rank %in% c(1, 2))", "isin"),
         ("won ~ as.factor(rank)", r"C\(x\)"),
@@ -303,6 +312,7 @@ def filled(values):
         ("I(age.fillna(45)) + I(age.isna())", 0),
         ("np.where(np.isnan(age), 45, age) + I(~age.notna())", 0),
         ("center(filled(age)) + C(age.isnull())", 0),
+        ("I(age.replace(np.nan, 45)) + I(age.mul(0).add(1, fill_value=1))", 0),
         ("I(age.fillna(45)) + I(age > 45)", 40),
         ("age + I(age.fillna(0)**2)", 40),
         ("old(age)", 40),
@@ -321,9 +331,10 @@ def test_a_term_that_deals_with_missing_values_sees_them(terms, n_dropped):
         assert_allclose(predicted, smf.logit("won ~ age + gap", by_hand).fit(disp=0).predict(), 1e-7)
 
 
-def test_missingness_as_a_level_or_as_the_outcome():
-    holes = FRAME.assign(town=FRAME.town.mask(FRAME.index % 4 == 0))
-    shares = FRAME.won.groupby(holes.town.fillna("none")).mean()
+@pytest.mark.parametrize("dtype", [object, "category", pd.CategoricalDtype(["b", "a"], ordered=True)], ids=str)
+def test_missingness_as_a_level_or_as_the_outcome(dtype):
+    holes = FRAME.assign(town=FRAME.town.mask(FRAME.index % 4 == 0).astype(dtype))
+    shares = FRAME.won.groupby(holes.town.astype(object).fillna("none")).mean()
     table = logit("won ~ C(town.fillna('none'))", holes)
     assert_allclose(table.predict_proba(pd.DataFrame({"town": ["a", "b", None]})), shares)
     assert_allclose(logit("I(town.isna()) ~ 1", holes).odds_ratio, 1 / 3)
@@ -414,3 +425,16 @@ def test_a_column_in_tiny_units_has_a_derivative():
 def test_counts_with_gaps_and_a_column_named_self():
     frame = pd.DataFrame({"self": [0, 0, 1, 1], "cured": [10, np.nan, 5, 15], "ill": [20, 10, 10, 10]})
     assert_allclose(logit("cbind(cured.fillna(0), ill) ~ self", frame).marginal_effects().estimate, 0.5 - 0.25)
+
+
+def test_classes_by_name_and_classes_that_look_like_shares():
+    games = pd.DataFrame({"win": [9, 8], "loss": [1, 2], "x": [0, 1]})
+    for classes in ["win", "loss"], ["loss", "win"]:
+        assert logit("cbind(win, loss) ~ x", games, classes=classes).predict(games).tolist() == ["win", "win"]
+    halves = logit("C(half) ~ age", FRAME.assign(half=(FRAME["rank"] - 1) / 2))
+    assert_allclose(halves.estimate, logit("rank ~ age", FRAME).estimate)
+
+
+def test_a_term_is_found_as_it_was_typed():
+    table = logit("won ~ age + I(age**2)", FRAME)
+    assert_allclose(table.wald_test("I(age**2)").statistic, table.z[2] ** 2)

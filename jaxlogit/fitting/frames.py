@@ -26,7 +26,7 @@ class Kind(Enum):
 
 _KINDS_OF_OBJECTS: dict[Kind, Any] = {
     Kind.FLAG: bool | np.bool_,
-    Kind.TIME: datetime.date | datetime.timedelta | np.datetime64 | np.timedelta64,
+    Kind.TIME: datetime.date | datetime.time | datetime.timedelta | np.datetime64 | np.timedelta64,
     Kind.NUMBER: Real | Decimal | np.bool_,
     Kind.NESTED: list | dict | np.ndarray,
 }

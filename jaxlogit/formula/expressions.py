@@ -12,6 +12,7 @@ STATEFUL = "center", "scale", "poly", "bs", "cr", "cs", "cc"
 
 UFUNCS = {name for name, value in vars(np).items() if isinstance(value, np.ufunc) and value.signature is None}
 _ELEMENTWISE = {"I", "abs", "log", "log2", "log10", "exp", "exp2", "np.where", *(f"np.{name}" for name in UFUNCS)}
+_OF_NUMBERS = {*STATEFUL, *_ELEMENTWISE} - {"I", "np.where", "np.equal", "np.not_equal", "np.add"}
 ABOUT_MISSING = {"fillna", "isna", "isnull", "notna", "notnull", "isnan", "isfinite", "nan_to_num", "combine_first"}
 
 
@@ -82,7 +83,33 @@ def missing_value_calls(tree: ast.AST, context: Mapping[str, Any]) -> list[ast.C
         elif isinstance(function, ast.Name) and callable(given := context.get(function.id)):
             yield from (getattr(given, "__name__", ""), *getattr(getattr(given, "__code__", None), "co_names", ()))
 
-    return [call for call in nodes(tree, ast.Call) if ABOUT_MISSING & set(words(call.func))]
+    def is_told(call: ast.Call) -> bool:  # as are `x.add(z, fill_value=0)` and `x.replace(np.nan, 0)`
+        replaces = getattr(call.func, "attr", "") == "replace" and any("np.nan" in unparse(part) for part in call.args)
+        return replaces or any(keyword.arg in ("fill_value", "na", "na_value") for keyword in call.keywords)
+
+    return [call for call in nodes(tree, ast.Call) if ABOUT_MISSING & set(words(call.func)) or is_told(call)]
+
+
+def arithmetic_operands(tree: ast.AST) -> tuple[set[str], set[str]]:
+    """The first names are added to others, as text can be. The second are used as only numbers can be."""
+
+    def is_number(node: ast.AST) -> bool:
+        return isinstance(node, ast.Constant) and isinstance(node.value, int | float)
+
+    added, calculated = list[ast.expr](), list[ast.expr]()
+    for node in ast.walk(tree):
+        match node:
+            case ast.BinOp(left=left, op=operator, right=right):
+                is_join = isinstance(operator, ast.Add) and not (is_number(left) or is_number(right))
+                (added if is_join else calculated).extend([left, right])
+            case ast.Compare(left=left, comparators=[right]) if is_number(left) or is_number(right):
+                calculated += [left, right]
+            case ast.Call(func=function, args=[first, *_]) if unparse(function) in _OF_NUMBERS:
+                calculated.append(first)
+    first_names, second_names = (
+        {part.id for part in parts if isinstance(part, ast.Name)} for parts in (added, calculated)
+    )
+    return first_names, second_names
 
 
 def is_elementwise(tree: ast.AST, columns: Container[str], context: Container[str]) -> bool:

@@ -38,10 +38,17 @@ class Evaluator:
         code, tree = expressions.unparse(part) if part else self.side.code[factor], self.side.trees.get(factor)
         has_levels = tree is not None and "C" in expressions.names_called(tree)
 
+        calls = self.side.missing_value_calls.get(factor, ())
+        fillers = {text.value for call in calls for text in call.args if isinstance(getattr(text, "value", 0), str)}  # type: ignore[attr-defined]
+
         def column(name: str) -> pd.Series:  # products of floats do not overflow, but levels and flags stay whole
             is_whole = frame[name].dtype.kind in "iu" and not (has_levels or self.variables[name].is_binary)
+            if fillers and isinstance(frame[name].dtype, pd.CategoricalDtype):  # pandas fills only with a category
+                return frame[name].cat.add_categories(sorted(fillers - set(frame[name].cat.categories)))
             return frame[name].astype(float) if is_whole else frame[name]
 
+        if code is None and frame[factor].dtype.kind == "O":
+            return _without_unused_levels(frame[factor])
         if code is None:
             return _for_formulaic(column(factor), factor, len(frame))
         names = {**TRANSFORMS, **expressions.HELPERS, "C": _categorical, **self.side.context}
@@ -115,8 +122,8 @@ def _for_formulaic(values: Any, factor: str, n_rows: int) -> Any:
     frame = Frame(pd.Series(values).to_frame(), (factor,))
     if (kind := frame.kinds[0]) is Kind.TIME:
         raise ValueError(
-            f"The term {factor} holds times. Use a number from it, such as I({factor}.dt.year) or, "
-            f"for a duration, I({factor}.dt.days); or make it a factor with C()."
+            f"The term {factor} holds times. Use a number from them, such as I(day.dt.year) or "
+            "I((end - start).dt.days), or make them a factor with C()."
         )
     column = pd.Series(as_pandas(frame.column(0), kind, f"The term {factor}"))
     return _without_unused_levels(column) if kind is Kind.FACTOR else column.to_numpy(float, na_value=np.nan)

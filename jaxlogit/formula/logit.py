@@ -10,7 +10,7 @@ import pandas as pd
 
 from jaxlogit.fitting.labels import read_ids
 from jaxlogit.formula.encoding import Encoding
-from jaxlogit.formula.expressions import nodes
+from jaxlogit.formula.expressions import arithmetic_operands, nodes
 from jaxlogit.formula.factors import Evaluator
 from jaxlogit.formula.outcome import read_outcome
 from jaxlogit.formula.side import Side
@@ -64,7 +64,12 @@ def logit(
     whole = select(source, [*left.columns, *right.columns, *extras])
     kept = _complete_rows(whole, sides, extras)
     rows = _training_rows(whole, kept, sides)
-    n_dropped, (y, weight) = len(whole) - len(rows), read_outcome(left, rows, np.flatnonzero(kept))
+    for side in sides:
+        _refuse_text_for_numbers(side, rows)
+    n_dropped, (y, weight) = (
+        len(whole) - len(rows),
+        read_outcome(left, rows, np.flatnonzero(kept), options.get("classes")),
+    )
     if weight is None:
         weight = None if sample_weight is None else rows[sample_weight]
     elif sample_weight is not None or weight_kind not in (None, "trials"):
@@ -76,8 +81,6 @@ def logit(
     if weight is not None and (live := np.asarray(weight) != 0).any() and not live.all():  # they must not add levels
         kept[kept] = live
         rows, y, weight = _training_rows(whole, kept, sides), y[live], np.asarray(weight)[live]
-    for name in (factor for factor, code in right.code.items() if code is None):
-        refuse_numeric_text(rows[name])
     X, encoding = Encoding.fit(formula, right, rows, offset, n_dropped)
     options |= {"sample_weight": weight, "offset": offset and rows[offset], "fit_intercept": right.has_intercept}
     penalised = bool(options.get("alpha")) or options.get("bounds") is not None
@@ -98,6 +101,16 @@ def _read_names(**arguments: Any) -> list[str]:
             raise ValueError(f"{argument} must be the name of a column, so that it keeps in line with the rows.")
         names += given
     return names
+
+
+def _refuse_text_for_numbers(side: Side, rows: pd.DataFrame) -> None:
+    """Python would repeat text that is multiplied, and find it unequal to every number."""
+    for factor, inputs in side.inputs.items():
+        added, calculated = arithmetic_operands(side.trees[factor]) if factor in side.trees else ({factor}, set())
+        for name in (name for name in inputs if name in added | calculated):
+            refuse_numeric_text(rows[name])
+            if name in calculated and rows[name].dtype.kind == "O" and rows[name].dtype != "category":
+                raise ValueError(f"The term {factor} needs numbers, but the column {name!r} holds text. Convert it.")
 
 
 def _training_rows(whole: pd.DataFrame, kept: np.ndarray, sides: list[Side]) -> pd.DataFrame:

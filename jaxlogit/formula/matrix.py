@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 from formulaic import ModelSpec, SimpleFormula
-from formulaic.errors import FormulaicError
 from formulaic.parser.types import Factor, Term
 
 from jaxlogit.fitting.features import Features, read_features
@@ -49,8 +48,10 @@ def model_matrix(evaluator: Evaluator, frame: pd.DataFrame, levels: dict[str, li
     try:
         with np.errstate(all="ignore"):  # a value that is not finite gets an error that names its column
             wrapped = spec.get_model_matrix(pd.DataFrame(index=frame.index), context=values)
-    except FormulaicError as error:
-        raise ValueError(f"The formula cannot be evaluated. {without_colour(error)}") from None
+    except Exception as error:  # such as from contrasts that are none
+        raise ValueError(
+            f"The formula cannot be evaluated: check the contrasts in C(). {without_colour(error)}"
+        ) from None
     spec, first = wrapped.model_spec, int(side.has_intercept)
     names, states = spec.column_names, {factor: state for factor, (_, state) in spec.encoder_state.items()}
     return ModelMatrix(

@@ -9,7 +9,6 @@ import pandas as pd
 from jaxlogit.formula.expressions import parse_expression, unparse
 from jaxlogit.formula.factors import Evaluator, unwrapped
 from jaxlogit.formula.side import Side
-from jaxlogit.formula.variables import refuse_numeric_text
 
 
 class Outcome(NamedTuple):
@@ -17,31 +16,33 @@ class Outcome(NamedTuple):
     trials: np.ndarray | None = None
 
 
-def read_outcome(side: Side, rows: pd.DataFrame, positions: np.ndarray) -> Outcome:
+def read_outcome(side: Side, rows: pd.DataFrame, positions: np.ndarray, classes: Any) -> Outcome:
     """`positions` are those of the rows in the caller's frame."""
     evaluator = Evaluator.of(side, rows)
     for factor in side.code:
         match side.trees.get(factor):
             case None:
-                refuse_numeric_text(rows[factor])
                 return Outcome(rows[factor])
             case ast.Call(func=ast.Name(id="C"), args=[ast.Name(id=name)], keywords=[]) if name in rows:
-                return Outcome(rows[name])
+                is_float = rows[name].dtype.kind == "f"  # and could pass for shares of events
+                return Outcome(rows[name].astype("category") if is_float else rows[name])
             case ast.Call(func=ast.Name(id="C"), args=[_, _, *_]) | ast.Call(func=ast.Name(id="C"), keywords=[_, *_]):
                 raise ValueError("C() takes no options on the outcome. Set its order with classes=, or its reference=.")
             case ast.Call(func=ast.Name(id="cbind"), args=parts, keywords=named):
                 written = parse_expression(factor).args  # type: ignore[attr-defined]
                 names = [*(unparse(part).strip("`") for part in written), *(str(keyword.arg) for keyword in named)]
                 parts = [*parts, *(keyword.value for keyword in named)]
-                return _from_counts(
-                    names, [np.asarray(evaluator.evaluate(factor, rows, part)) for part in parts], positions
-                )
+                counts = [np.asarray(evaluator.evaluate(factor, rows, part)) for part in parts]
+                shares, trials = _shares(names, counts, positions)
+                is_named = len(names) > 2 or (classes is not None and set(classes) == set(names))
+                return Outcome(pd.DataFrame(shares, columns=names) if is_named else shares[:, 0], trials)
         if np.ndim(values := unwrapped(evaluator.evaluate(factor, rows))) == 1:
             return Outcome(1 * values if values.dtype == bool else values)
     raise ValueError("The outcome must be a column, one expression, or cbind(events, failures) of counts.")
 
 
-def _from_counts(names: list[str], counts: list[np.ndarray], positions: np.ndarray) -> Outcome:
+def _shares(names: list[str], counts: list[np.ndarray], positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each row has its classes' shares of its trials, and the number of those."""
     if len(set(names)) < max(len(names), 2) or any(part.ndim != 1 or part.dtype.kind not in "biuf" for part in counts):
         raise ValueError("cbind takes different columns of counts: events and failures, or one for each of K classes.")
     table = np.column_stack(counts).astype(float)
@@ -52,5 +53,4 @@ def _from_counts(names: list[str], counts: list[np.ndarray], positions: np.ndarr
             "or infinite, nor events outnumber trials: correct or drop such rows."
         )
     trials = table.sum(axis=1)
-    shares = table / np.where(trials > 0, trials, 1)[:, None]
-    return Outcome(shares[:, 0] if len(names) == 2 else pd.DataFrame(shares, columns=names), trials)
+    return table / np.where(trials > 0, trials, 1)[:, None], trials

@@ -17,6 +17,7 @@ class Side:
     code: dict[str, str | None]  # what is run for each factor; None for a column as it is
     columns: list[str]  # those that it reads, in the frame's order
     context: Mapping[str, Any]  # the functions and constants that it uses
+    fills_gaps: bool = True  # whether a factor that looks for missing values gets to see them
 
     @cached_property
     def trees(self) -> dict[str, ast.expr]:
@@ -39,7 +40,8 @@ class Side:
     @cached_property
     def missing_value_calls(self) -> dict[str, list[ast.Call]]:
         """Each factor has its calls that look for missing values, such as `x.fillna(0)`."""
-        return {factor: expressions.missing_value_calls(tree, self.context) for factor, tree in self.trees.items()}
+        trees = self.trees if self.fills_gaps else {}
+        return {factor: expressions.missing_value_calls(tree, self.context) for factor, tree in trees.items()}
 
     @cached_property
     def required(self) -> list[str]:

@@ -39,6 +39,7 @@ def _to_fields(encoding: Encoding, target: Target) -> Fields:
         **({} if target.is_file else {"is_trusted": encoding.is_trusted}),
         "terms": list(map(list, side.terms)),
         "code": side.code,
+        "fills_gaps": side.fills_gaps,
         "variables": {name: _of_variable(variable) for name, variable in encoding.evaluator.variables.items()},
         "context": context,
         "missing_context": [*encoding.missing_context, *(name for name in side.context if name not in context)],
@@ -55,7 +56,7 @@ def _from_fields(fields: Fields) -> Encoding:
     if training := fields["training"]:
         columns = {name: _to_column(values, variables[name]) for name, values in training["columns"].items()}
         training = pd.DataFrame(columns, pd.RangeIndex(training["n_rows"]))
-    side = Side(tuple(map(tuple, fields["terms"])), fields["code"], list(variables), context)
+    side = Side(tuple(map(tuple, fields["terms"])), fields["code"], list(variables), context, fields["fills_gaps"])
     return Encoding(
         evaluator=Evaluator(side, variables, fields["state"]),
         training=training,

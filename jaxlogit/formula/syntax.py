@@ -41,8 +41,9 @@ _SIGNS_OF_R = {
     r"%in%(?=\s*c\()": "Write I(x.isin([1, 2])) for R's x %in% c(1, 2).",
     r"!(?!=)": "Write I(~flag) for R's !flag.",
     r"&&|\|\|": "Write & and | for R's && and ||, with each comparison in parentheses.",
-    r"\([^()]*(?<![\w)]\()\b1\s*\|": "Random effects such as (1 | group) are not supported. Use C(group), or cluster=.",
+    r"%%|%/%": "Write % for R's %%, and // for its %/%.",
 }
+_RANDOM_EFFECTS = "Random effects such as (1 | g) are not supported: use C(g), or cluster=. For or, write I(a | b)."
 _QUOTED = re.compile(r"`[^`]*`|'[^']*'|\"[^\"]*\"")
 
 
@@ -56,17 +57,22 @@ def read_formula(formula: Any, names: tuple[Any, ...], reserved: list[str], cont
     _refuse_habits(_QUOTED.sub("x", text), context)
     available = {"__formulaic_variables_available__": [name for name in columns if name not in reserved]}
     try:
-        if re.search(r"[*^:]", text):
-            _refuse_lost_powers(DefaultFormulaParser().get_ast(text, context=dict(available)))
+        if re.search(r"[*^:/]", text):
+            _refuse_misread_operators(DefaultFormulaParser().get_ast(text, context=dict(available)))
         parsed: Any = Formula(text, _context=available)
     except (FormulaicError, SyntaxError) as error:
+        if "Operator `|`" in str(error):
+            raise ValueError(_RANDOM_EFFECTS) from None
         hint = " If a column has the name of a Python keyword, rename it." * isinstance(error, SyntaxError)
+        hint += " Arithmetic and comparisons go inside I(), as in I(x > 0)." * ("Unknown operator" in str(error))
         raise ValueError(f"The formula cannot be read: {without_colour(error)}{hint}") from None
     if not hasattr(parsed, "lhs") or isinstance(parsed.rhs, tuple) or not len(parsed.lhs):
         raise ValueError(f"A formula has an outcome, a tilde and terms, as in 'y ~ age + C(rank)', but is {formula!r}.")
     if len(parsed.lhs) != 1 or len(parsed.lhs[0].factors) != 1:
         raise ValueError("A formula has one outcome. For counts write cbind(events, failures), and for a sum I(a + b).")
     sides = [_side(terms, columns, context) for terms in (parsed.lhs, parsed.rhs)]
+    if sides[0].terms[0] in sides[1].terms:
+        raise ValueError(f"The outcome {sides[0].terms[0][0]} is also a term. Take it out of the right side.")
     called = set().union(*(names_called(tree) for side in sides for tree in side.trees.values()))
     for name in called & {*sides[0].columns, *sides[1].columns}:
         raise ValueError(f"The formula uses {name!r} both as a function and as a column, so rename the column {name}.")
@@ -74,7 +80,7 @@ def read_formula(formula: Any, names: tuple[Any, ...], reserved: list[str], cont
 
 
 def without_colour(error: Exception) -> str:
-    return re.sub(r"\x1b\[[\d;]*m", "", str(error))
+    return re.sub(r"\x1b\[[\d;]*m", "", str(error)).replace("⧛", ">>").replace("⧚", "<<")
 
 
 def _side(terms: Any, columns: list[str], context: Mapping[str, Any]) -> Side:
@@ -128,20 +134,22 @@ def _refuse_habits(text: str, context: Mapping[str, Any]) -> None:
             raise ValueError(_FUNCTIONS_OF_R[name])
 
 
-def _refuse_lost_powers(node: Any) -> None:
+def _refuse_misread_operators(node: Any) -> None:
     """Outside I(), powers and products cross terms, and a term crossed with itself is only that term."""
     if not isinstance(node, ASTNode):
         return
     if len(parts := list(node.args)) == 2 and isinstance(parts[0], Token):
         (left, right), sign = parts, node.operator.symbol
         name = f"`{left.token}`" if left.kind is Token.Kind.NAME and not left.token.isidentifier() else left.token
+        if sign == "/" and left.kind is Token.Kind.VALUE:
+            raise ValueError(f"Write I({name} / x) for a quotient. Outside I(), / nests terms.")
         if sign in ("**", "^") or (sign in ("*", ":") and left.token == getattr(right, "token", None)):
             power = getattr(right, "token", 2) if sign in ("**", "^") else 2
             raise ValueError(
                 f"Write I({name}**{power}) for a power. Outside I(), {sign} crosses terms, and leaves {name}."
             )
     for part in parts:
-        _refuse_lost_powers(part)
+        _refuse_misread_operators(part)
 
 
 def _checked(tree: ast.expr, columns: list[str], context: Mapping[str, Any]) -> ast.expr:

@@ -1,8 +1,10 @@
 """The columns that a formula reads, as pandas series in plain types, whichever library held them."""
 
+import datetime
 import re
 from collections.abc import Hashable, Iterable, Mapping
 from difflib import get_close_matches
+from functools import partial
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -56,8 +58,10 @@ class Variable(NamedTuple):
             raise ValueError(f"The column {column.name!r} held {held.value} in the fit, but now holds {column.dtype}.")
         zone, own = (getattr(dtype, "tz", None) for dtype in (self.dtype, column.dtype))
         if bool(zone) != bool(own):
-            raise ValueError(f"The column {column.name!r} had the time zone {zone} in the fit, but now has {own}.")
-        return column.dt.tz_convert(zone) if zone else column
+            raise ValueError(
+                f"The column {column.name!r} had the time zone {zone} in the fit, but now has {own}. Convert it."
+            )
+        return (column.dt.tz_convert(zone) if zone else column).astype(self.dtype)
 
     @property
     def _with_gaps(self) -> Any:
@@ -143,6 +147,8 @@ def _times(column: nw.Series) -> Any:
     if isinstance(native, pd.Series) and native.dtype.kind in "Mm" and not isinstance(native.dtype, pd.ArrowDtype):
         return native.array
     times = pd.Series(column.to_numpy()).infer_objects()
+    if pd.api.types.infer_dtype(times) == "time":  # of day, which needs some date to have `.dt.hour`
+        times = times.map(partial(datetime.datetime.combine, datetime.date(1970, 1, 1)), na_action="ignore")
     if times.dtype.kind == "m" or hasattr(times.dtype, "tz"):
         return times.array
     return (pd.to_datetime(times, utc=True).dt.tz_convert(zone) if zone else pd.to_datetime(times)).array

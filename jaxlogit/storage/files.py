@@ -85,7 +85,7 @@ def load(file: File, *, allow_pickle: bool = False, context: Mapping[str, Any] |
         start, first = stream.tell(), stream.read(2)
         stream.seek(start)
         if first != _ZIP and is_trusted:
-            with _as_damage(name):
+            with _as_damage(name, "by pickle; open a file of joblib's with joblib.load"):
                 return version_0.Unpickler(stream).load()
         if first.startswith(_PICKLE):
             raise ValueError(f"{name} is a pickle, which can run code. If you trust it, pass allow_pickle=True.")
@@ -108,11 +108,11 @@ def load(file: File, *, allow_pickle: bool = False, context: Mapping[str, Any] |
 
 
 @contextmanager
-def _as_damage(name: str) -> Iterator[None]:
+def _as_damage(name: str, maker: str = "by jl.save") -> Iterator[None]:
     """Damage can show as almost any error, but a missing package and a newer format already say what they are."""
     try:
         yield
     except (ImportError, NewerFormat):
         raise
     except Exception as error:
-        raise ValueError(f"{name} is damaged, or was not made by jl.save: {type(error).__name__}: {error}") from error
+        raise ValueError(f"{name} is damaged, or was not made {maker} ({type(error).__name__}: {error}).") from error

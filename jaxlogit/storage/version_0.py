@@ -136,6 +136,7 @@ def _formula(old: Fields, keeps_rows: bool) -> Any:
         "context": {name: value for name, value in old["context"].items() if name in words - set(training)},
         "missing_context": [],
         "is_trusted": True,
+        "fills_gaps": False,
         "state": dict.fromkeys((factor.expr for factor in factors), spec.transform_state),
         "levels": {
             name: list(own["categories"]) for name, (_, own) in spec.encoder_state.items() if "categories" in own

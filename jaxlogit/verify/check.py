@@ -4,9 +4,8 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from functools import wraps
 from numbers import Real
-from typing import Any, ParamSpec
+from typing import Any
 
 import jax
 import numpy as np
@@ -19,22 +18,7 @@ from jaxlogit.verify.objective import Objective, random_weights, weighted_sum
 from jaxlogit.verify.report import GradientReport
 from jaxlogit.verify.rounding import Scales
 
-_Arguments = ParamSpec("_Arguments")
 
-
-def _accepting_cost_fn(check: Callable[_Arguments, GradientReport]) -> Callable[_Arguments, GradientReport]:
-    """Let `cost_fn=` stand for `fn=`."""
-
-    @wraps(check)
-    def renamed(*args: Any, **options: Any) -> GradientReport:
-        if "cost_fn" in options and "fn" not in options:
-            options["fn"] = options.pop("cost_fn")
-        return check(*args, **options)
-
-    return renamed
-
-
-@_accepting_cost_fn
 def check_gradient(
     fn: Callable[..., Any],
     params: Any,

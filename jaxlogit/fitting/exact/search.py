@@ -26,7 +26,8 @@ _BRIEF_STEP = 5e6  # nanoseconds: a fit of such steps is over before anyone woul
 # test or profile had a second branch under 12.
 _MOST_VARIANCE = 6
 _PLAIN_STEPS = 60  # enough for an outlier's score to double up to 1e15
-_SHARES = 1, 0.25, 0.1  # of the way to the plain fit, which under separation lies far beyond Firth's
+_SHARES = 1, 0.3, 0.1, 0.03  # of the way to the plain fit, which under separation lies far beyond Firth's
+_BREADTH, _CONSTRAINED_BREADTH = 4, 2  # a table needs one free search, and three others for each term
 _ROWS_TRIED = 4  # in each direction, for each round
 _NEAR, _FAR = 2, 8  # margins at which a row has about half of its most curvature, and next to none
 _LEAST_GAIN = -2  # that is estimated for bringing a row in; the quadratic model overstates what the others lose
@@ -74,8 +75,7 @@ class Search:
     def optima(self) -> list[Scored]:
         """The local optima that were found are sorted, the best first."""
         first = self.descend(self.null)
-        is_done = first.steps >= self.max_steps or self.is_regular(first.phi)
-        return [first] if is_done else self._widened([first], self.null, None)
+        return [first] if self.is_regular(first.phi) else self._widened([first], self.null, None, _BREADTH)
 
     def constrained(
         self, contrasts: np.ndarray, value: float, optima: Iterable[np.ndarray], is_regular: bool
@@ -88,17 +88,19 @@ class Search:
         found = [self.descend(start, free) for start in starts]
         if is_regular or not free.size:
             return found[0]
-        return self._widened([*found, self.descend(null, free)], null, free)[0]
+        return self._widened([*found, self.descend(null, free)], null, free, _CONSTRAINED_BREADTH)[0]
 
-    def _widened(self, found: list[Scored], null: np.ndarray, free: np.ndarray | None) -> list[Scored]:
-        """It starts again on the way to the plain fit, and then near the best optimum for as long as that gains."""
+    def _widened(self, found: list[Scored], null: np.ndarray, free: np.ndarray | None, breadth: int) -> list[Scored]:
+        """It starts again on the way to the plain fit, and then near each of the `breadth` best optima."""
         plain = self.descend(null, free, firth=False, budget=_PLAIN_STEPS).phi
         found = _ranked([*found, *(self.descend(null + share * (plain - null), free) for share in _SHARES)])
-        while True:
-            best = found[0]
-            found = _ranked([*found, *(self.descend(start, free) for start in self._neighbours(best.phi, free))])
-            if not found[0].value < best.value - SAME_COST:
-                return found
+        explored: list[float] = []
+        while fresh := [best for best in found[:breadth] if not np.isclose(best.value, explored, 0, SAME_COST).any()]:
+            explored.append(float(fresh[0].value))
+            found = _ranked([*found, *(self.descend(start, free) for start in self._neighbours(fresh[0].phi, free))])
+            if not fresh[0].gain <= SAME_COST:
+                break
+        return found
 
     def _neighbours(self, phi: np.ndarray, free: np.ndarray | None) -> Iterator[np.ndarray]:
         """Each start moves one row's margin at the least cost to the others: in from far out, or out from near 0."""

@@ -50,7 +50,7 @@ def profile(model: Model, optimum: Array, starts: Array, contrasts: Array, rise:
             # Each step must lower the Lagrangian of its own multiplier.
             shifted = base._replace(value=base.value + state.multiplier * (contrast @ (phi - base.phi)))
             gain, size = step @ (multiplier * contrast - grad) / 2, model.safe_share(phi, step)
-            update, new = optimizer.update(step, shifted, phi, value=value, gain=gain, size=size)
+            update, new = optimizer.update(step, shifted, phi, value=value, gain=gain, size=size, curvature=curvature)
             moved = jnp.all(new.phi == phi)
             new = new._replace(value=jnp.where(moved, value, base.value))
             return _State(phi + update, new, jnp.where(moved, multiplier, state.multiplier), state.steps + 1)

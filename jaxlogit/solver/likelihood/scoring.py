@@ -8,10 +8,11 @@ import optax
 from jax import Array
 
 from jaxlogit.design import Buffer
-from jaxlogit.optim.line_search import ARMIJO
 from jaxlogit.optim.loop import Job
 from jaxlogit.solver.likelihood.model import Model, solve
 
+_ARMIJO = 0.2  # far above the usual, as beside an outlier Firth's cost has twice the curvature that the step assumes
+_MOST_ROUNDING = 1e-3  # in the cost; past it a point has too little curvature to be an optimum
 _AIM = 1e-17  # for a step's gain, which is half the square of its length in standard errors
 
 
@@ -44,9 +45,16 @@ def backtracking() -> optax.GradientTransformationExtraArgs:
         unknown = jnp.array(jnp.inf, phi.dtype)
         return Base(phi, unknown, jnp.zeros_like(phi), unknown, jnp.zeros_like(unknown))
 
-    def update(step: Array, base: Base, phi: Array, *, value: Array, gain: Array, size: Array) -> tuple[Array, Base]:
-        enough = jnp.where(base.size > 0, 2 * ARMIJO * base.size * base.gain, 0) - 1e-12 * (1 + jnp.abs(value))
-        paid = (base.value - value >= enough) & jnp.isfinite(gain)
+    def update(
+        step: Array, base: Base, phi: Array, *, value: Array, gain: Array, size: Array, curvature: Array
+    ) -> tuple[Array, Base]:
+        # A log-determinant loses as many digits as the least pivot does.
+        lost = jnp.max(jnp.diagonal(curvature) / jnp.diagonal(jnp.linalg.cholesky(curvature)) ** 2, initial=1)
+        fall, rounding = base.value - value, 1e-12 * (1 + jnp.abs(value)) + jnp.fmin(1e-14 * lost, _MOST_ROUNDING)
+        enough = jnp.where(base.size > 0, 2 * _ARMIJO * base.size * base.gain, 0)
+        # Where rounding hides the change in the cost, the gain must fall, or an overshoot could swing on for ever.
+        is_closer = (fall >= enough - rounding) & (gain <= (1 - base.size / 10) * base.gain)
+        paid = ((fall >= enough + rounding) | is_closer) & jnp.isfinite(gain)
         base = optax.tree.where(paid, Base(phi, value, step, gain, size), base._replace(size=base.size / 3))
         return base.phi + base.size * base.step - phi, base
 
@@ -73,7 +81,9 @@ def scoring_job(model: Model, start: Array, free: Array | None, max_steps: Array
         value, grad, curvature = model.expand(last.phi, firth)
         step = solve(curvature, -grad) if free is None else free @ solve(free.T @ curvature @ free, -grad @ free)
         gain, size = -grad @ step / 2, model.safe_share(last.phi, step)
-        update, base = optimizer.update(step, last.base, last.phi, value=value, gain=gain, size=size)
+        update, base = optimizer.update(
+            step, last.base, last.phi, value=value, gain=gain, size=size, curvature=curvature
+        )
         levelled = (base.gain >= last.base.gain) & (base.gain <= 1e3 * _AIM)
         going = (base.gain > _AIM) & ~levelled & (base.size > 1e-12) & (last.turn < max_steps)
         return _Round(optax.apply_updates(last.phi, update), base, curvature, last.turn + 1, going)

@@ -112,10 +112,14 @@ def rows_of(terms: Any, names: tuple[Hashable, ...], groups: dict[str, list[str]
 
 
 def spelled_as_in(groups: dict[str, list[str]], terms: Any) -> list[Any]:
-    """One term or several are listed, with the factors of an interaction in the formula's order."""
+    """One term or several are listed, with the formula's own spaces, quotes and order of factors."""
     asked = [terms] if isinstance(terms, str | int | np.integer) else list(terms)
-    in_any_order = {frozenset(term.split(":")): term for term in groups}
-    return [in_any_order.get(frozenset(str(term).split(":")), term) for term in asked]
+
+    def factors(term: Any) -> frozenset[str]:
+        return frozenset(str(term).replace(" ", "").replace('"', "'").split(":"))
+
+    spelled = {factors(term): term for term in groups}
+    return [term if term in groups else spelled.get(factors(term), term) for term in asked]
 
 
 def restored(values: Any, complete: np.ndarray | None, blank: Any = np.nan) -> Any:

@@ -81,18 +81,35 @@ class Profiles:
         return Points(*np.concatenate(parts, axis=1))
 
     def _outermost(self, ends: np.ndarray, contrasts: np.ndarray, rise: float) -> np.ndarray:
-        """An end moves on for as long as some branch is still under the limit there, or at 0 if that lies beyond."""
-        limit = self._optima[0].value + rise - SAME_COST
-        for other in (other for other in self._optima[1:] if other.value < limit):
-            ends = np.fmax(ends, self._points(other.phi, contrasts, rise).value)
-        for at, contrast in enumerate(contrasts[:, None]):
-            reached = -np.inf
-            while ends[at] > reached:
-                reached = ends[at]
-                beyond = (self._constrained(contrast, place) for place in dict.fromkeys((max(reached, 0.0), reached)))
-                if under := next((held for held in beyond if held.value < limit), None):
-                    ends[at] = np.maximum(self._points(under.phi, contrast, rise).value[0], reached)
-        return ends
+        """Each local optimum under the limit has ends of its own, beside those of the table's."""
+        others = (other for other in self._optima[1:] if other.value < self._optima[0].value + rise)
+        found = np.array([ends, *(self._points(other.phi, contrasts, rise).value for other in others)])
+        return np.array([self._end(*pair, rise) for pair in zip(contrasts[:, None], found.T, strict=True)])
+
+    def _end(self, contrast: np.ndarray, found: np.ndarray, rise: float) -> float:
+        """The end is the greatest value that is not rejected. It never passes a 0 that is, so that the test agrees."""
+        limit, inside, wall = self._optima[0].value + rise, float(contrast[0] @ self.phi), np.inf
+        if inside < 0:
+            inside, wall = (0.0, wall) if self._constrained(contrast, 0.0).value <= limit else (inside, 0.0)
+        end = np.max(found, where=(found >= inside) & (found < wall), initial=inside)
+        while (point := self._constrained(contrast, end)).value < limit - SAME_COST:
+            further = self._points(point.phi, contrast, rise).value[0]
+            if not end < further < wall:
+                return self._bracketed(contrast, limit, end, wall)
+            end = further
+        return end
+
+    def _bracketed(self, contrast: np.ndarray, limit: float, inside: float, wall: float) -> float:
+        """Where the compiled steps fail, as at a kink between two branches, Brent's method finds the end."""
+        from scipy.optimize import brentq
+
+        def excess(value: float) -> float:
+            return float(np.nan_to_num(self._constrained(contrast, value).value - limit, nan=1.0, posinf=1.0))
+
+        step = np.linalg.norm(contrast @ self.optimum.root)
+        while excess(outside := min(inside + step, wall)) < 0:
+            inside, step = outside, 2 * step
+        return brentq(excess, inside, outside, xtol=1e-9 * step)
 
     def _constrained(self, contrasts: np.ndarray, value: float) -> Scored:
         return self.search.constrained(contrasts, value, [found.phi for found in self._optima], self.is_regular)
