@@ -407,7 +407,7 @@ def test_products_run_at_full_precision():
         seen.append(jax.config.jax_default_matmul_precision)
         return w @ w
 
-    assert jl.check_gradient(cost_fn=cost, params=W).ok and set(seen) == {"highest"}
+    assert jl.check_gradient(fn=cost, params=W).ok and set(seen) == {"highest"}
 
 
 @pytest.mark.parametrize(
