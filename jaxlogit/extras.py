@@ -4,7 +4,7 @@ import importlib
 from types import ModuleType
 
 _REQUIREMENTS = {
-    "formulaic": "formulaic>=1.1",
+    "formulaic": "formulaic>=1.2.2",
     "matplotlib": "matplotlib>=3.9",
     "pandas": "pandas",
     "sklearn": "scikit-learn>=1.9",

@@ -71,6 +71,7 @@ def path():
 
 def table():
     X, y = simulate(203, 4)
+    X[:, 3] = np.arange(203) >= 170  # 0 in all the rows of the first process
     rows, labels, weight = shard(X, y)
     found = jl.infer(rows, labels, sample_weight=weight, weight_kind="frequency", covariance="HC3")
     expected = jl.infer(X, y, covariance="HC3")

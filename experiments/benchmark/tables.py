@@ -56,12 +56,17 @@ def _matrix(name: str, X: np.ndarray, y: np.ndarray, repeats: int, whole: bool =
 def _firth(n: int, p: int) -> str:
     from firthmodels import FirthLogisticRegression
 
+    def theirs() -> np.ndarray:
+        model = FirthLogisticRegression().fit(problem.X, problem.y)
+        model.lrt()
+        return model.conf_int(method="pl").T
+
     problem = simulated(n, p)
     return _race(
         f"Firth with profile intervals, {n:,} x {p}",
         lambda: _ours(jl.infer(problem.X, problem.y, firth=True, interval="profile")),
         "firthmodels",
-        lambda: FirthLogisticRegression().fit(problem.X, problem.y).conf_int(method="pl").T,
+        theirs,
         10 if n < 1000 else 1,
     )
 

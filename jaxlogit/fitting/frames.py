@@ -94,10 +94,10 @@ class Frame:
             missing = {} if all(map(_is_plain, self._examples)) else {"na_value": np.nan}
             return (self.native if is_all else self.native.iloc[rows]).to_numpy(self.number_type, **missing)
         part = self._table if is_all else self._table[rows]
-        own = {self.column(at).dtype for at in self._examples.values()}
-        # NumPy would get objects for some of these. Arrow refuses to round large integers, which NumPy does.
-        if awkward := [dtype for dtype in own if not dtype.is_float() and dtype != nw.Int64]:
-            part = part.with_columns(nw.selectors.by_dtype(awkward).cast(nw.Float64))
+        # NumPy would get objects for some of the others. Arrow refuses to round large integers, which NumPy does.
+        as_they_are = nw.Float32, nw.Float64, nw.Int64
+        if any(self.column(at).dtype not in as_they_are for at in self._examples.values()):
+            part = part.with_columns((~nw.selectors.by_dtype(*as_they_are)).cast(nw.Float64))
         return part.to_numpy().astype(self.number_type, copy=False) if self.names else np.zeros(part.shape)
 
     @cached_property
