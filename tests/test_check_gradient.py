@@ -1,3 +1,4 @@
+import math
 import pickle
 import subprocess
 import sys
@@ -10,6 +11,8 @@ from jax import lax
 from oracle import simulate
 
 import jaxlogit as jl
+from jaxlogit.verify.directions import Direction
+from jaxlogit.verify.hints import first_line
 
 X, Y = simulate(200, 4)
 PARAMS = jl.Params(np.array([0.3, -0.2, 0.5, 0.1]), np.array(0.4))
@@ -167,6 +170,13 @@ def test_one_wrong_entry_in_a_million_is_named(dtype, spoil, path):
     assert not report.ok and report.worst.path == path
 
 
+def test_a_step_in_one_entry_copies_no_leaf():
+    leaves = [np.ones(5)]
+    with Direction.of_entry(0, 3).added_to(leaves, 0.5) as moved:
+        assert moved[0] is leaves[0] and moved[0][3] == 1.5
+    np.testing.assert_array_equal(leaves[0], 1)
+
+
 def test_a_tiny_wrong_entry_is_not_hidden_by_large_ones():
     sizes = jnp.ones(5000).at[1234].set(1e-7)
     spoil = spoiled(lambda g: g.at[1234].multiply(2))
@@ -187,6 +197,14 @@ def test_the_leaves_that_fail_are_listed():
 def test_a_check_of_zeros_says_so(function):
     report = jl.check_gradient(function, W)
     assert report.ok and "Only zeros were compared" in str(report)
+    with pytest.warns(UserWarning, match="Only zeros were compared") as caught:
+        jl.assert_gradient(function, W)
+    assert caught[0].filename == __file__
+
+
+def test_a_passing_row_of_zeros_has_a_small_error():
+    report = jl.check_gradient(lambda x: jnp.sum(jax.nn.relu(x) ** 2), jnp.zeros(3))
+    assert report.ok and max(report.errors.values()) < 1
 
 
 def test_an_ordinary_check_has_nothing_to_add():
@@ -246,6 +264,50 @@ def test_half_precision_parameters_and_explicit_rounding():
     assert_tells_right_from_wrong(lambda w: jnp.sum(lax.reduce_precision(w, 8, 7) ** 2), W, factor=1.1)
 
 
+def test_half_precision_in_one_leaf_does_not_loosen_another():
+    def cost(p, spoil):
+        return jnp.sin(spoil(p["a"])).sum() + jax.scipy.special.erf(p["b"].astype("bfloat16")).sum()
+
+    report = jl.check_gradient(cost, {"a": W, "b": W}, jnp.asarray)
+    assert report.ok and report.notes == ("Constants rounded to bfloat16 could hide a small error in params['b'].",)
+    assert not jl.check_gradient(cost, {"a": W, "b": W}, spoiled(lambda g: 1.001 * g)).ok
+
+
+@pytest.mark.parametrize("activation", [jax.nn.relu, jnp.tanh, jax.nn.gelu, jax.nn.silu])
+def test_a_thousandth_shows_in_a_bfloat16_network(activation):
+    def network(w):
+        hidden = activation(X.astype(jnp.bfloat16) @ w.reshape(4, 2).astype(jnp.bfloat16)) / 0.9
+        return jax.nn.log_softmax(hidden)[:, 0].mean()
+
+    assert_tells_right_from_wrong(network, W - 1, factor=1.001)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda w: w**0.3,
+        lambda w: W.astype(w.dtype) ** w,
+        lambda w: jnp.arctan2(w, 0.7),
+        lambda w: lax.scan(lambda h, _: (jax.scipy.special.erf(h), None), w, length=2)[0],
+        lambda w: lax.cond(w[0] > 0, jax.scipy.special.erf, jnp.sin, w),
+    ],
+)
+def test_a_rounded_constant_in_a_rule_is_no_bug(function):
+    assert_tells_right_from_wrong(lambda w: function(w.astype(jnp.bfloat16)), W, factor=1.1)
+
+
+def test_a_float32_algorithm_for_products_is_held_to_float32():
+    def square(w):
+        return jnp.dot(w, w, precision=lax.DotAlgorithmPreset.F32_F32_F32)
+
+    assert assert_tells_right_from_wrong(square, W, factor=1.001).dtype == "float32"
+
+
+def test_attention_in_float16():
+    queries = jnp.asarray(X[:6], jnp.float16).reshape(1, 3, 2, 4)
+    assert_tells_right_from_wrong(lambda q: jax.nn.dot_product_attention(q, q, q), queries, factor=1.1)
+
+
 def through_a_callback(x):
     sine = jax.custom_jvp(lambda x: jax.pure_callback(np.sin, jax.ShapeDtypeStruct(x.shape, x.dtype), x))
     sine.defjvp(lambda primals, tangents: (sine(*primals), jnp.cos(*primals) * tangents[0]))
@@ -271,6 +333,25 @@ def test_code_that_cannot_run_in_float64_is_differenced_as_it_is(sine, dtype, fa
     assert f"runs only in {dtype}" in str(report)
 
 
+def test_a_gradient_that_drowns_in_rounding_gives_a_warning():
+    with pytest.warns(UserWarning, match="confirm little"):
+        jl.assert_gradient(lambda w: through_a_callback(w).sum() + 1e7, W)
+
+
+def test_a_second_order_that_jax_cannot_take_leaves_the_first():
+    def identity(factor):
+        return spoiled(lambda g: jax.pure_callback(lambda g: factor * g, jax.ShapeDtypeStruct(g.shape, g.dtype), g))
+
+    report = jl.check_gradient(lambda w: jnp.sin(identity(2)(w)), W, order=2)
+    assert not report.ok and "differentiate the gradient again" in report.skipped["order 2"]
+    with pytest.warns(UserWarning, match="order 2 +skipped"):
+        jl.assert_gradient(lambda w: jnp.sin(identity(1)(w)), W, order=2)
+
+
+def test_an_error_without_a_message_is_named():
+    assert first_line(NotImplementedError()) == "NotImplementedError"
+
+
 def test_an_iterative_solver():
     matrix = jnp.eye(8) + jnp.outer(W, W)
     assert_tells_right_from_wrong(lambda w: jax.scipy.sparse.linalg.cg(matrix, jnp.sin(w))[0] @ W, W)
@@ -280,12 +361,24 @@ def test_an_iterative_solver():
     ("function", "point"),
     [
         (lambda s: -jnp.log(1 - 1 / (1 + jnp.exp(-s))), jnp.float32(15)),
+        (lambda x: (1e8 * (1 - jnp.cos(x))) ** 2, jnp.float32(1e-4)),  # its value is lost too
         (lambda w: 1e-9 * jnp.sum(w.astype(jnp.float16) ** 2, dtype=jnp.float32), W),
     ],
 )
 def test_a_right_formula_that_loses_its_digits_fails(function, point):
     report = jl.check_gradient(function, point)
     assert not report.ok and "right in float64" in report.hint
+    assert report.worst.method == "reverse mode in float64" and report.entries["finite differences"].excess <= 1
+
+
+@pytest.mark.parametrize("decompose", [lambda a: jnp.linalg.eigh(a + a.T), jnp.linalg.svd], ids=["eigh", "svd"])
+def test_vectors_may_have_other_signs_in_float64(decompose):
+    jacobian = jax.jit(jax.jacrev(decompose))
+    for seed in range(12):
+        matrix = jnp.asarray(np.random.default_rng(seed).normal(size=(6, 6)), jnp.float32)
+        assert_tells_right_from_wrong(decompose, matrix, factor=1.01)
+        assert jl.check_gradient(decompose, matrix, reference=jacobian).ok
+        assert not jl.check_gradient(decompose, matrix, reference=jax.tree.map(lambda j: 1.1 * j, jacobian(matrix))).ok
 
 
 @pytest.mark.parametrize(
@@ -315,6 +408,62 @@ def test_a_point_on_a_kink_is_checked_beside_it():
     assert not jl.check_gradient(steep_at_zero, 0.0).ok
 
 
+def relu_with_slope_at_zero(slope):
+    relu = jax.custom_jvp(lambda x: jnp.maximum(x, 0))
+    relu.defjvps(lambda tangent, _, x: tangent * jnp.where(x == 0, slope, x > 0))
+    return relu
+
+
+@pytest.mark.parametrize("point", [0.0, jnp.array([0.0, 1.0, -1.0]), jnp.zeros(300)], ids=["one", "some", "many"])
+def test_a_slope_at_a_kink_must_lie_near_those_of_the_two_sides(point):
+    def softplus_and_l1(s):  # at 0, the slopes are 0.4 and 0.6, and autodiff gives 0.1
+        return jnp.sum(jnp.maximum(s, 0) + jnp.log1p(jnp.exp(-jnp.abs(s))) + 0.1 * jnp.abs(s))
+
+    assert not jl.check_gradient(softplus_and_l1, point).ok
+    assert not jl.check_gradient(lambda p: softplus_and_l1(p[0]) + 100 * jnp.abs(p[1]), (point, 0.0)).ok
+    for slope in (-5, 0, 0.5, 1, 5):
+        assert jl.check_gradient(relu_with_slope_at_zero(slope), point).ok == (0 <= slope <= 1)
+
+
+def test_kinks_in_successive_layers_that_cancel_exactly_raise_no_alarm():
+    def network(bias):  # along the first entry, the slope is 1 on both sides, while autodiff gives 3/4
+        return jnp.maximum(jnp.maximum(bias, 0) @ jnp.array([-1.0, 1.0]), 0) + bias.sum()
+
+    assert "kink" in str(assert_tells_right_from_wrong(network, jnp.zeros(2), factor=1.01))
+
+
+@pytest.mark.parametrize("max_entries", [3, 200])
+def test_kinks_that_cancel_raise_no_alarm(max_entries):
+    @jax.jit
+    def residual_block(p, rows):  # its gain starts at 0, so the second ReLU sits on the zeros of the first
+        hidden = jax.nn.relu(rows @ p["first"])
+        return jnp.sin(jax.nn.relu(hidden + p["gain"] * (hidden @ p["second"])).sum(1)).sum()
+
+    for seed in range(15):
+        first, second, rows = np.split(np.random.default_rng(seed).normal(size=(32, 8)).astype("f4"), [8, 16])
+        params = {"first": first, "second": second, "gain": jnp.zeros(8)}
+        report = jl.check_gradient(residual_block, params, rows, max_entries=max_entries)
+        assert report.ok and "kink" in str(report), report
+
+
+@pytest.mark.parametrize(
+    ("function", "point"),
+    [
+        (lambda x: jnp.sum(x**1.5), jnp.array([0.0, 1.0])),
+        (lambda x: jnp.sum(x**1.5 + (1 - x) ** 2.5), jnp.tile(jnp.array([0.0, 0.5, 1.0]), 100)),
+        (lambda x: (-x) ** 1.5 + x, 0.0),
+        (lambda alpha: jl.fit(X, Y, alpha=alpha).coef[0], 0.0),
+        (lambda w: jl.fit(X[:40], Y[:40], sample_weight=w).coef[0], jnp.ones(40).at[:5].set(0)),
+    ],
+)
+def test_an_edge_of_the_domain_is_differenced_from_inside(function, point):
+    assert "one-sided" in str(assert_tells_right_from_wrong(function, point, factor=1.05))
+
+
+def test_a_slope_that_is_wrong_only_on_the_edge_is_caught():
+    assert not jl.check_gradient(lambda x: x**2.5 + jax.nn.relu(x), 0.0).ok
+
+
 def test_leaves_that_are_no_floats_are_held_fixed():
     params = {"w": -W, "f": jax.nn.gelu, "index": jnp.array([0, 2]), "n": 3, "power": 2, "b": 1, "on": True, "s": "x"}
 
@@ -342,6 +491,21 @@ def test_outputs_of_any_structure():
     assert jl.check_gradient(lambda w: (w @ w, lax.stop_gradient(w)), W, has_aux=True, reference=lambda w: 2 * w).ok
 
 
+@pytest.mark.parametrize("after", [jnp.asarray, jax.nn.log_softmax])
+@pytest.mark.parametrize("mask", [-1e4, -1e9, -1e12, float(jnp.finfo("float32").min)])
+def test_masked_scores_do_not_drown_the_others(mask, after):
+    report = assert_tells_right_from_wrong(lambda w: after(jnp.where(W < 0.8, w, mask)), W, factor=1.001)
+    assert "zeros" not in str(report)
+
+
+def test_a_reference_may_return_aux_too():
+    def cost(w):
+        return w @ w, {"mean": w.mean()}
+
+    assert jl.check_gradient(cost, W, has_aux=True, reference=jax.grad(cost, has_aux=True)).ok
+    assert not jl.check_gradient(cost, W, has_aux=True, reference=lambda w: (w, cost(w)[1])).ok
+
+
 def test_the_reference_for_several_outputs_is_the_jacobian():
     def outputs(w):
         return jnp.cumsum(w), w @ w
@@ -364,6 +528,7 @@ def test_a_wrong_second_derivative_under_a_right_first():
     [
         (lambda w: w @ w, lambda w, cotangent: (2 * w,), "cotangent"),
         (lambda w: w @ w, lambda w, cotangent: (2 * w * abs(cotangent),), "cotangent"),
+        (lambda w: w @ w, lambda w, cotangent: (2 * w * jnp.clip(cotangent, -1, 1),), "cotangent"),
         (lambda w: w @ w + 0.01, lambda w, cotangent: (2 * w * cotangent,), "another value"),
     ],
 )
@@ -419,7 +584,8 @@ def test_products_run_at_full_precision():
         (jnp.argmax, W, {}, "floating-point"),
         (jnp.sum, 1j * W, {}, "real"),
         (jax.random.normal, KEY, {}, "at least one number"),
-        (jnp.sin, W, {"reference": jnp.cos}, "Jacobian"),
+        (jnp.sin, W, {"reference": jnp.cos}, r"Jacobian has \[\(8, 8\)\]"),
+        (lambda p: p["w"] / math.sqrt(p["t"]), {"w": W, "t": 2.0}, {}, r"move that leaf to args.*params\['t'\]"),
         (lambda w: np.random.default_rng().normal() * w if w > 0 else w, 1.0, {}, "each time"),
     ],
 )

@@ -50,7 +50,7 @@ def test_an_equinox_model_with_dropout():
     assert not report.ok and report.worst.path.startswith("params.layers[0].layers[0].")
 
 
-def test_an_nnx_model_keeps_its_state(nnx):
+def test_an_nnx_model_is_not_modified(nnx):
     def model(activation):
         rngs = nnx.Rngs(0)
         first, norm = nnx.Linear(6, 8, dtype=jnp.bfloat16, rngs=rngs), nnx.BatchNorm(8, rngs=rngs)

@@ -1,6 +1,7 @@
 """`jl.check_gradient` and `jl.assert_gradient`."""
 
 import sys
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -12,11 +13,13 @@ import numpy as np
 
 from jaxlogit.verify.comparisons import DIFFERENCES, FORWARD, REFERENCE, Comparer, Comparison
 from jaxlogit.verify.evaluation import Evaluation
-from jaxlogit.verify.hints import hint, notes_on, some
+from jaxlogit.verify.hints import ONLY_ZEROS, TOO_SMALL, abbreviate, first_line, hint, notes_on
 from jaxlogit.verify.layout import Layout
 from jaxlogit.verify.objective import Objective, random_weights, weighted_sum
 from jaxlogit.verify.report import GradientReport
 from jaxlogit.verify.rounding import Scales
+
+_ORDER_2 = "order 2"
 
 
 def check_gradient(
@@ -69,6 +72,8 @@ def assert_gradient(
 ) -> None:
     """Run `jl.check_gradient`, and raise an AssertionError that holds the whole report if the check fails.
 
+    A check that passes with nothing to go on, as where the gradient is 0, gives a warning.
+
     >>> jl.assert_gradient(jnp.tanh, jnp.array([0.5, 1.0]), order=2)
     >>> jl.assert_gradient(jnp.sin, 1.0, reference=jnp.sin)  # doctest: +ELLIPSIS
     Traceback (most recent call last):
@@ -80,6 +85,8 @@ def assert_gradient(
     )
     if not report.ok:
         raise AssertionError(str(report))
+    if _ORDER_2 in report.skipped or {ONLY_ZEROS, TOO_SMALL} & set(report.notes):
+        warnings.warn(f"The gradient check passed, but it shows little.\n{report}", stacklevel=2)
 
 
 def _objective(
@@ -99,14 +106,21 @@ def _objective(
 
 def _check(objective: Objective, reference: Any, order: int, max_entries: int) -> GradientReport:
     layout = objective.layout
-    known = None if reference is None else objective.read(reference)
-    evaluation = Evaluation(objective.function, layout.leaves)
+    known = None if reference is None else objective.reference_gradient(reference)
+    try:
+        evaluation = Evaluation(objective.function, layout.leaves)
+    except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError) as error:
+        floats = f" Python floats in params are checked too: {abbreviate(layout.python_floats)}."
+        raise ValueError(
+            "JAX cannot differentiate fn, which hands a parameter to `float`, `math` or NumPy. Use jax.numpy there, "
+            f"or move that leaf to args.{floats if layout.python_floats else ''}"
+        ) from error
     report = _check_first_derivative(evaluation, layout, known, max_entries)
     notes = []
     if objective.n_outputs > 1:
         notes.append(f"The derivatives are those of a sum of all {objective.n_outputs:,} outputs, with random weights.")
     if layout.fixed_integers:
-        notes.append(f"Integers held fixed: {some(layout.fixed_integers)}.")
+        notes.append(f"Integers held fixed: {abbreviate(layout.fixed_integers)}.")
     report = replace(report, notes=(*report.notes, *notes))
     if order == 1:
         return report
@@ -114,9 +128,13 @@ def _check(objective: Objective, reference: Any, order: int, max_entries: int) -
     # The gradient of v·∇f is the product of the Hessian with v.
     rng = np.random.default_rng(2)
     weights = [random_weights(rng, leaf.shape) for leaf in layout.leaves]
-    evaluation = Evaluation(weighted_sum(evaluation.gradient_function, weights), layout.leaves)
+    try:
+        evaluation = Evaluation(weighted_sum(evaluation.gradient_function, weights), layout.leaves)
+    except (TypeError, ValueError, NotImplementedError) as error:  # as for a callback in a backward pass
+        reason = f"JAX cannot differentiate the gradient again: {first_line(error)}"
+        return replace(report, skipped=report.skipped | {_ORDER_2: reason})
     second = _check_first_derivative(evaluation, layout, None, max_entries)
-    suffix = ", order 2"
+    suffix = f", {_ORDER_2}"
     return replace(
         report,
         entries=report.entries | {m + suffix: e._replace(method=m + suffix) for m, e in second.entries.items()},
@@ -135,27 +153,28 @@ def _check_first_derivative(evaluation: Evaluation, layout: Layout, reference: A
     try:
         compared[FORWARD] = comparer.with_forward_mode()
     except (TypeError, NotImplementedError) as error:  # as for a `custom_vjp`
-        skipped[FORWARD] = str(error).splitlines()[0]
+        skipped[FORWARD] = first_line(error)
 
     differences = comparer.with_differences(max_entries)
-    n_checked = len({c.entry.path for c in differences if c.is_entry})
-    n_directions = sum(not c.is_entry for c in differences)
-    kinks = list(dict.fromkeys(layout.names[c.leaf] for c in differences if c.kink))
-    if kinks and not any(c.failed for c in differences):
+    kinks = {c.leaf: c.entry.tolerance for c in differences if c.kink and not c.failed}
+    # Kinks in successive layers can cancel exactly, so a leaf that has some may seem smooth along other entries.
+    excused = all(not c.kink and c.entry.difference <= kinks.get(c.leaf, 0) for c in differences if c.failed)
+    if (kinks or scales.on_edge) and excused:
         # Any slope between those of the two sides is right at a kink, which leaves room for a wrong one to hide.
-        rng = np.random.default_rng(3)
-        moved = [
-            x + rng.uniform(1e-4, 1e-3, x.shape) * unit for x, unit in zip(scales.point, scales.units, strict=True)
-        ]
-        nearby = Scales(evaluation, moved)
-        notes.append(f"There is a kink here, and so no derivative, along {some(kinks)}.")
+        # At an edge, only single entries have differences, and coarse ones.
+        notes.append(
+            "The point is on an edge of fn's domain, where differences are one-sided."
+            if scales.on_edge
+            else f"There is a kink here, and so no derivative, along {abbreviate([layout.names[k] for k in kinks])}."
+        )
+        nearby = Scales(evaluation, scales.nearby_point())
         if np.isfinite(nearby.value):
             differences = Comparer(nearby, layout).with_differences(max_entries)
             notes.append("Finite differences are from a point close by.")
-    rounding = [] if any(c.failed for c in differences) else comparer.with_gradient_as_written()
-    compared[DIFFERENCES] = differences + rounding
-    if not any(c.failed for c in compared[DIFFERENCES]):
-        compared |= {c.entry.method: [c] for c in comparer.with_itself() if c.failed}
+    compared[DIFFERENCES] = differences
+    if not any(c.failed for c in differences):
+        further = [comparer.with_gradient_as_written(), *comparer.with_plain_call_and_another_cotangent()]
+        compared |= {c.entry.method: [c] for c in further if c.failed}
     if reference is not None:
         compared[REFERENCE], tolerances = comparer.with_reference(*reference)
 
@@ -164,14 +183,21 @@ def _check_first_derivative(evaluation: Evaluation, layout: Layout, reference: A
     # A failing entry says more than a failing direction.
     worst = {m: max(cs, key=lambda c: (c.failed and c.is_entry, c.entry.excess)).entry for m, cs in compared.items()}
     errors = {method: float(np.max([c.error for c in comparisons])) for method, comparisons in compared.items()}
-    n_parameters = sum(map(len, scales.point))
     report = GradientReport(
-        worst, skipped, errors, evaluation.dtype.name, n_checked, n_parameters, "", n_directions, tuple(notes)
+        entries=worst,
+        skipped=skipped,
+        errors=errors,
+        dtype=evaluation.dtype.name,
+        n_checked=len({c.entry.path for c in differences if c.is_entry}),
+        n_parameters=sum(map(len, scales.point)),
+        n_directions=sum(not c.is_entry for c in differences),
+        notes=tuple(notes),
     )
     if report.ok:
         return report
     if report.worst.method == REFERENCE:
         reverse, other, tolerance = map(np.concatenate, (evaluation.as_written, reference[0], tolerances))
     else:
-        reverse, other, tolerance = np.array([c.entry[2:] for c in compared[report.worst.method]]).T
-    return replace(report, hint=hint(report, reverse, other, tolerance, bool(rounding)))
+        entries = [c.entry for c in compared[report.worst.method]]
+        reverse, other, tolerance = np.array([(e.reverse, e.other, e.tolerance) for e in entries]).T
+    return replace(report, hint=hint(report, reverse, other, tolerance))

@@ -3,22 +3,28 @@
 import math
 from collections.abc import Callable, Iterable
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxlogit.verify.differences import Estimate, differentiate, differentiate_coarsely
+from jaxlogit.verify.differences import Estimate, differentiate, differentiate_coarsely, one_sided
 from jaxlogit.verify.directions import Direction, random_directions, sample_entries, steepest_directions
-from jaxlogit.verify.evaluation import Leaves
+from jaxlogit.verify.evaluation import Leaves, writable_copy
 from jaxlogit.verify.layout import Layout
 from jaxlogit.verify.report import Entry
-from jaxlogit.verify.rounding import Scales, is_half, relative_tolerance
-from jaxlogit.verify.widening import coarsest, epsilon
+from jaxlogit.verify.rounding import Scales, relative_tolerance
+from jaxlogit.verify.widening import coarsest, epsilon, is_half
 
 FORWARD, DIFFERENCES, REFERENCE = "forward mode", "finite differences", "reference"
-PLAIN_CALL, COTANGENT = "a plain call", "another cotangent"
+WIDENED, PLAIN_CALL, COTANGENT = "reverse mode in float64", "a plain call", "another cotangent"
+NO_LEAF = -1  # in a comparison of values
+_OTHER_COTANGENT = -64.0  # large enough to meet any clipping, and a power of two, which scales without rounding
+_ACCURACY = 0.6  # of differences, as a power of the precision: a little short of the 2/3 that central ones can reach
 _ENOUGH = 10  # failing entries, after which a sample is not worth finishing, once each leaf has had its turn
 _NARROWED = 3  # directions, at most
+_CANCELLING = 7  # times the widest tolerance at any kink, which makes about ten jumps
+_WITNESSES = 16  # entries of a leaf that have a say in whether its slopes at kinks are wrong
 
 
 class Comparison(NamedTuple):
@@ -37,66 +43,68 @@ class Comparison(NamedTuple):
 
     @property
     def error(self) -> float:
-        difference = self.entry.difference
-        return difference and float(np.divide(difference, max(self.scale, abs(self.entry.reverse))))
+        entry = self.entry  # where the gradient is 0, the tolerance is the only scale
+        scale = max(self.scale, abs(entry.reverse), entry.tolerance)
+        return entry.difference and float(np.divide(entry.difference, scale))
 
 
 class Comparer:
-    """The comparisons at one point. Each method returns all that it made, whether they passed or not."""
+    """The comparisons at one point. Each method returns what it compared, whether that passed or not."""
 
     def __init__(self, scales: Scales, layout: Layout) -> None:
         self.scales, self._layout, self._evaluation = scales, layout, scales.evaluation
         self._scale = scales.scale(self._evaluation.dtype)
-        self._relative = relative_tolerance(self._evaluation.dtype)
+        self._relative = list(map(relative_tolerance, self._evaluation.leaf_dtypes))
 
     def with_differences(self, max_entries: int) -> list[Comparison]:
-        entries = sample_entries(self.scales.gradient, max_entries)
-        is_sample = len(entries) < sum(map(len, self.scales.point))
+        scales = self.scales
+        entries = sample_entries(scales.gradient, max_entries)
+        # From an edge, a direction leads out of the domain both ways.
+        is_sample = len(entries) < sum(map(len, scales.point)) and not scales.on_edge
         comparisons = self._search(DIFFERENCES, self._differences, entries, is_sample)
-        if self._evaluation.value.runs_in != np.float64:  # the change from a single entry may drown in the rounding
-            for direction in steepest_directions(self.scales.units, self.scales.gradient):
+        if self._evaluation.value.runs_in != np.float64 and not scales.on_edge:
+            for direction in steepest_directions(scales.units, scales.gradient):  # one entry may drown in the rounding
                 comparisons.append(self._compare(DIFFERENCES, self._differences, direction, "along the gradient"))
-        # The jumps of several kinks can cancel in one direction, while the slopes that autodiff picks there do not.
-        jump = max((c.entry.tolerance for c in comparisons if c.kink), default=0)
-        return [c._replace(entry=c.entry._replace(tolerance=jump)) if c.kink else c for c in comparisons]
+        return self._allow_for_cancelling_kinks(comparisons)
 
     def with_forward_mode(self) -> list[Comparison]:
         program, point = self._evaluation.forward, self.scales.point
-        zeros = [np.zeros_like(leaf) for leaf in point]
+        zeros = writable_copy([np.zeros(len(leaf)) for leaf in point])
 
         def forward(direction: Direction, expected: float, scale: float) -> Estimate:
-            slope = float(program.run([*point, *direction.added_to(zeros, 1)])[0][0])
+            with direction.added_to(zeros, 1) as tangents:
+                slope = float(program.run([*point, *tangents])[0][0])
             # Its terms cancel in another order than in reverse mode, and only the value's own rounding bounds them.
-            rounding = self.scales.noise / self._reach(direction) + relative_tolerance(program.runs_in) * scale
-            return Estimate(slope, 100 * rounding if program.runs_in == np.float64 else rounding)
+            error = self.scales.noise / self._reach(direction) + relative_tolerance(program.runs_in) * scale
+            return Estimate(slope, 100 * error if program.runs_in == np.float64 else error)
 
         return self._search(FORWARD, forward, sample_entries(self.scales.gradient, 0), True)
 
-    def with_gradient_as_written(self) -> list[Comparison]:
-        """The entry that suffers most from the caller's dtypes, if that is more than a stable formula would."""
-        dtype, written = self._evaluation.dtype, self._evaluation.as_written
-        tolerance = [
-            self._relative * s + t for s, t in zip(self._scale, self.scales.overall_tolerance(dtype), strict=True)
-        ]
-        if all(self.scales.is_zero):  # there are no digits to lose, so any finite result will do
+    def with_gradient_as_written(self) -> Comparison:
+        """Find the entry that suffers most from the caller's dtypes. It fails if a stable formula would do better."""
+        scales, dtype, written = self.scales, self._evaluation.dtype, self._evaluation.as_written
+        floor = scales.overall_tolerance(dtype)
+        tolerance = [relative_tolerance(dtype) * scale + least for scale, least in zip(self._scale, floor, strict=True)]
+        if all(scales.is_zero) or scales.signs_differ:  # there are no digits to compare, so any finite result will do
             tolerance = [np.full_like(t, np.inf) for t in tolerance]
-        if self._worst_entry(DIFFERENCES, written, self.scales.gradient, tolerance).failed:
-            by_entry, _ = self.scales.sensitivity(4 * epsilon(dtype))
-            tolerance = [t + 2 * moved for t, moved in zip(tolerance, by_entry, strict=True)]
-        worst = self._worst_entry(DIFFERENCES, written, self.scales.gradient, tolerance)
-        return [worst] if worst.failed else []
+        worst = self._worst_entry(WIDENED, written, scales.gradient, tolerance)
+        if not worst.failed:
+            return worst
+        by_entry, _ = scales.sensitivity(4 * epsilon(dtype))
+        tolerance = [t + 2 * moved for t, moved in zip(tolerance, by_entry, strict=True)]
+        return self._worst_entry(WIDENED, written, scales.gradient, tolerance)
 
-    def with_itself(self) -> list[Comparison]:
-        """Two faults of a custom rule that leave this gradient right: a wrong value, and a misused cotangent."""
+    def with_plain_call_and_another_cotangent(self) -> list[Comparison]:
+        """Look for faults of a custom rule that leave this gradient right: in its value, and its use of a cotangent."""
         scales, program = self.scales, self._evaluation.pull_back
-        value, *gradient = program.run([np.array([-0.5]), *scales.point])
-        size = scales.noise / epsilon(self._evaluation.value.runs_in)
-        entry = Entry(PLAIN_CALL, "the value", float(value[0]), scales.value, float(4 * self._relative * size))
-        # Halving is exact, but for underflow.
-        floor = scales.overall_tolerance(program.runs_in)
-        tolerance = [self._relative * scale + least for scale, least in zip(self._scale, floor, strict=True)]
-        linearity = self._worst_entry(COTANGENT, scales.gradient, [-2 * leaf for leaf in gradient], tolerance)
-        return [Comparison(entry, size, 0, False), linearity]
+        value, *gradient = program.run([np.array([_OTHER_COTANGENT]), *scales.point])
+        allowed = 4 * relative_tolerance(self._evaluation.dtype) * scales.value_scale
+        entry = Entry(PLAIN_CALL, "the value", float(value[0]), scales.value, float(allowed))
+        floor = scales.overall_tolerance(program.runs_in)  # for underflow
+        tolerance = [r * scale + least for r, scale, least in zip(self._relative, self._scale, floor, strict=True)]
+        rescaled = [leaf / _OTHER_COTANGENT for leaf in gradient]
+        linearity = self._worst_entry(COTANGENT, scales.gradient, rescaled, tolerance)
+        return [Comparison(entry, scales.value_scale, NO_LEAF, False), linearity]
 
     def with_reference(self, reference: Leaves, dtype: np.dtype) -> tuple[list[Comparison], list[np.ndarray]]:
         """The worst of all entries, and each leaf as a whole. The second result is the tolerance of every entry."""
@@ -107,19 +115,40 @@ class Comparer:
         by_entry, by_leaf = self.scales.sensitivity((1.5 if is_half(dtype) else 4) * epsilon(dtype))
         comparisons, tolerances = [], []
         for leaf, scale in enumerate(self.scales.scale(dtype)):
-            wide = self.scales.gradient[leaf]
-            rounding = np.nan_to_num(written[leaf] - wide, posinf=0, neginf=0)
+            wide = written[leaf] if self.scales.signs_differ else self.scales.gradient[leaf]
+            lost = np.nan_to_num(written[leaf] - wide, posinf=0, neginf=0)
             is_zero = self.scales.is_zero[leaf]  # then both gradients are rounding alone, and need not be alike
-            moved = 2 * by_entry[leaf] + (10 if is_zero else 2) * np.abs(rounding) + underflow
+            moved = 2 * by_entry[leaf] + (10 if is_zero else 2) * np.abs(lost) + underflow
             # In half precision, any entry may meet a kink. Sums over the leaf then tell what single entries cannot.
             tolerances.append(relative * scale + (moved.max(initial=0) if is_half(dtype) else moved))
             if is_half(dtype) and len(wide) > 1 and not is_zero:
                 signs, size = np.sign(wide), float(self.scales.sizes[leaf].sum() + np.linalg.norm(scale))
-                tolerance = relative * size + 2 * (by_leaf[leaf] + abs(rounding @ signs)) + underflow
+                tolerance = float(relative * size + 2 * (by_leaf[leaf] + abs(lost @ signs)) + underflow)
                 path = f"{self._layout.names[leaf]}, summed with the gradient's signs"
                 entry = Entry(REFERENCE, path, float(written[leaf] @ signs), float(reference[leaf] @ signs), tolerance)
-                comparisons.append(Comparison(entry._replace(tolerance=float(tolerance)), size, leaf, False))
+                comparisons.append(Comparison(entry, size, leaf, False))
         return [self._worst_entry(REFERENCE, written, reference, tolerances), *comparisons], tolerances
+
+    def _allow_for_cancelling_kinks(self, comparisons: list[Comparison]) -> list[Comparison]:
+        """Widen the tolerance at kinks, but for the leaves whose every entry there lies outside its one-sided slopes.
+
+        The jumps of several kinks can cancel while the slopes that autodiff picks do not. In a right network, that
+        happens to an entry in five.
+        """
+
+        def is_wrong(leaf: int) -> bool:
+            more = (entry._replace(leaf=leaf) for entry in sample_entries([self.scales.gradient[leaf]], _WITNESSES))
+            own = (c for c in kinks if c.leaf == leaf and c.is_entry)
+            witnesses = chain(own, (self._compare(DIFFERENCES, self._differences, entry) for entry in more))
+            return all(c.failed for c in witnesses if c.kink)
+
+        kinks = [c for c in comparisons if c.kink]
+        wrong = set(filter(is_wrong, {c.leaf for c in kinks if c.failed and c.is_entry}))
+        wide = _CANCELLING * max((c.entry.tolerance for c in kinks), default=0)
+        return [
+            c._replace(entry=c.entry._replace(tolerance=wide)) if c.kink and c.leaf not in wrong else c
+            for c in comparisons
+        ]
 
     def _worst_entry(self, method: str, reverse: Leaves, other: Leaves, tolerance: Leaves) -> Comparison:
         worst = []
@@ -139,15 +168,17 @@ class Comparer:
         eps, noise = epsilon(program.runs_in), self.scales.noise
 
         def change(step: float) -> float:
-            return float(program.run(direction.added_to(self.scales.point, step * reach))[0][0]) - self.scales.value
+            with direction.added_to(self.scales.point, step * reach) as moved:
+                return self.scales.value_at(moved) - self.scales.value
 
+        along = one_sided(change, self.scales.probe) if self.scales.on_edge else change
         if is_half(program.runs_in):
-            slope, error, kink = differentiate_coarsely(change, noise=noise)
+            slope, error, kink = differentiate_coarsely(along, noise=noise)
         else:
             # Far finer than half precision calls for, so that one wrong entry stands out in a direction of a million.
-            accuracy = max(min(self._relative, 1e-6), eps**0.6)
+            accuracy = max(min(self._relative[direction.leaf], 1e-6), eps**_ACCURACY)
             slope, error, kink = differentiate(
-                change, expected=expected * reach, scale=scale * reach, accuracy=accuracy, noise=noise, eps=eps
+                along, expected=expected * reach, scale=scale * reach, accuracy=accuracy, noise=noise, eps=eps
             )
         return Estimate(slope / reach, error / reach, kink)
 
@@ -159,7 +190,7 @@ class Comparer:
         scale = float(np.hypot.reduce(np.abs(direction.part(self._scale) * direction.weights)))
         slope, error, kink = measure(direction, reverse, scale)
         path = self._layout.path(leaf, direction.start) if direction.is_entry else f"{name}, {how}"
-        entry = Entry(method, path, reverse, slope, self._relative * scale + (error if error < math.inf else 0))
+        entry = Entry(method, path, reverse, slope, self._relative[leaf] * scale + (error if error < math.inf else 0))
         return Comparison(entry, scale, leaf, direction.is_entry, entry._replace(tolerance=error).excess, kink)
 
     def _search(

@@ -9,10 +9,11 @@ import numpy as np
 _RATIO = 2.7  # between steps; with a power of two, rounding errors would repeat and pass for agreement
 _MARGIN = 10  # on the differences' estimate of their own error
 _LONGEST = 0.1  # step, as a share of the distance over which the function may change altogether
+_SHORTEST = 0.85  # step, as a power of the precision: in float64, it still moves an entry by 200 roundings
 
 
 class Estimate(NamedTuple):
-    """A derivative, with a bound on its error. At a kink, the bound covers the slopes on both sides."""
+    """A derivative, with a bound on its error. At a kink, that reaches one jump past the slope on either side."""
 
     slope: float
     error: float
@@ -28,7 +29,7 @@ def differentiate(
     the slope to `accuracy` · `scale` comes first, as it crosses the fewest kinks. If the central difference
     (f(h) − f(−h)) / 2h there is the `expected` slope, that is no accident, and the search is spared.
     """
-    target, shortest = accuracy * scale, eps**0.85
+    target, shortest = accuracy * scale, eps**_SHORTEST
     step = max(4 * noise / target, shortest) if 4 * noise < _LONGEST * target else _LONGEST
     for attempt in (step, step / 20):
         slope, error = (change(attempt) - change(-attempt)) / (2 * attempt), target + noise / attempt
@@ -37,6 +38,14 @@ def differentiate(
         if step == _LONGEST and noise / attempt > 1e-5 * scale:
             break  # a shorter step would agree with anything
     return _extrapolate(change, noise, eps, shortest)
+
+
+def one_sided(change: Callable[[float], float], probe: float) -> Callable[[float], float]:
+    """Mirror `change` if the step `probe` leaves its domain, so that central differences become one-sided ones."""
+    sides = [side for side in (1, -1) if math.isfinite(change(side * probe))]
+    if len(sides) != 1:
+        return change
+    return lambda step: math.copysign(1, step) * sides[0] * change(sides[0] * abs(step))
 
 
 def differentiate_coarsely(change: Callable[[float], float], *, noise: float) -> Estimate:
@@ -50,7 +59,7 @@ def differentiate_coarsely(change: Callable[[float], float], *, noise: float) ->
 
 def _extrapolate(change: Callable[[float], float], noise: float, eps: float, shortest: float) -> Estimate:
     """Combine shrinking steps by Richardson's rule, and take the estimate that agrees best with its neighbours."""
-    best, best_rounding = Estimate(math.nan, math.inf), 0.0
+    best = Estimate(math.nan, math.inf)
     rows: list[tuple[float, float, float]] = []
     step, is_flat = _LONGEST, False
     while step > shortest and _MARGIN * noise / step < best.error:
@@ -67,9 +76,9 @@ def _extrapolate(change: Callable[[float], float], noise: float, eps: float, sho
         gaps = (above + below) / steps
         for power in (1, 3):
             gaps = gaps[1:] + np.diff(gaps) / (_RATIO**power - 1)
-        rounding = (noise + eps * (abs(above[2]) + abs(below[2]))) / steps[2]
-        error = _MARGIN * (np.abs(np.diff(refined)).max() + np.abs(gaps).max() + rounding)
-        if error < best.error:
-            best, best_rounding = Estimate(float(refined[1]), float(error)), rounding
-    # Along a smooth function, the error falls with the step until it meets the rounding.
-    return best._replace(kink=not is_flat and bool(best.error > 1e3 * _MARGIN * best_rounding > 0))
+        blur = (noise + eps * (abs(above[2]) + abs(below[2]))) / steps[2]
+        doubt, jump = _MARGIN * (np.abs(np.diff(refined)).max() + abs(gaps[1] - gaps[0]) + blur), abs(gaps[1])
+        if (error := doubt + 1.5 * jump) < best.error:
+            # Along a smooth function, the error falls with the step until it meets the rounding.
+            best = Estimate(float(refined[1]), float(error), bool(jump > doubt or error > 1e3 * _MARGIN * blur > 0))
+    return best._replace(kink=best.kink and not is_flat)

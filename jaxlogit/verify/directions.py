@@ -1,6 +1,7 @@
 """The directions along which derivatives are compared: single entries, and random ones that cover a leaf."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import zip_longest
 from typing import NamedTuple
 
@@ -35,11 +36,16 @@ class Direction(NamedTuple):
             Direction(self.leaf, self.start + middle, self.weights[middle:]),
         ]
 
-    def added_to(self, leaves: Leaves, step: float) -> Leaves:
-        moved = list(leaves)
-        moved[self.leaf] = moved[self.leaf].copy()
-        self.part(moved)[:] += step * self.weights
-        return moved
+    @contextmanager
+    def added_to(self, leaves: Leaves, step: float) -> Iterator[Leaves]:
+        """Move the leaves in place for a while, as a copy of a large leaf costs far more than most functions of it."""
+        part = self.part(leaves)
+        before = part.copy()
+        part += step * self.weights
+        try:
+            yield leaves
+        finally:
+            part[:] = before
 
 
 def sample_entries(gradient: Leaves, most: int) -> list[Direction]:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 
-def sort_leaves(params: Any) -> tuple[list[int], list[int]]:
+def differentiable_leaves(params: Any) -> tuple[list[int], list[int]]:
     """The positions of the leaves that are floats, and of the integers that may stand for floats.
 
     Those are the bare integers, as in `Params(w, 0)`, and signed integer arrays where no leaf is a float.
@@ -37,11 +37,11 @@ class Layout:
     """The correspondence between a pytree and the list of its checked leaves. The other leaves are held fixed."""
 
     def __init__(self, params: Any, checked: Collection[int]) -> None:
-        with_paths, self._structure = jax.tree.flatten_with_path(params)
-        self._all = [leaf for _, leaf in with_paths]
-        names = [f"params{jax.tree_util.keystr(path)}" for path, _ in with_paths]
+        self._all, self._structure = jax.tree.flatten(params)
+        names = [name for name, _ in _named_leaves(params)]
         self._places = sorted(checked)
         self.names = [names[place] for place in self._places]
+        self.python_floats = [names[place] for place in self._places if type(self._all[place]) is float]
         self.fixed_integers = [
             name
             for place, (name, leaf) in enumerate(zip(names, self._all, strict=True))
@@ -62,7 +62,7 @@ class Layout:
 
     def select(self, gradient: Any) -> list[Any]:
         """A gradient's leaves for the checked leaves. Where a leaf is held fixed, it may have one, or None."""
-        found = {f"params{jax.tree_util.keystr(path)}": leaf for path, leaf in jax.tree.leaves_with_path(gradient)}
+        found = dict(_named_leaves(gradient))
         if all(name in found for name in self.names):
             return [found[name] for name in self.names]
         leaves = jax.tree.leaves(gradient)
@@ -70,3 +70,7 @@ class Layout:
 
     def path(self, leaf: int, index: int) -> str:
         return f"{self.names[leaf]}{list(map(int, np.unravel_index(index, self.leaves[leaf].shape))) or ''}"
+
+
+def _named_leaves(tree: Any) -> list[tuple[str, Any]]:
+    return [(f"params{jax.tree_util.keystr(path)}", leaf) for path, leaf in jax.tree.leaves_with_path(tree)]

@@ -9,9 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxlogit.verify.layout import Layout, sort_leaves
-from jaxlogit.verify.staging import Function, compiled, trace
+from jaxlogit.verify.layout import Layout, differentiable_leaves
+from jaxlogit.verify.staging import Function, compiled, equations, trace
 from jaxlogit.verify.widening import coarsest, is_inexact
+
+_HUGE = 1e4  # an output beyond this, and beyond this multiple of the smallest one, is weighted down by itself
 
 
 class Objective:
@@ -37,24 +39,26 @@ class Objective:
         self._weights = [np.ones(shape) for shape in self._shapes]
         if self.n_outputs > 1:
             rng = np.random.default_rng(0)
-            sizes = _sizes(outputs, leaves, rng) if len(example) > 1 else [1.0]
-            self._weights = [random_weights(rng, shape) / size for shape, size in zip(self._shapes, sizes, strict=True)]
+            self._weights = [random_weights(rng, size.shape) / size for size in _sizes(outputs, leaves)]
         self.function = weighted_sum(outputs, self._weights)
 
     @property
     def draws_random_numbers(self) -> bool:
-        return "random_bits" in str(self._jaxpr)
+        return any(eqn.primitive.name == "random_bits" for eqn in equations(self._jaxpr))
 
-    def read(self, reference: Any) -> tuple[list[np.ndarray], np.dtype]:
+    def reference_gradient(self, reference: Any) -> tuple[list[np.ndarray], np.dtype]:
         """The gradient of c according to the reference, as flat leaves, and the dtype that the reference is held to."""
         # A gradient in the structure of a model can be called too, and a function can be a pytree.
         if callable(reference) and (isinstance(reference, jax.tree_util.Partial) or not self._blocks(reference)):
             reference = reference(self.layout.merge(self.layout.leaves), *self._copy_args())
         blocks = self._blocks(reference)
+        if not blocks and self._has_aux and isinstance(reference, tuple) and len(reference) == 2:
+            blocks = self._blocks(reference[0])  # as from `jax.grad(fn, has_aux=True)`
         if not blocks:
-            found, expected = ([np.shape(x) for x in jax.tree.leaves(tree)] for tree in (reference, self.layout.leaves))
-            jacobian = f" For outputs of shapes {self._shapes}, give the Jacobian." if self.n_outputs > 1 else ""
-            raise ValueError(f"reference has leaves of shapes {found}, but params has {expected}.{jacobian}")
+            found = [np.shape(leaf) for leaf in jax.tree.leaves(reference)]
+            expected = [(*shape, *leaf.shape) for shape in self._shapes for leaf in self.layout.leaves]
+            kind = "Jacobian" if self.n_outputs > 1 else "gradient"
+            raise ValueError(f"reference has leaves of shapes {found}, but the {kind} has {expected}.")
         gradient = [np.zeros(leaf.size) for leaf in self.layout.leaves]
         for weights, row in zip(self._weights, blocks, strict=True):
             for total, block in zip(gradient, row, strict=True):
@@ -89,7 +93,7 @@ class Objective:
         return outputs
 
     def _choose_layout(self, params: Any) -> Layout:
-        floats, integers = sort_leaves(params)
+        floats, integers = differentiable_leaves(params)
         if len(floats + integers) > 1:
             integers = [place for place in integers if self._stands_for_a_float(params, floats, place)]
         layout = Layout(params, {*floats, *integers})
@@ -131,13 +135,22 @@ def weighted_sum(outputs: Function, weights: Sequence[np.ndarray] | None) -> Fun
     return total
 
 
-def _sizes(outputs: Function, leaves: Sequence[Array], rng: np.random.Generator) -> np.ndarray:
-    """The size of each output, here or close by, so that weights can keep a large one from hiding a small one."""
-    function = compiled(outputs, leaves)
+def _sizes(outputs: Function, leaves: Sequence[Array]) -> list[np.ndarray]:
+    """The relative size of each output, here or close by, so that weights can keep a large one from hiding a small one.
+
+    The entries of an array share one size, but for the huge ones, such as masked scores.
+    """
+    function, rng = compiled(outputs, leaves), np.random.default_rng(1)
     moved = [(np.asarray(x, np.float64) + rng.uniform(0, 1e-3, x.shape)).astype(x.dtype) for x in leaves]
-    here, there = ([np.abs(np.asarray(y, float)).max(initial=0) for y in function(*at)] for at in (leaves, moved))
-    sizes = np.nan_to_num(np.fmax(here, there), posinf=0)
-    return np.where(sizes > 0, np.maximum(sizes / (sizes.max() or 1), 1e-6), 1)
+    here, there = ([np.abs(np.asarray(y, float)) for y in function(*at)] for at in (leaves, moved))
+    sizes = [np.nan_to_num(size, posinf=0) for size in map(np.fmax, here, there)]
+    bound = _HUGE * max(1, min(size.min(initial=np.inf) for size in sizes))
+    by_array = [np.max(size, where=size <= bound, initial=0) for size in sizes]
+    largest = max(by_array) or 1
+    return [
+        np.maximum(size / largest, max(shared / largest, 1e-6) if shared else 1)
+        for size, shared in zip(sizes, by_array, strict=True)
+    ]
 
 
 def _same(first: Array, second: Array) -> bool:

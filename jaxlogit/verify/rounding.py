@@ -1,18 +1,20 @@
 """How far rounding can move each entry of a gradient, measured on the function itself."""
 
 import math
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from jaxlogit.verify.evaluation import Evaluation, Leaves, Program
+from jaxlogit.verify.evaluation import Evaluation, Leaves, Program, writable_copy
 from jaxlogit.verify.objective import random_weights
-from jaxlogit.verify.widening import epsilon
+from jaxlogit.verify.widening import epsilon, is_half
 
 _SAMPLES = 6  # of the rounding error
-
-
-def is_half(dtype: np.dtype) -> bool:
-    return epsilon(dtype) > epsilon(np.float32)
+# These two are powers of the precision.
+_NOISE_STEP = 0.75  # long enough to change the last quarter of the digits, while its square is far below one rounding
+_CANCELLED = 0.4  # the share of its digits that a small value is presumed to have lost to cancellation
 
 
 def relative_tolerance(dtype: np.dtype) -> float:
@@ -23,39 +25,56 @@ def relative_tolerance(dtype: np.dtype) -> float:
 class Scales:
     """The value and the float64 gradient at a point, with the sizes that steps and tolerances are measured in.
 
-    `units` holds how far each entry may move before the function changes altogether. `terms` holds the size of the
-    terms that add up to each entry of the gradient, which is its rounding error divided by the precision. `noise` is
-    the rounding error of the value.
+    `units` holds how far each entry may move before the function changes altogether. `noise` is the rounding error of
+    the value. `terms` holds the size of the terms that add up to each entry of the gradient, which is its rounding
+    error divided by the precision. `is_zero` says of each leaf whether its gradient is rounding alone. The point is
+    `on_edge` if a step of `probe` units can leave the function's domain.
     """
 
     def __init__(self, evaluation: Evaluation, point: Leaves) -> None:
         self.evaluation, self.point = evaluation, point
-        self.value = float(evaluation.value.run(point)[0][0])
+        self.value = self.value_at(point)
         self.gradient = evaluation.gradient.run(point)
         self.sizes = [_finite(np.abs(leaf)) for leaf in self.gradient]
-        lengths = [_finite(np.abs(leaf)) for leaf in point]
         self._height = float(_finite(abs(self.value)))
-        extent = self._height + sum(map(np.dot, self.sizes, lengths)) or math.inf
-        # Only float64 leaves enough lengths of step to search. Otherwise the leaf's own size has to serve.
-        usual = [1 if evaluation.value.runs_in == np.float64 or not x.any() else max(x.mean(), 0.01) for x in lengths]
-        self.units = [
-            np.maximum(x, np.minimum(u, extent / g)) for x, u, g in zip(lengths, usual, self.sizes, strict=True)
-        ]
+        self.units = self._units()
+        # This is the most that one entry changes the value over its unit.
         self._largest = max((g * unit).max(initial=0) for g, unit in zip(self.sizes, self.units, strict=True))
 
         eps = epsilon(evaluation.value.runs_in)
-        hidden = min(
-            1, (self._height + self._largest) / eps**0.4
-        )  # a small value is often a difference of terms near 1
+        self.probe = (_SAMPLES + 2) * eps**_NOISE_STEP
+        self.on_edge, self._inward = self._find_the_inside()
+        # Rounding that swallows short steps whole cannot be measured, and a small value is often a difference of
+        # terms near 1. Half a rounding of the value, or of those terms, is therefore added to three deviations.
+        hidden = min(1, (self._height + self._largest) / eps**_CANCELLED)
         self.noise = 3 * float(self._noise(evaluation.value)[0][0]) + eps / 2 * max(self._height, hidden)
 
-        eps = epsilon(evaluation.gradient.runs_in)
-        self.terms = [noise / eps for noise in self._noise(evaluation.gradient)]
+        dtype = evaluation.gradient.runs_in
+        self.terms = [noise / epsilon(dtype) for noise in self._noise(evaluation.gradient)]
         unseen = self.noise if evaluation.value.runs_in == np.float64 else 0  # in the value, over a whole unit
         self.is_zero = [
-            bool(np.all(np.abs(g) <= min(50 * eps, 0.05) * terms + unseen / unit))
+            bool(np.all(np.abs(g) <= relative_tolerance(dtype) * terms + unseen / unit))
             for g, terms, unit in zip(self.gradient, self.terms, self.units, strict=True)
         ]
+
+    @property
+    def value_scale(self) -> float:
+        """The size of the terms that add up to the value."""
+        return self.noise / epsilon(self.evaluation.value.runs_in)
+
+    @property
+    def signs_differ(self) -> bool:
+        """Whether a decomposition picks other signs in float64 than as written, which makes it another function."""
+        evaluation = self.evaluation
+        allowed = relative_tolerance(evaluation.dtype) * self.value_scale
+        return evaluation.value.record.picks_signs and abs(evaluation.value_as_written - self.value) > allowed
+
+    def value_at(self, point: Leaves) -> float:
+        return float(self.evaluation.value.run(point)[0][0])
+
+    def nearby_point(self) -> Leaves:
+        """A point that is off any kink or edge that this one lies on."""
+        return writable_copy(list(map(np.add, self.point, self._steps(1e-3, self._inward))))
 
     def scale(self, dtype: np.dtype) -> list[np.ndarray]:
         """Each entry's natural scale: its size, and that of its terms as far as they cost at most half the digits."""
@@ -85,13 +104,42 @@ class Scales:
                     by_leaf[leaf] = max(by_leaf[leaf], abs(change @ np.sign(_finite(here))))
         return by_entry, by_leaf
 
+    def _units(self) -> list[np.ndarray]:
+        """An entry's unit is its size, or more if the function changes little over that: up to 1 or the leaf's mean."""
+        lengths = [_finite(np.abs(leaf)) for leaf in self.point]
+        extent = self._height + sum(map(np.dot, self.sizes, lengths)) or math.inf
+        # Only float64 leaves enough lengths of step to search. Otherwise the leaf's own size has to serve.
+        is_wide = self.evaluation.value.runs_in == np.float64
+        usual = [1 if is_wide or not x.any() else max(x.mean(), 0.01) for x in lengths]
+        return [np.maximum(x, np.minimum(u, extent / g)) for x, u, g in zip(lengths, usual, self.sizes, strict=True)]
+
+    @cached_property
+    def _uneven_units(self) -> list[np.ndarray]:
+        """The units times random shares, so that a step along them breaks ties."""
+        rng = np.random.default_rng(0)
+        return [rng.uniform(0.1, 1, unit.shape) * unit for unit in self.units]
+
+    def _steps(self, length: float, signs: Sequence[Any]) -> list[np.ndarray]:
+        return [length * sign * unit for sign, unit in zip(signs, self._uneven_units, strict=True)]
+
+    def _find_the_inside(self) -> tuple[bool, Sequence[Any]]:
+        """Whether the point is on an edge of the domain, and for each leaf the signs of a step that stays inside."""
+
+        def is_inside(signs: Sequence[Any]) -> bool:
+            return math.isfinite(self.value_at(list(map(np.add, self.point, self._steps(self.probe, signs)))))
+
+        up, down = [1] * len(self.point), [-1] * len(self.point)
+        if not math.isfinite(self.value) or (is_inside(up) and is_inside(down)):
+            return False, up
+        candidates: list[Sequence[Any]] = [up, down, [np.where(x > 0, -1, 1) for x in self.point]]  # as into [0, 1]
+        return True, next(filter(is_inside, candidates), up)
+
     def _noise(self, program: Program) -> list[np.ndarray]:
         """The standard deviation of a program's rounding errors, from second differences too short to show curvature.
 
         The line of points starts beside the point itself, which may lie on a kink.
         """
-        rng, length = np.random.default_rng(0), epsilon(program.runs_in) ** 0.75
-        steps = [length * random_weights(rng, unit.shape) * unit for unit in self.units]
+        steps = self._steps(epsilon(program.runs_in) ** _NOISE_STEP, self._inward)
         results: list[list[np.ndarray]] = []
         for count in range(1, _SAMPLES + 3):
             results = [

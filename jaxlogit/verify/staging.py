@@ -1,6 +1,6 @@
 """Tracing and compiling the caller's function, where it allows that."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import Any
@@ -12,15 +12,22 @@ from jax import Array
 from jax.extend import core
 
 Function = Callable[..., Sequence[Array]]  # arrays in, a list of arrays out
+DotAlgorithm = jax.lax.DotAlgorithm | jax.lax.DotAlgorithmPreset
 
 
 def trace(function: Function, example: Sequence[Any]) -> Any:
-    """The function's closed jaxpr, or None if it needs the values of its arguments, as Python control flow does."""
+    """The function's closed jaxpr, or None if it runs only eagerly, as Python control flow on its arguments does."""
     try:
         # JAX remembers a trace by the function's identity, but what the function closes over may have changed.
-        return jax.make_jaxpr(lambda *arrays: function(*arrays))(*example)
+        closed = jax.make_jaxpr(lambda *arrays: function(*arrays))(*example)
     except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
         return None
+    if any(isinstance(eqn.params.get("precision"), DotAlgorithm) for eqn in equations(closed)):
+        try:
+            jax.jit(core.jaxpr_as_fun(closed)).lower(*example)
+        except ValueError:  # the device lacks the algorithm, and `dot_product_attention` finds that out only eagerly
+            return None
+    return closed
 
 
 def staged(function: Function, example: Sequence[Any]) -> Function:
@@ -43,13 +50,17 @@ def compiled(function: Function, example: Sequence[Any]) -> Function:
     return partial(_jit(_Program(_structure(jaxpr), jaxpr)), constants)
 
 
-def dtypes_in(jaxpr: Any) -> set[Any]:
-    """The dtypes of all the values that a jaxpr computes. What could not be traced is None, and shows none."""
-    found = set()
+def equations(jaxpr: Any) -> Iterator[Any]:
+    """Yield a jaxpr's equations, with those of its calls and loops. What could not be traced is None, and has none."""
     for eqn in getattr(jaxpr, "eqns", ()):
-        found |= {variable.aval.dtype for variable in eqn.outvars if hasattr(variable.aval, "dtype")}
-        found.update(*map(dtypes_in, core.jaxprs_in_params(eqn.params)))
-    return found
+        yield eqn
+        for inner in core.jaxprs_in_params(eqn.params):
+            yield from equations(inner)
+
+
+def dtypes_in(jaxpr: Any) -> set[Any]:
+    """The dtypes of all the values that a jaxpr computes."""
+    return {x.aval.dtype for eqn in equations(jaxpr) for x in eqn.outvars if hasattr(x.aval, "dtype")}
 
 
 @dataclass(frozen=True)

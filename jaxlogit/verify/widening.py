@@ -4,7 +4,7 @@ Passing float64 arguments would not do: the function may cast them down again, a
 numbers. Here the function sees its usual dtypes, while each operation on the arguments is carried out in float64.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -15,9 +15,15 @@ import numpy as np
 from jax import Array
 from jax.extend import core
 
+from jaxlogit.verify.staging import DotAlgorithm
+
 # These read the bits of a number, or call code that was written for one dtype.
 _FIXED_DTYPE = ("bitcast_convert_type", "nextafter", "pure_callback", "io_callback", "ffi_call", "pallas_call")
 _CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
+_ARBITRARY_SIGNS = ("eig", "eigh", "schur", "svd")
+_EXACT = np.append(np.arange(17), [0.25, 0.5])  # constants that are taken to be meant as they stand
+
+Constants = frozenset[tuple[np.dtype, Hashable]]  # in half precision, each by its dtype and its values
 
 
 def is_inexact(dtype: Any) -> bool:
@@ -28,23 +34,29 @@ def epsilon(dtype: Any) -> float:
     return float(jnp.finfo(dtype).eps)
 
 
+def is_half(dtype: Any) -> bool:
+    return epsilon(dtype) > epsilon(np.float32)
+
+
 def coarsest(dtypes: Iterable[Any]) -> np.dtype:
     """The real dtype with the fewest digits among these, or float64 if there is none."""
     return max((jnp.finfo(dtype).dtype for dtype in [np.float64, *dtypes] if is_inexact(dtype)), key=epsilon)
 
 
 @dataclass
-class Dtypes:
-    """The dtypes in which a function computes from its arguments, and those of them that could not be widened."""
+class Record:
+    """What widening finds out about a function."""
 
-    written: set[Any] = field(default_factory=set)
-    kept: set[Any] = field(default_factory=set)
+    written: set[Any] = field(default_factory=set)  # the dtypes in which it computes from its arguments
+    kept: set[Any] = field(default_factory=set)  # those of them that could not be widened
+    constants: list[Constants] = field(default_factory=list)  # the rounded ones that each output depends on
+    picks_signs: bool = False  # as of eigenvectors, which may come out otherwise in float64
     bits_read: bool = False
     escaped: bool = False  # whether a narrow copy of a value is at large, so that what looks constant may not be
 
 
 def widen(
-    function: Callable[..., Sequence[Array]], avals: Sequence[Any], dtypes: Dtypes, *, fold: bool = True
+    function: Callable[..., Sequence[Array]], avals: Sequence[Any], record: Record, *, fold: bool = True
 ) -> Callable[..., list[Array]]:
     """Turn a function of arrays of the types `avals` into one of float64 arrays, to be called with x64 on.
 
@@ -55,9 +67,10 @@ def widen(
 
     def widened(*arrays: Array) -> list[Array]:
         with core.take_current_trace() as parent:
-            trace = _WideningTrace(parent, dtypes, fold)
+            trace = _WideningTrace(parent, record, fold)
             with core.set_current_trace(trace), jax.enable_x64(x64):
                 outputs = function(*map(trace.wrap, arrays, avals))
+        record.constants = list(map(trace.constants_in, outputs))
         return [trace.unwrap(output) for output in outputs]
 
     return widened
@@ -66,11 +79,11 @@ def widen(
 class _WideTracer(jax.core.Tracer):
     """A float64 value that presents itself in a narrower dtype."""
 
-    __slots__ = ("value",)
+    __slots__ = ("constants", "value")
 
     def __init__(self, trace: "_WideningTrace", value: Array, aval: Any) -> None:
         super().__init__(trace, aval)
-        self.value = value
+        self.value, self.constants = value, trace.constants
 
     def to_concrete_value(self) -> Any:
         return None if isinstance(self.value, jax.core.Tracer) else np.asarray(self.value).astype(self.dtype)
@@ -81,15 +94,16 @@ class _WideTracer(jax.core.Tracer):
     def __array__(self, dtype: Any = None, context: Any = None, copy: bool | None = None) -> np.ndarray:
         """The value for code outside JAX, as in a custom derivative that calls NumPy."""
         array = np.asarray(self.value).astype(dtype or self.dtype)
-        self._trace.dtypes.kept.add(self.dtype)
-        self._trace.dtypes.escaped = True
+        self._trace.record.kept.add(self.dtype)
+        self._trace.record.escaped = True
         return array
 
 
 class _WideningTrace(jax.core.Trace):
-    def __init__(self, parent: Any, dtypes: Dtypes, fold: bool) -> None:
+    def __init__(self, parent: Any, record: Record, fold: bool) -> None:
         super().__init__()
-        self.parent, self.dtypes, self.fold = parent, dtypes, fold
+        self.parent, self.record, self.fold = parent, record, fold
+        self.constants: Constants = frozenset()  # that the results of the current operation depend on
 
     def owns(self, value: Any) -> bool:
         return isinstance(value, _WideTracer) and value._trace is self
@@ -97,7 +111,7 @@ class _WideningTrace(jax.core.Trace):
     def wrap(self, value: Any, aval: Any) -> Any:
         if not is_inexact(aval.dtype):
             return value
-        self.dtypes.written.add(aval.dtype)
+        self.record.written.add(aval.dtype)
         return _WideTracer(self, value, aval)
 
     def wrap_as(self, value: Array, dtype: Any) -> Any:
@@ -108,6 +122,18 @@ class _WideningTrace(jax.core.Trace):
             return value.value
         dtype = jax.typeof(value).dtype
         return jax.lax.convert_element_type(value, _wide(dtype)) if is_inexact(dtype) else value
+
+    def constants_in(self, value: Any) -> Constants:
+        """The constants in half precision that a value is, or was computed from."""
+        if self.owns(value):
+            return value.constants
+        dtype = jax.typeof(value).dtype
+        if not (is_inexact(dtype) and is_half(dtype)):
+            return frozenset()
+        if isinstance(value, jax.core.Tracer):  # inside a loop, where it is not known and so equals no other
+            return frozenset([(dtype, object())])
+        sizes = np.unique(np.abs(np.asarray(value, np.float32)))  # the same if transposed, broadcast or negated
+        return frozenset([] if np.isin(sizes, _EXACT).all() else [(dtype, sizes.tobytes())])
 
     def stage_value(self, value: Any) -> Any:
         if isinstance(value, jax.Array):
@@ -125,6 +151,8 @@ class _WideningTrace(jax.core.Trace):
         if not any(map(self.owns, args)):
             return self.bind_constant(primitive, args, params)
 
+        self.constants = frozenset().union(*map(self.constants_in, args))
+        self.record.picks_signs |= primitive.name in _ARBITRARY_SIGNS
         with core.set_current_trace(self.parent):
             avals = [jax.typeof(arg) for arg in args]
             results = primitive.abstract_eval(*avals, **params)[0]
@@ -137,7 +165,7 @@ class _WideningTrace(jax.core.Trace):
                 outputs = self.bind_narrow(primitive, args, params)
             elif primitive.name == "reduce_precision":
                 formats = (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64)
-                self.dtypes.written.add(next(f for f in formats if jnp.finfo(f).nmant >= params["mantissa_bits"]))
+                self.record.written.add(next(f for f in formats if jnp.finfo(f).nmant >= params["mantissa_bits"]))
                 outputs = args[0].value
             else:
                 params = {name: self.widen_param(param) for name, param in params.items()}
@@ -150,19 +178,19 @@ class _WideningTrace(jax.core.Trace):
         with jax.core.eval_context() if at_once else core.set_current_trace(self.parent):
             outputs = primitive.bind(*args, **params)
         floats = [aval.dtype for aval in map(jax.typeof, jax.tree.leaves(outputs)) if is_inexact(aval.dtype)]
-        if floats and self.dtypes.bits_read and primitive.name == "bitcast_convert_type":
-            self.dtypes.escaped = True  # as in `frexp`, which takes a number apart and puts it together again
-        if self.dtypes.escaped:
-            self.dtypes.kept.update(floats)
+        if floats and self.record.bits_read and primitive.name == "bitcast_convert_type":
+            self.record.escaped = True  # as in `frexp`, which takes a number apart and puts it together again
+        if self.record.escaped:
+            self.record.kept.update(floats)
         return outputs
 
     def bind_narrow(self, primitive: Any, args: Sequence[Any], params: dict[str, Any]) -> Any:
-        self.dtypes.bits_read |= primitive.name == "bitcast_convert_type"
+        self.record.bits_read |= primitive.name == "bitcast_convert_type"
         with jax.enable_x64(True):
             narrow = [arg.value.astype(arg.dtype) if self.owns(arg) else arg for arg in args]
         outputs = primitive.bind(*narrow, **params)
         if any(is_inexact(output.dtype) for output in jax.tree.leaves(outputs)):
-            self.dtypes.kept.update(array.dtype for array in jax.tree.leaves((narrow, outputs)))
+            self.record.kept.update(array.dtype for array in jax.tree.leaves((narrow, outputs)))
         with jax.enable_x64(True):
             return jax.tree.map(self.unwrap, outputs)
 
@@ -170,30 +198,33 @@ class _WideningTrace(jax.core.Trace):
         """A primitive's parameter for float64 operands: it may be a dtype, or the body of a loop or a branch."""
         if isinstance(param, np.dtype):
             return _wide(param)
-        if isinstance(param, jax.lax.DotAlgorithm | jax.lax.DotAlgorithmPreset):
-            self.dtypes.written.add(jnp.bfloat16)  # the coarsest of the usual presets
+        if isinstance(param, DotAlgorithm):
+            self.record.written.add(_dtype_of_products(param))
             return None
         if isinstance(param, tuple) and any(isinstance(part, core.Jaxpr | core.ClosedJaxpr) for part in param):
             return getattr(param, "_make", tuple)(map(self.widen_param, param))
         if not isinstance(param, core.Jaxpr | core.ClosedJaxpr):
             return param
         avals: list[Any] = [variable.aval for variable in getattr(param, "jaxpr", param).invars]
-        body = widen(partial(_evaluate, param), avals, self.dtypes, fold=False)
+        body = widen(partial(_evaluate, param), avals, self.record, fold=False)
         with jax.enable_x64(True):
             closed = jax.make_jaxpr(body)(*(aval.update(dtype=_wide(aval.dtype)) for aval in avals))
+        self.constants = self.constants.union(*self.record.constants)
         return closed if isinstance(param, core.ClosedJaxpr) else closed.jaxpr
 
     def process_shard_map(self, primitive: Any, fun: Any, args: Sequence[Any], **params: Any) -> Any:
         x64, output_dtypes = jax.config.jax_enable_x64, list[Any]()
+        self.constants = frozenset().union(*map(self.constants_in, args))
 
         def body(*shards: Array) -> Any:
             with core.take_current_trace() as parent:
-                trace = _WideningTrace(parent, self.dtypes, fold=False)
+                trace = _WideningTrace(parent, self.record, fold=False)
                 with core.set_current_trace(trace), jax.enable_x64(x64):
                     outputs = fun(
                         *(trace.wrap_as(x, jax.typeof(arg).dtype) for x, arg in zip(shards, args, strict=True))
                     )
             output_dtypes.extend(jax.typeof(output).dtype for output in outputs)
+            self.constants = self.constants.union(*map(trace.constants_in, outputs))
             return outputs.map(trace.unwrap)
 
         with core.set_current_trace(self.parent), jax.enable_x64(True):
@@ -213,6 +244,16 @@ def _wide(dtype: Any) -> Any:
     if not is_inexact(dtype):
         return dtype
     return np.dtype(np.complex128 if jnp.issubdtype(dtype, jnp.complexfloating) else np.float64)
+
+
+def _dtype_of_products(algorithm: DotAlgorithm) -> np.dtype:
+    """The dtype whose digits an algorithm for matrix products keeps, at most."""
+    if isinstance(algorithm, jax.lax.DotAlgorithm):
+        return coarsest(map(np.dtype, [algorithm.lhs_precision_type, algorithm.rhs_precision_type]))
+    if "_X" in algorithm.name:  # as in BF16_BF16_F32_X6, which splits a float32 into parts
+        return np.dtype(np.float32)
+    by_operand = {"ANY": "bfloat16", "BF16": "bfloat16", "F16": "float16", "TF32": "float16", "F32": "float32"}
+    return np.dtype(by_operand.get(algorithm.name.split("_")[0], "float64"))
 
 
 def _evaluate(jaxpr: Any, *args: Any) -> list[Any]:
