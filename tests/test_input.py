@@ -72,7 +72,8 @@ def test_booleans_and_a_memmap(tmp_path):
 
 
 def test_torch_tensors():
-    torch = pytest.importorskip("torch")
+    import torch  # here, as it takes seconds
+
     for tensor in torch.tensor(X, requires_grad=True), torch.tensor(X).bfloat16():
         assert_same_fit(jl.fit(tensor, torch.tensor(Y)), jl.fit(X, Y))
 

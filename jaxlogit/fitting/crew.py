@@ -4,19 +4,18 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 
 from jaxlogit.fitting.progress import listening
 
-T = TypeVar("T")
 Count = Callable[[int], Any]
 
 N_THREADS = min(os.cpu_count() or 1, 4)  # each holds its own working set and Hessian
 
 
-def run_together(jobs: Sequence[Callable[[Count], T]], count: Count, in_turn: bool = False) -> list[T]:
+def run_together[T](jobs: Sequence[Callable[[Count], T]], count: Count, in_turn: bool = False) -> list[T]:
     """Each job reports its finished fits to the function that it is given, which also ends it after Ctrl-C.
 
     Jobs on sharded rows must run `in_turn`: devices that began them in different orders would wait for each other.
@@ -42,7 +41,7 @@ def run_together(jobs: Sequence[Callable[[Count], T]], count: Count, in_turn: bo
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _result(future: Future[T]) -> T:
+def _result[T](future: Future[T]) -> T:
     while not future.done():
         wait([future], timeout=0.1)  # on some systems Ctrl-C cannot end a wait
     return future.result()

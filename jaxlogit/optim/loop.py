@@ -1,7 +1,7 @@
 """The one loop, which drives any Optax optimizer. Its callers decide when it stops."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -39,9 +39,6 @@ class Watch(Protocol):
     def going(self) -> Array: ...
 
 
-W = TypeVar("W", bound=Watch)
-
-
 class Job(NamedTuple):
     """A run of steps that can pause after any of them, and lose nothing. Its result has `steps` and a `value`."""
 
@@ -68,7 +65,7 @@ class Loop(NamedTuple):
         unknown, history = jnp.array(jnp.inf, params.dtype), blank_history(history_length, params.dtype)
         return Iterate(params, unknown, jnp.zeros_like(params), self.optimizer.init(params), jnp.int32(-1), history)
 
-    def run(
+    def run[W: Watch](
         self, iterate: Iterate, watch: W, observe: Callable[[W, Iterate], W], pause_at: Array | None = None
     ) -> tuple[Iterate, W]:
         """Step while `watch.going`, or up to the step `pause_at`, and show each new iterate to `observe`."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +13,6 @@ from jaxlogit.design import Buffer, Design, Sparse
 from jaxlogit.model import Params, log_softmax, scores, sigmoid
 from jaxlogit.penalties import elastic_net
 from jaxlogit.solver.sampling import Sample
-
-T = TypeVar("T")
 
 LEAST_GRAM_ROWS = 1280  # with fewer in a block, adding its Gram matrix to the total costs as much as forming it
 _WRITTEN_ENTRIES = 2**20  # 4 MB in float32
@@ -64,7 +62,7 @@ class Problem:
     def capacity(self) -> int:
         return len(self.rows.y if self.sample is None else self.sample.rows)
 
-    def across(self, values: T, reduce: Callable[..., T] = jax.lax.psum) -> T:
+    def across[T](self, values: T, reduce: Callable[..., T] = jax.lax.psum) -> T:
         """Over the devices that hold the rows."""
         return reduce(values, self.axes) if self.axes else values
 
@@ -116,7 +114,7 @@ class Problem:
             variance = -p * jnp.expm1(log_p)
         return p, rows.weights(dtype)[:, None] * variance
 
-    def fold(self, combine: Callable[[T, Rows, Array], T], initial: T) -> T:
+    def fold[T](self, combine: Callable[[T, Rows, Array], T], initial: T) -> T:
         """Apply `combine(carry, rows, first row's index)` to each block in turn."""
 
         def visit(index: Array, carry: T) -> T:
@@ -138,7 +136,7 @@ class Problem:
             return visit(jnp.int32(0), initial)
         return jax.lax.fori_loop(jnp.int32(0), jax.lax.div(self.n_rows - 1, jnp.int32(self.block)) + 1, visit, initial)
 
-    def total(self, function: Callable[[Rows], T], like: T) -> T:
+    def total[T](self, function: Callable[[Rows], T], like: T) -> T:
         """The sum over blocks of `function(rows)`, in the shapes and dtypes of `like`."""
 
         def add(carry: T, rows: Rows, _: Array) -> T:
