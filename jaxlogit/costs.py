@@ -76,7 +76,7 @@ def cost(
     10.3863
     """
     misfit = cross_entropy(params, X, y, sample_weight=sample_weight, offset=offset)
-    return misfit + alpha * elastic_net(params.coef, l1_ratio, penalty_factor)
+    return misfit + alpha * elastic_net(jnp.asarray(params.coef), l1_ratio, penalty_factor)
 
 
 def perceptron_cost(params: Params, X: Matrix, y: ArrayLike, *, sample_weight: ArrayLike | None = None) -> Array:

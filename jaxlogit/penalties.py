@@ -1,13 +1,14 @@
 """Penalties on the weights. The intercept is never penalised."""
 
-import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
+
+from jaxlogit.tracing import namespace
 
 
 def l1(coef: Array) -> Array:
     """|w| for each weight. Its derivative at 0 is taken as 0, where that of `abs` would be 1."""
-    return jnp.sign(coef) * coef
+    return namespace(coef).sign(coef) * coef
 
 
 def l2(coef: Array) -> Array:
@@ -15,15 +16,15 @@ def l2(coef: Array) -> Array:
     return coef**2 / 2
 
 
-def elastic_net(coef: ArrayLike, l1_ratio: ArrayLike = 0.0, penalty_factor: ArrayLike | None = None) -> Array:
+def elastic_net(coef: Array, l1_ratio: ArrayLike = 0.0, penalty_factor: ArrayLike | None = None) -> Array:
     """Σⱼ penalty_factorⱼ · (l1_ratio · |wⱼ| + (1 − l1_ratio) · wⱼ² / 2), summed over the classes too."""
-    coef = jnp.asarray(coef)
-    coef = coef.astype(jnp.result_type(coef.dtype, jnp.float32))
+    xp = namespace(coef, l1_ratio, penalty_factor)
+    coef = coef.astype(xp.result_type(coef.dtype, xp.float32))
     terms = l1_ratio * l1(coef) + (1 - l1_ratio) * l2(coef)
-    by_column = terms if coef.ndim == 1 else jnp.sum(terms, axis=1)
+    by_column = terms if coef.ndim == 1 else xp.sum(terms, axis=1)
     if penalty_factor is None:
-        return jnp.sum(by_column)
-    penalty_factor = jnp.asarray(penalty_factor)
+        return xp.sum(by_column)
+    penalty_factor = xp.asarray(penalty_factor)
     if penalty_factor.shape != by_column.shape:
         raise ValueError(f"penalty_factor has shape {penalty_factor.shape}; expected {by_column.shape}.")
-    return jnp.sum(penalty_factor * by_column)
+    return xp.sum(penalty_factor * by_column)

@@ -3,8 +3,9 @@
 from enum import IntEnum
 from typing import Any
 
-import jax.numpy as jnp
-from jax import Array
+import numpy as np
+
+from jaxlogit.control import select
 
 
 class Status(IntEnum):
@@ -46,11 +47,11 @@ _MESSAGES = {
 }
 
 
-def first_that_holds(*outcomes: tuple[Array, Status]) -> Array:
+def first_that_holds(*outcomes: tuple[Any, int]) -> Any:
     """The status of the first condition that is true, or `RUNNING`."""
-    status = jnp.int32(RUNNING)
+    status = np.int32(RUNNING)
     for holds, outcome in reversed(outcomes):
-        status = jnp.where(holds, jnp.int32(outcome), status)
+        status = select(holds, np.int32(outcome), status)
     return status
 
 

@@ -1,5 +1,7 @@
-"""Telling a concrete call from one under `jit`, `vmap` or `grad`."""
+"""Telling a plain call from one under `jit`, `vmap` or `grad`, and the settings under which it computes."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import jax
@@ -7,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
+_NUMPY_TYPES = np.ndarray, np.generic
 with jax.core.eval_context():
     _UNTRACED = get_opaque_trace_state()
 
@@ -23,4 +26,32 @@ def is_traced(values: Any) -> bool:
 
 def namespace(*arrays: Any) -> Any:
     """NumPy, unless one of the arrays is JAX's. On the host, every `jnp` call would compile."""
-    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
+    for array in arrays:
+        if not isinstance(array, _NUMPY_TYPES) and isinstance(array, jax.Array):  # the first test is the quicker
+            return jnp
+    return np
+
+
+def clip(array: Any, lower: Any, upper: Any) -> Any:
+    """NumPy's own takes longer to check its arguments than to clip a short array."""
+    xp = namespace(array, lower, upper)
+    return xp.minimum(xp.maximum(array, lower), upper)
+
+
+@contextmanager
+def in_float64(debuggable: bool = False) -> Iterator[None]:
+    """Enter the settings of a plain call, whatever the caller's are.
+
+    It leaves the caller's mesh, on which even one process's own sums would be shared. The solvers handle NaN and
+    overflow themselves, so NumPy and JAX are silent about them. If `debuggable`, as for the caller's own optimizer,
+    JAX's debugging options still hold.
+    """
+    with (
+        jax.enable_x64(True),
+        jax.numpy_dtype_promotion("standard"),
+        nullcontext() if debuggable else jax.debug_nans(False),
+        nullcontext() if debuggable else jax.disable_jit(False),
+        nullcontext() if jax.sharding.get_abstract_mesh().empty else jax.set_mesh(None),
+        np.errstate(all="ignore"),
+    ):
+        yield

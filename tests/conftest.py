@@ -34,12 +34,12 @@ def either_precision(request):
 
 @pytest.fixture
 def compilations():
-    """A list that grows by one with each compilation."""
+    """A list that grows by the name of each function that is compiled."""
     seen = []
 
-    def listen(event, duration, **_):
+    def listen(event, duration, fun_name=None, **_):
         if event.endswith("backend_compile_duration"):
-            seen.append(event)
+            seen.append(fun_name)
 
     jax.monitoring.register_event_duration_secs_listener(listen)
     yield seen

@@ -20,7 +20,7 @@ from numpy.testing import assert_allclose
 from oracle import assert_same_fit, kkt_residual, objective, simulate
 
 import jaxlogit as jl
-from jaxlogit.fitting import compiling
+from jaxlogit.solver import passes
 
 
 def own(*arrays):
@@ -86,20 +86,20 @@ def tall():
     """With a pilot, sampled curvature and a rare column. No collective may be the size of a device's rows."""
     X, y = simulate(160_001, 12)
     X[:, 0], y[:3] = np.arange(len(X)) < 3, [0, 1, 1]
-    X, sizes, jit = (X + 50).astype(np.float32), [], compiling._jit
+    X, sizes, jit = (X + 50).astype(np.float32), [], passes.compiled
 
     def inspected(function, *options):
-        def run(*arguments):
-            text = jit(function, *options).lower(*arguments).compile().as_text()
+        def run(*arguments, **static):
+            text = jit(function, *options).lower(*arguments, **static).compile().as_text()
             for shapes in re.findall(r"= (.*) (?:all-\w+|all-to-all|collective-permute|reduce-scatter)\(", text):
                 sizes.extend(np.prod(eval(shape)) for shape in re.findall(r"\[[\d,]*\]", shapes))
-            return jit(function, *options)(*arguments)
+            return jit(function, *options)(*arguments, **static)
 
         return run
 
     rows, labels, weight = shard(X, y)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(compiling, "_jit", inspected)
+        patch.setattr(passes, "compiled", inspected)
         fits = [jl.fit(rows, labels, sample_weight=weight, alpha=1.0, l1_ratio=ratio) for ratio in (0, 1)]
     assert 0 < max(sizes) <= 13 * 13
     for fit in fits:

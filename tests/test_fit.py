@@ -14,7 +14,8 @@ from sklearn.datasets import load_breast_cancer, load_wine
 from sklearn.linear_model import LogisticRegression
 
 import jaxlogit as jl
-from jaxlogit.fitting import compiling
+from jaxlogit.fitting import placement
+from jaxlogit.solver import passes
 
 R = json.loads(Path(__file__).with_name("reference_values.json").read_text())
 pytestmark = pytest.mark.usefixtures("either_precision")
@@ -144,23 +145,18 @@ def test_similar_fits_share_compiled_code(compilations):
 
 @pytest.mark.parametrize(("shape", "l1_ratio"), [((4000, 100, 5), 0), ((200, 6000), 1), ((100, 6000, 3), 1)])
 def test_float32_products_are_never_left_to_tf32(monkeypatch, shape, l1_ratio):
-    lines, jit = [], compiling._jit
-
-    class Lowered(Exception):
-        pass
+    lines, jit = [], passes.compiled
 
     def lowering(function, *options):
-        def lower(*arguments):
-            traced = jit(function, *options).trace(*arguments)
+        def lower(*arguments, **static):
+            traced = jit(function, *options).trace(*arguments, **static)
             lines.extend(traced.lower(lowering_platforms=("cuda",)).as_text().splitlines())
-            if function.__name__ in ("follow", "conclude"):  # the last that each solver compiles
-                raise Lowered
-            return jit(function, *options)(*arguments)
+            return jit(function, *options)(*arguments, **static)
 
         return lower
 
-    monkeypatch.setattr(compiling, "_jit", lowering)
-    with pytest.raises(Lowered):
-        jl.fit(*simulate(*shape), alpha=l1_ratio, l1_ratio=l1_ratio)
+    monkeypatch.setattr(passes, "compiled", lowering)
+    monkeypatch.setattr(placement, "_is_on_host", lambda data: False)
+    jl.fit(*simulate(*shape), alpha=1.0, l1_ratio=l1_ratio)
     products = [line for line in lines if "dot_general" in line and "xf32>" in line]
     assert products and all("HIGHEST" in line for line in products)

@@ -1,6 +1,6 @@
 """X as a linear map. Every product with X is made here, so this package owns matmul precision."""
 
-from jaxlogit.design.buffers import Buffer, aligned_zeros
+from jaxlogit.design.buffers import Buffer, aligned_zeros, padded
 from jaxlogit.design.chunks import pack, summed_in_own_type
 from jaxlogit.design.dense import Dense, Shared
 from jaxlogit.design.kernels import dot, dot_from_left, gram_strips, lane_matmul, matmul, symmetric, take
@@ -21,6 +21,7 @@ __all__ = [
     "lane_matmul",
     "matmul",
     "pack",
+    "padded",
     "product",
     "summed_in_own_type",
     "symmetric",

@@ -15,3 +15,10 @@ def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     buffer = np.zeros(size + _ALIGNMENT, np.uint8)
     start = -buffer.ctypes.data % _ALIGNMENT
     return buffer[start : start + size].view(dtype).reshape(shape)
+
+
+def padded(column: np.ndarray, capacity: int) -> np.ndarray:
+    """Lengthen it with copies of its first row, which unlike zeros is sure to be a valid label."""
+    longer = aligned_zeros((capacity, *column.shape[1:]), column.dtype)
+    longer[: len(column)], longer[len(column) :] = column, column[0]
+    return longer

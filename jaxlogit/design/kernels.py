@@ -6,17 +6,21 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 from jax.lax import optimization_barrier
+
+from jaxlogit.design.buffers import Buffer
+from jaxlogit.tracing import namespace
 
 _STRIP = 192  # narrower products lose more in efficiency than symmetry saves
 _MOST_STRIPS = 6  # each is a kernel to compile, and six skip five sixths of what symmetry can
 _NARROW = 64  # columns, up to which transposing the scores would take longer than the slower product
 
 
-def matmul(left: Array, right: Array) -> Array:
-    return jnp.matmul(left, right, precision="highest")
+def matmul(left: Buffer, right: Buffer) -> Buffer:
+    return left @ right if namespace(left, right) is np else jnp.matmul(left, right, precision="highest")
 
 
 def lane_matmul(left: Array, right: Array) -> Array:
@@ -24,20 +28,26 @@ def lane_matmul(left: Array, right: Array) -> Array:
     return jax.lax.platform_dependent(left, right, cpu=partial(jnp.matmul, precision="default"), default=matmul)
 
 
-def dot(left: Array, vector: Array) -> Array:
+def dot(left: Buffer, vector: Buffer) -> Buffer:
     """`left @ vector`, without asking for the `highest` precision, for which the CPU has only a slow kernel."""
+    if namespace(left, vector) is np:
+        return np.einsum("...i,i->...", left, vector)  # BLAS would leave threads spinning on the cores that XLA needs
     if left.dtype == jnp.float64:
         return jnp.matmul(left, vector, precision="default")  # only float32 is ever rounded
     return jnp.sum(left * jax.lax.expand_dims(vector, range(left.ndim - 1)), axis=-1)
 
 
-def dot_from_left(vector: Array, rows: Array) -> Array:
+def dot_from_left(vector: Buffer, rows: Buffer) -> Buffer:
     """`vector @ rows` for a few long rows. XLA reduces over so short an axis slowly."""
+    if namespace(vector, rows) is np:
+        return np.einsum("i,ij->j", vector, rows)
     return sum((vector[at] * rows[at] for at in range(1, len(rows))), vector[0] * rows[0])
 
 
-def take(array: Array, index: Array) -> Array:
+def take(array: Buffer, index: Buffer) -> Buffer:
     """`array[index]` for indices known to be in range. Indexing would copy short integers to widen them."""
+    if namespace(array, index) is np:
+        return array[index]
     layout = jax.lax.GatherDimensionNumbers(tuple(range(index.ndim, index.ndim + array.ndim - 1)), (0,), (0,))
     return jax.lax.gather(array, index[..., None], layout, (1, *array.shape[1:]), mode="promise_in_bounds")
 
@@ -77,10 +87,10 @@ def gram_strips(rows: Array) -> list[Array]:
     ]
 
 
-def symmetric(strips: list[Array]) -> Array:
+def symmetric(strips: list[Buffer]) -> Buffer:
     """The matrix that `gram_strips` stands for."""
     if len(strips) == 1:
         return strips[0]
-    width = len(strips[0])
-    lower = jnp.concatenate([jnp.pad(strip, ((width - len(strip), 0), (0, 0))) for strip in strips], axis=1)
-    return jnp.where(jnp.tri(width, dtype=bool), lower, lower.T)
+    width, xp = len(strips[0]), namespace(*strips)
+    lower = xp.concatenate([xp.pad(strip, ((width - len(strip), 0), (0, 0))) for strip in strips], axis=1)
+    return xp.where(xp.tri(width, dtype=bool), lower, lower.T)

@@ -6,8 +6,8 @@ import numpy as np
 
 from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.exact.terms import MOST_COEFFICIENTS, read_terms
-from jaxlogit.fitting.factors import inverse_factor
 from jaxlogit.fitting.scaling import Scaling, spread_rows
+from jaxlogit.linalg import inverse_factor
 
 _ALIASED = 1e-10  # the part of a column that earlier ones do not explain; below this, float64 cannot fit it
 _NEARLY = 1e-4  # the same, below which a float64 Hessian has too few digits to spare

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from narwhals.dependencies import is_pyarrow_chunked_array, is_pyarrow_table
 
-from jaxlogit.fitting.precision import in_float64
+from jaxlogit.tracing import in_float64
 
 _DLPACK_PLATFORMS = {2: "gpu", 10: "gpu"}  # CUDA and ROCm
 _GPU_ALIGNMENT = 16  # bytes, which XLA needs of every argument, and a slice such as X[801:] may lack

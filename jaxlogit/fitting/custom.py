@@ -26,7 +26,7 @@ from jaxlogit.optim.minibatch import by_epoch
 from jaxlogit.solver.problem import Problem
 from jaxlogit.solver.sampling import Sample
 from jaxlogit.status import Status
-from jaxlogit.tracing import namespace
+from jaxlogit.tracing import in_float64, namespace
 
 MAX_STEPS = 10_000
 MAX_EPOCHS = 100
@@ -48,7 +48,7 @@ def fit_with_optimizer(data: Data, init: Params | None, run: Run) -> Answer:
     require_suitable(data, run)
     tol, scaling = data.tolerance if run.tol is None else run.tol, no_scaling(data)
     dtype = np.float32 if data.tolerance > 1e-8 and not is_small(data) else np.float64
-    problem = Stock(data, scaling, pad=run.batch_size is None).problem(data, dtype)
+    problem = Stock(data, scaling, pad_rows=run.batch_size is None, pad_columns=False).problem(data, dtype)
     theta = np.zeros(data.theta_shape) if init is None else scaling.to_theta(init)
     walls = None if data.penalty.is_smooth else kinks(data)
     inputs = problem, scaling, Params(theta[1:], theta[0]), walls, tol or None, run.max_steps
@@ -104,7 +104,8 @@ def require_suitable(data: Data, run: Run) -> None:
 
 def _confirmed(answer: Answer, data: Data, tol: float) -> Answer:
     """The loop's test is blind to separation and can miss a very flat direction, so the default solver checks it."""
-    best = fit_any(data, answer.params, None, default.MAX_STEPS)
+    with in_float64():
+        best = fit_any(data, answer.params, None, default.MAX_STEPS)
     status = best.status
     if status is Status.CONVERGED and answer.cost - best.cost > max(tol, data.tolerance) * best.cost:
         status = Status.STALLED

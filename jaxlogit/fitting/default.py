@@ -7,7 +7,7 @@ from jaxlogit.fitting.answers import Answer
 from jaxlogit.fitting.compiling import compiled
 from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.journey import Journey, Route
-from jaxlogit.fitting.placement import Stock, float32_suffices, padded_shape
+from jaxlogit.fitting.placement import Stock, float32_suffices, planned_shape
 from jaxlogit.fitting.scaling import Scaling, converged_or_rounded
 from jaxlogit.fitting.separation import runaway_columns
 from jaxlogit.model import Params
@@ -32,7 +32,7 @@ def fit_default(
     """
     scaling = stock.scaling
     journey = Journey(data, stock, data.tolerance if tol is None else tol, max_steps, history)
-    stages = [stage for stage in plan.stages(padded_shape(data)) if (stage.most_steps or np.inf) > spent]
+    stages = [stage for stage in plan.stages(planned_shape(data)) if (stage.most_steps or np.inf) > spent]
     route = Route(stages, np.float32 if float32_suffices(data, tol) else np.float64)
     solution = journey.travel(route, scaling, None if init is None else scaling.to_theta(init))
     if solution.status == Status.INVALID_INPUT:
@@ -80,7 +80,7 @@ def _with_more_care(journey: Journey, solution: Solution, scaling: Scaling) -> S
     data = journey.data
     if not journey.in_doubt(solution) or journey.route.last_resort:
         return solution
-    method = plan.most_exact(padded_shape(data))
+    method = plan.most_exact(planned_shape(data))
     if journey.route.dtype is np.float32:
         solution = journey.travel(Route([Stage(method)], np.float64), scaling, solution.theta)
     if not journey.in_doubt(solution):
@@ -89,7 +89,8 @@ def _with_more_care(journey: Journey, solution: Solution, scaling: Scaling) -> S
     if method.form is Form.JOINT and method.sample is None and method.price <= _CHEAP:
         method = method._replace(price=0)  # Newton's method, as beside an outlier L-BFGS learns nothing that holds
     if method.form in (Form.JOINT, Form.PER_CLASS) and solution.hidden > HIDDEN and data.X.can_write(*data.X.shape):
-        basis = compiled(orthogonal_basis, data)(journey.stock.problem(data, np.float64, scaling), solution.value)
+        problem = journey.stock.problem(data, np.float64, scaling)
+        basis = np.asarray(compiled(orthogonal_basis, data)(problem, solution.value))
     return journey.travel(Route([Stage(method)], np.float64, basis, last_resort=True), scaling, solution.theta)
 
 
@@ -111,5 +112,7 @@ def _separating_columns(
     if journey.form is Form.JOINT:
         return None
     problem = journey.stock.problem(data, journey.stock.dtype or np.float64, scaling)
-    involved = np.asarray(compiled(overlooked_separation, data)(problem, solution.theta, solution.distance))
+    involved = np.asarray(
+        compiled(overlooked_separation, data)(problem, journey.stock.pad(solution.theta), solution.distance)
+    )
     return np.flatnonzero(involved) if involved.any() else None

@@ -8,8 +8,8 @@ import numpy as np
 from jax import Array
 
 from jaxlogit.costs import cross_entropy
+from jaxlogit.design import padded
 from jaxlogit.fitting.data import Data
-from jaxlogit.fitting.placement import padded
 from jaxlogit.model import Params
 from jaxlogit.penalties import elastic_net
 
@@ -33,7 +33,7 @@ def exact_cost(data: Data, params: Params) -> float:
 
 
 def penalty_value(data: Data, coef: np.ndarray) -> float:
-    return data.penalty.alpha * float(_elastic_net(coef, data.penalty.l1_ratio, data.penalty.factors))
+    return data.penalty.alpha * float(elastic_net(coef, data.penalty.l1_ratio, data.penalty.factors))
 
 
 def host_scores(data: Data, params: Params) -> np.ndarray:
@@ -63,4 +63,3 @@ def _cost_of_scores(scores: Array, y: Array, weight: Array) -> Array:
 
 
 _score_gradient = jax.jit(jax.grad(_cost_of_scores))
-_elastic_net = jax.jit(elastic_net)

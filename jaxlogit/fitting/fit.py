@@ -14,14 +14,13 @@ from jaxlogit.fitting.exact.diagnosis import confirm_separation
 from jaxlogit.fitting.exact.firth import fit_firth
 from jaxlogit.fitting.features import listing
 from jaxlogit.fitting.minimize import falls_short, read_budget, require_optimizer
-from jaxlogit.fitting.precision import in_float64
 from jaxlogit.fitting.progress import step_counter
 from jaxlogit.fitting.reading import read_data, read_init
 from jaxlogit.fitting.result import Fit, to_fit
 from jaxlogit.fitting.scaling import robust_scaling
 from jaxlogit.fitting.traced.fit import fit_traced
 from jaxlogit.status import ConvergenceError, ConvergenceWarning, SeparationWarning, Status
-from jaxlogit.tracing import is_traced, is_tracing
+from jaxlogit.tracing import in_float64, is_traced, is_tracing
 
 _UNCONFIRMED = (
     "The fit diverges, as it does under separation, but is too large for an exact check. Penalise it with alpha."
@@ -113,7 +112,7 @@ def fit(
 def fit_data(data: Data, init: Any, run: custom.Run, firth: bool = False) -> Fit:
     """With the warnings and errors of `jl.fit`."""
     init, tol, budget = None if init is None else read_init(init, data), run.tol, run.max_steps
-    with in_float64():
+    with in_float64(debuggable=run.optimizer is not None):
         if firth:
             answer = fit_firth(data, tol, budget)[0]
         elif run.optimizer is None:

@@ -14,11 +14,13 @@ from jaxlogit.fitting.placement import Stock, block_rows, float32_suffices
 from jaxlogit.fitting.progress import announce
 from jaxlogit.fitting.turns import TURN
 from jaxlogit.model import Params
+from jaxlogit.optim import Penalty
 from jaxlogit.optim.loop import History
+from jaxlogit.solver.passes import to_host
 from jaxlogit.solver.problem import Problem
 from jaxlogit.solver.proximal import plan
-from jaxlogit.solver.proximal.follow import Course, Halt, Points, Position, blank_state, follow, locate
-from jaxlogit.solver.proximal.working_set import entry_alphas
+from jaxlogit.solver.proximal.follow import Course, Halt, Points, Position, blank_state, follow
+from jaxlogit.solver.proximal.working_set import entry_alphas, flat_misfit_and_gradient
 from jaxlogit.solver.stopping import PERFECT_FIT
 from jaxlogit.status import Status
 
@@ -61,7 +63,7 @@ class Follower:
             if float32_suffices(data, tol, polish) and not is_nearly_collinear(data, stock.scaling)
             else np.float64
         )
-        self.problem, self.unit = self._pose(), stock.scaling.unit_penalty(data)
+        self.problem, self.unit = self._pose(), _padded(stock.scaling.unit_penalty(data), stock.shape.size)
         self.wanted, self.insist, self.steps_before = 0, False, 0
         self.plan: plan.Plan | None = None
         self.state: Any = None
@@ -82,12 +84,24 @@ class Follower:
         """Work for one turn, and return the optima for as many of the descending alphas as that took: perhaps none."""
         if self.plan is None:
             self._replan(alphas[0])
+            self.in_python = self.problem.tile is not None and plan.suits_python(
+                self.plan, self.stock.shape, len(alphas)
+            )
         assert self.plan is not None
         method, course = self.plan.method, self._course(alphas, self.plan)
+        start, run = blank_state, follow
+        if not self.in_python:
+            start, run = (compiled(function, self.data, "method") for function in (start, run))
         if method.size is None and self.state is None:
-            self.state = compiled(blank_state, self.data, "method")(self.problem, self.position.theta, course, method)
-        leg = compiled(follow, self.data, "method")(self.problem, self.position, self.state, course, method)
-        before, self.position, self.state, halt = int(self.position.steps), leg.position, leg.state, int(leg.halt)
+            self.state = start(self.problem, self.position.theta, course, method)
+        position = self.position._replace(history=jax.tree.map(np.copy, self.position.history))
+        leg = run(self.problem, position, self.state, course, method)
+        before, self.position, self.state, halt = (
+            int(self.position.steps),
+            to_host(leg.position),
+            leg.state,
+            int(leg.halt),
+        )
         optima = _converged(leg.points)
         cost = optima.cost[-1] if optima.status else float(np.asarray(leg.points.cost)[0])
         announce(int(optima.steps.sum()) + int(leg.position.steps) - before, self.stock.scaling.unit * cost)
@@ -104,20 +118,26 @@ class Follower:
         return problem if self.head is None else replace(problem, n_rows=np.int32(self.head))
 
     def _move_to(self, theta: np.ndarray, steps: Any = 0, history: History | None = None) -> None:
+        theta = self.stock.pad(theta)
         theta = np.clip(theta, self.unit.lower.reshape(theta.shape), self.unit.upper.reshape(theta.shape))
-        misfit, grad = map(np.asarray, compiled(locate, self.data)(self.problem, theta))
+        misfit, grad = flat_misfit_and_gradient(self.problem, theta)
         self.position = Position(theta, misfit, grad, np.int32(steps), history)
 
     def _replan(self, alpha: float) -> None:
         active = np.asarray(self.position.theta).ravel() != 0
         n_active, shape = int(active.sum()), self.stock.shape
-        entering = int(np.sum(~active & (np.asarray(_entry_alphas(self.unit, self.position.grad)) > alpha)))
+        entering = int(np.sum(~active & (entry_alphas(self.unit, self.position.grad) > alpha)))
         # Correlated terms crowd each other out, and the lasso keeps fewer terms than there are rows.
         most = self.data.n_counted_rows // 2 if self.data.penalty.l1_ratio == 1 else shape.size
         self.wanted = max(self.wanted, n_active + 1, min(n_active + entering // 2, most))
         if self.data.penalty.l1_ratio == 0 or alpha == 0:
             self.wanted = shape.size
-        self.plan = plan.plan(shape, self.wanted, lambda part: block_rows(part, self.data), self.insist)
+        self.plan = plan.plan(
+            shape,
+            self.wanted,
+            lambda part: block_rows(part._replace(rows=self.problem.tile or part.rows), self.data),
+            self.insist,
+        )
         self.state, self.steps_before = None, int(self.position.steps)
 
     def _course(self, alphas: np.ndarray, current: plan.Plan) -> Course:
@@ -173,7 +193,9 @@ class Follower:
         return Optima(None, np.vstack([values, theta]), costs, counts, [*optima.status, status])
 
 
-_entry_alphas = jax.jit(entry_alphas)
+def _padded(penalty: Penalty, size: int) -> Penalty:
+    """The terms of padding are bounded at 0."""
+    return Penalty(*(np.concatenate([side, np.zeros(size - len(side))]) for side in penalty))
 
 
 def _converged(points: Points) -> Optima:

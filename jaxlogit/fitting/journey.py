@@ -2,17 +2,13 @@
 
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from jaxlogit.design import Buffer
-from jaxlogit.fitting.compiling import compiled
 from jaxlogit.fitting.data import Data
-from jaxlogit.fitting.placement import Stock, is_small, padded_shape
+from jaxlogit.fitting.placement import Stock, is_small, planned_shape
 from jaxlogit.fitting.progress import announce
-from jaxlogit.fitting.rounds import solve_in_turns
 from jaxlogit.fitting.scaling import Scaling
-from jaxlogit.fitting.turns import Turns
 from jaxlogit.optim.loop import History
 from jaxlogit.solver import plan
 from jaxlogit.solver.pilot import pilot
@@ -21,8 +17,6 @@ from jaxlogit.solver.solve import Solution, Solver
 from jaxlogit.solver.stopping import HIDDEN, Goal
 from jaxlogit.status import Status
 from jaxlogit.tracing import namespace
-
-_QUICK_STEPS = 20  # Newton's method needs more only on data that deserve an audit
 
 
 class Route(NamedTuple):
@@ -44,41 +38,39 @@ class Journey:
 
     def travel(self, route: Route, scaling: Scaling, theta: Buffer | None) -> Solution:
         """Run the route's stages until one ends the fit. A start that is worse than no weights at all is dropped."""
-        data, probes, self.route = self.data, None, route
-        problem, (null, ceiling) = self.stock.problem(data, route.dtype, scaling), null_model(data)
-        if theta is None and self.max_steps and (size := plan.pilot_rows(padded_shape(data))):
-            theta, probes = compiled(pilot, data, "size")(problem, null, data.labels.totals.astype(np.float64), size)
+        data, stock, probes, self.route = self.data, self.stock, None, route
+        problem, (null, ceiling) = stock.problem(data, route.dtype, scaling), null_model(data)
+        null, theta = stock.pad(null), None if theta is None else stock.pad(theta)
+        if theta is None and self.max_steps and (size := plan.pilot_rows(planned_shape(data))):
+            theta, probes = pilot(problem, null, data.labels.totals.astype(np.float64), size)
 
-        def run(method: Method, most_steps: int | None, certify: bool = True) -> Solution:
+        def run(method: Method, most_steps: int | None) -> Solution:
             if route.dtype is np.float32 and method.form is Form.JOINT:
                 most_steps = most_steps or plan.JOINT_STEPS
             length = 0 if self.records is None else self.max_steps + 1
             proposed = [] if theta is None else [(theta, ceiling / scaling.unit)]
             for start, highest in [*proposed, (null, np.inf)]:
                 goal = self._goal(route, most_steps, highest)
-                solver = Solver(problem, goal, route.basis, method, certify)
-                solution = jax.tree.map(np.asarray, self._solve(solver, start, probes, length, scaling.unit))
+                solver = Solver(
+                    problem, goal, route.basis, method, report=lambda cost: announce(1, scaling.unit * cost)
+                )
+                solution = solver.solve(start, probes, length)
                 if solution.status not in (Status.DIVERGED, Status.INVALID_INPUT):
                     break
             self._record(solution, method, scaling.unit)
             return solution
 
-        if route.stages[0].method.is_newton and is_small(data) and theta is None:
-            # Most small fits need no audit, and leaving it out saves a third of the time to compile.
-            solution = run(route.stages[0].method, _QUICK_STEPS, certify=False)
-            if _is_self_evident(solution):
-                return solution
-            theta = solution.theta
         for method, most_steps in route.stages:
             if method.form is Form.ROW_SPACE and route.dtype is np.float32:
-                problem = self.stock.problem(data, np.float64, scaling)  # this form magnifies rounding in the gradient
+                problem = stock.problem(data, np.float64, scaling)  # this form magnifies rounding in the gradient
             solution = run(method, most_steps)
             theta, probes = solution.theta, None
             unproven = not (solution.is_proven or solution.is_perfect)  # the last word only if nothing else fits
             unfinished = solution.status in (Status.MAX_STEPS, Status.STALLED) and solution.hidden <= HIDDEN
             if self.steps >= self.max_steps or not (unproven or unfinished):
                 break
-        return solution
+        terms = data.theta_shape[0]
+        return solution._replace(theta=solution.theta[:terms], probes=solution.probes[:, :terms])
 
     def in_doubt(self, solution: Solution) -> bool:
         """Whether a more careful route could end differently."""
@@ -90,13 +82,6 @@ class Journey:
 
     def history(self) -> History | None:
         return None if self.records is None else History(*map(np.concatenate, zip(*self.records, strict=True)))
-
-    def _solve(self, solver: Solver, theta: Buffer, probes: Buffer | None, length: int, unit: float) -> Solution:
-        if not is_small(self.data):
-            return solve_in_turns(solver, theta, probes, length, self.data, Turns(self.stock.shape.pass_time, unit))
-        solution = compiled(Solver.solve, self.data, "history_length")(solver, theta, probes, length)
-        announce(int(solution.steps), unit * float(solution.value))
-        return solution
 
     def _goal(self, route: Route, most_steps: int | None, ceiling: float) -> Goal:
         until_rounding = is_small(self.data) and self.tol <= self.data.tolerance
@@ -115,12 +100,6 @@ class Journey:
             new = slice(1 if self.records else 0, int(solution.steps) + 1)
             self.records.append(History(*(unit * series[new] for series in solution.history)))
         self.steps, self.form = self.steps + int(solution.steps), method.form
-
-
-def _is_self_evident(solution: Solution) -> bool:
-    """Under separation the curvature vanishes with the gradient. Here the gradient has, and the curvature has not."""
-    at_rest = solution.status == Status.CONVERGED and solution.distance <= 1e-18 * solution.value
-    return at_rest and bool(np.abs(solution.probes).max() < 1e3)
 
 
 def null_model(data: Data) -> tuple[Buffer, Buffer]:

@@ -13,13 +13,13 @@ from jaxlogit.fitting.answers import Answer, stacked
 from jaxlogit.fitting.chunks import chunks
 from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.evaluation import host_scores, score_gradient
-from jaxlogit.fitting.factors import inverse_factor
-from jaxlogit.fitting.precision import in_float64
 from jaxlogit.fitting.probabilities import log_probabilities, score_curvature
 from jaxlogit.fitting.proximal import centred_coef
 from jaxlogit.fitting.scaling import no_scaling, robust_scaling
+from jaxlogit.linalg import inverse_factor
 from jaxlogit.model import Params
 from jaxlogit.solver.traced.implicit import active_set
+from jaxlogit.tracing import in_float64
 
 MOST_TERMS = 5000  # their Hessian takes 200 MB
 _BLOCK_ENTRIES = 2**20  # 8 MB

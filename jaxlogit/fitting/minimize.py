@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +13,7 @@ import optax
 from jax import Array
 
 from jaxlogit.fitting.arrays import read_count, read_floats
+from jaxlogit.fitting.closures import ClosedCost, close
 from jaxlogit.fitting.custom import MAX_STEPS
 from jaxlogit.fitting.progress import step_counter
 from jaxlogit.fitting.turns import Turns, in_turns
@@ -21,6 +22,7 @@ from jaxlogit.optim.loop import History, Job, Loop, trimmed
 from jaxlogit.status import ConvergenceWarning, Status
 from jaxlogit.tracing import is_tracing
 
+_MOST_KEPT = 8  # compiled loops, each of which keeps its cost function alive
 _MOST_RECORDED_STEPS = 10**7  # 160 MB, set aside before the first step
 
 
@@ -69,13 +71,17 @@ def minimize(
     """
     require_optimizer(optimizer)
     tol, budget = read_budget(tol, max_steps, MAX_STEPS, history)
-    job = partial(_job, cost_fn=cost_fn, optimizer=optimizer, tol=tol, history_length=budget + 1 if history else 0)
+    options = {"optimizer": optimizer, "tol": tol, "history_length": budget + 1 if history else 0}
     args = jax.tree.map(lambda leaf: np.asarray(leaf) if hasattr(leaf, "to_numpy") else leaf, args)
     if is_tracing():
-        return Minimum(*job(params, args, budget).run())
+        return Minimum(*_job(params, args, budget, cost_fn=cost_fn, **options).run())
     on_host = not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(params))
     with jax.enable_x64(True) if on_host else nullcontext(), step_counter(progress, "jl.minimize"):
-        outcome = in_turns(job)(None, Turns(np.inf), params, args, budget)
+        if closed := close(cost_fn, jax.eval_shape(_typed, params), args):
+            job, args = _kept_job(closed[0], **options), (args, closed[1])
+        else:
+            job = in_turns(partial(_job, cost_fn=cost_fn, **options))
+        outcome = job(None, Turns(np.inf), params, args, budget)
         end = jax.device_get(outcome.params) if on_host else outcome.params
     status, steps = Status(int(outcome.status)), int(outcome.steps)
     if status is Status.INVALID_INPUT:
@@ -85,6 +91,11 @@ def minimize(
     if falls_short(status, tol):
         warnings.warn(f"jl.minimize stopped after {steps:,} steps: {status.message}.", ConvergenceWarning, stacklevel=2)
     return Minimum(end, float(outcome.value), steps, status, trimmed(jax.device_get(outcome.history), steps))
+
+
+@lru_cache(_MOST_KEPT)
+def _kept_job(cost: ClosedCost, **options: Any) -> Callable[..., Any]:
+    return in_turns(partial(_job, cost_fn=cost, **options))
 
 
 def _job(
@@ -97,15 +108,17 @@ def _job(
     tol: float | None,
     history_length: int,
 ) -> Job:
-    dtype = jnp.result_type(*jax.tree.leaves(params), float)
-    # Python numbers and integers take the type of the other parameters.
-    params = jax.tree.map(
-        lambda leaf: jnp.asarray(leaf, dtype if _is_typeless(leaf) else jnp.result_type(leaf)), params
-    )
-    tol = (1e-8 if dtype == np.float64 else 1e-6) if tol is None else tol
+    params = _typed(params)
+    tol = (1e-8 if optax.tree.dtype(params, "highest") == np.float64 else 1e-6) if tol is None else tol
     return converge(
         Loop(lambda params: cost_fn(params, *args), optimizer), params, tol or None, max_steps, history_length
     )
+
+
+def _typed(params: Any) -> Any:
+    """Python numbers and integers take the type of the other parameters."""
+    dtype = jnp.result_type(*jax.tree.leaves(params), float)
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype if _is_typeless(leaf) else jnp.result_type(leaf)), params)
 
 
 def _is_typeless(leaf: Any) -> bool:

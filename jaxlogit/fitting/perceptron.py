@@ -18,7 +18,6 @@ from jaxlogit.fitting.classifier import Classifier, classifier_fields
 from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.fit import require_concrete
 from jaxlogit.fitting.placement import Stock, require_writable_rows
-from jaxlogit.fitting.precision import in_float64
 from jaxlogit.fitting.progress import step_counter
 from jaxlogit.fitting.reading import read_data
 from jaxlogit.fitting.turns import Turns, in_turns
@@ -29,6 +28,7 @@ from jaxlogit.optim.minibatch import by_epoch
 from jaxlogit.solver.problem import Problem, Rows
 from jaxlogit.solver.sampling import Sample
 from jaxlogit.status import ConvergenceWarning, Status
+from jaxlogit.tracing import in_float64
 
 _UPDATES_PER_PASS = 1000  # on more rows they go in batches, as a compiled loop is slow row by row
 _PASSES_BEFORE_ASKING = 50  # whether the data can be separated at all
@@ -106,7 +106,7 @@ def _is_separable(data: Data) -> bool:
 def _train(data: Data, max_passes: int, seed: int) -> Answer:
     if data.X.accelerated is not None:
         data.X.require_finite()
-    stock, theta = Stock(data, pad=False), np.zeros(data.theta_shape)
+    stock, theta = Stock(data, pad_rows=False, pad_columns=False), np.zeros(data.theta_shape)
     # On whole numbers scores could tie exactly, and undoing the scaling would then break the tie either way.
     theta[0] = -data.fit_intercept * 1e-3 / np.pi * (np.arange(theta.shape[1]) if theta.ndim == 2 else 1)
     problem = stock.problem(data, np.float64)

@@ -3,12 +3,13 @@
 import gc
 import math
 import threading
+from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxlogit.design import Dense, Design, Sparse, aligned_zeros, pack
+from jaxlogit.design import Buffer, Dense, Design, Sparse, aligned_zeros, pack, padded
 from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.devices.kernels import standardized
 from jaxlogit.fitting.features import SparseFeatures
@@ -16,21 +17,45 @@ from jaxlogit.fitting.scaling import Scaling, robust_scaling
 from jaxlogit.solver.plan import SMALL, Shape
 from jaxlogit.solver.problem import Problem, Rows
 
+_TILE_ENTRIES = 2**22  # a pass over that many takes ten times as long as a call from Python
+_TILE_BLOCK_ROWS = 512  # XLA would share a larger one out among threads that are busy already
+_LEAST_TILE_ROWS = 4096  # each tile has a Gram matrix of its own, to be added to the others
+_ORDINARY_SCORE = 64  # float32 rounds an offset of that size no more than it does a product
+_COMMON_WIDTHS = 16, 40  # of short tables, whose padding takes less time than Python's share of a step
+
 
 def padded_shape(data: Data) -> Shape:
-    """The shape that the solver is compiled for. Dense padding is never read, so it can be generous."""
+    """Give the shape of the solver's arrays. Rows of padding are never read, so they can be generous."""
     (n, p), scores = data.X.shape, math.prod(data.labels.score_shape)
     if data.X.spread:
         return Shape(data.n_rows, p + 1, scores, is_sharded=bool(data.axes))
+    terms = 1 + _padded_width(n, p, scores)
     if isinstance(data.X, SparseFeatures):
-        return Shape(rounded_up(n, 256), p + 1, scores, rounded_up(data.X.matrix.nnz, 4096))
+        return Shape(rounded_up(n, 256), terms, scores, rounded_up(data.X.matrix.nnz, 4096))
     if p > max(n, 512):
-        return Shape(rounded_up(n, 16), p + 1, scores)
-    size = (p + 1) * scores  # a short table is one block, whose padding a Hessian has to pay for
+        return Shape(rounded_up(n, 16), terms, scores)
+    size = terms * scores  # a short table is one block, whose padding a Hessian has to pay for
     rows = max(2 * _floor_power_of_two(n - 1), min(4096, _floor_power_of_two(min(2**18 // size, 2**24 // size**2))))
-    if rows * p > 2**22:
-        rows = -(-n // max(rows // 16, 1)) * max(rows // 16, 1)
-    return Shape(rows, p + 1, scores)
+    tile = _tile_rows(terms, scores)
+    return Shape(rows if rows <= tile else -(-n // tile) * tile, terms, scores)
+
+
+def planned_shape(data: Data) -> Shape:
+    """Give the shape that a method is chosen for, which counts only the rows that a pass reads."""
+    shape = padded_shape(data)
+    return shape._replace(rows=rounded_up(data.n_rows, 256)) if shape.rows > 4096 else shape
+
+
+def _padded_width(n_rows: int, n_columns: int, n_scores: int) -> int:
+    for width in _COMMON_WIDTHS:
+        if n_columns <= width and n_rows * (width * n_scores) ** 2 <= 2**25:
+            return width
+    step = max(min(_floor_power_of_two(n_columns) // 4, 8), _floor_power_of_two(n_columns) // 16, 1)
+    return -(-n_columns // step) * step
+
+
+def _tile_rows(terms: int, scores: int) -> int:
+    return max(_floor_power_of_two(_TILE_ENTRIES // (terms + 4 * scores)), _LEAST_TILE_ROWS)
 
 
 def is_small(data: Data) -> bool:
@@ -51,11 +76,19 @@ def require_writable_rows(data: Data, count: int, remedy: str) -> None:
 
 
 class Stock:
-    """One copy of X on the device, for problems that differ in their penalty or their weights."""
+    """This is one copy of X, for problems that differ in their penalty or their weights.
 
-    def __init__(self, data: Data, scaling: Scaling | None = None, *, pad: bool = True) -> None:
+    Its columns of padding are 0, and a penalty holds their weights at 0.
+    """
+
+    def __init__(
+        self, data: Data, scaling: Scaling | None = None, *, pad_rows: bool = True, pad_columns: bool = True
+    ) -> None:
         self.scaling = robust_scaling(data) if scaling is None else scaling
-        self.shape = padded_shape(data) if pad else padded_shape(data)._replace(rows=data.n_rows)
+        shape = padded_shape(data)
+        self.shape = shape._replace(
+            rows=shape.rows if pad_rows else data.n_rows, terms=shape.terms if pad_columns else data.theta_shape[0]
+        )
         self._kept: tuple[type, Scaling, Design] | None = None
         self._lock = threading.Lock()
 
@@ -78,38 +111,69 @@ class Stock:
         with self._lock:
             if self._kept is None or self._kept[0] is not dtype or self._kept[1] is not scaling:
                 self._kept = None  # frees the old copy first
-                self._kept = dtype, scaling, _placed(design(data, scaling, np.dtype(dtype), self.shape.rows), data)
+                self._kept = dtype, scaling, _placed(design(data, scaling, np.dtype(dtype), self.shape), data)
             problem = _problem(data, scaling, self._kept[2], self.shape)
-        # A CPU shares the host's columns with each call, in less time than it takes to place them.
-        return problem if data.device is None and platform(data) == "cpu" else _placed(problem, data)
+        return replace(problem, rows=_placed(problem.rows, data))
+
+    def pad(self, theta: Buffer) -> np.ndarray:
+        return _widened(theta, self.shape.terms, 0)
+
+
+def _is_on_host(data: Data) -> bool:
+    """A CPU shares the host's arrays with each call, in less time than it takes to place them."""
+    return not data.X.spread and platform(data) == "cpu" == jax.default_backend()
 
 
 def _placed(arrays: Any, data: Data) -> Any:
-    if data.axes or (is_small(data) and data.device is None):
-        return arrays  # the rows of a sharded fit are in place, and the rest is small
-    return jax.device_put(arrays, data.device)
+    """The rows of a sharded fit are in place already."""
+    return arrays if data.axes or _is_on_host(data) else jax.device_put(arrays, data.device)
+
+
+def _widened(array: Buffer, length: int, fill: float) -> np.ndarray:
+    wider = np.full((length, *array.shape[1:]), fill, array.dtype)
+    wider[: len(array)] = array
+    return wider
 
 
 def _problem(data: Data, scaling: Scaling, X: Design, shape: Shape) -> Problem:
-    small = is_small(data)
-    targets, weight = data.labels.targets, None if data.weight is None else data.weight / scaling.unit
-    if small and not data.labels.score_shape:
-        targets = targets.astype(np.float64)  # so that fractions share the compiled code, as weights do next
-    if small and weight is None:
-        weight = np.ones(len(targets))
-    spread = data.X.spread
+    dtype, spread, is_binary = X.scale.dtype, data.X.spread, not data.labels.score_shape
+    targets, offset = data.labels.targets, data.offset
+    weight = None if data.weight is None else (data.weight / scaling.unit).astype(dtype, copy=False)
+    if is_small(data):  # so that fractions, and weights, share the compiled code
+        targets = targets.astype(np.float64) if is_binary else targets
+        weight = np.ones(len(targets), dtype) if weight is None else weight
+    if offset is not None and not spread and np.abs(offset).max() <= _ORDINARY_SCORE:
+        offset = offset.astype(dtype, copy=False)
     place = spread.place if spread else lambda column: padded(column, shape.rows)
-    rows = Rows(X, *(None if column is None else place(column) for column in (targets, weight, data.offset)))
-    n_rows = np.int32(spread.n_rows // spread.n_shards if spread else len(targets))
-    ridge = scaling.ridge(data)
-    origin = scaling.centre, np.where(scaling.scale > 0, scaling.scale, 1)
-    return Problem(rows, n_rows, ridge, np.float64(data.fit_intercept), origin, block_rows(shape, data), axes=data.axes)
+    return Problem(
+        Rows(X, *(None if column is None else place(column) for column in (targets, weight, offset))),
+        n_rows=np.int32(spread.n_rows // spread.n_shards if spread else len(targets)),
+        ridge=_widened(scaling.ridge(data), shape.terms, 1),
+        constant=np.float64(data.fit_intercept),
+        origin=(
+            _widened(scaling.centre, shape.terms - 1, 0),
+            _widened(np.where(scaling.scale > 0, scaling.scale, 1), shape.terms - 1, 1),
+        ),
+        block=block_rows(shape._replace(rows=tile_rows(shape, data) or shape.rows), data),
+        is_binary=is_binary,
+        axes=data.axes,
+        tile=tile_rows(shape, data),
+    )
 
 
-def design(data: Data, scaling: Scaling, dtype: np.dtype, capacity: int) -> Design:
+def tile_rows(shape: Shape, data: Data) -> int | None:
+    """On a device, all rows are one tile."""
+    if not _is_on_host(data):
+        return None
+    tile = _tile_rows(shape.terms, shape.scores)
+    return tile if shape.entries is None and shape.rows % tile == 0 else shape.rows
+
+
+def design(data: Data, scaling: Scaling, dtype: np.dtype, shape: Shape) -> Design:
+    """Copy X into that shape, unless it can be used where it lies."""
     source, (centre, scale, _) = data.X, scaling
     if isinstance(source, SparseFeatures):
-        return _sparse_design(source, scaling, dtype, capacity)
+        return _sparse_design(source, scaling, dtype, shape)
     # Rounding to float32 first, or centring after a product, would wipe out a timestamp or a column in extreme units.
     risky = (np.abs(centre) * scale > 16) | _is_extreme(scale)
     standardize_here = source.dtype.itemsize > 1 and bool(risky.any())  # bytes have too few digits to lose any
@@ -121,21 +185,21 @@ def design(data: Data, scaling: Scaling, dtype: np.dtype, capacity: int) -> Desi
         return Dense(copied, np.zeros_like(in_place.centre), np.ones_like(in_place.scale))
     narrow = np.can_cast(source.dtype, dtype) and not is_small(data) and not standardize_here
     stored = source.dtype.newbyteorder("=") if narrow else dtype
-    values = aligned_zeros((capacity, source.shape[1]), stored)
+    values, p = aligned_zeros((shape.rows, shape.terms - 1), stored), source.shape[1]
 
     def copy(chunk: slice) -> bool:
         with np.errstate(all="ignore"):
-            values[chunk] = (source.rows(chunk) - centre) * scale if standardize_here else source.rows(chunk)
+            values[chunk, :p] = (source.rows(chunk) - centre) * scale if standardize_here else source.rows(chunk)
         return source.dtype.kind in "biu" or bool(np.isfinite(values[chunk]).all())
 
     if not all(source.map_chunks(copy)):
         source.require_finite()  # if it is, float32 overflowed, and the solver will report that
     if standardize_here:
         centre, scale = np.zeros_like(centre), np.ones_like(scale)
-    return Dense(values, centre.astype(dtype), scale.astype(dtype))
+    return Dense(values, *(_widened(array.astype(dtype), shape.terms - 1, 0) for array in (centre, scale)))
 
 
-def _sparse_design(source: SparseFeatures, scaling: Scaling, dtype: np.dtype, capacity: int) -> Sparse:
+def _sparse_design(source: SparseFeatures, scaling: Scaling, dtype: np.dtype, shape: Shape) -> Sparse:
     from scipy.sparse import csr_array, diags_array
 
     source.require_finite()
@@ -150,7 +214,8 @@ def _sparse_design(source: SparseFeatures, scaling: Scaling, dtype: np.dtype, ca
         with np.errstate(over="ignore"):  # the solver reports it
             return pack(matrix, dtype, n_rows, lambda n_chunks: rounded_up(n_chunks, 1024))
 
-    return Sparse(packed(by_row, capacity), packed(by_column.T, source.shape[1]), scale.astype(dtype))
+    width = shape.terms - 1
+    return Sparse(packed(by_row, shape.rows), packed(by_column.T, width), _widened(scale.astype(dtype), width, 0))
 
 
 def _is_extreme(scale: np.ndarray) -> np.ndarray:
@@ -166,6 +231,8 @@ def block_rows(shape: Shape, data: Data) -> int:
     if platform(data) != "cpu":
         return -(-shape.rows // -(-shape.rows * row_entries // 2**30))
     cached = min(_floor_power_of_two(1_700_000 // row_entries), 16384)
+    if _is_on_host(data) and data.n_rows > shape.rows:  # each tile has a core to itself
+        cached = min(cached, _TILE_BLOCK_ROWS)
     worth_the_sum = min(_floor_power_of_two(4 * shape.scores), 1024)  # each block adds a gradient to the total
     return min(max(cached, worth_the_sum), max(shape.rows // 8, 512), shape.rows)
 
@@ -175,13 +242,6 @@ def platform(data: Data) -> str:
     place = data.X.spread.sharding if data.X.spread else data.device
     device = next(iter(place.device_set)) if place else jax.config.jax_default_device or jax.default_backend()
     return getattr(device, "platform", device)
-
-
-def padded(column: np.ndarray, capacity: int) -> np.ndarray:
-    """With copies of its first row, which unlike zeros is sure to be a valid label."""
-    longer = aligned_zeros((capacity, *column.shape[1:]), column.dtype)
-    longer[: len(column)], longer[len(column) :] = column, column[0]
-    return longer
 
 
 def rounded_up(count: int, least: int) -> int:

@@ -121,6 +121,7 @@ def in_callers_units(optima: Optima, data: Data, scaling: Scaling) -> Stretch:
     n_points, n_scores = len(optima.status), int(np.prod(data.labels.score_shape))
     if optima.terms is None:
         columns, theta = np.arange(data.X.shape[1]), optima.values.reshape(n_points, -1, n_scores)
+        theta = theta[:, : 1 + len(columns)]
     else:
         used = (optima.values != 0) | (optima.terms < n_scores)
         rows, position = np.unique(optima.terms[used] // n_scores, return_inverse=True)

@@ -3,19 +3,35 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import optax
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from jaxlogit.optim.line_search import with_line_search
 from jaxlogit.optim.secants import Secants
+from jaxlogit.tracing import namespace
 
 
 class LBFGSState(NamedTuple):
-    params: Array  # flat, as of the previous update; so is `grad`
+    params: Array  # as of the previous update; so is `grad`
     grad: Array
     secants: Secants
+
+
+def scale_by_lbfgs(
+    precondition: Callable[[Array], Array], memory: int, memory_dtype: Any
+) -> optax.GradientTransformation:
+    """Turn the gradient of one array into H⁻¹ times it. If that array is NumPy's, the state is updated in place."""
+
+    def init(params: Array) -> LBFGSState:
+        return LBFGSState(params, namespace(params).zeros_like(params), Secants.blank(memory, params, memory_dtype))
+
+    def update(updates: Array, state: LBFGSState, params: Array) -> tuple[Array, LBFGSState]:
+        secants = state.secants.remember((params - state.params).ravel(), (updates - state.grad).ravel())
+        uphill = secants.solve(updates.ravel(), lambda vector: precondition(vector.reshape(params.shape)).ravel())
+        return uphill.reshape(params.shape), LBFGSState(params, updates, secants)
+
+    return optax.GradientTransformation(init, update)
 
 
 def preconditioned_lbfgs(
@@ -33,13 +49,12 @@ def preconditioned_lbfgs(
     """
 
     def init(params: Any) -> LBFGSState:
-        flat = ravel_pytree(params)[0]
-        return LBFGSState(flat, jnp.zeros_like(flat), Secants.blank(memory, flat, memory_dtype))
+        return scale_by_lbfgs(precondition, memory, memory_dtype).init(ravel_pytree(params)[0])
 
     def update(updates: Any, state: LBFGSState, params: Any) -> tuple[Any, LBFGSState]:
-        (grad, unravel), flat = ravel_pytree(updates), ravel_pytree(params)[0]
-        secants = state.secants.remember(flat - state.params, grad - state.grad)
-        uphill = secants.solve(grad, lambda vector: ravel_pytree(precondition(unravel(vector)))[0])
-        return unravel(uphill), LBFGSState(flat, grad, secants)
+        grad, unravel = ravel_pytree(updates)
+        flat = scale_by_lbfgs(lambda vector: ravel_pytree(precondition(unravel(vector)))[0], memory, memory_dtype)
+        uphill, state = flat.update(grad, state, ravel_pytree(params)[0])
+        return unravel(uphill), state
 
     return with_line_search(optax.GradientTransformation(init, update))

@@ -4,15 +4,36 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
+
+from jaxlogit.control import select, while_loop
+from jaxlogit.tracing import namespace
 
 ARMIJO = 0.1  # the usual 1e-4 would let a step run thousands of times too far where the cost levels out
 _FLATTENED = 0.9  # a step is long enough once the slope is down to this fraction
 ROUNDING = 1e-5  # a relative change in cost that float32 products can account for
 MOST_TRIALS = 40  # halving that often shortens a step to 1e-12
 _MOST_REFINEMENTS = 8  # trials that lower the cost but are too short
+
+
+class WithGradient(NamedTuple):
+    """This is a cost whose gradient is compiled with it, so that Python can call both without tracing them again."""
+
+    value_and_grad: Callable[[Any], tuple[Array, Any]]
+
+    def __call__(self, params: Any) -> Array:
+        return self.value_and_grad(params)[0]
+
+
+def value_and_grad(cost: Callable[[Any], Array]) -> Callable[[Any], tuple[Array, Any]]:
+    return cost.value_and_grad if isinstance(cost, WithGradient) else jax.value_and_grad(cost)
+
+
+def apply_updates(params: Any, updates: Any) -> Any:
+    """Do as `optax.apply_updates` does, but leave a NumPy array on the host."""
+    return params + updates if isinstance(params, np.ndarray) else optax.apply_updates(params, updates)
 
 
 class SearchState(NamedTuple):
@@ -27,7 +48,7 @@ class SearchState(NamedTuple):
 class _Search(NamedTuple):
     """`low` and `high` bracket the step. Each holds a step size, and the cost and its slope there."""
 
-    trials_left: Array
+    trials_left: Any
     size: Array  # to try next
     low: Array
     high: Array
@@ -47,8 +68,10 @@ def with_line_search(direction: optax.GradientTransformation) -> optax.GradientT
     direction = optax.with_extra_args_support(direction)
 
     def init(params: Any) -> SearchState:
-        zero = jnp.zeros((), optax.tree.dtype(params, "highest"))
-        return SearchState(direction.init(params), zero, zero + jnp.inf, optax.tree.zeros_like(params))
+        leaves = jax.tree.leaves(params)
+        xp = namespace(*leaves)
+        zero = xp.zeros((), xp.result_type(*leaves))[()]
+        return SearchState(direction.init(params), zero, zero + np.inf, jax.tree.map(xp.zeros_like, params))
 
     def update(
         updates: Any, state: SearchState, params: Any, *, value: Array, value_fn: Callable[[Any], Array], **extra: Any
@@ -56,21 +79,27 @@ def with_line_search(direction: optax.GradientTransformation) -> optax.GradientT
         uphill, inner = direction.update(updates, state.inner, params, value=value, value_fn=value_fn, **extra)
 
         def step(size: Array) -> Any:
-            return jax.tree.map(lambda leaf: jnp.where(size > 0, -size * leaf, 0).astype(leaf.dtype), uphill)
+            return jax.tree.map(lambda leaf: (-size * leaf).astype(leaf.dtype, copy=False), uphill)
 
         def point(size: Array | float, value: Array, grad: Any) -> Array:
-            slope = -sum(jax.tree.leaves(jax.tree.map(lambda left, right: jnp.sum(left * right), grad, uphill)))
-            return jnp.array([size, value, slope], state.value.dtype)
+            pairs = zip(jax.tree.leaves(grad), jax.tree.leaves(uphill), strict=True)
+            slope = -sum((left * right).sum() for left, right in pairs)
+            return namespace(value, slope).array([size, value, slope], state.value.dtype)
 
         def attempt(search: _Search) -> _Search:
-            new_value, grad = jax.value_and_grad(value_fn)(optax.apply_updates(params, step(search.size)))
+            new_value, grad = value_and_grad(value_fn)(apply_updates(params, step(search.size)))
             return _narrow(search, start, point(search.size, new_value, grad), grad)
 
         start = point(0.0, value, updates)
-        trials = jnp.where(start[2] <= 0, jnp.int32(MOST_TRIALS), 0)
-        first = _Search(trials, jnp.ones_like(state.value), start, jnp.full_like(start, jnp.inf), updates)
-        last = jax.lax.while_loop(lambda search: search.trials_left > 0, attempt, first)
-        return step(last.low[0]), SearchState(inner, last.low[0], last.low[1], last.grad)
+        trials, far = select(start[2] <= 0, np.int32(MOST_TRIALS), np.int32(0)), np.full(3, np.inf, start.dtype)
+        with np.errstate(all="ignore"):
+            last = while_loop(
+                lambda at: at.trials_left > 0, attempt, _Search(trials, start[0] + 1, start, far, updates)
+            )
+        size, value = last.low[0], last.low[1]
+        # A direction that is not finite has had no trial.
+        stay = jax.tree.map(lambda leaf: namespace(leaf).zeros_like(leaf), uphill)
+        return select(size > 0, step(size), stay), SearchState(inner, size, value, last.grad)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -78,20 +107,19 @@ def with_line_search(direction: optax.GradientTransformation) -> optax.GradientT
 def _narrow(search: _Search, start: Array, trial: Array, grad: Any) -> _Search:
     size, value, slope = trial
     shortfall = value - start[1] - ARMIJO * size * start[2]
-    level = (shortfall <= ROUNDING * jnp.abs(start[1])) & (slope <= (2 * ARMIJO - 1) * start[2])
-    lower = ((shortfall < 0) | level) & jnp.isfinite(slope)
-    low, high = jnp.where(lower, trial, search.low), jnp.where(lower, search.high, trial)
-    trials_left = search.trials_left - jnp.where(lower, jnp.int32(MOST_TRIALS // _MOST_REFINEMENTS), 1)
-    trials_left = jnp.where(lower & (slope >= _FLATTENED * start[2]), 0, trials_left)
-    next_size = jnp.where(jnp.isinf(high[0]), 8 * size, _between(low, high, undershot=lower))
-    return _Search(trials_left, next_size, low, high, optax.tree.where(lower, grad, search.grad))
+    level = (shortfall <= ROUNDING * abs(start[1])) & (slope <= (2 * ARMIJO - 1) * start[2])
+    lower = ((shortfall < 0) | level) & (abs(slope) < np.inf)
+    low, high, grad = select(lower, (trial, search.high, grad), (search.low, trial, search.grad))
+    trials_left = search.trials_left - select(lower, np.int32(MOST_TRIALS // _MOST_REFINEMENTS), np.int32(1))
+    trials_left = select(lower & (slope >= _FLATTENED * start[2]), np.int32(0), trials_left)
+    return _Search(trials_left, select(high[0] == np.inf, 8 * size, _between(low, high, lower)), low, high, grad)
 
 
 def _between(low: Array, high: Array, undershot: Array) -> Array:
-    """The likely minimum. Near it a cross-entropy is a parabola, but from afar it is two straight lines and a kink."""
+    """Guess the minimum. Near it a cross-entropy is a parabola, but from afar it is two straight lines and a kink."""
     width, rise, bend = high - low
     parabola, kink = -low[2] / bend, (high[2] - rise / width) / bend
     # A parabola's tangents cross half way, and rounding can make them cross anywhere.
-    is_kink = (kink > 0) & (kink < 1) & (undershot | (jnp.abs(kink - 0.5) > 0.1))
-    fraction = jnp.where(is_kink, kink, jnp.where(undershot | (parabola > 0.9), 0.5, parabola))
-    return low[0] + width * jnp.where(fraction > 0, jnp.maximum(fraction, 1e-6), 0.01)
+    is_kink = (kink > 0) & (kink < 1) & (undershot | (abs(kink - 0.5) > 0.1))
+    fraction = select(is_kink, kink, select(undershot | (parabola > 0.9), 0.5, parabola))
+    return low[0] + width * select(fraction > 1e-6, fraction, select(fraction > 0, 1e-6, 0.01))

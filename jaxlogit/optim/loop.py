@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
-import jax
-import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 
-from jaxlogit.optim.line_search import SearchState
+from jaxlogit.control import put, while_loop
+from jaxlogit.optim.line_search import SearchState, apply_updates, value_and_grad
+from jaxlogit.tracing import namespace
 
 
 class History(NamedTuple):
@@ -28,7 +29,7 @@ class Iterate(NamedTuple):
     value: Array
     grad: Any
     state: optax.OptState
-    step: Array
+    step: Any
     history: History | None
 
 
@@ -56,14 +57,9 @@ class Loop(NamedTuple):
     summarize: Callable[[Iterate], History] = lambda iterate: History(iterate.value, optax.tree.norm(iterate.grad))
 
     def start(self, params: Any, history_length: int = 0) -> Iterate:
-        value, grad = jax.value_and_grad(self.cost)(params)
-        state, history = self.optimizer.init(params), blank_history(history_length, value.dtype)
-        return self.record(Iterate(params, value, grad, state, jnp.int32(0), history))
-
-    def before_start(self, params: Array, history_length: int = 0) -> Iterate:
-        """Step −1, from which a line search reaches the start without moving. The cost is then compiled only once."""
-        unknown, history = jnp.array(jnp.inf, params.dtype), blank_history(history_length, params.dtype)
-        return Iterate(params, unknown, jnp.zeros_like(params), self.optimizer.init(params), jnp.int32(-1), history)
+        value, grad = value_and_grad(self.cost)(params)
+        state, history = self.optimizer.init(params), blank_history(history_length, value)
+        return self.record(Iterate(params, value, grad, state, np.int32(0), history))
 
     def run[W: Watch](
         self, iterate: Iterate, watch: W, observe: Callable[[W, Iterate], W], pause_at: Array | None = None
@@ -77,7 +73,7 @@ class Loop(NamedTuple):
             iterate = self._step(carry[0])
             return iterate, observe(carry[1], iterate)
 
-        return jax.lax.while_loop(going, advance, (iterate, watch))
+        return while_loop(going, advance, (iterate, watch))
 
     def _step(self, iterate: Iterate) -> Iterate:
         params, value, grad, state, step, history = iterate
@@ -86,14 +82,14 @@ class Loop(NamedTuple):
         if isinstance(state, SearchState):
             value, grad = state.value.astype(value.dtype), state.grad
         else:
-            value, grad = jax.value_and_grad(self.cost)(params)
+            value, grad = value_and_grad(self.cost)(params)
         return self.record(Iterate(params, value, grad, state, step + 1, history))
 
     def record(self, iterate: Iterate) -> Iterate:
         if iterate.history is None:
             return iterate
-        latest = optax.tree.cast(self.summarize(iterate), iterate.value.dtype)
-        history = jax.tree.map(lambda series, entry: series.at[iterate.step].set(entry), iterate.history, latest)
+        pairs = zip(iterate.history, self.summarize(iterate), strict=True)
+        history = History(*(put(series, iterate.step, entry.astype(series.dtype)) for series, entry in pairs))
         return iterate._replace(history=history)
 
 
@@ -101,8 +97,8 @@ def trimmed(history: History | None, steps: Any) -> History | None:
     return None if history is None else History(*(series[: int(steps) + 1] for series in history))
 
 
-def blank_history(length: int, dtype: Any) -> History | None:
-    return History(*[jnp.full(length, jnp.nan, dtype)] * 2) if length else None
+def blank_history(length: int, like: Array) -> History | None:
+    return History(*(namespace(like).full(length, np.nan, like.dtype) for _ in History._fields)) if length else None
 
 
 def take_step(
@@ -116,4 +112,4 @@ def take_step(
     """One update, with the extra arguments that line searches and Polyak steps ask for."""
     update = optax.with_extra_args_support(optimizer).update
     updates, state = update(grad, state, params, value=value, grad=grad, value_fn=cost)
-    return optax.apply_updates(params, updates), state
+    return apply_updates(params, updates), state

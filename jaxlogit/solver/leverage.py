@@ -5,6 +5,8 @@ xᵀH⁻¹x, the row's looseness; that times the row's curvature is its leverage
 number of parameters, and rows that alone determine some direction have at least 1 between them.
 """
 
+import math
+from functools import lru_cache
 from typing import NamedTuple
 
 import jax
@@ -12,10 +14,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxlogit.control import cond, map_stacked, select
+from jaxlogit.design import Buffer
 from jaxlogit.model import scores
 from jaxlogit.solver.curvature import Curvature
+from jaxlogit.solver.passes import RowStatistics, compiled_on_device
 from jaxlogit.solver.problem import Problem, Rows
 from jaxlogit.solver.sampling import Sample, draw
+from jaxlogit.tracing import clip, namespace
 
 _FADED = 0.4  # of a row's curvature; one Newton step along a separating direction leaves 1 / e
 _MOST_SLACK = 100  # how much further it may fall, if the distance is that far under what is asked
@@ -25,16 +31,19 @@ _UNHEARD = 1e11  # a looseness, at that scale: float64 sums of a million rows er
 _MANY_CLASSES = 5  # with fewer, a product for each probe is the slower way
 
 
-def white_noise(theta: Array) -> Array:
-    """Random signs, the same on every call: eight arrays shaped like theta, or fewer with many classes."""
-    count = 8 if theta.ndim == 1 or theta.size < 1024 else 4 if theta.size < 2**16 else 2
-    return jnp.asarray(
-        np.random.default_rng(0).integers(2, size=(count, *theta.shape), dtype=np.int8) * 2 - 1, theta.dtype
-    )
+def white_noise(theta: Buffer) -> Buffer:
+    """Give random signs, the same on every call: eight arrays shaped like theta, or fewer with many classes."""
+    return namespace(theta).asarray(_signs(theta.shape), theta.dtype)
 
 
-def make_probes(curvature: Curvature, theta: Array) -> Array:
-    return jax.vmap(curvature.unwhiten)(white_noise(theta))
+@lru_cache(4)
+def _signs(shape: tuple[int, ...]) -> np.ndarray:
+    count = 8 if len(shape) == 1 or math.prod(shape) < 1024 else 4 if math.prod(shape) < 2**16 else 2
+    return np.random.default_rng(0).integers(2, size=(count, *shape), dtype=np.int8) * 2 - 1
+
+
+def make_probes(curvature: Curvature, theta: Buffer) -> Buffer:
+    return curvature.unwhiten(white_noise(theta))
 
 
 class Survey(NamedTuple):
@@ -42,59 +51,79 @@ class Survey(NamedTuple):
 
     probes: Array
     theta: Array  # where it was made
-    may_fade: Array | bool  # whether some direction's curvature could have vanished since
+    may_fade: Buffer | bool  # whether some direction's curvature could have vanished since
 
 
-def sample_rows(problem: Problem, theta: Array, survey: Survey, size: int) -> Sample:
-    """The rows that matter most to the whole Hessian."""
+@RowStatistics
+def _statistics(
+    problem: Problem, rows: Rows, theta: Array, other: Array, probes: Array, audited: Buffer, *, per_class: bool
+) -> Array:
+    """Stack the curvatures at theta and at another point, the looseness and, if `audited`, the largest x².
 
-    def importance(rows: Rows) -> Array:
-        return jnp.sum(_importance(problem, theta, survey, rows, per_class=False)[0], axis=1)
+    The shape is (4, scores, rows).
+    """
+    (p, curvatures), (_, others) = problem.moments(theta, rows), problem.moments(other, rows)
+    counts = rows.weights(p.dtype)[:, None] > 0
+    looseness = jnp.where(counts, _looseness(problem, probes, rows, p, per_class), 0)
+    largest = cond(audited, rows.X.largest_squares, lambda: jnp.zeros(len(p), p.dtype))  # it takes as long as the rest
+    largest = jnp.broadcast_to(jnp.where(counts, largest[:, None], 0), p.shape)
+    return jnp.stack([part.T.astype(p.dtype) for part in (curvatures, others, looseness, largest)])
 
-    return draw(problem.tabulate(importance, ()), problem.share(size))
+
+@compiled_on_device
+def sample_rows(problem: Problem, theta: Buffer, survey: Survey, *, size: int) -> Sample:
+    """Draw the rows that matter most to the whole Hessian."""
+
+    def importance(statistics: Buffer) -> Buffer:
+        return _importance(statistics, survey).sum(axis=0)
+
+    table = _statistics.tabulate(importance, problem, theta, survey.theta, survey.probes, np.False_, per_class=False)
+    return draw(table, problem.share(size))
 
 
-def sample_for_each_class(problem: Problem, theta: Array, survey: Survey, size: int, blind: Array | bool) -> Sample:
-    """The rows that matter most to each class's block, (K, size), with their curvatures folded into the factors.
+@compiled_on_device
+def sample_for_each_class(
+    problem: Problem, theta: Buffer, survey: Survey, blind: Buffer | bool, *, size: int
+) -> Sample:
+    """Draw the rows that matter most to each class's block, (K, size), with their curvatures in the factors.
 
     If `blind`, rows go by their weight alone and have the curvature of equal odds, which saves reading X.
     """
-    n_classes, size = theta.shape[1], problem.share(size)
+    n_classes, size, xp = theta.shape[1], problem.share(size), namespace(theta)
 
-    def draw_weighted(table: Array) -> Sample:
+    def draw_weighted(table: Buffer) -> Sample:
         index, factor = draw(table[0], size)
-        return Sample(index, factor * table[1, index])
+        return Sample(index, factor * table[1][index])
+
+    def with_curvatures(statistics: Buffer) -> Buffer:
+        return xp.stack([_importance(statistics, survey), statistics[0]], axis=1)
 
     def by_leverage() -> Sample:
-        def both(rows: Rows) -> Array:
-            return jnp.stack([part.T for part in _importance(problem, theta, survey, rows, per_class=True)], axis=1)
-
-        return jax.lax.map(draw_weighted, problem.tabulate(both, (n_classes, 2)))
+        tables = _statistics.tabulate(
+            with_curvatures, problem, theta, survey.theta, survey.probes, np.False_, per_class=True
+        )
+        return map_stacked(draw_weighted, tables)
 
     def by_weight() -> Sample:
-        curvatures = (problem.weights() * (1 - 1 / n_classes) / n_classes).astype(problem.rows.X.scale.dtype)
-        sample = draw_weighted(jnp.stack([curvatures, curvatures]))
-        return jax.tree.map(lambda array: jnp.broadcast_to(array, (n_classes, size)), sample)
+        curvatures = problem.weights(problem.dtype) * ((1 - 1 / n_classes) / n_classes)
+        return Sample(*(xp.broadcast_to(array, (n_classes, size)) for array in draw_weighted((curvatures, curvatures))))
 
-    return by_leverage() if blind is False else jax.lax.cond(blind, by_weight, by_leverage)
+    return cond(blind, by_weight, by_leverage)
 
 
-def _importance(problem: Problem, theta: Array, survey: Survey, rows: Rows, per_class: bool) -> tuple[Array, Array]:
-    """The rows' leverages, steadied, and their curvatures."""
-    p, curvatures = problem.moments(theta, rows)
-    looseness = _looseness(problem, survey.probes, rows, p, per_class)
-    # The estimates are noisy, so no row is taken to be much less loose than the typical one in its block.
-    typical = jnp.sum(jnp.minimum(curvatures * looseness, 0.1), axis=0) / (jnp.sum(curvatures, axis=0) + 1e-30)
+def _importance(statistics: Buffer, survey: Survey) -> Buffer:
+    """Give the rows' leverages, steadied."""
+    (curvatures, earlier, looseness, _), xp = statistics, namespace(statistics)
+    leverage = curvatures * looseness
+    # The estimates are noisy, so no row is taken to be much less loose than the typical one near it.
+    typical = xp.minimum(leverage, 0.1).sum(axis=1) / (curvatures.sum(axis=1) + 1e-30)
     # A row that carried a direction by itself still does, however little curvature it has left.
-    before = looseness * jax.lax.cond(
-        survey.may_fade, lambda: problem.moments(survey.theta, rows)[1], lambda: curvatures
-    )
-    importance = jnp.maximum(curvatures * (looseness + typical[None] / 2), jnp.where(before > 0.1, before, 0))
-    return jnp.minimum(importance, 1), curvatures
+    before = select(survey.may_fade, earlier * looseness, leverage)
+    return xp.minimum(xp.maximum(leverage + curvatures * (typical[:, None] / 2), before * (before > 0.1)), 1)
 
 
 class Doubt(NamedTuple):
-    """The total leverage of the rows that make a small Newton decrement no proof of a small distance."""
+    """This is the total leverage of the rows that make a small Newton decrement no proof of a small distance."""
 
     faded: Array  # their curvature has fallen since it was measured
     unsettled: Array  # the optimum could be so far off, in their scores, that it would fall
@@ -102,29 +131,30 @@ class Doubt(NamedTuple):
     unproven: Array  # faded or unsettled, if the curvature is allowed to have fallen further by the slack
 
 
+@compiled_on_device
 def audit(
-    problem: Problem, measured_at: Array, theta: Array, probes: Array, distance: Array, slack: Array, per_class: bool
+    problem: Problem, measured_at: Array, theta: Array, probes: Array, distance: Array, slack: Array, *, per_class: bool
 ) -> Doubt:
     """If the other rows determine every direction, a finite optimum exists and the decrement is the distance to it.
 
     A distance that is `slack` times smaller than it has to be leaves room for the curvature to have fallen as much.
     """
-    slack = jnp.clip(slack, 1, _MOST_SLACK).astype(problem.rows.X.scale.dtype)
+    slack, xp = clip(slack, 1, _MOST_SLACK).astype(problem.dtype), namespace(theta)
 
-    def part(rows: Rows) -> Doubt:
-        (p, then), (_, now) = problem.moments(measured_at, rows), problem.moments(theta, rows)
-        looseness = _looseness(problem, probes, rows, p, per_class)
+    def doubt(statistics: Buffer) -> Doubt:
+        then, now, looseness, largest = statistics
         reach = looseness * (2 * distance).astype(then.dtype)
-        largest = rows.X.largest_squares()[:, None]
         outlying = (reach > _UNSETTLED) & (reach < _OUTLYING * largest)
         # Such a row's pull is lost in the rounding of the others' sum, so a small gradient says nothing of it.
-        unheard = looseness > _UNHEARD * jnp.maximum(largest, 1)
+        unheard = looseness > _UNHEARD * xp.maximum(largest, 1)
         unsettled = (reach > _UNSETTLED) | unheard
         unproven = (slack * now < _FADED * then) | (slack**2 * reach > _UNSETTLED) | unheard
-        leverage, kinds = jnp.where(then > 0, then * looseness, 0), (now < _FADED * then, unsettled, outlying, unproven)
-        return Doubt(*(jnp.sum(jnp.where(kind, leverage, 0)) for kind in kinds))
+        leverage, kinds = xp.where(then > 0, then * looseness, 0), (now < _FADED * then, unsettled, outlying, unproven)
+        return Doubt(*(xp.where(kind, leverage, 0).sum().astype(distance.dtype) for kind in kinds))
 
-    return problem.total(part, Doubt(distance, distance, distance, distance))
+    return _statistics.total(
+        doubt, Doubt(*[distance] * 4), problem, measured_at, theta, probes, np.True_, per_class=per_class
+    )
 
 
 def _looseness(problem: Problem, probes: Array, rows: Rows, p: Array, per_class: bool) -> Array:

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlogit.solver.curvature.base import triangular_solve
+from jaxlogit.linalg import triangular_solve
 from jaxlogit.solver.problem import Problem, Rows
 
 

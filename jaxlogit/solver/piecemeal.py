@@ -57,9 +57,9 @@ def sum_block(problem: Problem, theta: Array, step: Array, basis: Array | None, 
     curvature: Any = column_sums(problem, theta) if wanted.diagonal else None
     if wanted.hessian:
         curvature = joint_hessian(problem, theta, None) if theta.ndim == 1 else whole.hessian(theta.ravel())
-    gram = weighted_gram(problem, lambda rows: rows.weights(theta.dtype)) if wanted.gram else None
+    gram = weighted_gram(problem) if wanted.gram else None
     moves = _widest_moves(problem, theta, step) if wanted.moves else None
-    value, grad = jax.value_and_grad(whole.misfit)(theta.ravel())
+    value, grad = whole.misfit.value_and_grad(theta.ravel())
     return Sums(value, grad, moves, curvature, gram)
 
 

@@ -3,34 +3,46 @@
 from dataclasses import replace
 
 import jax
-import jax.numpy as jnp
-from jax import Array
+import numpy as np
 
+from jaxlogit.design import Buffer
 from jaxlogit.solver import plan
-from jaxlogit.solver.problem import Problem
+from jaxlogit.solver.passes import ByRow, compiled_on_device, to_host
+from jaxlogit.solver.problem import Problem, Rows
 from jaxlogit.solver.sampling import draw
 from jaxlogit.solver.solve import Solver
 from jaxlogit.solver.stopping import Goal
+from jaxlogit.tracing import namespace
+
+_MOST_STEPS = 30  # a sample that needs more is no guide to the whole
 
 
-def pilot(problem: Problem, theta: Array, class_totals: Array, size: int) -> tuple[Array, Array]:
-    """Where the full fit should start, and the probes that guide its first sample."""
-    y, dtype = problem.rows.y, problem.rows.X.scale.dtype
-    # Rare classes hold more information per row, so they are drawn more often and weighted down to match.
-    rarity = jax.lax.rsqrt(jnp.where(class_totals > 0, class_totals / class_totals.sum(), 1)).astype(dtype)
-    if y.ndim == 2:
-        importance = jnp.sum(y.astype(dtype) * rarity[None], axis=1)
-    else:
-        importance = rarity[0] + y.astype(dtype) * (rarity[1] - rarity[0]) if theta.ndim == 1 else rarity[y]
-    sample = draw(importance * problem.weights().astype(dtype), own := problem.share(size))
-    rows = problem.rows.take(sample._replace(factor=sample.factor.astype(theta.dtype)))
-    # A sample separates where the whole does not. A penalty worth a fraction of one of its rows keeps it finite.
-    lightest = problem.across(jnp.min(jnp.where(sample.factor > 0, rows.weights(theta.dtype), jnp.inf)), jax.lax.pmin)
-    part = replace(problem, rows=rows, n_rows=jnp.int32(own), ridge=problem.ridge.at[1:].add(0.1 * lightest))
-    part = part.in_blocks_of(problem.block)
+def pilot(problem: Problem, theta: Buffer, class_totals: Buffer, size: int) -> tuple[Buffer, Buffer]:
+    """Find where the full fit should start, and the probes that guide its first sample."""
+    drawn, ridge = _draw_rows(problem, class_totals, size=size)
+    values, *columns = drawn.arrays
+    part = replace(problem, rows=Rows(problem.rows.X._replace(values=values), *columns), ridge=to_host(ridge))
+    part = part.with_row_count(min(size, part.capacity))
     # Its optimum is itself off by about (parameters / rows) of the cost, so there is no use in getting much nearer.
-    rough = jnp.asarray(theta.size / size, theta.dtype)
+    rough, no = theta.dtype.type(theta.size / size), np.False_
     method = plan.stages(plan.Shape(size, len(theta), theta.size // len(theta)))[0].method
-    goal = Goal(rough, rough, rough, jnp.int32(30), jnp.bool_(False), jnp.bool_(False), rough + jnp.inf)
+    goal = Goal(rough, rough, rough, np.int32(_MOST_STEPS), no, no, rough + np.inf)
     solution = Solver(part, goal, None, method, certify=False).solve(theta)
     return solution.theta, solution.probes
+
+
+@compiled_on_device
+def _draw_rows(problem: Problem, class_totals: Buffer, *, size: int) -> tuple[ByRow, Buffer]:
+    """Give the sample's rows, and the ridge that suits it."""
+    y, dtype, xp = problem.rows.y, problem.dtype, namespace(problem.rows.y)
+    # Rare classes hold more information per row, so they are drawn more often and weighted down to match.
+    rarity = (xp.where(class_totals > 0, class_totals / class_totals.sum(), 1) ** -0.5).astype(dtype)
+    if y.ndim == 2:
+        importance = xp.sum(y.astype(dtype) * rarity[None], axis=1)
+    else:
+        importance = rarity[0] + y.astype(dtype) * (rarity[1] - rarity[0]) if len(rarity) == 2 else rarity[y]
+    rows = problem.gathered(draw(importance * problem.weights(dtype), problem.share(size)))
+    # A sample separates where the whole does not. A penalty worth a fraction of one of its rows keeps it finite.
+    lightest = problem.across(xp.min(xp.where(rows.weight > 0, rows.weight, np.inf)), jax.lax.pmin)
+    is_column = np.arange(len(problem.ridge)) > 0
+    return ByRow((rows.X.values, *rows[1:])), problem.ridge + xp.where(is_column, 0.1 * lightest, 0)  # type: ignore[union-attr]

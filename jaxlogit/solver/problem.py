@@ -1,18 +1,22 @@
 """The cost of a fit as a function of one array, evaluated a block of rows at a time."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxlogit.costs import cross_entropy
-from jaxlogit.design import Buffer, Design, Sparse
+from jaxlogit.design import Buffer, Dense, Design, Sparse, aligned_zeros, padded
 from jaxlogit.model import Params, log_softmax, scores, sigmoid
 from jaxlogit.penalties import elastic_net
 from jaxlogit.solver.sampling import Sample
+from jaxlogit.tracing import is_tracing, namespace
 
 LEAST_GRAM_ROWS = 1280  # with fewer in a block, adding its Gram matrix to the total costs as much as forming it
 _WRITTEN_ENTRIES = 2**20  # 4 MB in float32
@@ -37,7 +41,7 @@ class Rows(NamedTuple):
         return self._replace(weight=factor if self.weight is None else factor * self.weight)
 
     def weights(self, dtype: Any) -> Array:
-        return jnp.ones(len(self.y), dtype) if self.weight is None else self.weight.astype(dtype)
+        return namespace(self.y).ones(len(self.y), dtype) if self.weight is None else self.weight.astype(dtype)
 
 
 @jax.tree_util.register_dataclass
@@ -47,6 +51,8 @@ class Problem:
 
     The arrays may be longer than `n_rows`, so that fits of similar size share compiled code. Blocks past it are never
     read. A sparse X is one block. Inside a `shard_map` over `axes`, the rows are one device's, and totals are of all.
+
+    With a `tile` the arrays are NumPy's, and a pass is compiled for that many rows, however many there are.
     """
 
     rows: Rows
@@ -55,12 +61,48 @@ class Problem:
     constant: Buffer  # what the intercept multiplies: 1, or 0 for a model without one
     origin: tuple[Buffer, Buffer]  # the centre and scale that led from the caller's columns to the standardised ones
     block: int = field(metadata={"static": True})
+    is_binary: bool = field(default=False, metadata={"static": True})
     sample: Sample | None = None  # if given, the problem is on these rows alone, which are gathered block by block
     axes: tuple[str, ...] = field(default=(), metadata={"static": True})
+    tile: int | None = field(default=None, metadata={"static": True})
+
+    @property
+    def dtype(self) -> np.dtype:
+        """This is the dtype of the products."""
+        return self.rows.X.scale.dtype
+
+    @property
+    def sharding(self) -> Any:
+        return self.rows.y.sharding if self.axes else None
+
+    @property
+    def n_shards(self) -> int:
+        if not self.axes:
+            return 1
+        return jax.lax.axis_size(self.axes) if is_tracing() else math.prod(map(self.sharding.mesh.shape.get, self.axes))
 
     @property
     def capacity(self) -> int:
-        return len(self.rows.y if self.sample is None else self.sample.rows)
+        """This is the number of rows that each device has room for."""
+        length = len(self.rows.y if self.sample is None else self.sample.rows)
+        return length // self.n_shards if self.axes and not is_tracing() else length
+
+    @cached_property
+    def tiles(self) -> list["Problem"]:
+        """These problems' misfits add up to this one's. All have weights, so that they share compiled code."""
+        if self.tile is None:
+            return [self]
+        size, (_, y, weight, offset) = min(self.tile, len(self.rows.y)), self.rows
+        ones = padded(np.ones(1, self.dtype), size) if weight is None else None
+        zeros = aligned_zeros((size,), self.dtype) if offset is None and self.is_binary else None
+
+        def cut(start: int) -> Problem:
+            rows = self.rows if size == len(y) else self.rows.select(lambda array: array[start : start + size])
+            rows = Rows(*rows[:2], rows.weight if ones is None else ones, rows.offset if zeros is None else zeros)
+            n_rows = self.n_rows if size == len(y) else np.int32(min(self.n_rows - start, size))
+            return replace(self, rows=rows, n_rows=n_rows, tile=None)
+
+        return [cut(start) for start in range(0, 1 if size == len(y) else self.n_rows, size)]
 
     def across[T](self, values: T, reduce: Callable[..., T] = jax.lax.psum) -> T:
         """Over the devices that hold the rows."""
@@ -68,11 +110,15 @@ class Problem:
 
     def share(self, size: int) -> int:
         """How many rows this device should give to a sample. The rows that matter may not be spread evenly."""
-        return min(size, -(-2 * size // jax.lax.axis_size(self.axes)), self.capacity) if self.axes else size
+        return min(size, -(-2 * size // self.n_shards), self.capacity) if self.axes else size
 
-    def weights(self) -> Array:
-        """Every row's weight, with 0 for padding."""
-        return jnp.where(jnp.arange(self.capacity) < self.n_rows, self.rows.weights(self.ridge.dtype), 0)
+    def weights(self, dtype: Any = None) -> Buffer:
+        """Give every row's weight, with 0 for padding."""
+        weights = self.rows.weights(dtype or self.ridge.dtype)
+        if is_tracing():
+            return jnp.where(jnp.arange(self.capacity) < self.n_rows, weights, 0)
+        weights[self.n_rows :] = 0
+        return weights
 
     def params(self, theta: Array) -> Params:
         dtype = self.rows.X.scale.dtype
@@ -118,23 +164,29 @@ class Problem:
         """Apply `combine(carry, rows, first row's index)` to each block in turn."""
 
         def visit(index: Array, carry: T) -> T:
-            # The last block steps back to fit the arrays. Rows that it repeats count for nothing, as padding does.
-            start = jax.lax.min(index * self.block, jnp.int32(self.capacity - self.block))
-            positions = start + jax.lax.iota(jnp.int32, self.block)
-            counted = (positions >= index * self.block) & (positions < self.n_rows)
-
-            def cut(array: Array) -> Array:
-                return jax.lax.dynamic_slice_in_dim(array, start, self.block, allow_negative_indices=False)
-
-            if self.sample is not None:
-                rows = self.rows.take(jax.tree.map(cut, self.sample))
-            else:
-                rows = self.rows if self.block == self.capacity else self.rows.select(cut)
-            return combine(carry, rows.times(counted.astype(rows.X.scale.dtype)), start)
+            return combine(carry, *self._block(index))
 
         if self.block == self.capacity:
             return visit(jnp.int32(0), initial)
-        return jax.lax.fori_loop(jnp.int32(0), jax.lax.div(self.n_rows - 1, jnp.int32(self.block)) + 1, visit, initial)
+        first = jnp.int32(0), initial
+        return jax.lax.while_loop(
+            lambda at: at[0] * self.block < self.n_rows, lambda at: (at[0] + 1, visit(*at)), first
+        )[1]
+
+    def _block(self, index: Array) -> tuple[Rows, Array]:
+        # The last block steps back to fit the arrays. Rows that it repeats count for nothing, as padding does.
+        start = jax.lax.min(index * self.block, jnp.int32(self.capacity - self.block))
+        positions = start + jax.lax.iota(jnp.int32, self.block)
+        counted = (positions >= index * self.block) & (positions < self.n_rows)
+
+        def cut(array: Array) -> Array:
+            return jax.lax.dynamic_slice_in_dim(array, start, self.block, allow_negative_indices=False)
+
+        if self.sample is not None:
+            rows = self.rows.take(jax.tree.map(cut, self.sample))
+        else:
+            rows = self.rows if self.block == self.capacity else self.rows.select(cut)
+        return rows.times(counted.astype(self.dtype)), start
 
     def total[T](self, function: Callable[[Rows], T], like: T) -> T:
         """The sum over blocks of `function(rows)`, in the shapes and dtypes of `like`."""
@@ -144,20 +196,44 @@ class Problem:
 
         return self.across(self.fold(add, jax.tree.map(lambda part: jnp.zeros(part.shape, part.dtype), like)))
 
-    def tabulate(self, function: Callable[[Rows], Array], shape: tuple[int, ...]) -> Array:
-        """`function` of every block, side by side along the last axis. It must give 0 for rows of no weight."""
+    def tabulate(self, function: Callable[[Rows], Array]) -> Array:
+        """Put `function` of every block side by side along the last axis. It must give 0 for rows of no weight."""
+        like = jax.eval_shape(lambda: function(self._block(jnp.int32(0))[0]))
 
         def fill(table: Array, rows: Rows, start: Array) -> Array:
-            so_far = jax.lax.dynamic_slice_in_dim(table, start, self.block, axis=-1)
-            return jax.lax.dynamic_update_slice_in_dim(table, so_far + function(rows), start, axis=table.ndim - 1)
+            part = function(rows)
+            if self.capacity % self.block:
+                part += jax.lax.dynamic_slice_in_dim(table, start, self.block, axis=-1)
+            return jax.lax.dynamic_update_slice_in_dim(table, part, start, table.ndim - 1, allow_negative_indices=False)
 
-        return self.fold(fill, jnp.zeros((*shape, self.capacity), self.rows.X.scale.dtype))
+        return self.fold(fill, jnp.zeros((*like.shape[:-1], self.capacity), like.dtype))
 
     def on(self, sample: Sample | None) -> "Problem":
         """The problem on a sample of the rows."""
         if sample is None:
             return self
-        return replace(self, sample=sample, n_rows=jnp.int32(len(sample.rows))).in_blocks_of(self.block)
+        if self.tile and isinstance(self.rows.X, Dense):
+            return replace(self, rows=self.gathered(sample), n_rows=np.int32(len(sample.rows)))
+        sampled = replace(self, sample=sample)
+        return replace(sampled, n_rows=np.int32(sampled.capacity)).in_blocks_of(self.block)
+
+    def gathered(self, sample: Sample) -> Rows:
+        """Copy out a sample of dense rows. On the host they fill tiles of the same shape, so nothing new compiles."""
+        if self.tile is None or is_tracing():
+            return self.rows.take(sample)
+        (X, y, weight, offset), count = self.rows, len(sample.rows)
+        capacity = -(-count // self.tile) * self.tile
+        values = aligned_zeros((capacity, len(X.scale)), X.values.dtype)  # type: ignore[union-attr]
+        np.take(X.values, sample.rows, axis=0, out=values[:count], mode="clip")  # type: ignore[union-attr]
+        factor = aligned_zeros((capacity,), self.dtype)
+        factor[:count] = sample.factor if weight is None else sample.factor * weight[sample.rows]
+        y, offset = (None if column is None else padded(column[sample.rows], capacity) for column in (y, offset))
+        return Rows(X._replace(values=values), y, factor, offset)
+
+    def with_row_count(self, count: int) -> "Problem":
+        """Suit the blocks to new rows, of which each device has that many."""
+        counted = replace(self, n_rows=np.int32(count))
+        return counted if self.tile and not is_tracing() else counted.in_blocks_of(self.block)
 
     def without(self, terms: Array) -> "Problem":
         """The columns of these terms, (1 + p,), count for nothing, and a penalty holds their weights at 0."""
@@ -178,7 +254,7 @@ class Problem:
         """The norm of the gradient with respect to the parameters of the columns as they were given."""
         grad, (centre, scale) = grad.reshape(len(grad), -1), self.origin
         by_column = grad[1:] / scale[:, None] + centre[:, None] * grad[:1]
-        return jnp.sqrt(jnp.sum(by_column**2) + jnp.sum(grad[0] ** 2))
+        return ((by_column**2).sum() + (grad[0] ** 2).sum()) ** 0.5
 
 
 def centred(theta: Any) -> Any:

@@ -2,29 +2,40 @@
 
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
-from jax import Array
+import numpy as np
+
+from jaxlogit.control import while_loop
+from jaxlogit.design import Buffer
+from jaxlogit.tracing import namespace
+
+_MOST_RESCALINGS = 3  # each finds more rows that are certain to be drawn, and later ones find few
 
 
 class Sample(NamedTuple):
     """Sums over these rows, each times its factor, estimate sums over all rows."""
 
-    rows: Array
-    factor: Array
+    rows: Buffer
+    factor: Buffer
 
 
-def draw(importance: Array, size: int) -> Sample:
-    """A systematic sample of at most `size` rows. A row whose share is over 1 / size is certain to be in it, once."""
+def draw(importance: Buffer, size: int) -> Sample:
+    """Draw a systematic sample of at most `size` rows. A row whose share is over 1 / size is certain to be in it."""
+    xp = namespace(importance)
 
-    def spread(_: Array, chance: Array) -> Array:
+    def rescale(last: tuple[Buffer, Buffer, Buffer, Buffer]) -> tuple[Buffer, Buffer, Buffer, Buffer]:
         # What the certain rows cannot use goes to the others.
-        certain = chance >= 1
-        room, rest = size - jnp.sum(certain, dtype=chance.dtype), jnp.sum(jnp.where(certain, 0, chance))
-        return jnp.where(certain, 1, jnp.minimum(chance * (room / jnp.maximum(rest, 1e-20)), 1))
+        chance, n_certain, _, count = last
+        room = xp.maximum(size - n_certain, 0)
+        chance = xp.minimum(chance * xp.maximum(room / xp.maximum(xp.sum(chance) - n_certain, 1e-3), 1), 1)
+        return chance, xp.count_nonzero(chance >= 1).astype(chance.dtype), n_certain, count + 1
 
-    chance = jax.lax.fori_loop(0, 3, spread, importance / jnp.maximum(2 * jnp.max(importance), 1e-30))
-    edges = jnp.cumsum(chance)
-    marks = jnp.arange(size, dtype=edges.dtype) + 0.5
-    index = jnp.minimum(jnp.searchsorted(edges, marks), len(edges) - 1)
-    return Sample(index, jnp.where((marks <= edges[-1]) & (chance[index] > 0), 1 / chance[index], 0))
+    def going(last: tuple[Buffer, Buffer, Buffer, Buffer]) -> Buffer:
+        return (last[1] > last[2]) & (last[3] < _MOST_RESCALINGS)
+
+    chance = xp.minimum(importance * (size / xp.maximum(xp.sum(importance), 1e-30)), 1)
+    n_certain = xp.count_nonzero(chance >= 1).astype(chance.dtype)
+    chance = while_loop(going, rescale, (chance, n_certain, 0 * n_certain, np.int32(1)))[0]
+    edges = xp.cumsum(chance, dtype=float)
+    marks = xp.arange(size, dtype=edges.dtype) + 0.5
+    index = xp.minimum(xp.searchsorted(edges, marks), len(edges) - 1)
+    return Sample(index, xp.where((marks <= edges[-1]) & (chance[index] > 0), 1 / chance[index], 0))

@@ -1,24 +1,28 @@
 """The default solver: measure the curvature, descend while it serves, and repeat until the optimum is certain."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
+import numpy as np
 import optax
-from jax import Array
 
-from jaxlogit.design import Buffer
-from jaxlogit.optim import Penalty, newton, preconditioned_lbfgs
-from jaxlogit.optim.loop import History, Iterate, Job, Loop
+from jaxlogit.control import cond, select, while_loop
+from jaxlogit.design import Buffer, Dense
+from jaxlogit.optim import Penalty, newton, with_line_search
+from jaxlogit.optim.lbfgs import scale_by_lbfgs
+from jaxlogit.optim.line_search import WithGradient
+from jaxlogit.optim.loop import History, Iterate, Loop
 from jaxlogit.solver import leverage
 from jaxlogit.solver.curvature import Curvature, diagonal, measure
-from jaxlogit.solver.descent import descent
+from jaxlogit.solver.curvature.cholesky import factorize, from_factors
+from jaxlogit.solver.descent import descend
+from jaxlogit.solver.objective import Objective
+from jaxlogit.solver.passes import to_host
 from jaxlogit.solver.plan import Form, Method
 from jaxlogit.solver.problem import Problem, centred
-from jaxlogit.solver.sampling import Sample
-from jaxlogit.solver.stopping import PERFECT_FIT, Goal, Round, Verdict, first_verdict, judge
+from jaxlogit.solver.stopping import PERFECT_FIT, Evidence, Goal, Round, Verdict, first_verdict, is_routine, judge
 from jaxlogit.status import RUNNING
 
 
@@ -39,146 +43,143 @@ class Solution(NamedTuple):
         return self.value <= PERFECT_FIT
 
 
-class Standing(NamedTuple):
-    """Where a fit is between rounds."""
+class SolverState(NamedTuple):
+    """This is where a fit stands between two measurements of the curvature."""
 
     iterate: Iterate
     verdict: Verdict
     survey: leverage.Survey
 
-    def solution(self) -> Solution:
-        end, verdict = self.iterate, self.verdict
-        return Solution(
-            end.params, end.value, end.step, *verdict[:4], self.survey.probes, end.history, verdict.is_proven
-        )
 
-
-class Findings(NamedTuple):
-    """What a round's verdict needs to know of its curvature."""
-
-    sample: Sample | None
-    probes: Array
-    hidden: Array
-    rough: Array | bool
-    is_floor: Array | bool
-
-
-@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Solver:
-    """Without `certify` nothing checks that a small decrement proves a small distance, or that a start is sensible."""
+    """Python runs it in a plain call, and `lax.while_loop` under a trace.
+
+    Without `certify` nothing checks that a small decrement proves a small distance.
+    """
 
     problem: Problem
     goal: Goal
     basis: Buffer | None
-    method: Method = field(metadata={"static": True})
-    certify: bool = field(metadata={"static": True})
+    method: Method
+    certify: bool = True
+    report: Callable[[Buffer], Any] = lambda cost: None  # after each step
 
-    def solve(self, theta: Array, probes: Array | None = None, history_length: int = 0) -> Solution:
+    def solve(self, theta: Buffer, probes: Buffer | None = None, history_length: int = 0) -> Solution:
         """Minimise `problem.cost` from theta. The `probes` of an earlier solution guide the first sample of rows."""
-
-        def play(standing: Standing) -> Standing:
-            curvature, findings = self.measure(standing)
-            return self.conclude(standing, findings, self.descent(standing, curvature).run())
-
-        first = self.begin(theta, probes, history_length)
-        return jax.lax.while_loop(lambda standing: standing.verdict.status == RUNNING, play, first).solution()
-
-    def begin(self, theta: Array, probes: Array | None, history_length: int) -> Standing:
-        # While their weights are 0 the classes are alike, so the first round gives them all one block.
-        rough = self._is_lazy or (self._may_start_rough and probes is None)
-        if probes is None and self.method.sample and not rough:
-            probes = leverage.make_probes(diagonal(self.problem, theta), theta)
-        elif probes is None:
-            probes = jnp.zeros_like(leverage.white_noise(theta))
-        begin = Loop.before_start if self._is_lazy else Loop.start
-        start = begin(self._loop(optax.identity()), theta, history_length)._replace(state=None)
-        return Standing(start, first_verdict(start, self.goal), leverage.Survey(probes, theta, jnp.bool_(False)))
-
-    def measure(self, standing: Standing) -> tuple[Curvature, Findings]:
-        (start, last, survey), theta = standing, standing.iterate.params
-        rough: Array | bool = False
-        if self._is_lazy:
-            rough = jnp.isinf(last.distance)
-        elif self._may_start_rough:
-            rough = jnp.isinf(last.distance) & ~jnp.any(survey.probes != 0)
-        curvature, sample = survey_curvature(self.problem, theta, start.value, self.method, survey, self.basis, rough)
-        hidden = curvature.hidden(leverage.white_noise(theta)[0]) if self.certify else last.hidden
-        return curvature, Findings(sample, leverage.make_probes(curvature, theta), hidden, rough, curvature.is_floor)
-
-    def descent(self, standing: Standing, curvature: Curvature) -> Job:
-        start, unsettled = standing.iterate, standing.verdict.unsettled
-        optimizer = _optimizer(
-            self.method, lambda grad: self._confine(curvature.solve(grad)), self.problem, start.params.size
+        is_short = self.method.is_newton and self.certify and self.basis is None and self.problem.tile is not None
+        objective = Objective(
+            self.problem, self._is_centred(theta), is_short and isinstance(self.problem.rows.X, Dense)
         )
-        return descent(self._loop(optimizer), curvature, start, self.goal, self.method, unsettled, self._most_gain)
+        first, step = self.init(objective, theta, probes, history_length), partial(self.step, objective)
+        end, verdict, survey = while_loop(lambda state: state.verdict.status == RUNNING, step, first)
+        return Solution(end.params, end.value, end.step, *verdict[:4], survey.probes, end.history, verdict.is_proven)
 
-    def conclude(self, standing: Standing, findings: Findings, played: Round) -> Standing:
-        (sample, probes, hidden, rough, is_floor), form = findings, self.method.form
-        measured_at, end, distance = played.start.params, played.end, played.end_distance
+    def init(self, objective: Objective, theta: Buffer, probes: Buffer | None, history_length: int) -> SolverState:
+        start = self._loop(objective, optax.identity()).start(theta, history_length)._replace(state=None)
+        # While their weights are 0 the classes are alike, so the first round gives them all one block.
+        if probes is None and (self._may_start_rough or not self.method.sample):
+            probes = 0 * leverage.white_noise(theta)
+        elif probes is None:
+            probes = leverage.make_probes(diagonal(self.problem, theta), theta)
+        return SolverState(start, first_verdict(start, self.goal), leverage.Survey(probes, theta, np.False_))
 
-        def audit() -> leverage.Doubt:
-            measured = self.problem if form is Form.PER_CLASS else self.problem.on(sample)
-            slack = self.goal.accept * end.value / (distance + jnp.finfo(distance.dtype).tiny)
-            return leverage.audit(measured, measured_at, end.params, probes, distance, slack, form is not Form.JOINT)
+    def step(self, objective: Objective, state: SolverState) -> SolverState:
+        """Measure the curvature, descend for as long as it serves, and judge where that led."""
+        (start, last, survey), theta, goal = state, state.iterate.params, self.goal
+        rough = self._may_start_rough and (last.distance == np.inf) & ~(survey.probes != 0).any()
+        if objective.with_hessian:
+            curvature, measured = from_factors(factorize(objective.hessian(theta), start.value)), self.problem
+        else:
+            curvature, measured = survey_curvature(
+                self.problem, theta, start.value, self.method, survey, self.basis, rough
+            )
+        loop = self._loop(objective, self._optimizer(curvature, theta))
+        played = descend(loop, curvature, start, goal, self.method, last.unsettled, self._most_gain, self.report)
+        routine = last._replace(distance=played.end_distance, unsettled=np.False_, stalls=np.int32(0))
+        return cond(
+            self.method.is_newton and is_routine(played, goal),
+            lambda: SolverState(played.end, routine, survey),
+            lambda: self._conclude(last, played, curvature, measured, rough),
+        )
 
-        verdict = judge(standing.verdict, played, self.goal, hidden, audit if self.certify else None, rough, is_floor)
-        verdict = verdict._replace(is_proven=self._is_proven(end, is_floor))
-        return Standing(end, verdict, leverage.Survey(probes, measured_at, self.goal.can_separate))
+    def _conclude(
+        self, last: Verdict, played: Round, curvature: Curvature, measured: Problem, rough: Buffer | bool
+    ) -> SolverState:
+        theta, goal = played.start.params, self.goal
+        probes = leverage.make_probes(curvature, theta)
+        evidence = Evidence(
+            hidden=curvature.hidden(leverage.white_noise(theta)[0]) if self.certify else last.hidden,
+            audit=partial(self._audit, played, measured, probes) if self.certify else None,
+            is_rough=rough,
+            is_sure=curvature.is_floor | self._is_at_rest(played, probes),
+        )
+        verdict = judge(last, played, goal, evidence)._replace(is_proven=self._is_proven(played.end, curvature))
+        return SolverState(played.end, verdict, leverage.Survey(probes, theta, goal.can_separate))
 
-    def _most_gain(self, grad: Array) -> Array:
-        """Along the directions that a diagonal is blind to, by the penalty. The other forms see them."""
+    def _audit(self, played: Round, measured: Problem, probes: Buffer) -> leverage.Doubt:
+        (start, end, _, distance), form = played, self.method.form
+        slack = self.goal.accept * end.value / (distance + np.finfo(distance.dtype).tiny)
+        per_class = form is not Form.JOINT and start.params.ndim == 2
+        return to_host(leverage.audit(measured, start.params, end.params, probes, distance, slack, per_class=per_class))
+
+    def _is_at_rest(self, played: Round, probes: Buffer) -> Buffer:
+        """Under separation the curvature vanishes with the gradient. Here the gradient has, and the curvature not."""
+        is_flat = played.end_distance <= 1e-18 * played.end.value
+        return self.method.is_newton and self.basis is None and is_flat & (abs(probes).max() < 1e3)
+
+    def _most_gain(self, grad: Buffer) -> Buffer:
+        """Bound the gain along the directions that a diagonal is blind to, by the penalty. Other forms see them."""
         if self.method.form is not Form.DIAGONAL:
-            return jnp.zeros((), grad.dtype)
+            return grad.dtype.type(0)
         bound = Penalty(l2=self.problem.ridge[1:, None]).most_gain(grad.reshape(len(grad), -1)[1:])
-        return jnp.where(self.goal.can_separate, 0, bound)
+        return select(self.goal.can_separate, grad.dtype.type(0), bound)
 
-    def _is_proven(self, end: Iterate, is_floor: Array | bool) -> Array:
-        is_held = ~self.goal.can_separate & (is_floor | (self._most_gain(end.grad) <= self.goal.accept * end.value))
-        return is_held | (self.method.form is not Form.DIAGONAL)
-
-    @property
-    def _is_lazy(self) -> bool:
-        """Whether to start a step early: one wasted Hessian is nothing beside the time to compile."""
-        return self.method.is_newton and not self.certify
+    def _is_proven(self, end: Iterate, curvature: Curvature) -> Buffer:
+        if self.method.form is not Form.DIAGONAL:
+            return np.True_
+        is_bounded = cond(
+            curvature.is_floor, lambda: np.True_, lambda: self._most_gain(end.grad) <= self.goal.accept * end.value
+        )
+        return ~self.goal.can_separate & is_bounded
 
     @property
     def _may_start_rough(self) -> bool:
         return self.method.form is Form.PER_CLASS and bool(self.method.sample)
 
-    def _confine(self, array: Array) -> Array:
+    def _is_centred(self, theta: Buffer) -> bool:
         """JOINT holds one class still. The other forms must be kept from drifting along a shift across classes."""
-        return array if self.method.form is Form.JOINT else centred(array)
+        return theta.ndim == 2 and self.method.form is not Form.JOINT
 
-    def _loop(self, optimizer: optax.GradientTransformation) -> Loop:
+    def _loop(self, objective: Objective, optimizer: optax.GradientTransformation) -> Loop:
         def summarize(iterate: Iterate) -> History:
             return History(iterate.value, self.problem.raw_gradient_norm(iterate.grad))
 
-        return Loop(lambda theta: self.problem.cost(self._confine(theta)), optimizer, summarize)
+        return Loop(WithGradient(objective.value_and_grad), optimizer, summarize)
+
+    def _optimizer(self, curvature: Curvature, theta: Buffer) -> optax.GradientTransformation:
+        def precondition(grad: Buffer) -> Buffer:
+            return centred(curvature.solve(grad)) if self._is_centred(theta) else curvature.solve(grad)
+
+        if self.method.is_newton:
+            return newton(precondition)
+        memory = 12 if theta.size < 2**18 else 6  # each remembered step takes two arrays of that size
+        return with_line_search(scale_by_lbfgs(precondition, memory, self.problem.dtype))
 
 
 def survey_curvature(
     problem: Problem,
-    theta: Array,
-    cost: Array,
+    theta: Buffer,
+    cost: Buffer,
     method: Method,
     survey: leverage.Survey,
-    basis: Array | None = None,
-    rough: Array | bool = False,
-) -> tuple[Curvature, Sample | None]:
-    """The method's curvature at theta, and the rows that it rests on if those are not all."""
-    sample = None
+    basis: Buffer | None = None,
+    rough: Buffer | bool = False,
+) -> tuple[Curvature, Problem]:
+    """Measure the method's curvature at theta. Also give the problem on the rows that it rests on."""
+    samples = None
     if method.sample and method.form is Form.PER_CLASS:
-        sample = leverage.sample_for_each_class(problem, theta, survey, method.sample, rough)
+        samples = leverage.sample_for_each_class(problem, theta, survey, rough, size=method.sample)
     elif method.sample:
-        sample = leverage.sample_rows(problem, theta, survey, method.sample)
-    return measure(problem, theta, cost, method.form, sample, basis, rough), sample
-
-
-def _optimizer(
-    method: Method, precondition: Callable[[Array], Array], problem: Problem, size: int
-) -> optax.GradientTransformation:
-    if method.is_newton:
-        return newton(precondition)
-    memory = 12 if size < 2**18 else 6  # each remembered step takes two arrays of that size
-    return preconditioned_lbfgs(precondition, memory=memory, memory_dtype=problem.rows.X.scale.dtype)
+        problem = problem.on(leverage.sample_rows(problem, theta, survey, size=method.sample))
+    return measure(problem, theta, cost, method.form, samples, basis, rough), problem

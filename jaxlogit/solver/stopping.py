@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
+from jaxlogit.control import cond, select
 from jaxlogit.design import Buffer
 from jaxlogit.optim.loop import Iterate
 from jaxlogit.solver.leverage import Doubt
@@ -49,49 +49,57 @@ class Verdict(NamedTuple):
     distance: Array
     start_distance: Array
     hidden: Array
-    unsettled: Array  # the distance is small, but must be smaller to prove anything
-    stalls: Array
-    is_proven: Array  # as in `Solution`
+    unsettled: Buffer  # the distance is small, but must be smaller to prove anything
+    stalls: Buffer
+    is_proven: Buffer  # as in `Solution`
+
+
+class Evidence(NamedTuple):
+    """This is what a round's verdict needs to know of its curvature."""
+
+    hidden: Buffer
+    audit: Callable[[], Doubt] | None  # without one, a small distance is taken on trust
+    is_rough: Buffer | bool  # if so, it never is
+    is_sure: Buffer | bool  # the curvature cannot fade, and needs no audit
 
 
 def first_verdict(start: Iterate, goal: Goal) -> Verdict:
-    status, zero = first_that_holds((start.value > goal.ceiling, Status.DIVERGED)), jnp.zeros_like(start.value)
-    return Verdict(status, zero + jnp.inf, zero + jnp.inf, zero, jnp.bool_(False), jnp.int32(0), jnp.bool_(True))
+    status, zero = first_that_holds((start.value > goal.ceiling, Status.DIVERGED)), start.value.dtype.type(0)
+    return Verdict(status, zero + np.inf, zero + np.inf, zero, np.False_, np.int32(0), np.True_)
 
 
-def judge(
-    last: Verdict,
-    played: Round,
-    goal: Goal,
-    hidden: Array,
-    audit: Callable[[], Doubt] | None,
-    rough: Array | bool,
-    sure: Array | bool,
-) -> Verdict:
-    """Without an `audit` a small distance is taken on trust. From a `rough` curvature it never is.
-
-    A curvature that is `sure` cannot fade, and needs no audit.
-    """
+def is_routine(played: Round, goal: Goal) -> Buffer:
+    """Tell whether a Newton step was so ordinary that no verdict could end the fit, or change its next step."""
     start, end, start_distance, distance = played
+    has_gained = (start.value - end.value > goal.accept * end.value) | (distance < start_distance / 2)
+    is_short = (distance > goal.aim * end.value) & (start_distance > goal.limit * end.value) & ~goal.is_perfect(end)
+    return has_gained & is_short & (end.step < goal.max_steps) & (end.step < _STEPS_BEFORE_HIDDEN - 1)
+
+
+def judge(last: Verdict, played: Round, goal: Goal, evidence: Evidence) -> Verdict:
+    (start, end, start_distance, distance), (hidden, audit, is_rough, is_sure) = played, evidence
     idle = (start.value - end.value <= goal.accept * end.value) & ~(distance < last.distance / 2)
     spent = end.step >= goal.max_steps
-    near = (distance <= goal.accept * end.value) & jnp.logical_not(rough)
-    no_doubt = Doubt(*[jnp.zeros_like(distance)] * len(Doubt._fields))
-    doubt = no_doubt if audit is None else jax.lax.cond((near | idle) & jnp.logical_not(sure), audit, lambda: no_doubt)
+    near = (distance <= goal.accept * end.value) & (np.True_ ^ is_rough)
+    finished = (distance <= goal.aim * end.value) | idle | spent
+    no_doubt = Doubt(*[distance.dtype.type(0)] * len(Doubt._fields))
+    is_due = (near | idle) & (np.True_ ^ is_sure)
+    doubt = no_doubt if audit is None else cond(is_due, audit, lambda: no_doubt)
 
     # Under a penalty an optimum exists, and only an outlier can hide it.
-    open_leverage = jnp.where(goal.can_separate, doubt.unsettled, doubt.outlying)
+    open_leverage = select(goal.can_separate, doubt.unsettled, doubt.outlying)
     unsettled = open_leverage > _DOUBTFUL
-    proven = near & (jnp.minimum(doubt.faded + open_leverage, doubt.unproven) <= _DOUBTFUL)
+    proven = near & ((doubt.faded + open_leverage <= _DOUBTFUL) | (doubt.unproven <= _DOUBTFUL))
     # An outlier can hide a lower cost until its curvature has faded, so wait for that while float64 can tell.
-    limit = jnp.where(doubt.outlying > _DOUBTFUL, 1e-20, goal.limit)
+    limit = select(doubt.outlying > _DOUBTFUL, 1e-20, goal.limit)
     at_limit = goal.can_separate & unsettled & (start_distance <= limit * end.value)
-    stalls = jnp.where(idle, last.stalls + jnp.where(doubt.faded > _DOUBTFUL, 1, _FADING_ROUNDS // _IDLE_ROUNDS), 0)
+    stalled = last.stalls + select(doubt.faded > _DOUBTFUL, np.int32(1), np.int32(_FADING_ROUNDS // _IDLE_ROUNDS))
+    stalls = select(idle, stalled, np.int32(0))
     blind = goal.stop_if_hidden & (hidden > HIDDEN) & (last.hidden > HIDDEN) & (end.step >= _STEPS_BEFORE_HIDDEN)
     status = first_that_holds(
-        (~jnp.isfinite(end.value), Status.INVALID_INPUT),
+        (~(abs(end.value) < np.inf), Status.INVALID_INPUT),
         (at_limit | goal.is_perfect(end), Status.SEPARATED),
-        (proven & ((distance <= goal.aim * end.value) | idle | spent), Status.CONVERGED),
+        (proven & finished, Status.CONVERGED),
         (spent, Status.MAX_STEPS),
         ((stalls >= _FADING_ROUNDS) | blind, Status.STALLED),
     )

@@ -18,12 +18,12 @@ from jaxlogit.fitting.crew import N_THREADS, Count, run_together
 from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.dispatch import fit_stocked
 from jaxlogit.fitting.placement import Stock, is_small, rounded_up
-from jaxlogit.fitting.precision import in_float64
 from jaxlogit.fitting.traced.fit import Outcome, fit_arrays
 from jaxlogit.fitting.traced.reading import Given, Setting, prepare
 from jaxlogit.model import Params
 from jaxlogit.solver.traced.together.pace import pace
 from jaxlogit.status import Status
+from jaxlogit.tracing import in_float64
 
 _CHUNK_ENTRIES = 2**22  # of the weights or labels in one chunk
 _LANES_IN_TURN = 64  # enough to outweigh a call from Python, and few enough to show progress

@@ -14,13 +14,13 @@ from jaxlogit.fitting.dispatch import fit_any
 from jaxlogit.fitting.features import listing
 from jaxlogit.fitting.fit import report_trouble, require_concrete
 from jaxlogit.fitting.minimize import read_budget
-from jaxlogit.fitting.precision import in_float64
 from jaxlogit.fitting.progress import step_counter
 from jaxlogit.fitting.reading import read_data
 from jaxlogit.fitting.result import Fit, to_fit
 from jaxlogit.fitting.rotation import rotate, turned_back
 from jaxlogit.fitting.weight_kinds import read_weight_kind
 from jaxlogit.model import Params
+from jaxlogit.tracing import in_float64
 
 _OPTIONS = [*list(inspect.signature(read_data).parameters)[2:], "tol", "max_steps"]
 

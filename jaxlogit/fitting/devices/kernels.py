@@ -27,7 +27,7 @@ def product(X: Dense, coef: Array, block: int) -> Array:
     def part(rows: Rows) -> Array:
         return jnp.where(rows.weights(bool)[None], matmul(rows.X.standardized(), coef).T, 0)
 
-    return _problem(X, None, block).tabulate(part, coef.shape[1:]).T
+    return _problem(X, None, block).tabulate(part).T
 
 
 @_compiled

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxlogit.fitting.precision import in_float64
+from jaxlogit.tracing import in_float64
 
 
 class Peers(NamedTuple):

@@ -13,8 +13,8 @@ from jaxlogit.fitting.devices.peers import Peers
 from jaxlogit.fitting.devices.spread import Spread
 from jaxlogit.fitting.features import SparseFeatures, read_features
 from jaxlogit.fitting.frames import declared_levels, read_frame
-from jaxlogit.fitting.precision import in_float64
 from jaxlogit.fitting.reading import read_weight, require_same_row_order
+from jaxlogit.tracing import in_float64
 
 
 def shard_rows(X: Any, y: Any, *others: Any, sample_weight: Any = None, mesh: Mesh | None = None) -> tuple[Any, ...]:

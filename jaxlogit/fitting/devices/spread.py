@@ -8,7 +8,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxlogit.fitting.devices.peers import Peers
-from jaxlogit.fitting.precision import in_float64
+from jaxlogit.tracing import in_float64
 
 
 class Spread(NamedTuple):

@@ -6,16 +6,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxlogit.design import padded
 from jaxlogit.fitting.answers import stacked
 from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.evaluation import score_gradient
 from jaxlogit.fitting.exact.terms import MOST_COEFFICIENTS, Terms, read_terms
 from jaxlogit.fitting.features import Features
-from jaxlogit.fitting.placement import padded, rounded_up
-from jaxlogit.fitting.precision import in_float64
+from jaxlogit.fitting.placement import rounded_up
 from jaxlogit.fitting.probabilities import log_probabilities, score_curvature
 from jaxlogit.model import Params
 from jaxlogit.solver.likelihood.model import Model
+from jaxlogit.tracing import in_float64
 
 MOST_MODEL_ENTRIES = 2**26  # rows times terms times the square of the classes less one
 _RULED_OUT = 1e3  # a score this far down has a probability of exactly 0

@@ -11,12 +11,12 @@ import numpy as np
 
 from jaxlogit.fitting.compiling import compiled
 from jaxlogit.fitting.exact.likelihood import Likelihood
-from jaxlogit.fitting.factors import inverse_factor
 from jaxlogit.fitting.journey import null_model
-from jaxlogit.fitting.precision import in_float64
 from jaxlogit.fitting.turns import Turns, in_turns
+from jaxlogit.linalg import inverse_factor
 from jaxlogit.model import Params
 from jaxlogit.solver.likelihood.scoring import Scored, score, scoring_job
+from jaxlogit.tracing import in_float64
 
 JOB = "Firth's fit"
 SAME_COST = 1e-6  # optima that differ by less are taken for one

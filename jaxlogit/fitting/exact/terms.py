@@ -7,9 +7,9 @@ import numpy as np
 from jaxlogit.fitting.chunks import chunks
 from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.exact.in_place import InPlace
-from jaxlogit.fitting.factors import inverse_factor
 from jaxlogit.fitting.features import DeviceFeatures, SparseFeatures
 from jaxlogit.fitting.scaling import Scaling, robust_scaling
+from jaxlogit.linalg import inverse_factor
 
 MOST_COEFFICIENTS = 6000  # their Hessian takes 288 MB
 WELL_CONDITIONED = 1e-6  # the least share of a column that the earlier ones do not explain, squared

@@ -12,7 +12,7 @@ from jaxlogit.design import Dense
 from jaxlogit.fitting.devices import kernels
 from jaxlogit.fitting.devices.spread import Spread
 from jaxlogit.fitting.features.table import Features
-from jaxlogit.fitting.precision import in_float64
+from jaxlogit.tracing import in_float64
 
 Units = tuple[np.ndarray, np.ndarray]  # each column's centre and scale
 

@@ -12,8 +12,8 @@ from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.dispatch import fit_any
 from jaxlogit.fitting.evaluation import host_scores, score_gradient
 from jaxlogit.fitting.journey import null_model
-from jaxlogit.fitting.precision import in_float64
 from jaxlogit.model import Params
+from jaxlogit.tracing import in_float64
 
 MOST_WEIGHTS = 2**28  # in all of a path's points together: 2 GB
 _TELLING = 5  # standard errors: a column with such a pull has to enter well before the path ends

@@ -10,9 +10,9 @@ from jaxlogit.fitting import default
 from jaxlogit.fitting.answers import Stretch
 from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.placement import Stock
-from jaxlogit.fitting.precision import in_float64
 from jaxlogit.fitting.proximal import follow_path
 from jaxlogit.model import Params
+from jaxlogit.tracing import in_float64
 
 _MOST_RIDGE_TERMS = 800  # past this, an L2 path gains more from the smooth solver's cheaper forms of curvature
 

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxlogit.design import aligned_zeros
+from jaxlogit.design import aligned_zeros, padded
 from jaxlogit.fitting.features import SparseFeatures
-from jaxlogit.fitting.placement import padded, rounded_up
+from jaxlogit.fitting.placement import rounded_up
 from jaxlogit.fitting.stream.fingerprint import row_tags
 from jaxlogit.fitting.stream.source import Piece
 

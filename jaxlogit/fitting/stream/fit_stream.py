@@ -9,7 +9,6 @@ from jaxlogit.fitting.arrays import read_flag
 from jaxlogit.fitting.custom import Run
 from jaxlogit.fitting.fit import fit_data, report_trouble, require_concrete
 from jaxlogit.fitting.minimize import read_budget
-from jaxlogit.fitting.precision import in_float64
 from jaxlogit.fitting.progress import progress_bar
 from jaxlogit.fitting.reading import read_init
 from jaxlogit.fitting.regularization import read_regularization
@@ -18,6 +17,7 @@ from jaxlogit.fitting.stream.descent import Descent
 from jaxlogit.fitting.stream.passes import Stream, survey
 from jaxlogit.fitting.stream.source import Source
 from jaxlogit.status import Status
+from jaxlogit.tracing import in_float64
 
 
 def fit_stream(

@@ -78,12 +78,10 @@ class Stream(NamedTuple):
     def _sum(self, block: Block, scaling: Scaling, dtype: Any, theta: Any, step: Any, wanted: Wanted) -> Sums:
         data, capacity, entries = self.sample, len(block.y), getattr(block.X, "nnz", None)
         X: Any = Dense(block.X, scaling.centre.astype(dtype), scaling.scale.astype(dtype))
+        shape = Shape(capacity, len(theta), theta.size // len(theta), entries)
         if entries is not None:
-            X = design(replace(data, X=read_features(block.X)), scaling, np.dtype(dtype), capacity)
-        rows, shape = (
-            Rows(X, block.y, block.weight, None),
-            Shape(capacity, len(theta), theta.size // len(theta), entries),
-        )
+            X = design(replace(data, X=read_features(block.X)), scaling, np.dtype(dtype), shape)
+        rows = Rows(X, block.y, block.weight, None)
         if scaling.unit != 1:
             rows = rows._replace(weight=block.weight / scaling.unit)
         constant, no_ridge = np.float64(data.fit_intercept), np.zeros(len(theta))

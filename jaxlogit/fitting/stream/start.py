@@ -7,10 +7,10 @@ import numpy as np
 
 from jaxlogit.fitting import default
 from jaxlogit.fitting.dispatch import fit_any
-from jaxlogit.fitting.factors import inverse_factor
 from jaxlogit.fitting.journey import null_model
 from jaxlogit.fitting.scaling import Scaling
 from jaxlogit.fitting.stream.passes import Stream
+from jaxlogit.linalg import inverse_factor
 from jaxlogit.model import Params
 from jaxlogit.optim import Penalty
 from jaxlogit.solver.piecemeal import Wanted

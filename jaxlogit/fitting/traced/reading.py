@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlogit.design import Buffer, Design
+from jaxlogit.design import Buffer, Design, padded
 from jaxlogit.fitting.data import Data
-from jaxlogit.fitting.placement import block_rows, design, padded, padded_shape, platform
+from jaxlogit.fitting.placement import block_rows, design, padded_shape, platform
 from jaxlogit.fitting.reading import read_data, read_init
 from jaxlogit.fitting.regularization import Regularization
 from jaxlogit.fitting.scaling import Scaling, robust_scaling
@@ -76,12 +76,12 @@ def prepare(
     data: Data, init: Params | None, traced: dict[str, Any], tol: float | None, max_steps: int, rows: int | None = None
 ) -> tuple[Given, Setting]:
     """For that many `rows`, of which the last then need weights of 0."""
-    shape = padded_shape(data)._replace(rows=rows or data.X.shape[0])
+    shape = padded_shape(data)._replace(rows=rows or data.X.shape[0], terms=data.theta_shape[0])
     dtype = _working_dtype(data.X.dtype if rows is None else np.dtype(np.float64))
     X = traced.get("X", data.X.accelerated)
     if X is None:
         scaling = robust_scaling(data)
-        X = design(data, scaling, dtype, shape.rows), scaling
+        X = design(data, scaling, dtype, shape), scaling
     classes, columns = data.labels.classes, (data.labels.targets, data.weight, data.offset)
     y, weight, offset = (None if column is None else padded(column, shape.rows) for column in columns)
     is_coded = "y" in traced and classes.dtype.kind in "biuf" and not np.array_equal(classes, np.arange(len(classes)))

@@ -3,15 +3,17 @@
 from collections.abc import Callable
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxlogit.control import select
 from jaxlogit.design import dot
 from jaxlogit.optim.proximal.penalty import Penalty
 from jaxlogit.optim.proximal.quadratic import ACCURACY, minimize_quadratic
-from jaxlogit.optim.proximal.stepping import Method, NearEnough, Proposal, proximal_steps
+from jaxlogit.optim.proximal.stepping import Method, Proposal, on_jax_arrays, proximal_steps
+from jaxlogit.tracing import namespace
 
 _UNSEEN = 1e3  # how much more there may be to gain where damping held the step back
 
@@ -23,7 +25,6 @@ def proximal_newton(
     price: int = 0,
     negligible: ArrayLike = 0.0,
     balance: Callable[[Array], Array] = lambda w: w,
-    near_enough: NearEnough | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Step towards the minimum of the cost's quadratic model plus the penalty (Lee, Sun and Saunders, 2014).
 
@@ -38,7 +39,8 @@ def proximal_newton(
     >>> round(float((w + step)[0]), 3), float((w + step)[1])
     (2.0, 0.0)
     """
-    return proximal_steps(newton_method(penalty, hessian, price, negligible, balance), penalty, near_enough)
+    method = newton_method(penalty, hessian, price, negligible, balance)
+    return on_jax_arrays(proximal_steps(method, penalty))
 
 
 def newton_method(
@@ -49,20 +51,22 @@ def newton_method(
     balance: Callable[[Array], Array],
 ) -> Method:
     def blank(w: Array) -> Array:
-        return jnp.zeros_like(jax.eval_shape(hessian, w))
+        return (
+            np.zeros((len(w),) * 2) if isinstance(w, np.ndarray) else jax.numpy.zeros_like(jax.eval_shape(hessian, w))
+        )
 
     def measure(_: Array, w: Array, cost: Array) -> Array:
         matrix = hessian(w)
         floor = (1e-15 * cost + 1e-30).astype(matrix.dtype)
-        return matrix + jnp.diag(_damping(matrix) * jnp.diagonal(matrix) + floor)
+        return matrix + namespace(matrix).diag(_damping(matrix) * matrix.diagonal() + floor)
 
     def propose(matrix: Array, w: Array, grad: Array, cost: Array) -> Proposal:
         found = minimize_quadratic(
-            matrix, w, grad, penalty, cost, (jnp.finfo(w.dtype).eps ** 2 + negligible) * cost, balance
+            matrix, w, grad, penalty, cost, (np.finfo(w.dtype).eps ** 2 + negligible) * cost, balance
         )
         step = found.w - w
-        damped = _damping(matrix) * jnp.sum(jnp.diagonal(matrix) * step**2)
-        distance = jnp.abs(found.gain) + found.left / ACCURACY + _UNSEEN * damped
+        damped = _damping(matrix) * (matrix.diagonal() * step**2).sum()
+        distance = abs(found.gain) + found.left / ACCURACY + _UNSEEN * damped
         return Proposal(step, penalty.lower, penalty.upper, distance, found.w)
 
     def learn(matrix: Array, move: Array, change: Array, _: Array) -> Array:
@@ -73,7 +77,7 @@ def newton_method(
 
 def _damping(matrix: Array) -> float:
     """A share of the diagonal that outweighs the Hessian's rounding."""
-    return 1e-5 if matrix.dtype == jnp.float32 else min(2e-15 * len(matrix), 1e-12)
+    return 1e-5 if matrix.dtype == np.float32 else min(2e-15 * len(matrix), 1e-12)
 
 
 def _bfgs_update(matrix: Array, move: Array, change: Array) -> Array:
@@ -81,5 +85,5 @@ def _bfgs_update(matrix: Array, move: Array, change: Array) -> Array:
     expected = dot(matrix, move)
     thought, found = dot(move, expected), dot(move, change)
     usable = (found > 1e-3 * thought) & (found < 1e3 * thought)  # anything else is rounding, or no move at all
-    gained, lost = (jnp.where(usable, v * jax.lax.rsqrt(size), 0) for v, size in ((change, found), (expected, thought)))
-    return matrix + jnp.outer(gained, gained) - jnp.outer(lost, lost)
+    gained, lost = select(usable, (change / found**0.5, expected / thought**0.5), (0 * move, 0 * move))
+    return matrix + gained[:, None] * gained[None] - lost[:, None] * lost[None]

@@ -5,12 +5,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 
 from jaxlogit.optim.proximal.penalty import Penalty
-from jaxlogit.optim.proximal.stepping import Method, NearEnough, Proposal, proximal_steps
+from jaxlogit.optim.proximal.stepping import Method, Proposal, on_jax_arrays, proximal_steps
 from jaxlogit.optim.secants import Secants
+from jaxlogit.tracing import namespace
 
 _PRICE = 2  # of measuring a diagonal, in steps
 
@@ -19,7 +21,7 @@ class Preconditioner(NamedTuple):
     """A guess at the inverse Hessian of the whole cost, on the weights that are free."""
 
     measure: Callable[[Array], Any] = lambda w: None
-    apply: Callable[[Any, Array, Array], Array] = lambda measured, free, vector: vector
+    on_free: Callable[[Any, Array], Callable[[Array], Array]] = lambda measured, free: lambda vector: free * vector
 
 
 def orthant_lbfgs(
@@ -28,7 +30,6 @@ def orthant_lbfgs(
     *,
     memory: int = 8,
     memory_dtype: Any = None,
-    near_enough: NearEnough | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """L-BFGS on the weights that are free to move, after Andrew and Gao's OWL-QN. It forms no matrix.
 
@@ -42,20 +43,21 @@ def orthant_lbfgs(
     [2.0, 0.0]
     """
     method = orthant_method(penalty, preconditioner or Preconditioner(), memory, memory_dtype)
-    return proximal_steps(method, penalty, near_enough)
+    return on_jax_arrays(proximal_steps(method, penalty))
 
 
 def orthant_method(penalty: Penalty, preconditioner: Preconditioner, memory: int, memory_dtype: Any) -> Method:
-    measure, apply = preconditioner
+    measure, on_free = preconditioner
 
     def blank(w: Array) -> tuple[Any, Secants]:
-        return jax.tree.map(jnp.zeros_like, jax.eval_shape(measure, w)), Secants.blank(memory, w, memory_dtype)
+        measured = None if isinstance(w, np.ndarray) else jax.tree.map(jnp.zeros_like, jax.eval_shape(measure, w))
+        return measured, Secants.blank(memory, w, memory_dtype)
 
     def propose(known: tuple[Any, Secants], w: Array, grad: Array, _: Array) -> Proposal:
-        steepest = penalty.steepest(w, grad)
-        lower, upper, free = penalty.face(w, steepest)
-        step = -jnp.where(free, known[1].solve(steepest, lambda vector: apply(known[0], free, free * vector)), 0)
-        distance = jnp.maximum(-jnp.sum(steepest * step), jnp.sum(steepest * apply(known[0], free, steepest))) / 2
+        lower, upper, free = penalty.face(w, steepest := penalty.steepest(w, grad))
+        precondition = on_free(known[0], free)
+        step = -(free * known[1].solve(steepest, precondition))
+        distance = namespace(w).maximum(-(steepest * step).sum(), (steepest * precondition(steepest)).sum()) / 2
         return Proposal(step, lower, upper, distance, w)
 
     def learn(known: tuple[Any, Secants], move: Array, change: Array, failed: Array) -> tuple[Any, Secants]:

@@ -2,10 +2,10 @@
 
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 from jax import Array
 
 from jaxlogit import penalties
+from jaxlogit.tracing import clip, namespace
 
 _HARMLESS = 0.01  # of its L1 strength: what is left to each weight of such a pull, if a hundred share it
 
@@ -29,36 +29,37 @@ class Penalty(NamedTuple):
 
     def value(self, w: Array) -> Array:
         """A scalar. It takes no note of the bounds."""
-        return jnp.sum(self.l1 * penalties.l1(w) + self.l2 * penalties.l2(w))
+        return (self.l1 * penalties.l1(w) + self.l2 * penalties.l2(w)).sum()
 
     def changes(self, w: Array, new: Array) -> Array:
         """What moving each weight adds to `value`, without the rounding of a difference of two sums."""
-        return self.l1 * (jnp.abs(new) - jnp.abs(w)) + self.l2 * (new - w) * (new + w) / 2
+        return self.l1 * (abs(new) - abs(w)) + self.l2 * (new - w) * (new + w) / 2
 
     def prox(self, w: Array, grad: Array, curvature: Any) -> Array:
         """Where each weight minimises the penalty plus a parabola with that gradient and curvature at w."""
         pull = curvature * w - grad
-        return jnp.clip((pull - jnp.clip(pull, -self.l1, self.l1)) / (curvature + self.l2), self.lower, self.upper)
+        return clip((pull - clip(pull, -self.l1, self.l1)) / (curvature + self.l2), self.lower, self.upper)
 
     def steepest(self, w: Array, grad: Array) -> Array:
         """The shortest subgradient of the whole cost, given its smooth part's gradient: the KKT residual."""
-        smooth = grad + self.l2 * w
-        above, below = smooth + jnp.where(w >= 0, self.l1, -self.l1), smooth + jnp.where(w > 0, self.l1, -self.l1)
-        return jnp.where((above < 0) & (w < self.upper), above, jnp.where((below > 0) & (w > self.lower), below, 0))
+        smooth, xp = grad + self.l2 * w, namespace(w, grad, *self)
+        above, below = smooth + xp.where(w >= 0, self.l1, -self.l1), smooth + xp.where(w > 0, self.l1, -self.l1)
+        return xp.where((above < 0) & (w < self.upper), above, xp.where((below > 0) & (w > self.lower), below, 0))
 
     def most_gain(self, steepest: Array) -> Array:
         """What the penalised weights could still gain from that KKT residual, even if the smooth cost were flat.
 
         Along a flat direction the L1 terms pull with about their whole strength, or not at all.
         """
-        counts = (jnp.abs(steepest) > _HARMLESS * self.l1) & (self.l1 + self.l2 > 0)
-        return jnp.sum(jnp.where(counts, steepest**2 / (2 * self.l2), 0))
+        counts = (abs(steepest) > _HARMLESS * self.l1) & (self.l1 + self.l2 > 0)
+        return namespace(steepest).where(counts, steepest**2 / (2 * self.l2), 0).sum()
 
     def face(self, w: Array, steepest: Array) -> "Face":
         """The box around w, on the downhill side of any kink that it sits on, in which the penalty is smooth."""
-        side, kinked = jnp.where(w != 0, w, -steepest), self.l1 > 0
-        lower = jnp.where(kinked & (side >= 0), jnp.maximum(self.lower, 0), self.lower)
-        upper = jnp.where(kinked & (side <= 0), jnp.minimum(self.upper, 0), self.upper)
+        xp = namespace(w, steepest, *self)
+        side, kinked = xp.where(w != 0, w, -steepest), self.l1 > 0
+        lower = xp.where(kinked & (side >= 0), xp.maximum(self.lower, 0), self.lower)
+        upper = xp.where(kinked & (side <= 0), xp.minimum(self.upper, 0), self.upper)
         return Face(lower, upper, (steepest != 0) | ((lower < w) & (w < upper)))
 
 

@@ -9,13 +9,15 @@ from functools import partial
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 from jax import Array
-from jax.scipy.linalg import cho_solve
 
+from jaxlogit.control import cond, put, while_loop
 from jaxlogit.design import matmul, take
+from jaxlogit.linalg import cholesky
 from jaxlogit.optim.proximal.penalty import Penalty
 from jaxlogit.optim.proximal.sweeps import sweep
+from jaxlogit.tracing import clip, namespace
 
 ACCURACY = 1e-5  # of the gain: the error that is left then hardly slows Newton's method
 _MOST_ROUNDS = 30  # a rough minimum still leads downhill, and the next step goes on from it
@@ -45,13 +47,13 @@ def minimize_quadratic(
 
     `balance` may lower the penalty by a move that the quadratic ignores.
     """
-    curvature = jnp.diagonal(hessian).astype(start.dtype)
-    table = jnp.stack(jnp.broadcast_arrays(curvature, *penalty), axis=1)
+    curvature, xp = hessian.diagonal().astype(start.dtype), namespace(start)
+    table = xp.stack(xp.broadcast_arrays(curvature, *penalty), axis=1)
 
     def assess(w: Array, now: Array) -> Progress:
-        gain = -jnp.sum((grad + now) / 2 * (w - start) + penalty.changes(start, w))
-        beyond_rounding = jnp.abs(penalty.prox(w, now, curvature) - w) - 4 * jnp.finfo(w.dtype).eps * jnp.abs(w)
-        return Progress(w, now, gain, jnp.sum((curvature + penalty.l2) * jnp.maximum(beyond_rounding, 0) ** 2))
+        gain = -((grad + now) / 2 * (w - start) + penalty.changes(start, w)).sum()
+        beyond_rounding = abs(penalty.prox(w, now, curvature) - w) - 4 * np.finfo(w.dtype).eps * abs(w)
+        return Progress(w, now, gain, ((curvature + penalty.l2) * xp.maximum(beyond_rounding, 0) ** 2).sum())
 
     def unfinished(at: Progress) -> Array:
         return at.left > ACCURACY * at.gain + negligible
@@ -66,50 +68,56 @@ def minimize_quadratic(
 
     def may_hide_a_gain(at: Progress) -> Array:
         """Sweeps cannot see along a flat direction, as between nearly collinear columns. In float32 they never can."""
-        outweighs_l1 = jnp.abs(penalty.steepest(at.w, at.grad)) > _HARMLESS * penalty.l1
-        return (at.gain <= _LAST_STEPS * cost) & jnp.any(outweighs_l1)
+        outweighs_l1 = abs(penalty.steepest(at.w, at.grad)) > _HARMLESS * penalty.l1
+        return (at.gain <= _LAST_STEPS * cost) & outweighs_l1.any()
 
     def play(carry: tuple[Progress, Array, Array]) -> tuple[Progress, Array, Array]:
         at, blocked, count = carry
         # A sweep would bring back the weight that has just blocked a step, to block the next one too.
-        at, _ = jax.lax.while_loop(
+        at, _ = while_loop(
             lambda carry: ~blocked & unfinished(carry[0]) & (carry[0].left <= _BRISK * carry[1]), improve, (at, unknown)
         )
-        is_due = unfinished(at) | ((count == 0) & (start.dtype == jnp.float32 or may_hide_a_gain(at)))
-        at, blocked = jax.lax.cond(is_due, newton, lambda at: (at, blocked), at)
+        is_due = unfinished(at) | ((count == 0) & (start.dtype == np.float32 or may_hide_a_gain(at)))
+        at, blocked = cond(is_due, lambda: newton(at), lambda: (at, blocked))
         return at, blocked, count + 1
 
-    unknown = jnp.full_like(negligible, jnp.inf)
-    first = Progress(start, grad, jnp.zeros_like(negligible), unknown), jnp.bool_(False), jnp.int32(0)
-    return jax.lax.while_loop(lambda carry: unfinished(carry[0]) & (carry[2] < _MOST_ROUNDS), play, first)[0]
+    unknown = start.dtype.type(np.inf)
+    first = Progress(start, grad, start.dtype.type(0), unknown), np.False_, np.int32(0)
+    return while_loop(lambda carry: unfinished(carry[0]) & (carry[2] < _MOST_ROUNDS), play, first)[0]
 
 
 def _newton_step(hessian: Array, w: Array, grad: Array, penalty: Penalty) -> tuple[Array, Array, Array]:
     """On the weights that are at no kink or bound. Any that would cross one stop there. Also gives the length."""
-    steepest = penalty.steepest(w, grad)
+    steepest, xp = penalty.steepest(w, grad), namespace(w)
     lower, upper, _ = penalty.face(w, steepest)
-    free = (lower < w) & (w < upper)
-    # A factorisation takes time in proportion to the cube of its size, so compile a few and use the least that fits.
-    sizes = sorted({min(max(len(w) * sixteenths // 16, 16), len(w)) for sixteenths in (8, 11, 16)})
-    solvers = [partial(_solve_free, size) for size in sizes]
-    ridge, needed = jnp.broadcast_to(penalty.l2, w.shape), sum(jnp.sum(free) > size for size in sizes)
-    step = jax.lax.switch(needed, solvers, hessian, ridge, -steepest, jnp.argsort(~free, stable=True), free)
+    step = _solve_free(hessian, penalty.l2 + 0 * w, -steepest, (lower < w) & (w < upper))
     # As far as the first crossing the cost is sure to fall. Longer steps often do better, and settle many at once.
-    safe = jnp.min(jnp.where(step != 0, (jnp.where(step < 0, lower, upper) - w) / step * (1 + 1e-14), 1), initial=1)
-    lengths = jnp.stack([safe, safe ** (2 / 3), safe ** (1 / 3), jnp.ones_like(safe)])[:, None]
-    trials = jnp.clip(w[None] + lengths * step[None], lower[None], upper[None])
+    safe = xp.where(step != 0, (xp.where(step < 0, lower, upper) - w) / step * (1 + 1e-14), 1).min(initial=1)
+    lengths = safe[None, None] ** np.array([[1], [2 / 3], [1 / 3], [0]], w.dtype)
+    trials = clip(w[None] + lengths * step[None], lower[None], upper[None])
     grads = grad[None] + matmul((trials - w[None]).astype(hessian.dtype), hessian)
-    rises = jax.vmap(lambda new, now: jnp.sum((grad + now) / 2 * (new - w) + penalty.changes(w, new)))(trials, grads)
-    best = jax.lax.argmin(rises, 0, jnp.int32)
+    by_trial = Penalty(*(xp.broadcast_to(side, trials.shape) for side in penalty[:2]))
+    best = ((grad[None] + grads) / 2 * (trials - w[None]) + by_trial.changes(w[None], trials)).sum(axis=1).argmin()
     return trials[best], grads[best], lengths[best, 0]
 
 
-def _solve_free(size: int, hessian: Array, ridge: Array, right: Array, free_first: Array, free: Array) -> Array:
-    index = free_first[:size]
-    used, ridge, part = (
-        take(array, index) for array in (free, ridge.astype(hessian.dtype), right.astype(hessian.dtype))
-    )
-    system = jnp.where(used[:, None] & used[None], take(take(hessian, index).T, index), 0)
-    factor = jax.lax.linalg.cholesky((system + jnp.diag(jnp.where(used, ridge, 1))).T, symmetrize_input=False)
-    solution = cho_solve((factor, True), jnp.where(used, part, 0)).astype(right.dtype)
-    return jnp.zeros_like(right).at[index].set(jnp.where(jnp.isfinite(solution), solution, 0), unique_indices=True)
+def _solve_free(hessian: Array, ridge: Array, right: Array, free: Array) -> Array:
+    """Solve (hessian + ridge) step = right for the free weights. The other entries of the step are 0."""
+    xp = namespace(right)
+    free_first = xp.argsort(~free, stable=True)
+
+    def solve(size: int) -> Array:
+        index = free_first[:size]
+        used, own, part = (
+            take(array, index) for array in (free, ridge.astype(hessian.dtype), right.astype(hessian.dtype))
+        )
+        system = xp.where(used[:, None] & used[None], take(take(hessian, index).T, index), 0)
+        factor = cholesky((system + xp.diag(xp.where(used, own, 1))).T)
+        solution = factor.solve_transposed(factor.solve(xp.where(used, part, 0)[:, None]))[:, 0].astype(right.dtype)
+        return put(xp.zeros_like(right), index, xp.where(xp.isfinite(solution), solution, 0))
+
+    if xp is np:
+        return solve(max(np.count_nonzero(free), 1))
+    # A factorisation takes time in proportion to the cube of its size, so compile a few and use the least that fits.
+    sizes = sorted({min(max(len(free) * sixteenths // 16, 16), len(free)) for sixteenths in (8, 11, 16)})
+    return jax.lax.switch(sum(free.sum() > size for size in sizes), [partial(solve, size) for size in sizes])

@@ -1,15 +1,19 @@
 """What the proximal methods share: when to measure the curvature again, and how far to step."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 
-from jaxlogit.optim.line_search import ARMIJO, MOST_TRIALS, ROUNDING, SearchState
+from jaxlogit.control import cond, select, while_loop
+from jaxlogit.design import Buffer
+from jaxlogit.optim.line_search import ARMIJO, MOST_TRIALS, ROUNDING, SearchState, value_and_grad
 from jaxlogit.optim.proximal.penalty import Penalty
+from jaxlogit.tracing import clip, namespace
 
 _DATING = 1e-5  # a step that gains this much of the cost changes the scores enough to date the curvature
 _FAR_TOO_SHORT, _LONGEST = 8, 1e4  # factors: under the first, another trial saves too few steps
@@ -26,7 +30,7 @@ class Proposal(NamedTuple):
     best: Array  # the answer, should no more steps be taken
 
     def reached(self, w: Array, size: Array) -> Array:
-        return jnp.clip(w + size * self.step, self.lower, self.upper)
+        return clip(w + size * self.step, self.lower, self.upper)
 
 
 class Method(NamedTuple):
@@ -42,51 +46,61 @@ class Method(NamedTuple):
 
 class ProximalState(NamedTuple):
     memory: Any
-    age: Array  # of the curvature
-    steps: Array
-    distance: Array  # before the latest update; so is `best`
+    age: Buffer  # of the curvature
+    steps: Buffer
+    distance: Buffer  # before the latest update; so is `best`
     best: Array
-    settled: Array  # that update was near enough, and did not move
-    stuck: Array  # it failed, on fresh curvature
+    settled: Buffer  # that update was near enough, and did not move
+    stuck: Buffer  # it failed, on fresh curvature
 
 
-NearEnough = Callable[[ProximalState, Array, Array, Array], Array]  # last state, distance, KKT residual, whole cost
+# Of the last state, the distance, a function that gives the KKT residual, and the whole cost.
+NearEnough = Callable[[ProximalState, Array, Callable[[], Array], Array], Array]
 
 
 def proximal_steps(
-    method: Method, penalty: Penalty, near_enough: NearEnough | None
+    method: Method, penalty: Penalty, near_enough: NearEnough | None = None
 ) -> optax.GradientTransformationExtraArgs:
     """The gradient, `value` and `value_fn` that `update` takes are those of the smooth part of the cost alone."""
 
     def init(w: Array) -> SearchState:
-        unknown, no = jnp.array(jnp.inf, w.dtype), jnp.bool_(False)
-        inner = ProximalState(method.blank(w), unknown, jnp.int32(0), unknown, w, no, no)
-        return SearchState(inner, jnp.zeros_like(unknown), unknown, jnp.zeros_like(w))
+        unknown, no = w.dtype.type(np.inf), np.False_
+        inner = ProximalState(method.blank(w), unknown, np.int32(0), unknown, w, no, no)
+        return SearchState(inner, w.dtype.type(0), unknown, namespace(w).zeros_like(w))
 
     def update(
         updates: Array, state: SearchState, params: Array, *, value: Array, value_fn: Callable[[Array], Array], **_: Any
     ) -> tuple[Array, SearchState]:
-        last, cost = state.inner, jnp.abs(value + penalty.value(params))
+        last, cost = state.inner, abs(value + penalty.value(params))
         stale = last.age > _WASTED * method.price + _DATED / 2
-        memory = jax.lax.cond(stale, lambda: method.measure(last.memory, params, cost), lambda: last.memory)
+        memory = cond(stale, lambda: method.measure(last.memory, params, cost), lambda: last.memory)
         proposal = method.propose(memory, params, updates, cost)
-        settled = jnp.bool_(False)
+        settled = np.False_
         if near_enough is not None:
-            residual = penalty.steepest(params, updates)
+            residual = partial(penalty.steepest, params, updates)
             settled = near_enough(last._replace(memory=memory), proposal.distance, residual, cost)
         found = _search(value_fn, penalty, proposal, _Trial(~settled, 0.0, params, value, updates), cost)
         moved = found.size > 0
         failed = ~settled & ~moved
         memory = method.learn(memory, found.w - params, found.grad - updates, failed)
-        ageing = jnp.where(proposal.distance > _DATING * cost, _DATED, _SLIGHT)
-        ageing = jnp.where(proposal.distance > method.rate * last.distance, _WASTED, ageing)
-        age = jnp.where(failed, jnp.inf, jnp.where(stale, 0, last.age) + moved * ageing)
+        ageing = select(proposal.distance > _DATING * cost, _DATED, _SLIGHT)
+        ageing = select(proposal.distance > method.rate * last.distance, _WASTED, ageing)
+        age = select(failed, np.inf, select(stale, 0, last.age) + select(moved, ageing, 0)) + 0 * found.size
         inner = ProximalState(
             memory, age, last.steps + ~settled, proposal.distance, proposal.best, settled, failed & stale
         )
         return found.w - params, SearchState(inner, found.size, found.value, found.grad)
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def on_jax_arrays(optimizer: optax.GradientTransformationExtraArgs) -> optax.GradientTransformationExtraArgs:
+    """A state that is made for a NumPy array stays on the host, and is updated in place. A caller's must not be."""
+
+    def update(updates: Array, state: Any, params: Array, **extra: Any) -> tuple[Array, Any]:
+        return optimizer.update(jnp.asarray(updates), state, jnp.asarray(params), **extra)
+
+    return optax.GradientTransformationExtraArgs(lambda w: optimizer.init(jnp.asarray(w)), update)
 
 
 class Point(NamedTuple):
@@ -103,14 +117,14 @@ def judge_trial(start: Point, trial: Point, penalty: Penalty, cost: Array) -> tu
     Where rounding hides the change in cost, the gradients at both ends tell it.
     """
     move = trial.w - start.w
-    linear, bend = jnp.sum(start.grad * move), jnp.sum((trial.grad - start.grad) * move) / 2
-    promised = linear + jnp.sum(penalty.changes(start.w, trial.w))
+    linear, bend = (start.grad * move).sum(), ((trial.grad - start.grad) * move).sum() / 2
+    promised = linear + penalty.changes(start.w, trial.w).sum()
     measured = trial.value - start.value - linear
-    ridge = jnp.sum(penalty.l2 * move**2) / 2
-    shortfall = jnp.where(jnp.abs(measured - bend) <= ROUNDING * cost, bend, measured)
+    ridge = (penalty.l2 * move**2).sum() / 2
+    shortfall = select(abs(measured - bend) <= ROUNDING * cost, bend, measured)
     good = (promised < 0) & (shortfall <= (ARMIJO - 1) * promised)
-    to_minimum = jnp.nan_to_num((ridge - promised) / (2 * (jnp.abs(shortfall) + ridge)))
-    return good, jnp.where(good, jnp.minimum(to_minimum, _LONGEST), jnp.clip(to_minimum, 0.05, 0.5))
+    to_minimum = (ridge - promised) / (2 * (abs(shortfall) + ridge))
+    return good, clip(select(to_minimum > 0, to_minimum, 0 * cost), *select(good, (0.0, _LONGEST), (0.05, 0.5)))
 
 
 class _Trial(NamedTuple):
@@ -129,13 +143,13 @@ def _search(
     def attempt(carry: tuple[_Trial, Array, Array]) -> tuple[_Trial, Array, Array]:
         best, size, count = carry
         w = proposal.reached(start.w, size)
-        point, is_longer = Point(w, *jax.value_and_grad(value_fn)(w)), best.size > 0
+        point, is_longer = Point(w, *value_and_grad(value_fn)(w)), best.size > 0
         good, factor = judge_trial(Point(*start[2:]), point, penalty, cost)
-        good &= ~is_longer | (factor > 0.5)  # or it has overshot by more than the shorter step fell short
-        going = jnp.where(good, (count == 1) & (factor > _FAR_TOO_SHORT), (count < MOST_TRIALS) & jnp.any(w != start.w))
-        going &= ~is_longer
-        trial = optax.tree.where(good, _Trial(going, size, *point), best._replace(going=going))
+        good = good & (~is_longer | (factor > 0.5))  # or it has overshot by more than the shorter step fell short
+        going = select(good, (count == 1) & (factor > _FAR_TOO_SHORT), (count < MOST_TRIALS) & (w != start.w).any())
+        going = going & ~is_longer
+        trial = select(good, _Trial(going, size, *point), best._replace(going=going))
         return trial, size * factor, count + 1
 
-    start = start._replace(size=jnp.zeros_like(start.value))
-    return jax.lax.while_loop(lambda carry: carry[0].going, attempt, (start, start.size + 1, jnp.int32(1)))[0]
+    start = start._replace(size=start.value.dtype.type(0))
+    return while_loop(lambda carry: carry[0].going, attempt, (start, start.size + 1, np.int32(1)))[0]

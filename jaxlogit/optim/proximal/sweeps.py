@@ -9,12 +9,18 @@ from jax import Array
 
 from jaxlogit.design import dot
 from jaxlogit.optim.proximal.penalty import Penalty
+from jaxlogit.tracing import namespace
 
 _STEPS = 32  # of all weights at once, in place of one step for each
 
 
-def sweep(hessian: Array, table: Array, w: Array, grad: Array) -> tuple[Array, Array]:
-    """Gives better weights and their gradient. `table` has a row for each weight: its curvature, then its penalty."""
+def sweep(hessian: Array, table: Array, w: Array, grad: Array) -> tuple[Array, ...]:
+    """Give better weights and their gradient. `table` has a row for each weight: its curvature, then its penalty."""
+    return tuple(map(namespace(w).asarray, _sweep(hessian, table, w, grad)))
+
+
+@jax.jit
+def _sweep(hessian: Array, table: Array, w: Array, grad: Array) -> tuple[Array, Array]:
     return jax.lax.platform_dependent(hessian, table, w, grad, cpu=_in_turn, default=_at_once)
 
 

@@ -3,10 +3,11 @@
 from jax import Array
 
 from jaxlogit.solver.curvature.base import Curvature
-from jaxlogit.solver.curvature.cholesky import factored
+from jaxlogit.solver.curvature.cholesky import Factors, factorize, factorize_blocks, from_factors
 from jaxlogit.solver.curvature.diagonal import diagonal, shared_axes
 from jaxlogit.solver.curvature.hessian import class_blocks, joint_hessian
 from jaxlogit.solver.curvature.row_space import row_space
+from jaxlogit.solver.passes import compiled_on_device
 from jaxlogit.solver.plan import Form
 from jaxlogit.solver.problem import Problem
 from jaxlogit.solver.sampling import Sample
@@ -23,7 +24,9 @@ def measure(
     basis: Array | None = None,
     alike: Array | bool = False,
 ) -> Curvature:
-    """The curvature at theta, where the cost is `cost`, from all rows or from a sample.
+    """The curvature at theta, where the cost is `cost`, from all rows of the problem.
+
+    PER_CLASS may have a `sample` of them for each class instead.
 
     A `basis` (1 + p, 1 + p) that makes the columns orthogonal lets JOINT and PER_CLASS resolve nearly collinear ones.
     If `alike`, the first class's block stands for all of them.
@@ -33,9 +36,14 @@ def measure(
     if form is Form.ROW_SPACE:
         return row_space(problem, theta)
     if form is Form.PER_CLASS:
-        return factored(class_blocks(problem, theta, sample, basis, alike), theta.shape[1], theta, cost, alike).via(
-            basis
-        )
+        return from_factors(_class_factors(problem, theta, cost, sample, basis, alike)).via(basis)
     if form is Form.SHARED:
-        return shared_axes(problem.on(sample), theta)
-    return factored(lambda _: joint_hessian(problem.on(sample), theta, basis), 1, theta, cost).via(basis)
+        return shared_axes(problem, theta)
+    return from_factors(factorize(joint_hessian(problem, theta, basis), cost)).via(basis)
+
+
+@compiled_on_device
+def _class_factors(
+    problem: Problem, theta: Array, cost: Array, sample: Sample | None, basis: Array | None, alike: Array | bool
+) -> Factors:
+    return factorize_blocks(class_blocks(problem, theta, sample, basis, alike), theta.shape[1], cost, alike)

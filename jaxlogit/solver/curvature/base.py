@@ -1,16 +1,14 @@
 """What every form of the curvature offers."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxlogit.design import matmul
-
-triangular_solve = partial(jax.lax.linalg.triangular_solve, left_side=True, lower=True)
+from jaxlogit.design import Buffer
+from jaxlogit.linalg import placed_for_products, product
+from jaxlogit.tracing import namespace
 
 
 class Curvature(NamedTuple):
@@ -19,52 +17,42 @@ class Curvature(NamedTuple):
     `hidden` takes white noise to the largest share that numerical damping has in any direction's curvature.
     """
 
-    unwhiten: Callable[[Array], Array]  # W
+    unwhiten: Callable[[Array], Array]  # W, on a stack of such arrays
     whiten: Callable[[Array], Array]  # Wᵀ
-    hidden: Callable[[Array], Array] = lambda noise: jnp.zeros((), noise.dtype)
+    hidden: Callable[[Array], Array] = lambda noise: noise.dtype.type(0)
     precondition: Callable[[Array], Array] | None = None  # where something other than W Wᵀ makes better steps
-    is_floor: Array | bool = False  # whether no direction can have less curvature than this, at any theta
+    is_floor: Buffer = np.False_  # whether no direction can have less curvature than this, at any theta
 
     def solve(self, grad: Array) -> Array:
-        return self.precondition(grad) if self.precondition else self.unwhiten(self.whiten(grad))
+        return self.precondition(grad) if self.precondition else self.unwhiten(self.whiten(grad)[None])[0]
 
     def decrement(self, grad: Array) -> Array:
         """gᵀ H⁻¹ g / 2: what a Newton step would gain. It does not depend on the columns' units."""
-        return jnp.sum(self.whiten(grad) ** 2) / 2
+        return (self.whiten(grad) ** 2).sum() / 2
 
-    def portable(self, theta: Array) -> "Portable":
-        """What steps need of it, as a pytree that one compiled call can hand to another."""
-        both, arrays = jax.closure_convert(lambda grad: (self.whiten(grad), self.solve(grad)), theta)
-        return Portable(jax.tree_util.Partial(lambda arrays, grad: both(grad, *arrays), arrays), self.is_floor)
-
-    def via(self, basis: Array | None) -> "Curvature":
-        """For theta, from the curvature for the coordinates u with theta = basis u."""
+    def via(self, basis: Buffer | None) -> "Curvature":
+        """Give the curvature for theta, from this one for the coordinates u with theta = basis u."""
         if basis is None:
             return self
+        matrix = placed_for_products(basis)
 
-        def times(matrix: Array, array: Array) -> Array:
-            return matmul(matrix, array.astype(matrix.dtype)).astype(array.dtype)
+        def times(stack: Buffer, transpose: bool) -> Buffer:
+            columns = stack.swapaxes(0, 1)
+            result = product(matrix, columns.reshape(len(columns), -1).astype(matrix.dtype), transpose)
+            return result.reshape(columns.shape).swapaxes(0, 1).astype(stack.dtype)
 
         return Curvature(
-            lambda white: times(basis, self.unwhiten(white)),
-            lambda grad: self.whiten(times(basis.T, grad)),
+            lambda white: times(self.unwhiten(white), transpose=False),
+            lambda grad: self.whiten(times(grad[None], transpose=True)[0]),
             self.hidden,
         )
 
 
-class Portable(NamedTuple):
-    whiten_and_solve: Callable[[Array], tuple[Array, Array]]
-    is_floor: Array | bool
-
-    def unpack(self) -> Curvature:
-        whiten, solve = (lambda grad, at=at: self.whiten_and_solve(grad)[at] for at in range(2))
-        return Curvature(NotImplemented, whiten, precondition=solve, is_floor=self.is_floor)
-
-
-def least_damping(dtype: jnp.dtype) -> float:
+def least_damping(dtype: np.dtype) -> float:
     """What rounding can do to the eigenvalues of a Gram matrix with a unit diagonal."""
-    return 1e-6 if dtype == jnp.float32 else 1e-14
+    return 1e-6 if dtype == np.float32 else 1e-14
 
 
 def inverse_root(curvature: Array) -> Array:
-    return jax.lax.rsqrt(jnp.where(curvature > 0, curvature, 1))
+    xp = namespace(curvature)
+    return 1 / xp.sqrt(xp.where(curvature > 0, curvature, 1))

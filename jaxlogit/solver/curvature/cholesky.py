@@ -1,88 +1,103 @@
 """Curvature from the Cholesky factors of dense blocks."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
-from jax import Array
+import numpy as np
 
-from jaxlogit.solver.curvature.base import Curvature, inverse_root, least_damping, triangular_solve
+from jaxlogit.control import while_loop
+from jaxlogit.design import Buffer
+from jaxlogit.linalg import LARGEST_ON_HOST, Triangle, cholesky, placed_for_products
+from jaxlogit.solver.curvature.base import Curvature, inverse_root, least_damping
+from jaxlogit.solver.passes import compiled_on_device, to_host
+from jaxlogit.tracing import is_tracing, namespace
+
+_POWER_ITERATIONS = 4  # the noise may be orthogonal to a hidden direction, which then grows out of its rounding
 
 
 class Factors(NamedTuple):
-    """lower lowerᵀ = scale H scale + damping I, where `scale` gives H a unit diagonal."""
+    """L Lᵀ = scale H scale + damping I, where `scale` gives H a unit diagonal. A first axis may stack several."""
 
-    lower: Array
-    scale: Array
-    damping: Array
+    scale: Buffer  # (width, 1)
+    damping: Buffer
+    triangle: Triangle
 
-
-def factored(
-    block: Callable[[Array], Array], count: int, theta: Array, cost: Array, alike: Array | bool = False
-) -> Curvature:
-    """`block(i)` is the Hessian's block for class i or, if `count` is 1, all of it."""
-    factorize_block = jax.jit(lambda index: factorize(block(index), cost))
-    if count == 1:
-        return from_factors(factorize_block(jnp.int32(0)), theta)
-    return from_factors(_factorize_each(factorize_block, count, alike), theta)
+    def inverted(self) -> "Factors":
+        """This pays where they serve for many steps."""
+        return self._replace(triangle=self.triangle.inverted())
 
 
-def from_factors(factors: Factors, theta: Array) -> Curvature:
-    """Of the whole Hessian, or of each class's block along a first axis."""
-    lower, scale, damping = factors if factors.lower.ndim == 3 else (array[None] for array in factors)
-    count, width, _ = lower.shape
-    upper = lower.mT  # which leaves compiled code in the layout that LAPACK wants
+def factorize(hessian: Buffer, cost: Buffer) -> Factors:
+    """Use the least damping that rounding allows."""
+    return _factorize(to_host(hessian) if len(hessian) <= LARGEST_ON_HOST else hessian, cost)
 
-    def to_blocks(array: Array) -> Array:
-        return array.T.reshape(count, width, 1).astype(lower.dtype)
 
-    def from_blocks(blocks: Array) -> Array:
-        return blocks.reshape(theta.shape[::-1]).T.astype(theta.dtype)
+@compiled_on_device
+def _factorize(hessian: Buffer, cost: Buffer) -> Factors:
+    def has_failed(last: Factors) -> Buffer:
+        return namespace(hessian).isnan(last.triangle.pivots[-1]) & (last.damping < 1)
 
-    def hidden(noise: Array) -> Array:
-        # Power iteration on damping · (H + damping)⁻¹.
-        def iterate(_: Array, vector: Array) -> Array:
-            half = triangular_solve(lower, vector * jax.lax.rsqrt(jnp.sum(vector**2)))
-            return damping[:, None, None] * triangular_solve(lower, half, transpose_a=True)
+    least = hessian.dtype.type(least_damping(hessian.dtype))
+    if is_tracing():  # so that the factorisation is compiled once
+        first = Factors(0 * hessian[:, :1], least / 10, Triangle(hessian * np.nan))
+    else:
+        first = factorize_once(hessian, cost, least)
+    factors = while_loop(has_failed, lambda last: factorize_once(hessian, cost, 10 * last.damping), first)
+    return factors.inverted() if len(hessian) > LARGEST_ON_HOST else factors
 
-        return jnp.sqrt(jnp.sum(jax.lax.fori_loop(0, 4, iterate, to_blocks(noise)) ** 2)).astype(theta.dtype)
 
-    return Curvature(
-        unwhiten=lambda white: from_blocks(scale * triangular_solve(upper.mT, to_blocks(white), transpose_a=True)),
-        whiten=lambda grad: from_blocks(triangular_solve(upper.mT, scale * to_blocks(grad))),
-        hidden=hidden,
+def factorize_once(
+    hessian: Buffer, cost: Buffer, damping: Buffer, cholesky: Callable[[Buffer], Triangle] = cholesky
+) -> Factors:
+    """A factorisation that fails gives NaN."""
+    xp = namespace(hessian)
+    # A term whose curvature has all but vanished must not be scaled up without bound: so would its rounding errors be.
+    scale = inverse_root(hessian.diagonal()[:, None] + 1e-9 * cost.astype(hessian.dtype))
+    return Factors(
+        scale, damping, cholesky(scale * hessian * scale.T + damping * xp.eye(len(scale), dtype=scale.dtype))
     )
 
 
-def _factorize_each(factorize: Callable[[Array], Factors], count: int, alike: Array | bool) -> Factors:
-    def step(last: Factors, index: Array) -> tuple[Factors, Factors]:
-        factors = jax.lax.cond(alike & (index > 0), lambda: last, lambda: factorize(index))
-        # LAPACK wants columns contiguous, and stacking the transposes saves a copy.
-        return factors, factors._replace(lower=factors.lower.T)
+def factorize_blocks(block: Callable[[Buffer], Buffer], count: int, cost: Buffer, alike: Buffer | bool) -> Factors:
+    """`block(i)` is the Hessian's block for class i. If `alike`, the first stands for all."""
+    if not is_tracing():
+        blocks = [block(at) for at in range(1 if alike else count)]  # first, while no thread of BLAS is spinning
+        each = [factorize(blocks.pop(0), cost) for _ in range(len(blocks))]
+        return jax.tree.map(lambda *parts: np.stack(parts), *(each * count if alike else each))
 
-    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(factorize, jnp.int32(0)))
-    stacked = jax.lax.scan(step, blank, jnp.arange(count, dtype=jnp.int32))[1]
-    return stacked._replace(lower=stacked.lower.mT)
+    def step(last: Factors, index: Buffer) -> tuple[Factors, Factors]:
+        return (factors := jax.lax.cond(alike & (index > 0), lambda: last, lambda: factorize_block(index))), factors
 
-
-def factorize(hessian: Array, cost: Array) -> Factors:
-    """With the least damping that rounding allows."""
-
-    def attempt(last: Factors) -> Factors:
-        return factorize_once(
-            hessian, cost, 10 * last.damping, partial(jax.lax.linalg.cholesky, symmetrize_input=False)
-        )
-
-    least = jnp.asarray(least_damping(hessian.dtype), hessian.dtype)
-    untried = Factors(jnp.full_like(hessian, jnp.nan), jnp.zeros_like(hessian[:, :1]), least / 10)
-    return jax.lax.while_loop(lambda last: jnp.isnan(last.lower[-1, -1]) & (last.damping < 1), attempt, untried)
+    factorize_block = jax.jit(lambda index: factorize(block(index), cost).inverted())
+    blank = jax.tree.map(jax.numpy.zeros_like, jax.eval_shape(factorize_block, np.int32(0)))
+    return jax.lax.scan(step, blank, np.arange(count, dtype=np.int32))[1]
 
 
-def factorize_once(hessian: Array, cost: Array, damping: Array, cholesky: Callable[[Array], Array]) -> Factors:
-    """A Cholesky factorisation that fails gives NaN."""
-    identity = jnp.eye(len(hessian), dtype=hessian.dtype)
-    # A term whose curvature has all but vanished must not be scaled up without bound: so would its rounding errors be.
-    scale = inverse_root(jnp.sum(hessian * identity, axis=1, keepdims=True) + 1e-9 * cost.astype(hessian.dtype))
-    return Factors(cholesky(scale * hessian * scale.T + damping * identity), scale, damping)
+def from_factors(factors: Factors) -> Curvature:
+    """The factors are those of the whole Hessian, or of each class's block."""
+    scale, damping = to_host(factors.scale), to_host(factors.damping)
+    triangle = Triangle(*map(placed_for_products, factors.triangle))
+
+    def to_blocks(stack: Buffer) -> Buffer:
+        """Each array of the stack becomes a column. The Hessian has the terms in order of class."""
+        return stack.T.reshape(*scale.shape[:-1], len(stack)).astype(scale.dtype, copy=False)
+
+    def from_blocks(blocks: Buffer, like: Buffer) -> Buffer:
+        return blocks.reshape(like.shape[::-1]).T.astype(like.dtype, copy=False)
+
+    def hidden(noise: Buffer) -> Buffer:
+        """This is a power iteration on damping · (H + damping)⁻¹."""
+
+        def iterate(last: tuple[Buffer, Buffer, Buffer]) -> tuple[Buffer, Buffer, Buffer]:
+            vector = damping[..., None, None] * triangle.solve_transposed(triangle.solve(last[0] / last[1]))
+            return vector, (vector * vector).sum() ** 0.5, last[2] + 1
+
+        first = to_blocks(noise[None]), scale.dtype.type(noise.size**0.5), np.int32(0)
+        return while_loop(lambda last: last[2] < _POWER_ITERATIONS, iterate, first)[1].astype(noise.dtype)
+
+    return Curvature(
+        unwhiten=lambda white: from_blocks(scale * triangle.solve_transposed(to_blocks(white)), white),
+        whiten=lambda grad: from_blocks(triangle.solve(scale * to_blocks(grad[None])), grad),
+        hidden=hidden,
+    )

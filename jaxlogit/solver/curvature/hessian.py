@@ -11,38 +11,55 @@ from jax import Array
 
 from jaxlogit.design import Shared, Sparse, gram_strips, matmul, symmetric
 from jaxlogit.model import scores
+from jaxlogit.solver.passes import compiled_on_device, summed
 from jaxlogit.solver.plan import Shape, has_short_rows
 from jaxlogit.solver.problem import LEAST_GRAM_ROWS, Problem, Rows
 from jaxlogit.solver.sampling import Sample
+from jaxlogit.tracing import namespace
 
 MOST_PAIRED_TERMS = 128  # past this, writing out the pairs takes longer than it saves
 
 
+@compiled_on_device
 def joint_hessian(problem: Problem, theta: Array, basis: Array | None) -> Array:
-    """All of it. With K classes the terms are in order of class."""
-    if isinstance(problem.rows.X, Shared) and len(theta) <= MOST_PAIRED_TERMS:
-        return _from_pairs(problem, theta)
+    """Form all of it. With K classes the terms are in order of class."""
     X = problem.rows.X
+    if isinstance(X, Shared) and len(theta) <= MOST_PAIRED_TERMS:
+        return _from_pairs(problem, theta)
     if isinstance(X, Sparse) and problem.sample is None and basis is None:
         least_entries = X.by_row.values.size // 4  # the rest may be padding
         if has_short_rows(Shape(problem.capacity, len(theta), theta.size // len(theta), least_entries)):
-            return _from_entries(problem, X, theta)
+            return _from_entries(problem, theta) + _penalty(problem, None)
+    return from_strips(problem, joint_strips(problem, theta, basis), theta, basis)
+
+
+def from_strips(problem: Problem, strips: list[Array], theta: Array, basis: Array | None = None) -> Array:
+    gram, penalty = symmetric(strips), _penalty(problem, basis)
+    return gram + penalty if theta.ndim == 1 else _couple(gram, penalty, theta.shape[1])
+
+
+@summed
+def joint_strips(problem: Problem, theta: Array, basis: Array | None) -> list[Array]:
+    """Sum p (1 − p) x xᵀ, or with K classes the blocks pₖ pₗ x xᵀ."""
+    return _gram_strips(problem, lambda rows: joint_roots(problem, theta, rows, basis), theta.size)
+
+
+def joint_roots(problem: Problem, theta: Array, rows: Rows, basis: Array | None = None) -> Array:
+    """Give the rows whose Gram matrix that is."""
+    (p, curvatures), terms = problem.moments(theta, rows), _terms(problem, rows, basis)
     if theta.ndim == 1:
-        return weighted_gram(problem, lambda rows: problem.moments(theta, rows)[1][:, 0], basis)
-
-    def spread_over_classes(rows: Rows) -> Array:
-        p = problem.moments(theta, rows)[0]
-        roots = jnp.sqrt(rows.weights(p.dtype))[:, None] * p
-        return (roots[:, :, None] * _terms(problem, rows, basis)[:, None, :]).reshape(len(p), -1)
-
-    return _couple(_gram(problem, spread_over_classes, theta.size), _penalty(problem, basis), theta.shape[1])
+        return jnp.sqrt(curvatures) * terms
+    roots = jnp.sqrt(rows.weights(p.dtype))[:, None] * p
+    return (roots[:, :, None] * terms[:, None, :]).reshape(len(p), -1)
 
 
-def _from_entries(problem: Problem, X: Sparse, theta: Array) -> Array:
+@summed
+def _from_entries(problem: Problem, theta: Array) -> Array:
     """A sample of rows would miss the levels of a large factor, and writing out all rows would take far longer."""
+    X: Any = problem.rows.X
     mass = problem.moments(theta, problem.rows._replace(weight=problem.weights()))[1].astype(theta.dtype)
     edge, corner = problem.constant * X.transposed_times(mass), problem.constant * jnp.sum(mass, keepdims=True)
-    return jnp.block([[corner, edge.T], [edge, X.gram(mass[:, 0])]]).astype(X.scale.dtype) + _penalty(problem, None)
+    return jnp.block([[corner, edge.T], [edge, X.gram(mass[:, 0])]]).astype(problem.dtype)
 
 
 def _from_pairs(problem: Problem, theta: Array) -> Array:
@@ -74,25 +91,33 @@ def class_blocks(
     problem: Problem, theta: Array, samples: Sample | None, basis: Array | None, blind: Array | bool
 ) -> Callable[[Array], Array]:
     """The block of each class, by its index. The factors of `samples`, one for each class, include the curvatures."""
-    dtype = problem.rows.X.scale.dtype
-    if samples is not None:
+    if samples is None:
+        strips = _class_strips(problem, theta, basis)
+        return lambda index: symmetric([strip[index] for strip in strips]) + _penalty(problem, basis)
 
-        def sampled(index: Array) -> Array:
-            part = problem.unweighted().on(Sample(samples.rows[index], samples.factor[index]))
-            # A sample drawn without leverages misses rare columns. Give each a little of a row's curvature instead.
-            heaviest = problem.across(jnp.max(samples.factor[index]), jax.lax.pmax)
-            prior = blind * 0.1 * heaviest * jnp.eye(len(theta), dtype=dtype)
-            return weighted_gram(part, lambda rows: rows.weights(dtype), basis) + prior
+    def sampled(index: Array) -> Array:
+        part = problem.unweighted().on(Sample(samples.rows[index], samples.factor[index]))
+        # A sample drawn without leverages misses rare columns. Give each a little of a row's curvature instead.
+        heaviest = problem.across(samples.factor[index].max(), jax.lax.pmax)
+        prior = (blind * 0.1 * heaviest).astype(problem.dtype) * namespace(theta).eye(len(theta), dtype=problem.dtype)
+        return weighted_gram(part, basis) + prior
 
-        return sampled
+    return sampled
 
+
+@summed
+def _class_strips(problem: Problem, theta: Array, basis: Array | None) -> list[Array]:
     def grams(rows: Rows) -> list[Array]:
         terms, curvatures = _terms(problem, rows, basis), problem.moments(theta, rows)[1]
         return jax.lax.map(lambda root: gram_strips(root[:, None] * terms), jnp.sqrt(curvatures.T))
 
-    like = jax.eval_shape(jax.vmap(gram_strips), jax.ShapeDtypeStruct((theta.shape[1], 1, len(theta)), dtype))
-    strips = problem.in_blocks_of(max(problem.block, LEAST_GRAM_ROWS)).total(grams, like)
-    return lambda index: symmetric([strip[index] for strip in strips]) + _penalty(problem, basis)
+    like = jax.eval_shape(jax.vmap(gram_strips), jax.ShapeDtypeStruct((theta.shape[1], 1, len(theta)), problem.dtype))
+    return problem.in_blocks_of(max(problem.block, LEAST_GRAM_ROWS)).total(grams, like)
+
+
+def pooled_block(problem: Problem, theta: Array) -> Array:
+    """Add up the classes' blocks, with the penalty once."""
+    return symmetric(_weighted_strips(problem, None, theta)) + _penalty(problem, None)
 
 
 def hessian_product(problem: Problem, theta: Array) -> Callable[[Array], Array]:
@@ -112,16 +137,24 @@ def hessian_product(problem: Problem, theta: Array) -> Callable[[Array], Array]:
         return jnp.sum(rows.weights(mass.dtype) * jnp.sum(jnp.atleast_2d(mass * moves**2), axis=0)) / 2
 
     # Riding in the place of the offsets, the masses are cut into the same blocks as X.
-    carrier = replace(
-        problem, rows=problem.rows._replace(weight=None, offset=problem.tabulate(masses, theta.shape[1:]).T)
-    )
+    carrier = replace(problem, rows=problem.rows._replace(weight=None, offset=problem.tabulate(masses).T))
     return lambda step: carrier.total(lambda rows: jax.grad(quadratic)(step, rows), step)
 
 
-def weighted_gram(problem: Problem, mass: Callable[[Rows], Array], basis: Array | None = None) -> Array:
-    """Σ mass · x xᵀ, and the penalty."""
-    gram = _gram(problem, lambda rows: jnp.sqrt(mass(rows))[:, None] * _terms(problem, rows, basis), len(problem.ridge))
-    return gram + _penalty(problem, basis)
+def weighted_gram(problem: Problem, basis: Array | None = None) -> Array:
+    """Form Σ weight · x xᵀ, plus the penalty."""
+    return symmetric(_weighted_strips(problem, basis, None)) + _penalty(problem, basis)
+
+
+@summed
+def _weighted_strips(problem: Problem, basis: Array | None, theta: Array | None) -> list[Array]:
+    """Each row counts by its weight or, given theta, by the sum of its curvatures there."""
+
+    def expand(rows: Rows) -> Array:
+        mass = rows.weights(problem.dtype) if theta is None else jnp.sum(problem.moments(theta, rows)[1], axis=1)
+        return jnp.sqrt(mass)[:, None] * _terms(problem, rows, basis)
+
+    return _gram_strips(problem, expand, len(problem.ridge))
 
 
 def in_gram_blocks(problem: Problem, width: int) -> Problem:
@@ -132,10 +165,10 @@ def in_gram_blocks(problem: Problem, width: int) -> Problem:
     return problem
 
 
-def _gram(problem: Problem, expand: Callable[[Rows], Array], width: int) -> Array:
+def _gram_strips(problem: Problem, expand: Callable[[Rows], Array], width: int) -> list[Array]:
     problem = in_gram_blocks(problem, width)
     like = jax.eval_shape(gram_strips, jax.ShapeDtypeStruct((1, width), problem.rows.X.scale.dtype))
-    return symmetric(problem.total(lambda rows: gram_strips(expand(rows)), like))
+    return problem.total(lambda rows: gram_strips(expand(rows)), like)
 
 
 def _terms(problem: Problem, rows: Rows, basis: Array | None) -> Array:
@@ -143,19 +176,21 @@ def _terms(problem: Problem, rows: Rows, basis: Array | None) -> Array:
 
 
 def _penalty(problem: Problem, basis: Array | None) -> Array:
-    penalty = jnp.diag(problem.ridge) if basis is None else matmul(basis.T * problem.ridge[None], basis)
+    penalty = (
+        namespace(problem.ridge).diag(problem.ridge) if basis is None else matmul(basis.T * problem.ridge[None], basis)
+    )
     return penalty.astype(problem.rows.X.scale.dtype)
 
 
 def _couple(outer: Array, penalty: Array, n_classes: int) -> Array:
     """The softmax's Hessian from the blocks Σ pₖ pₗ x xᵀ."""
-    n_terms = len(penalty)
-    same = jnp.eye(n_classes, dtype=bool)[:, None, :, None]
+    n_terms, xp = len(penalty), namespace(outer)
+    same = xp.eye(n_classes, dtype=bool)[:, None, :, None]
     links = outer.reshape(n_classes, n_terms, n_classes, n_terms) + penalty[None, :, None] / n_classes
-    links = jnp.where(same, 0, links)
+    links = xp.where(same, 0, links)
     # Summing a class's links to the others, unlike p − p², does not cancel where p is near 1.
-    hessian = jnp.where(same, jnp.sum(links, axis=2, keepdims=True), -links).reshape(outer.shape)
+    hessian = xp.where(same, xp.sum(links, axis=2, keepdims=True), -links).reshape(outer.shape)
     # The cost ignores a shift across classes. For each term, hold still the class that is best determined.
-    diagonal = jnp.diagonal(hessian).reshape(n_classes, n_terms)
-    held = jnp.arange(n_classes)[:, None] == jnp.argmax(diagonal, axis=0)[None]
-    return hessian + jnp.diag(jnp.where(held, diagonal, 0).ravel())
+    diagonal = xp.diagonal(hessian).reshape(n_classes, n_terms)
+    held = xp.arange(n_classes)[:, None] == xp.argmax(diagonal, axis=0)[None]
+    return hessian + xp.diag(xp.where(held, diagonal, 0).ravel())

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxlogit.linalg import LARGEST_ON_HOST
 from jaxlogit.solver.plan import MOST_PATIENCE, Shape
 
 FULL = 0.85  # of a working set: with more terms than this away from 0, it has too little room for newcomers
@@ -12,6 +13,8 @@ _SIZES = 64, 128, 256, 384, 640, 1024, 1600, 2600, 4200, 2**13, 2**14, 2**15, 2*
 _MOST_NEWTON_SIZE = 4200  # its Hessian takes 140 MB
 _USUAL_SUPPORT, _AMPLE_SUPPORT = 500, 3500  # terms that are not 0
 _EVENTS_PER_TERM = 10  # the usual rule for a fit that means something
+_PYTHON_STEP_TIME = 1e6  # nanoseconds: twice what Python adds to a step
+_FEW_ALPHAS = 3
 _OVERHEAD = 4e4  # nanoseconds that any step takes
 _DENSE_STEPS, _SPARSE_STEPS = 80, 8  # of L-BFGS for one alpha: sparse columns are seldom much correlated
 
@@ -48,6 +51,13 @@ def plan(shape: Shape, wanted: int, block: Callable[[Shape], int], insist: bool)
     if insist or newton[0].alpha_time <= orthant.alpha_time:
         return newton[0]
     return orthant._replace(patience=min(30 + int(3 * newton[0].alpha_time / orthant.step_time), MOST_PATIENCE))
+
+
+def suits_python(plan: Plan, shape: Shape, n_alphas: int) -> bool:
+    """Tell whether Python should take the steps. If they are many and quick, it pays to compile their loop."""
+    if plan.method.newton and (plan.method.size or shape.size) > LARGEST_ON_HOST:
+        return False
+    return n_alphas <= _FEW_ALPHAS or plan.step_time > _PYTHON_STEP_TIME
 
 
 def ladder(shape: Shape, has_l1: bool, block: Callable[[Shape], int]) -> tuple[Plan, ...]:

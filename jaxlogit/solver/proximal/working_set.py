@@ -1,25 +1,38 @@
 """The terms that are allowed to move, and the cost and its curvature as functions of those alone."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxlogit.design import gram_strips, symmetric, take
+from jaxlogit.control import put
+from jaxlogit.design import Dense, aligned_zeros, gram_strips, symmetric, take
 from jaxlogit.optim import Penalty
+from jaxlogit.optim.line_search import WithGradient
 from jaxlogit.optim.proximal.orthant import Preconditioner
 from jaxlogit.solver.curvature.base import inverse_root
 from jaxlogit.solver.curvature.diagonal import centred_diagonal, column_sums, moments_from_sums
-from jaxlogit.solver.curvature.hessian import in_gram_blocks
-from jaxlogit.solver.problem import Problem, Rows, centred
+from jaxlogit.solver.curvature.hessian import in_gram_blocks, joint_strips
+from jaxlogit.solver.objective import misfit_and_gradient
+from jaxlogit.solver.passes import compiled_on_device, summed
+from jaxlogit.solver.problem import Problem, Rows
+from jaxlogit.tracing import namespace
 
 
 def entry_alphas(unit: Penalty, grad: Array) -> Array:
-    """The alpha under which each term would leave 0. `unit` is the penalty at an alpha of 1."""
-    pull = jnp.maximum(jnp.where(unit.upper > 0, -grad, 0), jnp.where(unit.lower < 0, grad, 0))
-    return jnp.where(pull > 0, pull / unit.l1, 0)
+    """Find the alpha under which each term would leave 0. `unit` is the penalty at an alpha of 1."""
+    xp = namespace(grad)
+    pull = xp.maximum(xp.where(unit.upper > 0, -grad, 0), xp.where(unit.lower < 0, grad, 0))
+    return xp.where(pull > 0, pull / unit.l1, 0)
+
+
+def flat_misfit_and_gradient(problem: Problem, theta: Array) -> tuple[Array, Array]:
+    misfit, grad = misfit_and_gradient(problem, theta, centre=True)
+    return misfit, grad.ravel()
 
 
 class Diagonal(NamedTuple):
@@ -46,17 +59,15 @@ class WorkingSet(NamedTuple):
     @staticmethod
     def choose(problem: Problem, theta: Array, priority: Array, size: int, block: int | None) -> "WorkingSet":
         """The terms that are not 0, and those nearest to leaving it. With a `block`, their columns are copied out."""
-        n_scores = theta.size // len(theta)
-        # float32 has the fast kernel.
-        priority = jnp.where(theta.ravel() != 0, jnp.inf, jnp.minimum(priority, 1e38)).astype(jnp.float32)
-        picked = jax.lax.top_k(priority[n_scores:], size - n_scores)[1]
-        intercepts = jnp.arange(n_scores, dtype=jnp.int32)
-        terms = jnp.concatenate([intercepts, n_scores + picked])
+        n_scores, xp = theta.size // len(theta), namespace(theta)
+        priority = xp.where(theta.ravel() != 0, np.inf, xp.minimum(priority, 1e38))
+        picked, intercepts = _largest(priority[n_scores:], size - n_scores), xp.arange(n_scores, dtype=np.int32)
+        terms = xp.concatenate([intercepts, n_scores + picked])
         if block is None:
             return WorkingSet(problem, theta.shape, terms, problem, theta.shape, terms)
-        rows = problem.rows._replace(X=problem.rows.X.columns(picked // n_scores))
-        part = replace(problem, rows=rows, ridge=jnp.zeros(1 + len(picked), theta.dtype), block=block)
-        places = jnp.concatenate([intercepts, n_scores * jnp.arange(1, len(picked) + 1) + picked % n_scores])
+        rows, blank = problem.rows._replace(X=_columns(problem, picked // n_scores)), xp.zeros(size - n_scores + 1)
+        part = replace(problem, rows=rows, ridge=blank.astype(theta.dtype), origin=None, block=block)  # type: ignore[arg-type]
+        places = xp.concatenate([intercepts, n_scores * xp.arange(1, len(picked) + 1) + picked % n_scores])
         shape = (len(part.ridge), *theta.shape[1:])
         return WorkingSet(problem, theta.shape, terms, part, shape, None if n_scores == 1 else places)
 
@@ -67,12 +78,18 @@ class WorkingSet(NamedTuple):
     def expand(self, w: Array) -> Array:
         return _scatter(w, self.terms, self.whole_shape)
 
-    def misfit(self, w: Array) -> Array:
-        # Centring changes nothing, except that rounding then leaves no gradient along a shift across classes.
-        return self.part.total_misfit(centred(self._theta(w)))
+    @property
+    def misfit(self) -> WithGradient:
+        def value_and_grad(w: Array) -> tuple[Array, Array]:
+            misfit, grad = flat_misfit_and_gradient(self.part, self._theta(w))
+            return misfit, _gather(grad, self.places)
+
+        return WithGradient(value_and_grad)
 
     def whole_gradient(self, w: Array) -> Array:
-        """Of the misfit, for every term. The scores come from the part, so only one product reads all of X."""
+        """Give the misfit's gradient for every term. The scores come from the part, so only one product reads X."""
+        if isinstance(w, np.ndarray):  # the pass that is compiled already is nearly as quick
+            return flat_misfit_and_gradient(self.whole, self.expand(w))[1]
         theta, rows = self._theta(w), self.part.rows._replace(weight=self.part.weights())
         by_score = jax.grad(lambda offset: self.part.misfit(theta, rows._replace(offset=offset)))(
             jnp.zeros((len(rows.y), *theta.shape[1:]), rows.X.scale.dtype) if rows.offset is None else rows.offset
@@ -91,63 +108,89 @@ class WorkingSet(NamedTuple):
         return carrier.total(pull_back, jnp.zeros((self.whole_shape[0], by_score.shape[1]), w.dtype)).ravel()
 
     def hessian(self, w: Array) -> Array:
-        """Of the misfit, in the dtype of the products."""
-        theta = self._theta(w)
-        column, kind = jnp.divmod(jnp.arange(len(w)) if self.places is None else self.places, theta.size // len(theta))
-
-        def grams(rows: Rows) -> list[list[Array]]:
-            terms, (p, curvatures) = self.part.terms(rows), self.part.moments(theta, rows)
-            if theta.ndim == 1:
-                return [gram_strips(jnp.sqrt(curvatures) * terms)]
-            links = jnp.sqrt(rows.weights(p.dtype))[:, None] * p
-            factors = [links] if self.places is None else [jnp.sqrt(curvatures), links]
-            return [gram_strips(terms[:, column] * factor[:, kind]) for factor in factors]
-
-        like = jax.eval_shape(gram_strips, jax.ShapeDtypeStruct((1, len(w)), self.part.rows.X.scale.dtype))
-        count, same = 1 if self.places is None else theta.ndim, kind[:, None] == kind[None]
-        found = [symmetric(strips) for strips in in_gram_blocks(self.part, len(w)).total(grams, [like] * count)]
-        if theta.ndim == 2 and self.places is None:  # a class's own block is the sum of its links to the others
-            sums = jnp.where(same, 0, found[0]).reshape(len(w), *theta.shape).sum(axis=2)
-            found.insert(0, sums[:, column])
-        return jnp.where(same, found[0], -found[1]) if theta.ndim == 2 else found[0]
+        """Form the misfit's Hessian, in the dtype of the products."""
+        theta, xp = self._theta(w), namespace(w)
+        column, kind = divmod(xp.arange(len(w)) if self.places is None else self.places, theta.size // len(theta))
+        if theta.ndim == 1 and self.places is None:
+            return symmetric(joint_strips(self.part, theta, None))
+        found = [
+            symmetric(strips) for strips in _term_strips(self.part, theta, column, kind, own=self.places is not None)
+        ]
+        if theta.ndim == 1:
+            return found[0]
+        same = kind[:, None] == kind[None]
+        if self.places is None:  # a class's own block is the sum of its links to the others
+            found.insert(0, xp.where(same, 0, found[0]).reshape(len(w), *theta.shape).sum(axis=2)[:, column])
+        return xp.where(same, found[0], -found[1])
 
     def hessian_diagonal(self, w: Array) -> Array:
-        theta = self._theta(w)
-
-        def sums(rows: Rows) -> Array:
-            curvatures = self.part.moments(theta, rows)[1]
-            return jnp.concatenate([jnp.sum(curvatures, axis=0, keepdims=True), rows.X.power_sums(curvatures)[1]])
-
-        return _gather(self.part.total(sums, theta.reshape(len(theta), -1)).ravel(), self.places)
+        mass, _, squares = column_sums(self.part, self._theta(w))
+        return _gather(namespace(w).concatenate([mass, squares]).ravel(), self.places)
 
     def balance(self, w: Array, penalty: Penalty) -> Array:
         """Shift a column's weights across the classes until a middle one is 0, where that lowers the penalty."""
         if len(self.shape) == 1 or self.part is not self.whole:  # a set with its own columns seldom has all classes
             return w
+        xp = namespace(w)
         theta, by_term = self._theta(w), Penalty(*map(self._theta, penalty))
-        middle = jnp.sort(theta, axis=1)[:, (self.shape[1] - 1) // 2 : self.shape[1] // 2 + 1]
-        shifted = theta - jnp.where(middle[:, :1] > 0, middle[:, :1], middle[:, -1:])
-        allowed = jnp.all((theta != 0) & (by_term.lower <= shifted) & (shifted <= by_term.upper), axis=1)
-        better = allowed & (jnp.sum(by_term.changes(theta, shifted), axis=1) < 0)
-        return _gather(jnp.where(better[:, None], shifted, theta).ravel(), self.places)
+        middle = xp.sort(theta, axis=1)[:, (self.shape[1] - 1) // 2 : self.shape[1] // 2 + 1]
+        shifted = theta - xp.where(middle[:, :1] > 0, middle[:, :1], middle[:, -1:])
+        allowed = xp.all((theta != 0) & (by_term.lower <= shifted) & (shifted <= by_term.upper), axis=1)
+        better = allowed & (xp.sum(by_term.changes(theta, shifted), axis=1) < 0)
+        return _gather(xp.where(better[:, None], shifted, theta).ravel(), self.places)
 
     def preconditioner(self, ridge: Array, sums: list[Array] | None = None) -> Preconditioner:
         """The Hessian's diagonal, for columns centred on their curvature. It may come from given `column_sums`."""
 
         def measure(w: Array) -> Diagonal:
             mass, mean, spread = moments_from_sums(self.part.constant, *sums or column_sums(self.part, self._theta(w)))
-            parts = jnp.concatenate([mass, spread]), jnp.concatenate([jnp.zeros_like(mass), mean])
+            xp = namespace(w)
+            parts = xp.concatenate([mass, spread]), xp.concatenate([xp.zeros_like(mass), mean])
             spread, mean = (_gather(part.ravel(), self.places) for part in parts)
             return Diagonal(spread, mean)
 
-        def apply(diagonal: Diagonal, free: Array, vector: Array) -> Array:
+        def on_free(diagonal: Diagonal, free: Array) -> Callable[[Array], Array]:
             scale, mean = free * inverse_root(diagonal.spread + ridge), self._theta(diagonal.mean)
-            return _gather(centred_diagonal(self._theta(scale), mean).solve(self._theta(vector)).ravel(), self.places)
+            curvature = centred_diagonal(self._theta(scale), mean)
+            return lambda vector: _gather(curvature.solve(self._theta(free * vector)).ravel(), self.places)
 
-        return Preconditioner(measure, apply)
+        return Preconditioner(measure, on_free)
 
     def _theta(self, w: Array) -> Array:
         return _scatter(w, self.places, self.shape)
+
+
+@summed
+def _term_strips(problem: Problem, theta: Array, column: Array, kind: Array, *, own: bool) -> list[list[Array]]:
+    """Sum pₖ pₗ x xᵀ over each pair of terms; and before that, if `own`, p (1 − p) x xᵀ."""
+
+    def grams(rows: Rows) -> list[list[Array]]:
+        terms, (p, curvatures) = problem.terms(rows)[:, column], problem.moments(theta, rows)
+        factors = [jnp.sqrt(curvatures)] * own + [jnp.sqrt(rows.weights(p.dtype))[:, None] * p] * (theta.ndim == 2)
+        return [gram_strips(terms * factor[:, kind]) for factor in factors]
+
+    like = jax.eval_shape(gram_strips, jax.ShapeDtypeStruct((1, len(column)), problem.dtype))
+    return in_gram_blocks(problem, len(column)).total(grams, [like] * (own + (theta.ndim == 2)))
+
+
+def _largest(values: Array, count: int) -> Array:
+    if isinstance(values, np.ndarray):
+        return np.sort(np.argpartition(-values, count - 1)[:count])
+    return jax.lax.top_k(values.astype(np.float32), count)[1]  # float32 has the fast kernel
+
+
+def _columns(problem: Problem, index: Array) -> Dense:
+    X: Any = problem.rows.X
+    if not (isinstance(index, np.ndarray) and isinstance(X, Dense)):
+        return jax.tree.map(namespace(index).asarray, _written_columns(replace(problem, tile=None), index))
+    values = aligned_zeros((len(X.values), len(index)), X.values.dtype)
+    np.take(X.values[: problem.n_rows], index, axis=1, out=values[: problem.n_rows], mode="clip")
+    return Dense(values, X.centre[index], X.scale[index])
+
+
+@compiled_on_device
+def _written_columns(problem: Problem, index: Array) -> Dense:
+    return problem.rows.X.columns(index)
 
 
 def _gather(flat: Array, index: Array | None) -> Array:
@@ -157,5 +200,7 @@ def _gather(flat: Array, index: Array | None) -> Array:
 def _scatter(values: Array, index: Array | None, shape: tuple[int, ...]) -> Array:
     if index is None:
         return values.reshape(shape)
+    if isinstance(values, np.ndarray):
+        return put(np.zeros(shape, values.dtype).ravel(), index, values).reshape(shape)
     blank = jnp.zeros(shape, values.dtype).ravel().at[index]
     return blank.set(values, mode="promise_in_bounds", unique_indices=True, wrap_negative_indices=False).reshape(shape)

@@ -11,7 +11,6 @@ from jax import Array
 from jaxlogit.optim import Penalty
 from jaxlogit.optim.conjugate import Progress, conjugate_gradients
 from jaxlogit.solver import plan
-from jaxlogit.solver.curvature.base import triangular_solve
 from jaxlogit.solver.curvature.cholesky import Factors, factorize, from_factors
 from jaxlogit.solver.curvature.hessian import hessian_product
 from jaxlogit.solver.leverage import Survey
@@ -116,10 +115,10 @@ def _kinked_preconditioner(method: proximal_plan.Method, point: Point) -> Linear
     assert point.kinks is not None
     problem, theta, free, ridge = point.problem, point.theta, point.free.ravel(), point.kinks.l2
     whole = WorkingSet.everything(problem, theta.shape)
-    measure, apply = whole.preconditioner(ridge)
+    measure, on_free = whole.preconditioner(ridge)
     if not method.newton:
         measured = measure(theta.ravel())
-        return lambda vector: apply(measured, free, vector.ravel()).reshape(theta.shape)
+        return lambda vector: on_free(measured, free)(vector.ravel()).reshape(theta.shape)
     priority = jnp.where(free, jnp.abs(theta.ravel()) + 1, 0)
     chosen = (
         whole if method.size is None else WorkingSet.choose(problem, 0 * theta, priority, method.size, method.block)
@@ -132,7 +131,7 @@ def _kinked_preconditioner(method: proximal_plan.Method, point: Point) -> Linear
     outside, measured = free & ~chosen.expand(inside).ravel(), measure(theta.ravel())
 
     def precondition(vector: Array) -> Array:
-        rest = apply(measured, outside, outside * vector.ravel()).reshape(theta.shape)
+        rest = on_free(measured, outside)(vector.ravel()).reshape(theta.shape)
         return rest + chosen.expand(exact(chosen.select(vector.ravel())))
 
     return precondition
@@ -147,10 +146,10 @@ def _on_independent(hessian: Array, free: Array, w: Array, cost: Array) -> Linea
         )
 
     def without_explained() -> tuple[Array, Factors]:
-        inverse = triangular_solve(first.lower, jnp.eye(len(w), dtype=hessian.dtype))
+        inverse = first.triangle.solve(jnp.eye(len(w), dtype=hessian.dtype))
         return factorize_on(free & (first.damping * jnp.sum(inverse**2, axis=1) < HIDDEN))
 
     first = factorize_on(free)[1]
-    is_suspect = jnp.min(jnp.diagonal(first.lower)) ** 2 < len(w) * first.damping / HIDDEN
+    is_suspect = jnp.min(first.triangle.pivots) ** 2 < len(w) * first.damping / HIDDEN
     used, factors = jax.lax.cond(is_suspect, without_explained, lambda: (free, first))
-    return lambda vector: used * from_factors(factors, w).solve(used * vector)
+    return lambda vector: used * from_factors(factors).solve(used * vector)

@@ -10,8 +10,9 @@ from jax import Array
 
 from jaxlogit.design import Buffer
 from jaxlogit.optim import Penalty
-from jaxlogit.solver.proximal.follow import Course, Halt, Leg, Position, blank_state, follow, locate
+from jaxlogit.solver.proximal.follow import Course, Halt, Leg, Position, blank_state, follow
 from jaxlogit.solver.proximal.plan import Plan
+from jaxlogit.solver.proximal.working_set import flat_misfit_and_gradient
 from jaxlogit.solver.stopping import PERFECT_FIT
 from jaxlogit.solver.traced.smooth import fit_smooth
 from jaxlogit.solver.traced.task import Found, Layout, Task
@@ -80,7 +81,7 @@ def _stage(task: Task, kinks: Penalty, plan: Plan, last: Found) -> Found:
         last, tries = carry
         # If rounding stops the first try short of its aim, the promised accuracy will do.
         aim, accept = (jnp.where(tries == 0, tight, goal.accept / 2) for tight in (course.aim, course.accept))
-        position = Position(last.theta, *locate(problem, last.theta), last.steps, last.history)
+        position = Position(last.theta, *flat_misfit_and_gradient(problem, last.theta), last.steps, last.history)
         state = blank_state(problem, last.theta, course, method) if method.size is None else None
         leg = follow(problem, position, state, course._replace(aim=aim, accept=accept), method)
         return _outcome(leg, kinks, last), tries + 1

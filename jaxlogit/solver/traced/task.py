@@ -54,7 +54,7 @@ class Found(NamedTuple):
     def unstarted(task: Task, history_length: int = 0) -> "Found":
         theta = task.null if task.start is None else task.start
         status = jnp.where(task.valid, jnp.int32(Status.MAX_STEPS), jnp.int32(Status.INVALID_INPUT))
-        unknown, history = jnp.array(jnp.inf, theta.dtype), blank_history(history_length, theta.dtype)
+        unknown, history = jnp.array(jnp.inf, theta.dtype), blank_history(history_length, theta)
         return Found(theta, unknown, jnp.int32(0), status, jnp.zeros(len(theta), bool), history, white_noise(theta))
 
     @property

@@ -16,13 +16,13 @@ from jaxlogit.fitting.exact.firth import status_of
 from jaxlogit.fitting.exact.likelihood import Likelihood
 from jaxlogit.fitting.exact.search import SAME_COST, Search
 from jaxlogit.fitting.features import read_features
-from jaxlogit.fitting.precision import in_float64
 from jaxlogit.fitting.progress import progress_bar
 from jaxlogit.fitting.regularization import read_regularization
 from jaxlogit.solver.likelihood.profile import AT_ZERO, Points, profile
 from jaxlogit.solver.likelihood.scoring import Scored
 from jaxlogit.stats.inference.optimum import Optimum
 from jaxlogit.status import ConvergenceError, ConvergenceWarning, Status
+from jaxlogit.tracing import in_float64
 
 _CHUNK_ENTRIES = 2**21  # held for all the ends that are sought at once
 

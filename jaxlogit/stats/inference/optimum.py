@@ -8,7 +8,7 @@ from jaxlogit.fitting.exact.cone import Cone, find_cone
 from jaxlogit.fitting.exact.likelihood import Likelihood
 from jaxlogit.fitting.exact.search import Search
 from jaxlogit.fitting.exact.terms import WELL_CONDITIONED
-from jaxlogit.fitting.factors import inverse_factor
+from jaxlogit.linalg import inverse_factor
 from jaxlogit.model import Params
 from jaxlogit.solver.likelihood.scoring import Scored
 from jaxlogit.status import ConvergenceError

@@ -37,14 +37,12 @@ class Axes(NamedTuple):
 def common_axes(task: Task) -> Axes:
     problem, theta = task.problem, Found.unstarted(task).theta
     mass = _total_curvature(problem, theta)
-    whitening = jax.vmap(measure(problem, theta, mass, Form.JOINT).unwhiten, 0, 1)(
-        jnp.eye(len(theta), dtype=theta.dtype)
-    )
+    whitening = measure(problem, theta, mass, Form.JOINT).unwhiten(jnp.eye(len(theta), dtype=theta.dtype)).T
     penalty_share, rotation = jnp.linalg.eigh(matmul(whitening.T * problem.ridge[None], whitening))
     directions = matmul(whitening, rotation)
     n_witnesses = min(max(problem.capacity // 8, 4 * len(theta)), 16 * len(theta), problem.capacity)
     probes = matmul(leverage.white_noise(theta), directions.T)
-    rows, factor = leverage.sample_rows(problem, theta, leverage.Survey(probes, theta, False), n_witnesses)
+    rows, factor = leverage.sample_rows(problem, theta, leverage.Survey(probes, theta, False), size=n_witnesses)
     is_new = (factor > 0) & (rows != jnp.roll(rows, 1))
     return Axes(directions, jnp.maximum(1 - penalty_share, 1e-6) / mass, Sample(rows, is_new.astype(factor.dtype)))
 
@@ -63,7 +61,7 @@ def by_lbfgs(axes: Axes, task: Task) -> Found:
     mass = _total_curvature(problem, blank.theta)
     scale = inverse_root(mass * axes.spread + matmul(problem.ridge, axes.directions**2))
     curvature = Curvature(
-        lambda white: matmul(axes.directions, scale * white), lambda grad: scale * matmul(grad, axes.directions)
+        lambda white: matmul(scale[None] * white, axes.directions.T), lambda grad: scale * matmul(grad, axes.directions)
     )
     # The witnesses hold only their share of the curvature, and overstate the distance to match.
     aim = jnp.minimum(task.goal.aim, task.goal.accept * n_witnesses / problem.capacity / 4)

@@ -40,7 +40,7 @@ def by_newton(task: Task) -> Found:
 
     def advance(last: _Stride) -> _Stride:
         grad, factors = jax.grad(problem.cost)(last.theta), factorized(last.theta)
-        step = from_factors(factors, grad).solve(grad)
+        step = from_factors(factors).solve(grad)
         distance = jnp.sum(grad * step) / 2
         least_cost = (
             2 * factors.scale[0, 0].astype(distance.dtype) ** -2
@@ -52,6 +52,6 @@ def by_newton(task: Task) -> Found:
     first = blank.theta, blank.steps, jax.tree.map(jnp.zeros_like, shapes), blank.theta, blank.value
     end = jax.lax.while_loop(lambda at: at.going, advance, _Stride(*first, may_go_on(task, blank.steps, 1)))
     value = problem.cost(end.theta)
-    proven = is_proven(task, from_factors(end.factors, end.theta), end.step, end.distance, value)
+    proven = is_proven(task, from_factors(end.factors), end.step, end.distance, value)
     found = blank._replace(theta=end.theta, value=value, steps=end.steps, status=jnp.int32(Status.CONVERGED))
     return optax.tree.where(proven, found, blank)

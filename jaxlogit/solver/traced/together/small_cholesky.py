@@ -6,14 +6,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxlogit.linalg import Triangle
 from jaxlogit.solver.traced.lanes import Lanes, with_batch_rule
 
 _MOST_WIDTH = 20  # past this, LAPACK's work outweighs the price of calling it for each lane
 
 
-def small_cholesky(matrix: Array) -> Array:
+def small_cholesky(matrix: Array) -> Triangle:
     lapack = partial(jax.lax.linalg.cholesky, symmetrize_input=False)
-    return with_batch_rule(lapack, _across_lanes)(matrix) if len(matrix) <= _MOST_WIDTH else lapack(matrix)
+    return Triangle((with_batch_rule(lapack, _across_lanes) if len(matrix) <= _MOST_WIDTH else lapack)(matrix).mT)
 
 
 def _across_lanes(lanes: Lanes) -> Array:

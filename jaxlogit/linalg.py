@@ -1,0 +1,113 @@
+"""Cholesky factors, by NumPy on the host and by JAX on a device or under a trace."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from threadpoolctl import ThreadpoolController
+
+from jaxlogit.design import Buffer, lane_matmul
+from jaxlogit.tracing import is_tracing, namespace
+
+LARGEST_ON_HOST = 400  # the side of a matrix, past which compiled algebra repays its compilation
+_LEAST_THREADED = 100  # BLAS keeps a smaller one to one thread by itself
+_BLAS_LOCK = threading.Lock()  # its number of threads is the whole process's
+
+triangular_solve = partial(jax.lax.linalg.triangular_solve, left_side=True, lower=True)
+
+
+class Triangle(NamedTuple):
+    """This is the factor L of L Lᵀ, held as Lᵀ or as the inverse of that. A first axis may stack several.
+
+    A product with the inverse is several times quicker than a triangular solve, which NumPy does not have at all.
+    """
+
+    upper: Buffer | None  # the transpose leaves L's columns contiguous, as LAPACK wants them
+    inverse: Buffer | None = None
+
+    @property
+    def pivots(self) -> Buffer:
+        """These are NaN if the factorisation failed."""
+        return 1 / self.inverse.diagonal() if self.upper is None else self.upper.diagonal()  # type: ignore[union-attr]
+
+    def inverted(self) -> "Triangle":
+        if self.upper is None:
+            return self
+        return Triangle(None, self.solve(jnp.eye(len(self.upper), dtype=self.upper.dtype)).mT)
+
+    def solve(self, right: Buffer) -> Buffer:
+        """Compute L⁻¹ right."""
+        if self.upper is None:
+            return product(self.inverse, right, transpose=True)
+        return triangular_solve(self.upper.mT, right)
+
+    def solve_transposed(self, right: Buffer) -> Buffer:
+        """Compute L⁻ᵀ right."""
+        if self.upper is None:
+            return product(self.inverse, right, transpose=False)
+        return triangular_solve(self.upper.mT, right, transpose_a=True)
+
+
+def cholesky(matrix: Buffer) -> Triangle:
+    """The factor is NaN if the matrix is not positive definite."""
+    if not isinstance(matrix, np.ndarray):
+        return Triangle(jax.lax.linalg.cholesky(matrix, symmetrize_input=False).mT)
+    try:
+        with _one_blas_thread() if _LEAST_THREADED <= len(matrix) <= LARGEST_ON_HOST else nullcontext():
+            _invert_in_place(upper := np.linalg.cholesky(matrix).T)
+    except np.linalg.LinAlgError:
+        return Triangle(None, np.full_like(matrix, np.nan))
+    return Triangle(None, upper)
+
+
+@contextmanager
+def _one_blas_thread() -> Iterator[None]:
+    """After a millisecond's work, BLAS's other threads would spin for a hundred on the cores that XLA needs."""
+    with _BLAS_LOCK, _thread_pools().limit(limits=1, user_api="blas"):
+        yield
+
+
+_thread_pools = cache(ThreadpoolController)
+
+
+def product(matrix: Buffer, right: Buffer, transpose: bool) -> Buffer:
+    """Multiply where the matrix lies. The result is in the namespace of `right`."""
+    if isinstance(matrix, np.ndarray) and isinstance(right, np.ndarray):
+        return (matrix.mT if transpose else matrix) @ right
+    result = _compiled_product(matrix, right, transpose)
+    return result if is_tracing() else namespace(right).asarray(result)
+
+
+@partial(jax.jit, static_argnums=2)
+def _compiled_product(matrix: Buffer, right: Buffer, transpose: bool) -> Buffer:
+    return lane_matmul(right.mT, matrix).mT if transpose else lane_matmul(matrix, right)
+
+
+def placed_for_products(matrix: Any) -> Any:
+    """Hand a large matrix to JAX, as NumPy's BLAS would leave threads spinning on the cores that XLA needs."""
+    is_large = isinstance(matrix, np.ndarray) and matrix.size > LARGEST_ON_HOST**2
+    return jax.device_put(matrix) if is_large and not is_tracing() else matrix
+
+
+def inverse_factor(gram: np.ndarray) -> tuple[np.ndarray, float]:
+    """Find W with W Wᵀ = gram⁻¹, and the least pivot on a unit diagonal: 0 if it is not positive definite."""
+    if not len(gram):
+        return gram, 1.0
+    scale = (np.diagonal(gram) + 1e-300) ** -0.5
+    factor = cholesky(scale[:, None] * gram * scale)
+    return scale[:, None] * factor.inverse, float(np.nan_to_num(factor.pivots.min()) ** 2)
+
+
+def _invert_in_place(upper: np.ndarray) -> None:
+    """It goes by halves. SciPy has a routine, but is slow to import, and its BLAS threads fight with NumPy's."""
+    if (half := len(upper) // 2) < 32:
+        upper[:] = np.linalg.inv(upper)
+        return
+    _invert_in_place(first := upper[:half, :half])
+    _invert_in_place(second := upper[half:, half:])
+    upper[:half, half:] = -(first @ upper[:half, half:] @ second)
