@@ -7,7 +7,7 @@ from jaxlogit.fitting.answers import Answer
 from jaxlogit.fitting.compiling import compiled
 from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.journey import Journey, Route
-from jaxlogit.fitting.placement import Stock, float32_suffices, planned_shape
+from jaxlogit.fitting.placement import Stock, float32_suffices, is_small, planned_shape
 from jaxlogit.fitting.scaling import Scaling, converged_or_rounded
 from jaxlogit.fitting.separation import runaway_columns
 from jaxlogit.model import Params
@@ -33,6 +33,8 @@ def fit_default(
     scaling = stock.scaling
     journey = Journey(data, stock, data.tolerance if tol is None else tol, max_steps, history)
     stages = [stage for stage in plan.stages(planned_shape(data)) if (stage.most_steps or np.inf) > spent]
+    if is_small(data) and plan.is_short(planned_shape(data)):
+        stages = [Stage(plan.NEWTON)]
     route = Route(stages, np.float32 if float32_suffices(data, tol) else np.float64)
     solution = journey.travel(route, scaling, None if init is None else scaling.to_theta(init))
     if solution.status == Status.INVALID_INPUT:

@@ -52,7 +52,11 @@ class Journey:
             for start, highest in [*proposed, (null, np.inf)]:
                 goal = self._goal(route, most_steps, highest)
                 solver = Solver(
-                    problem, goal, route.basis, method, report=lambda cost: announce(1, scaling.unit * cost)
+                    problem,
+                    goal,
+                    route.basis,
+                    method,
+                    report=lambda steps, cost: announce(int(steps), scaling.unit * cost),
                 )
                 solution = solver.solve(start, probes, length)
                 if solution.status not in (Status.DIVERGED, Status.INVALID_INPUT):

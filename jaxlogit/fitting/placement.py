@@ -43,12 +43,13 @@ def padded_shape(data: Data) -> Shape:
 def planned_shape(data: Data) -> Shape:
     """Give the shape that a method is chosen for, which counts only the rows that a pass reads."""
     shape = padded_shape(data)
-    return shape._replace(rows=rounded_up(data.n_rows, 256)) if shape.rows > 4096 else shape
+    is_blocked = shape.entries is None and not data.X.spread
+    return shape._replace(rows=min(rounded_up(data.n_rows, 256), shape.rows)) if is_blocked else shape
 
 
 def _padded_width(n_rows: int, n_columns: int, n_scores: int) -> int:
     for width in _COMMON_WIDTHS:
-        if n_columns <= width and n_rows * (width * n_scores) ** 2 <= 2**25:
+        if n_columns <= width and width * n_scores <= 64 and n_rows * (width * n_scores) ** 2 <= 2**23:
             return width
     step = max(min(_floor_power_of_two(n_columns) // 4, 8), _floor_power_of_two(n_columns) // 16, 1)
     return -(-n_columns // step) * step

@@ -35,7 +35,7 @@ def descend(
     method: Method,
     unsettled: Array,
     most_gain: Callable[[Array], Array],
-    report: Callable[[Array], Any],
+    report: Callable[[int, Array], Any],
 ) -> Round:
     """Step until the goal is met or new curvature would pay. If `unsettled`, go well past the goal.
 
@@ -58,7 +58,7 @@ def descend(
         return (distance > target(iterate)) & (iterate.step < goal.max_steps) & ~goal.is_perfect(iterate)
 
     def observe(last: _Progress, iterate: Iterate) -> _Progress:
-        report(iterate.value)
+        report(1, iterate.value)
         distance = distance_of(iterate)
         if method.is_newton:
             return last._replace(going=np.False_, distance=distance)

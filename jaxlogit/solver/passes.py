@@ -44,6 +44,12 @@ def summed[F: Callable[..., Any]](function: F) -> F:
     return run  # type: ignore[return-value]
 
 
+def run_once(function: Callable[..., Any], problem: Problem, *arrays: Any) -> Any:
+    """Compile and run any function of a problem that is a single tile."""
+    (results,) = _on_tiles(function, problem, arrays, {})
+    return results
+
+
 class RowStatistics:
     """This is a pass that gives a few numbers for each row, and serves several ends with one compiled program.
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 SMALL = 2**20  # entries of X times classes, up to which a fit runs in float64 until rounding stops it
 MOST_PATIENCE = 1500  # steps for a cheap method, so that most of the usual budget is left for the next
 JOINT_STEPS = 200  # with the whole Hessian, more steps than this mean that rounding is in the way
+_SHORT_STEP_TIME = 1e6  # nanoseconds
 _MOST_JOINT_WIDTH = 4100  # its float32 factor takes 67 MB, and half a second
 _MOST_FACTOR_ENTRIES = 2**24  # in all the classes' blocks together
 _MOST_ROW_SPACE_ENTRIES = 2**24  # that form holds a float64 copy of X
@@ -54,6 +55,9 @@ class Method(NamedTuple):
         return self.form is Form.JOINT and self.sample is None and self.price == 0
 
 
+NEWTON = Method(Form.JOINT, None, 0)
+
+
 class Stage(NamedTuple):
     method: Method
     most_steps: int | None = None  # before the next stage takes over
@@ -75,6 +79,11 @@ def stages(shape: Shape) -> list[Stage]:
         patience = 3 * best.price + 150 * (best.form is Form.ROW_SPACE)
         ladder.insert(0, Stage(Method(Form.DIAGONAL, None, 3), min(patience, MOST_PATIENCE)))
     return ladder
+
+
+def is_short(shape: Shape) -> bool:
+    """Tell whether Newton's steps in a compiled loop take less time than Python needs for any other method's."""
+    return shape.entries is None and shape.size**2 * (0.03 * shape.rows + 0.5 * shape.size) < _SHORT_STEP_TIME
 
 
 def most_exact(shape: Shape) -> Method:

@@ -18,10 +18,11 @@ from jaxlogit.solver import leverage
 from jaxlogit.solver.curvature import Curvature, diagonal, measure
 from jaxlogit.solver.curvature.cholesky import factorize, from_factors
 from jaxlogit.solver.descent import descend
-from jaxlogit.solver.objective import Objective
+from jaxlogit.solver.objective import cost_and_gradient
 from jaxlogit.solver.passes import to_host
-from jaxlogit.solver.plan import Form, Method
+from jaxlogit.solver.plan import Form, Method, Shape, is_short
 from jaxlogit.solver.problem import Problem, centred
+from jaxlogit.solver.short_tables import MOST_STEPS, ShortTable
 from jaxlogit.solver.stopping import PERFECT_FIT, Evidence, Goal, Round, Verdict, first_verdict, is_routine, judge
 from jaxlogit.status import RUNNING
 
@@ -63,20 +64,22 @@ class Solver:
     basis: Buffer | None
     method: Method
     certify: bool = True
-    report: Callable[[Buffer], Any] = lambda cost: None  # after each step
+    report: Callable[[Buffer, Buffer], Any] = lambda steps, cost: None  # of the steps just taken
 
     def solve(self, theta: Buffer, probes: Buffer | None = None, history_length: int = 0) -> Solution:
         """Minimise `problem.cost` from theta. The `probes` of an earlier solution guide the first sample of rows."""
-        is_short = self.method.is_newton and self.certify and self.basis is None and self.problem.tile is not None
-        objective = Objective(
-            self.problem, self._is_centred(theta), is_short and isinstance(self.problem.rows.X, Dense)
-        )
-        first, step = self.init(objective, theta, probes, history_length), partial(self.step, objective)
+        table, steps = ShortTable(self.problem) if self._is_short(theta) else None, np.int32(0)
+        if table and not history_length:
+            theta, steps = table.descend(theta, min(self.goal.max_steps, MOST_STEPS), self.goal.aim / 8)
+            self.report(steps, table.at(theta).value)
+        first, step = self.init(table, theta, steps, probes, history_length), partial(self.step, table)
         end, verdict, survey = while_loop(lambda state: state.verdict.status == RUNNING, step, first)
         return Solution(end.params, end.value, end.step, *verdict[:4], survey.probes, end.history, verdict.is_proven)
 
-    def init(self, objective: Objective, theta: Buffer, probes: Buffer | None, history_length: int) -> SolverState:
-        start = self._loop(objective, optax.identity()).start(theta, history_length)._replace(state=None)
+    def init(
+        self, table: ShortTable | None, theta: Buffer, steps: Buffer, probes: Buffer | None, history_length: int
+    ) -> SolverState:
+        start = self._loop(table, optax.identity(), theta).start(theta, history_length)._replace(state=None, step=steps)
         # While their weights are 0 the classes are alike, so the first round gives them all one block.
         if probes is None and (self._may_start_rough or not self.method.sample):
             probes = 0 * leverage.white_noise(theta)
@@ -84,17 +87,17 @@ class Solver:
             probes = leverage.make_probes(diagonal(self.problem, theta), theta)
         return SolverState(start, first_verdict(start, self.goal), leverage.Survey(probes, theta, np.False_))
 
-    def step(self, objective: Objective, state: SolverState) -> SolverState:
+    def step(self, table: ShortTable | None, state: SolverState) -> SolverState:
         """Measure the curvature, descend for as long as it serves, and judge where that led."""
         (start, last, survey), theta, goal = state, state.iterate.params, self.goal
         rough = self._may_start_rough and (last.distance == np.inf) & ~(survey.probes != 0).any()
-        if objective.with_hessian:
-            curvature, measured = from_factors(factorize(objective.hessian(theta), start.value)), self.problem
+        if table:
+            curvature, measured = from_factors(factorize(table.at(theta).hessian, start.value)), self.problem
         else:
             curvature, measured = survey_curvature(
                 self.problem, theta, start.value, self.method, survey, self.basis, rough
             )
-        loop = self._loop(objective, self._optimizer(curvature, theta))
+        loop = self._loop(table, self._optimizer(curvature, theta), theta)
         played = descend(loop, curvature, start, goal, self.method, last.unsettled, self._most_gain, self.report)
         routine = last._replace(distance=played.end_distance, unsettled=np.False_, stalls=np.int32(0))
         return cond(
@@ -143,6 +146,14 @@ class Solver:
         )
         return ~self.goal.can_separate & is_bounded
 
+    def _is_short(self, theta: Buffer) -> bool:
+        """A pilot shares the programs of the fit that it starts, so it never counts as short."""
+        problem = self.problem
+        if not (self.method.is_newton and self.certify and self.basis is None and problem.tile):
+            return False
+        shape = Shape(int(problem.n_rows), len(problem.ridge), theta.size // len(theta))
+        return isinstance(problem.rows.X, Dense) and len(problem.tiles) == 1 and is_short(shape)
+
     @property
     def _may_start_rough(self) -> bool:
         return self.method.form is Form.PER_CLASS and bool(self.method.sample)
@@ -151,11 +162,12 @@ class Solver:
         """JOINT holds one class still. The other forms must be kept from drifting along a shift across classes."""
         return theta.ndim == 2 and self.method.form is not Form.JOINT
 
-    def _loop(self, objective: Objective, optimizer: optax.GradientTransformation) -> Loop:
+    def _loop(self, table: ShortTable | None, optimizer: optax.GradientTransformation, theta: Buffer) -> Loop:
         def summarize(iterate: Iterate) -> History:
             return History(iterate.value, self.problem.raw_gradient_norm(iterate.grad))
 
-        return Loop(WithGradient(objective.value_and_grad), optimizer, summarize)
+        by_tiles = partial(cost_and_gradient, self.problem, centre=self._is_centred(theta))
+        return Loop(WithGradient(table.value_and_grad if table else by_tiles), optimizer, summarize)
 
     def _optimizer(self, curvature: Curvature, theta: Buffer) -> optax.GradientTransformation:
         def precondition(grad: Buffer) -> Buffer:

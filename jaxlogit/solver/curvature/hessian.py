@@ -30,22 +30,22 @@ def joint_hessian(problem: Problem, theta: Array, basis: Array | None) -> Array:
         least_entries = X.by_row.values.size // 4  # the rest may be padding
         if has_short_rows(Shape(problem.capacity, len(theta), theta.size // len(theta), least_entries)):
             return _from_entries(problem, theta) + _penalty(problem, None)
-    return from_strips(problem, joint_strips(problem, theta, basis), theta, basis)
+    return with_penalty(problem, symmetric(joint_strips(problem, theta, basis)), theta, basis)
 
 
-def from_strips(problem: Problem, strips: list[Array], theta: Array, basis: Array | None = None) -> Array:
-    gram, penalty = symmetric(strips), _penalty(problem, basis)
+def with_penalty(problem: Problem, gram: Array, theta: Array, basis: Array | None = None) -> Array:
+    """Make the Hessian from the Gram matrix of `joint_roots`."""
+    penalty = _penalty(problem, basis)
     return gram + penalty if theta.ndim == 1 else _couple(gram, penalty, theta.shape[1])
 
 
 @summed
 def joint_strips(problem: Problem, theta: Array, basis: Array | None) -> list[Array]:
-    """Sum p (1 − p) x xᵀ, or with K classes the blocks pₖ pₗ x xᵀ."""
     return _gram_strips(problem, lambda rows: joint_roots(problem, theta, rows, basis), theta.size)
 
 
 def joint_roots(problem: Problem, theta: Array, rows: Rows, basis: Array | None = None) -> Array:
-    """Give the rows whose Gram matrix that is."""
+    """Give rows whose Gram matrix is Σ p (1 − p) x xᵀ, or with K classes has the blocks Σ pₖ pₗ x xᵀ."""
     (p, curvatures), terms = problem.moments(theta, rows), _terms(problem, rows, basis)
     if theta.ndim == 1:
         return jnp.sqrt(curvatures) * terms

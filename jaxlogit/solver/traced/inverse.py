@@ -14,7 +14,7 @@ from jaxlogit.solver import plan
 from jaxlogit.solver.curvature.cholesky import Factors, factorize, from_factors
 from jaxlogit.solver.curvature.hessian import hessian_product
 from jaxlogit.solver.leverage import Survey
-from jaxlogit.solver.plan import Form, Method, Stage
+from jaxlogit.solver.plan import Method, Stage
 from jaxlogit.solver.problem import Problem, centred
 from jaxlogit.solver.proximal import plan as proximal_plan
 from jaxlogit.solver.proximal.working_set import WorkingSet
@@ -62,7 +62,7 @@ def solve_at(point: Point, right: Array, layout: Layout) -> Array:
             return lanes.map(alone)
 
         def stepwise(pair: tuple[Point, Array]) -> Array:
-            problem, exact = in_step(pair[0].problem, chosen, shares_X), Stage(Method(Form.JOINT, None, 0))
+            problem, exact = in_step(pair[0].problem, chosen, shares_X), Stage(plan.NEWTON)
             return _solve(pair[0]._replace(problem=problem), pair[1], layout, [exact])
 
         return lanes.map(stepwise, chosen.lanes)
