@@ -1,5 +1,7 @@
 """Penalties on the weights. The intercept is never penalised."""
 
+from typing import Any
+
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -16,7 +18,7 @@ def l2(coef: Array) -> Array:
     return coef**2 / 2
 
 
-def elastic_net(coef: Array, l1_ratio: ArrayLike = 0.0, penalty_factor: ArrayLike | None = None) -> Array:
+def elastic_net(coef: Any, l1_ratio: ArrayLike = 0.0, penalty_factor: ArrayLike | None = None) -> Array:
     """Σⱼ penalty_factorⱼ · (l1_ratio · |wⱼ| + (1 − l1_ratio) · wⱼ² / 2), summed over the classes too."""
     xp = namespace(coef, l1_ratio, penalty_factor)
     coef = coef.astype(xp.result_type(coef.dtype, xp.float32))

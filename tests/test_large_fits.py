@@ -8,7 +8,7 @@ from oracle import assert_optimal, kkt_residual, objective, simulate
 from scipy.special import expit, softmax
 
 import jaxlogit as jl
-from jaxlogit.fitting import journey
+from jaxlogit.fitting import strategy
 from jaxlogit.solver import plan
 from jaxlogit.solver.plan import Form
 
@@ -21,9 +21,9 @@ def million():
 @pytest.fixture
 def forms(monkeypatch):
     """The forms of curvature that a test's fits use."""
-    used, record = [], journey.Journey._record
+    used, record = [], strategy.SmoothDriver._record
     monkeypatch.setattr(
-        journey.Journey, "_record", lambda *arguments: used.append(arguments[2].form) or record(*arguments)
+        strategy.SmoothDriver, "_record", lambda *arguments: used.append(arguments[2].form) or record(*arguments)
     )
     return used
 

@@ -27,7 +27,7 @@ from experiments.benchmark.batches import timed
 from experiments.benchmark.problems import PROBLEMS, Problem, clusters, simulated
 from experiments.benchmark.race import ACCURACY, race
 from experiments.benchmark.solvers import SOLVERS, Result
-from jaxlogit.fitting.placement import Stock
+from jaxlogit.fitting.placement import DesignCache
 from jaxlogit.fitting.reading import read_data
 from jaxlogit.solver.objective import misfit_and_gradient
 
@@ -129,7 +129,7 @@ def bandwidth(problem: Problem) -> str:
     with jax.enable_x64(True):
         X = jnp.from_dlpack(problem.X)
         data, size = read_data(X, problem.y), X.nbytes / 1e9
-        posed, theta = Stock(data).problem(data, np.float32), np.zeros(data.theta_shape)
+        posed, theta = DesignCache(data).problem(data, np.float32), np.zeros(data.theta_shape)
         one_pass = timed(lambda: misfit_and_gradient(posed, theta, centre=False), 20)[0]
         best = max(2 * size / timed(lambda: -X, 20)[0], size / timed(lambda: jnp.sum(X), 20)[0])
     rate = 2 * size / one_pass

@@ -34,7 +34,7 @@ class Answer(NamedTuple):
         return columns if self.aliased is None else np.setdiff1d(columns, self.aliased)
 
 
-class Stretch(NamedTuple):
+class PathSegment(NamedTuple):
     """The answers for successive alphas, along the first axis. `coef` has only `columns`: the rest are 0."""
 
     columns: np.ndarray
@@ -47,9 +47,9 @@ class Stretch(NamedTuple):
     separating: np.ndarray | None = None
 
     @staticmethod
-    def of(answer: Answer) -> "Stretch":
+    def of(answer: Answer) -> "PathSegment":
         coef, intercept, cost, steps = (np.asarray(part)[None] for part in (*answer.params, answer.cost, answer.steps))
-        return Stretch(
+        return PathSegment(
             np.arange(coef.shape[1]), coef, intercept, cost, steps, [answer.status], answer.aliased, answer.separating
         )
 

@@ -14,7 +14,7 @@ from jaxlogit.fitting.answers import Answer
 from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.dispatch import fit_any
 from jaxlogit.fitting.evaluation import penalty_value
-from jaxlogit.fitting.placement import Stock, is_small, padded_shape, require_writable_rows
+from jaxlogit.fitting.placement import DesignCache, is_small, padded_shape, require_writable_rows
 from jaxlogit.fitting.proximal import centred_coef
 from jaxlogit.fitting.scaling import Scaling, no_scaling
 from jaxlogit.fitting.turns import Turns, in_turns
@@ -48,7 +48,7 @@ def fit_with_optimizer(data: Data, init: Params | None, run: Run) -> Answer:
     require_suitable(data, run)
     tol, scaling = data.tolerance if run.tol is None else run.tol, no_scaling(data)
     dtype = np.float32 if data.tolerance > 1e-8 and not is_small(data) else np.float64
-    problem = Stock(data, scaling, pad_rows=run.batch_size is None, pad_columns=False).problem(data, dtype)
+    problem = DesignCache(data, scaling, pad_rows=run.batch_size is None, pad_columns=False).problem(data, dtype)
     theta = np.zeros(data.theta_shape) if init is None else scaling.to_theta(init)
     walls = None if data.penalty.is_smooth else kinks(data)
     inputs = problem, scaling, Params(theta[1:], theta[0]), walls, tol or None, run.max_steps

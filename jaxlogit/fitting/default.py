@@ -6,10 +6,10 @@ from jaxlogit.fitting.aliasing import Aliasing, find_aliasing
 from jaxlogit.fitting.answers import Answer
 from jaxlogit.fitting.compiling import compiled
 from jaxlogit.fitting.data import Data
-from jaxlogit.fitting.journey import Journey, Route
-from jaxlogit.fitting.placement import Stock, float32_suffices, is_small, planned_shape
+from jaxlogit.fitting.placement import DesignCache, float32_suffices, is_small, planned_shape
 from jaxlogit.fitting.scaling import Scaling, converged_or_rounded
 from jaxlogit.fitting.separation import runaway_columns
+from jaxlogit.fitting.strategy import SmoothDriver, Strategy
 from jaxlogit.model import Params
 from jaxlogit.solver import plan
 from jaxlogit.solver.orthogonal import orthogonal_basis
@@ -24,83 +24,89 @@ _CHEAP = 3  # passes for a Hessian
 
 
 def fit_default(
-    data: Data, stock: Stock, init: Params | None, tol: float | None, max_steps: int, history: bool, spent: int = 0
+    data: Data,
+    cache: DesignCache,
+    init: Params | None,
+    tol: float | None,
+    max_steps: int,
+    history: bool,
+    spent: int = 0,
 ) -> Answer:
     """For a smooth cost. Call it with 64-bit types enabled.
 
     Methods that an easier fit has outlasted, by the steps that it `spent`, are left out.
     """
-    scaling = stock.scaling
-    journey = Journey(data, stock, data.tolerance if tol is None else tol, max_steps, history)
+    scaling = cache.scaling
+    driver = SmoothDriver(data, cache, data.tolerance if tol is None else tol, max_steps, history)
     stages = [stage for stage in plan.stages(planned_shape(data)) if (stage.most_steps or np.inf) > spent]
     if is_small(data) and plan.is_short(planned_shape(data)):
         stages = [Stage(plan.NEWTON)]
-    route = Route(stages, np.float32 if float32_suffices(data, tol) else np.float64)
-    solution = journey.travel(route, scaling, None if init is None else scaling.to_theta(init))
+    strategy = Strategy(stages, np.float32 if float32_suffices(data, tol) else np.float64)
+    solution = driver.run(strategy, scaling, None if init is None else scaling.to_theta(init))
     if solution.status == Status.INVALID_INPUT:
         data.X.require_finite()
-    solution, scaling, aliasing = _without_aliasing(journey, solution, scaling)
-    solution = _with_more_care(journey, solution, scaling)
+    solution, scaling, aliasing = _without_aliasing(driver, solution, scaling)
+    solution = _with_more_care(driver, solution, scaling)
     if solution.status == Status.INVALID_INPUT:
         data.refuse_overflow()
 
     status, params = Status(int(solution.status)), scaling.to_params(solution.theta)
-    if (separating := _separating_columns(journey, solution, scaling, aliasing)) is not None:
+    if (separating := _separating_columns(driver, solution, scaling, aliasing)) is not None:
         free = data.penalty.is_unpenalised[separating] | (not data.can_separate)
         status, separating = Status.SEPARATED, separating[free]
     if status is Status.CONVERGED:
         status = converged_or_rounded(params, scaling, data.tolerance)
     cost = scaling.unit * float(solution.value)
     aliased = None if aliasing is None else aliasing.aliased - 1
-    return Answer(params, cost, journey.steps, status, journey.history(), aliased, separating)
+    return Answer(params, cost, driver.steps, status, driver.history(), aliased, separating)
 
 
 def _without_aliasing(
-    journey: Journey, solution: Solution, scaling: Scaling
+    driver: SmoothDriver, solution: Solution, scaling: Scaling
 ) -> tuple[Solution, Scaling, Aliasing | None]:
     """If the fit gives cause, find the aliased columns and finish without them."""
-    data = journey.data
-    would_show = not solution.is_perfect and journey.form in (Form.JOINT, Form.PER_CLASS)
-    if not journey.in_doubt(solution) and (would_show or not data.can_separate):
+    data = driver.data
+    would_show = not solution.is_perfect and driver.form in (Form.JOINT, Form.PER_CLASS)
+    if not driver.in_doubt(solution) and (would_show or not data.can_separate):
         return solution, scaling, None
     aliasing = find_aliasing(data, scaling)
     if aliasing is None:
         return solution, scaling, None
     if len(aliasing.kept) == data.n_counted_rows:
         # With more columns than rows, a fit is better spread over all of them than over the first few.
-        if journey.in_doubt(solution):
-            route = Route(journey.route.stages[-1:], np.float64, last_resort=True)
-            solution = journey.travel(route, scaling, solution.theta)
+        if driver.in_doubt(solution):
+            strategy = Strategy(driver.strategy.stages[-1:], np.float64, last_resort=True)
+            solution = driver.run(strategy, scaling, solution.theta)
     elif len(aliasing.aliased):
         scaling = scaling.without(aliasing.aliased - 1)
-        solution = journey.travel(journey.route, scaling, aliasing.fold(solution.theta))
+        solution = driver.run(driver.strategy, scaling, aliasing.fold(solution.theta))
     return solution, scaling, aliasing
 
 
-def _with_more_care(journey: Journey, solution: Solution, scaling: Scaling) -> Solution:
+def _with_more_care(driver: SmoothDriver, solution: Solution, scaling: Scaling) -> Solution:
     """While the answer is in doubt, go on in float64, and then in a basis that makes the columns orthogonal."""
-    data = journey.data
-    if not journey.in_doubt(solution) or journey.route.last_resort:
+    data = driver.data
+    if not driver.in_doubt(solution) or driver.strategy.last_resort:
         return solution
     method = plan.most_exact(planned_shape(data))
-    if journey.route.dtype is np.float32:
-        solution = journey.travel(Route([Stage(method)], np.float64), scaling, solution.theta)
-    if not journey.in_doubt(solution):
+    if driver.strategy.dtype is np.float32:
+        solution = driver.run(Strategy([Stage(method)], np.float64), scaling, solution.theta)
+    if not driver.in_doubt(solution):
         return solution
     basis = None
     if method.form is Form.JOINT and method.sample is None and method.price <= _CHEAP:
         method = method._replace(price=0)  # Newton's method, as beside an outlier L-BFGS learns nothing that holds
     if method.form in (Form.JOINT, Form.PER_CLASS) and solution.hidden > HIDDEN and data.X.can_write(*data.X.shape):
-        problem = journey.stock.problem(data, np.float64, scaling)
+        problem = driver.cache.problem(data, np.float64, scaling)
         basis = np.asarray(compiled(orthogonal_basis, data)(problem, solution.value))
-    return journey.travel(Route([Stage(method)], np.float64, basis, last_resort=True), scaling, solution.theta)
+    return driver.run(Strategy([Stage(method)], np.float64, basis, last_resort=True), scaling, solution.theta)
 
 
 def _separating_columns(
-    journey: Journey, solution: Solution, scaling: Scaling, aliasing: Aliasing | None
+    driver: SmoothDriver, solution: Solution, scaling: Scaling, aliasing: Aliasing | None
 ) -> np.ndarray | None:
     """None if the classes are not separated."""
-    data = journey.data
+    data = driver.data
     # A perfect fit that does not converge has a penalty too weak for float64 to feel, in these columns' units.
     if solution.status == Status.SEPARATED or (solution.status != Status.CONVERGED and solution.is_perfect):
         return runaway_columns(solution, aliasing)
@@ -109,12 +115,12 @@ def _separating_columns(
     spans_the_rows = aliasing is not None and len(aliasing.kept) == data.n_counted_rows
     if spans_the_rows and data.peers.max(not data.labels.shares(data.weights() > 0).all()):
         return np.flatnonzero(data.penalty.is_unpenalised)  # each row's scores are free, and some share is 0
-    if journey.route.basis is not None and solution.hidden > HIDDEN:
+    if driver.strategy.basis is not None and solution.hidden > HIDDEN:
         return runaway_columns(solution, aliasing)  # the columns are orthogonal, so it is the curvature that vanished
-    if journey.form is Form.JOINT:
+    if driver.form is Form.JOINT:
         return None
-    problem = journey.stock.problem(data, journey.stock.dtype or np.float64, scaling)
+    problem = driver.cache.problem(data, driver.cache.dtype or np.float64, scaling)
     involved = np.asarray(
-        compiled(overlooked_separation, data)(problem, journey.stock.pad(solution.theta), solution.distance)
+        compiled(overlooked_separation, data)(problem, driver.cache.pad(solution.theta), solution.distance)
     )
     return np.flatnonzero(involved) if involved.any() else None

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxlogit.fitting.answers import Stretch
+from jaxlogit.fitting.answers import PathSegment
 from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.features import SparseFeatures
 from jaxlogit.model import Params
@@ -35,6 +35,6 @@ class Narrowing(NamedTuple):
     def narrow(self, params: Params | None) -> Params | None:
         return None if params is None else Params(params.coef[self.columns], params.intercept)
 
-    def widen(self, stretch: Stretch) -> Stretch:
-        aliased, separating = (None if named is None else self.columns[named] for named in stretch[-2:])
-        return stretch._replace(columns=self.columns[stretch.columns], aliased=aliased, separating=separating)
+    def widen(self, segment: PathSegment) -> PathSegment:
+        aliased, separating = (None if named is None else self.columns[named] for named in segment[-2:])
+        return segment._replace(columns=self.columns[segment.columns], aliased=aliased, separating=separating)

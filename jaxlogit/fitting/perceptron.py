@@ -17,7 +17,7 @@ from jaxlogit.fitting.arrays import read_count
 from jaxlogit.fitting.classifier import Classifier, classifier_fields
 from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.fit import require_concrete
-from jaxlogit.fitting.placement import Stock, require_writable_rows
+from jaxlogit.fitting.placement import DesignCache, require_writable_rows
 from jaxlogit.fitting.progress import step_counter
 from jaxlogit.fitting.reading import read_data
 from jaxlogit.fitting.turns import Turns, in_turns
@@ -100,21 +100,21 @@ def fit_perceptron(
 
 def _is_separable(data: Data) -> bool:
     """The cross-entropy of separable data can be brought to 0, while any mistake costs at least log 2."""
-    return default.fit_default(data, Stock(data), None, None, default.MAX_STEPS, history=False).cost < 0.5
+    return default.fit_default(data, DesignCache(data), None, None, default.MAX_STEPS, history=False).cost < 0.5
 
 
 def _train(data: Data, max_passes: int, seed: int) -> Answer:
     if data.X.accelerated is not None:
         data.X.require_finite()
-    stock, theta = Stock(data, pad_rows=False, pad_columns=False), np.zeros(data.theta_shape)
+    cache, theta = DesignCache(data, pad_rows=False, pad_columns=False), np.zeros(data.theta_shape)
     # On whole numbers scores could tie exactly, and undoing the scaling would then break the tie either way.
     theta[0] = -data.fit_intercept * 1e-3 / np.pi * (np.arange(theta.shape[1]) if theta.ndim == 2 else 1)
-    problem = stock.problem(data, np.float64)
+    problem = cache.problem(data, np.float64)
     batch_size = -(-problem.capacity // _UPDATES_PER_PASS)
     require_writable_rows(data, batch_size, "Use jl.fit.")
-    turns = Turns(10 * stock.shape.pass_time + 1e7)
+    turns = Turns(10 * cache.shape.pass_time + 1e7)
     best = jax.device_get(_train_in_turns(data, turns, problem, theta, max_passes, seed, batch_size=batch_size))
-    return Answer(stock.scaling.to_params(best.params), float(best.value), int(best.steps), Status(best.status), None)
+    return Answer(cache.scaling.to_params(best.params), float(best.value), int(best.steps), Status(best.status), None)
 
 
 class _Pocket(NamedTuple):

@@ -76,7 +76,7 @@ def require_writable_rows(data: Data, count: int, remedy: str) -> None:
         raise ValueError(f"A batch of {count:,} sparse rows of {data.X.shape[1]:,} columns is too large. {remedy}")
 
 
-class Stock:
+class DesignCache:
     """This is one copy of X, for problems that differ in their penalty or their weights.
 
     Its columns of padding are 0, and a penalty holds their weights at 0.
@@ -93,7 +93,7 @@ class Stock:
         self._kept: tuple[type, Scaling, Design] | None = None
         self._lock = threading.Lock()
 
-    def __enter__(self) -> "Stock":
+    def __enter__(self) -> "DesignCache":
         return self
 
     def __exit__(self, *_: Any) -> None:

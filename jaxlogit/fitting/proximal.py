@@ -9,16 +9,16 @@ import numpy as np
 
 from jaxlogit.design import Buffer
 from jaxlogit.fitting import default
-from jaxlogit.fitting.answers import Answer, Stretch
+from jaxlogit.fitting.answers import Answer, PathSegment
 from jaxlogit.fitting.data import Data
-from jaxlogit.fitting.follower import Follower, Optima
-from jaxlogit.fitting.placement import Stock, float32_suffices, is_small
+from jaxlogit.fitting.placement import DesignCache, float32_suffices, is_small
+from jaxlogit.fitting.proximal_driver import Optima, ProximalDriver
 from jaxlogit.fitting.regularization import Regularization
 from jaxlogit.fitting.scaling import Scaling
 from jaxlogit.model import Params
 from jaxlogit.optim.loop import trimmed
 from jaxlogit.solver.proximal import plan
-from jaxlogit.solver.traced.kinked import is_unbounded
+from jaxlogit.solver.traced.nonsmooth import is_unbounded
 from jaxlogit.status import Status
 from jaxlogit.tracing import namespace
 
@@ -27,26 +27,26 @@ _MOST_POLISHED_PATH = 2**15  # entries of X times classes, up to which a path's 
 
 
 def fit_proximal(
-    data: Data, stock: Stock, init: Params | None, tol: float | None, max_steps: int, history: bool
+    data: Data, cache: DesignCache, init: Params | None, tol: float | None, max_steps: int, history: bool
 ) -> Answer:
     diagnosis = _diagnose(data)
     if init is None and max_steps and float32_suffices(data, tol):
-        init = _head_start(data, stock)
-    follower = Follower(diagnosis.without_aliased(data), stock, init, tol, max_steps, polish=is_small(data))
+        init = _head_start(data, cache)
+    driver = ProximalDriver(diagnosis.without_aliased(data), cache, init, tol, max_steps, polish=is_small(data))
     if history:
-        follower.record_history()
-    (stretch,) = _stretches(follower, np.array([data.penalty.alpha]), diagnosis)
-    answer = stretch.answer(0, data.X.shape[1])
-    record = trimmed(jax.device_get(follower.position.history), answer.steps)
-    return answer._replace(history=jax.tree.map(lambda series: stock.scaling.unit * series, record))
+        driver.record_history()
+    (segment,) = _segments(driver, np.array([data.penalty.alpha]), diagnosis)
+    answer = segment.answer(0, data.X.shape[1])
+    record = trimmed(jax.device_get(driver.position.history), answer.steps)
+    return answer._replace(history=jax.tree.map(lambda series: cache.scaling.unit * series, record))
 
 
-def _head_start(data: Data, stock: Stock) -> Params | None:
+def _head_start(data: Data, cache: DesignCache) -> Params | None:
     """A rough fit to the first rows of a tall table, which saves the first and most wasteful steps on them all.
 
     None where those rows could be separated, or have other shares of the classes, as in a sorted table.
     """
-    totals, rows = data.labels.totals, plan.head_rows(stock.shape, data.n_rows, data.labels.totals)
+    totals, rows = data.labels.totals, plan.head_rows(cache.shape, data.n_rows, data.labels.totals)
     if rows is None or data.can_separate or data.X.spread:
         return None
     head = data.labels._replace(targets=data.labels.targets[:rows]).reweighted(data.weights()[:rows]).totals
@@ -54,20 +54,20 @@ def _head_start(data: Data, stock: Stock) -> Params | None:
     if np.any(head <= share * totals / 2):
         return None
     # Its optimum is itself off by about (parameters / rows) of the cost, so there is no use in getting much nearer.
-    follower = Follower(data, stock, None, stock.shape.size / rows, _HEAD_STEPS, polish=False, head=rows)
-    while not (optima := follower.advance(np.array([share * data.penalty.alpha]))).status:
+    driver = ProximalDriver(data, cache, None, cache.shape.size / rows, _HEAD_STEPS, polish=False, head=rows)
+    while not (optima := driver.advance(np.array([share * data.penalty.alpha]))).status:
         pass
-    return in_callers_units(optima, data, stock.scaling).answer(0, data.X.shape[1]).params
+    return in_callers_units(optima, data, cache.scaling).answer(0, data.X.shape[1]).params
 
 
 def follow_path(
-    data: Data, stock: Stock, alphas: np.ndarray, init: Params | None, tol: float | None, max_steps: int
-) -> Iterator[Stretch]:
+    data: Data, cache: DesignCache, alphas: np.ndarray, init: Params | None, tol: float | None, max_steps: int
+) -> Iterator[PathSegment]:
     """For descending alphas, either all positive or all 0. Each `next` needs 64-bit types enabled."""
     data = data.at(alphas[0])
     diagnosis, polish = _diagnose(data), data.n_rows * np.prod(data.theta_shape) <= _MOST_POLISHED_PATH
-    follower = Follower(diagnosis.without_aliased(data), stock, init, tol, max_steps, bool(polish))
-    yield from _stretches(follower, alphas, diagnosis)
+    driver = ProximalDriver(diagnosis.without_aliased(data), cache, init, tol, max_steps, bool(polish))
+    yield from _segments(driver, alphas, diagnosis)
 
 
 class _Diagnosis(NamedTuple):
@@ -91,25 +91,25 @@ def _diagnose(data: Data, unbounded: np.ndarray | None = None) -> _Diagnosis:
         return _Diagnosis(columns, columns if data.fit_intercept and not data.labels.totals.all() else None)
     part, endless = data.of(columns), np.full(len(columns), np.inf)
     part = replace(part, penalty=part.penalty._replace(lower=-endless, upper=endless))
-    found = default.fit_default(part, Stock(part), None, None, default.MAX_STEPS, history=False)
+    found = default.fit_default(part, DesignCache(part), None, None, default.MAX_STEPS, history=False)
     aliased = columns[:0] if found.aliased is None else columns[found.aliased]
     return _Diagnosis(aliased, None if found.separating is None else columns[found.separating])
 
 
-def _stretches(follower: Follower, alphas: np.ndarray, diagnosis: _Diagnosis) -> Iterator[Stretch]:
-    data, done = follower.data, 0
+def _segments(driver: ProximalDriver, alphas: np.ndarray, diagnosis: _Diagnosis) -> Iterator[PathSegment]:
+    data, done = driver.data, 0
     while done < len(alphas):
-        optima = follower.advance(alphas[done:])
+        optima = driver.advance(alphas[done:])
         if not optima.status:
             continue
         done += len(optima.status)
-        stretch, separating = in_callers_units(optima, data, follower.stock.scaling), diagnosis.separating
+        segment, separating = in_callers_units(optima, data, driver.cache.scaling), diagnosis.separating
         if separating is None and (data.penalty.is_unpenalised & data.penalty.is_bounded).any():
-            separating = _past_open_bounds(data, stretch.answer(-1, data.X.shape[1]).params.coef)
+            separating = _past_open_bounds(data, segment.answer(-1, data.X.shape[1]).params.coef)
         if separating is not None:
             stopped = Status.CONVERGED, Status.STALLED, Status.ROUNDED
-            stretch = stretch._replace(status=[Status.SEPARATED if s in stopped else s for s in stretch.status])
-        yield stretch._replace(aliased=diagnosis.aliased, separating=separating)
+            segment = segment._replace(status=[Status.SEPARATED if s in stopped else s for s in segment.status])
+        yield segment._replace(aliased=diagnosis.aliased, separating=separating)
 
 
 def _past_open_bounds(data: Data, coef: np.ndarray) -> np.ndarray | None:
@@ -117,7 +117,7 @@ def _past_open_bounds(data: Data, coef: np.ndarray) -> np.ndarray | None:
     return _diagnose(data, is_unbounded(coef, data.penalty.lower, data.penalty.upper)).separating
 
 
-def in_callers_units(optima: Optima, data: Data, scaling: Scaling) -> Stretch:
+def in_callers_units(optima: Optima, data: Data, scaling: Scaling) -> PathSegment:
     n_points, n_scores = len(optima.status), int(np.prod(data.labels.score_shape))
     if optima.terms is None:
         columns, theta = np.arange(data.X.shape[1]), optima.values.reshape(n_points, -1, n_scores)
@@ -137,7 +137,7 @@ def in_callers_units(optima: Optima, data: Data, scaling: Scaling) -> Stretch:
     coef = np.clip(coef, penalty.lower[:, None], penalty.upper[:, None]) + 0.0  # adding 0 turns -0.0 into 0.0
     if n_scores == 1:
         coef, intercept = coef[..., 0], intercept[..., 0]
-    return Stretch(columns, coef, intercept, scaling.unit * optima.cost, optima.steps, status)
+    return PathSegment(columns, coef, intercept, scaling.unit * optima.cost, optima.steps, status)
 
 
 def centred_coef(coef: Buffer, penalty: Regularization) -> Buffer:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from jaxlogit.fitting.answers import Stretch
+from jaxlogit.fitting.answers import PathSegment
 from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.features import SparseFeatures, read_features
 from jaxlogit.fitting.regularization import Regularization
@@ -16,7 +16,7 @@ _MOST_ENTRIES = 2**26  # of X: the rotation takes three float64 copies
 _ROWS_PER_FIT = 100  # rotating takes as long as one fit to the wide table for this many rows
 
 
-def rotate(data: Data, alphas: np.ndarray, always: bool = False) -> tuple[Data, Callable[[Stretch], Stretch]]:
+def rotate(data: Data, alphas: np.ndarray, always: bool = False) -> tuple[Data, Callable[[PathSegment], PathSegment]]:
     """An equivalent problem, and what turns its answers back. Where that would not pay, both change nothing.
 
     It pays for enough alphas, or `always` where the wide table itself is of no use.
@@ -27,7 +27,7 @@ def rotate(data: Data, alphas: np.ndarray, always: bool = False) -> tuple[Data, 
     pays = len(turned) > max(2 * n, 256) and n * p <= _MOST_ENTRIES and (always or 1 + n / _ROWS_PER_FIT < alphas.size)
     stays = data.axes or (data.X.spread and not always)  # the host rotates, and a GPU is quicker without that
     if not (is_ridge and pays) or isinstance(data.X, SparseFeatures) or stays:
-        return data, lambda stretch: stretch
+        return data, lambda segment: segment
     data.X.require_finite()
     X = data.X.rows(slice(0, n)).astype(np.float64, copy=False)
     centre = data.fit_intercept * X[np.argmax(data.weights())]
@@ -36,27 +36,29 @@ def rotate(data: Data, alphas: np.ndarray, always: bool = False) -> tuple[Data, 
     scale = penalty.factors[turned] ** -0.5
     axes, triangle = np.linalg.qr(((X[:, turned] - centre[turned]) * scale).T)
 
-    def turn_back(stretch: Stretch) -> Stretch:
-        square = np.zeros((len(stretch.status), len(kept) + n, *stretch.coef.shape[2:]))
-        square[:, stretch.columns] = stretch.coef
+    def turn_back(segment: PathSegment) -> PathSegment:
+        square = np.zeros((len(segment.status), len(kept) + n, *segment.coef.shape[2:]))
+        square[:, segment.columns] = segment.coef
         coef = np.zeros((len(square), p, *square.shape[2:]))
         coef[:, kept] = square[:, : len(kept)]
         coef[:, turned] = np.einsum("pr,ar...->ap...", axes * scale[:, None], square[:, len(kept) :], optimize=True)
-        intercept = stretch.intercept - np.tensordot(centre[turned], coef[:, turned], (0, 1))
+        intercept = segment.intercept - np.tensordot(centre[turned], coef[:, turned], (0, 1))
         aliased, separating = (
-            None if named is None else kept[named] for named in (stretch.aliased, stretch.separating)
+            None if named is None else kept[named] for named in (segment.aliased, segment.separating)
         )
-        return Stretch(np.arange(p), coef, intercept, stretch.cost, stretch.steps, stretch.status, aliased, separating)
+        return PathSegment(
+            np.arange(p), coef, intercept, segment.cost, segment.steps, segment.status, aliased, separating
+        )
 
     factors, endless = np.repeat([0.0, 1.0], [len(kept), n]), np.full(len(kept) + n, np.inf)
     square_X = read_features(np.hstack([X[:, kept], triangle.T]))
     return replace(data, X=square_X, penalty=Regularization(penalty.alpha, 0.0, factors, -endless, endless)), turn_back
 
 
-def turned_back(turn_back: Callable[[Stretch], Stretch], params: Params) -> Params:
+def turned_back(turn_back: Callable[[PathSegment], PathSegment], params: Params) -> Params:
     """For bare parameters, along a first axis."""
     blank = np.zeros(len(params.coef))
-    stretch = turn_back(
-        Stretch(np.arange(params.coef.shape[1]), *params, blank, blank, [Status.CONVERGED] * len(blank))
+    segment = turn_back(
+        PathSegment(np.arange(params.coef.shape[1]), *params, blank, blank, [Status.CONVERGED] * len(blank))
     )
-    return Params(stretch.coef, stretch.intercept)
+    return Params(segment.coef, segment.intercept)

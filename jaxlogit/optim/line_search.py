@@ -1,6 +1,7 @@
 """A Wolfe line search that compiles quickly, and still works where rounding hides the change in cost."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -18,7 +19,8 @@ MOST_TRIALS = 40  # halving that often shortens a step to 1e-12
 _MOST_REFINEMENTS = 8  # trials that lower the cost but are too short
 
 
-class WithGradient(NamedTuple):
+@dataclass(frozen=True)
+class WithGradient:
     """This is a cost whose gradient is compiled with it, so that Python can call both without tracing them again."""
 
     value_and_grad: Callable[[Any], tuple[Array, Any]]
@@ -51,7 +53,7 @@ class _Search(NamedTuple):
     trials_left: Any
     size: Array  # to try next
     low: Array
-    high: Array
+    high: Any
     grad: Any  # at `low`
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from sklearn.metrics import get_scorer
 from sklearn.utils import _safe_indexing as take_rows
 
-from jaxlogit.fitting.answers import Stretch
+from jaxlogit.fitting.answers import PathSegment
 from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.paths.results import Path
 from jaxlogit.fitting.paths.scoring import METRICS, HeldOut, Metric
@@ -26,7 +26,7 @@ def own_metric(scoring: Any, data: Data) -> Metric | None:
 
 def by_own_metric(metric: Metric, path: Path, data: Data, test: np.ndarray) -> np.ndarray:
     held_out = HeldOut(data, test, np.ones(len(path.classes)), metric)
-    whole = Stretch(np.arange(data.X.shape[1]), path.coef, path.intercept, path.cost, path.steps, list(path.status))
+    whole = PathSegment(np.arange(data.X.shape[1]), path.coef, path.intercept, path.cost, path.steps, list(path.status))
     return -metric.sign * held_out.score(whole) if held_out.weight else np.full(len(path), np.nan)
 
 

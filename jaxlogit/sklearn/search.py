@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from jaxlogit.fitting.crew import Count, run_together
 from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.paths.folds import Split
 from jaxlogit.fitting.paths.grid import Grid
@@ -14,6 +13,7 @@ from jaxlogit.fitting.paths.path import warn_of_folds
 from jaxlogit.fitting.paths.results import Path
 from jaxlogit.fitting.paths.solver import PathSolver
 from jaxlogit.fitting.progress import progress_bar
+from jaxlogit.fitting.thread_pool import Count, run_in_threads
 from jaxlogit.sklearn.parameters import read_progress, read_run
 from jaxlogit.sklearn.scoring import by_own_metric, by_scorer, own_metric
 
@@ -39,9 +39,9 @@ def search(
     jobs = [partial(solve, split, ratio) for split in splits for ratio in ratios]
     with (
         progress_bar(read_progress(model), len(jobs) * len(grid.alphas), type(model).__name__) as count,
-        solver.stock,
+        solver.cache,
     ):
-        paths, scores = zip(*run_together(jobs, count, bool(data.axes)), strict=True)
+        paths, scores = zip(*run_in_threads(jobs, count, bool(data.axes)), strict=True)
     status = np.array([path.status for path in paths])
     warn_of_folds(status[:, grid.alphas == 0], status)
     if metric is None:  # on the caller's thread, which has scikit-learn's settings

@@ -120,7 +120,7 @@ def to_host(results: Any) -> Any:
     if isinstance(results, np.ndarray | np.generic) or is_tracing():
         return results
     leaves, structure = jax.tree.flatten(results)
-    return structure.unflatten([np.asarray(leaf)[()] for leaf in leaves])
+    return jax.tree.unflatten(structure, [np.asarray(leaf)[()] for leaf in leaves])
 
 
 @lru_cache(_MOST_PROGRAMS)

@@ -1,6 +1,7 @@
 """A rough fit to a sample of the rows, which saves the first and most wasteful passes over all of them."""
 
 from dataclasses import replace
+from typing import Any
 
 import jax
 import numpy as np
@@ -20,8 +21,9 @@ _MOST_STEPS = 30  # a sample that needs more is no guide to the whole
 def pilot(problem: Problem, theta: Buffer, class_totals: Buffer, size: int) -> tuple[Buffer, Buffer]:
     """Find where the full fit should start, and the probes that guide its first sample."""
     drawn, ridge = _draw_rows(problem, class_totals, size=size)
+    X: Any = problem.rows.X
     values, *columns = drawn.arrays
-    part = replace(problem, rows=Rows(problem.rows.X._replace(values=values), *columns), ridge=to_host(ridge))
+    part = replace(problem, rows=Rows(X._replace(values=values), *columns), ridge=to_host(ridge))
     part = part.with_row_count(min(size, part.capacity))
     # Its optimum is itself off by about (parameters / rows) of the cost, so there is no use in getting much nearer.
     rough, no = theta.dtype.type(theta.size / size), np.False_
@@ -41,8 +43,8 @@ def _draw_rows(problem: Problem, class_totals: Buffer, *, size: int) -> tuple[By
         importance = xp.sum(y.astype(dtype) * rarity[None], axis=1)
     else:
         importance = rarity[0] + y.astype(dtype) * (rarity[1] - rarity[0]) if len(rarity) == 2 else rarity[y]
-    rows = problem.gathered(draw(importance * problem.weights(dtype), problem.share(size)))
+    rows: Any = problem.gathered(draw(importance * problem.weights(dtype), problem.share(size)))
     # A sample separates where the whole does not. A penalty worth a fraction of one of its rows keeps it finite.
     lightest = problem.across(xp.min(xp.where(rows.weight > 0, rows.weight, np.inf)), jax.lax.pmin)
     is_column = np.arange(len(problem.ridge)) > 0
-    return ByRow((rows.X.values, *rows[1:])), problem.ridge + xp.where(is_column, 0.1 * lightest, 0)  # type: ignore[union-attr]
+    return ByRow((rows.X.values, *rows[1:])), problem.ridge + xp.where(is_column, 0.1 * lightest, 0)

@@ -221,10 +221,11 @@ class Problem:
         """Copy out a sample of dense rows. On the host they fill tiles of the same shape, so nothing new compiles."""
         if self.tile is None or is_tracing():
             return self.rows.take(sample)
-        (X, y, weight, offset), count = self.rows, len(sample.rows)
+        X: Any = self.rows.X
+        (_, y, weight, offset), count = self.rows, len(sample.rows)
         capacity = -(-count // self.tile) * self.tile
-        values = aligned_zeros((capacity, len(X.scale)), X.values.dtype)  # type: ignore[union-attr]
-        np.take(X.values, sample.rows, axis=0, out=values[:count], mode="clip")  # type: ignore[union-attr]
+        values = aligned_zeros((capacity, len(X.scale)), X.values.dtype)
+        np.take(X.values, sample.rows, axis=0, out=values[:count], mode="clip")
         factor = aligned_zeros((capacity,), self.dtype)
         factor[:count] = sample.factor if weight is None else sample.factor * weight[sample.rows]
         y, offset = (None if column is None else padded(column[sample.rows], capacity) for column in (y, offset))

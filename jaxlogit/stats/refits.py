@@ -14,14 +14,14 @@ from jaxlogit.design import Buffer, aligned_zeros
 from jaxlogit.fitting.answers import Answer
 from jaxlogit.fitting.arrays import read_count
 from jaxlogit.fitting.compiling import compiled
-from jaxlogit.fitting.crew import N_THREADS, Count, run_together
 from jaxlogit.fitting.data import Data
-from jaxlogit.fitting.dispatch import fit_stocked
-from jaxlogit.fitting.placement import Stock, is_small, rounded_up
+from jaxlogit.fitting.dispatch import fit_cached
+from jaxlogit.fitting.placement import DesignCache, is_small, rounded_up
+from jaxlogit.fitting.thread_pool import N_THREADS, Count, run_in_threads
 from jaxlogit.fitting.traced.fit import Outcome, fit_arrays
 from jaxlogit.fitting.traced.reading import Given, Setting, prepare
 from jaxlogit.model import Params
-from jaxlogit.solver.traced.together.pace import pace
+from jaxlogit.solver.traced.batching.batch_plan import batch_plan
 from jaxlogit.status import Status
 from jaxlogit.tracing import in_float64
 
@@ -51,14 +51,14 @@ class Refitter:
 
     def __init__(self, data: Data, start: Params | None, tol: float | None, max_steps: int, chunk_size: Any) -> None:
         self.data, self.start, self.tol, self.max_steps = replace(data, weight=data.weights()), start, tol, max_steps
-        self.stock, n = Stock(self.data), data.X.shape[0]
+        self.cache, n = DesignCache(self.data), data.X.shape[0]
         most, usual = _CHUNK_ENTRIES // (n * math.prod(data.labels.score_shape)), 1
         self.batch: tuple[Given, Setting] | None = None
         if most >= 4:
             with in_float64():
                 batch = _batch_inputs(self.data, start, tol, max_steps)
             # A small fit takes less time than a call from Python, so those are compiled in a batch in any case.
-            if (in_step := pace(batch[1].layout, shares_X=True)) or is_small(data):
+            if (in_step := batch_plan(batch[1].layout, shares_X=True)) or is_small(data):
                 self.batch, usual = batch, min(most, in_step.lanes if in_step else _LANES_IN_TURN)
         self.chunk_size = usual if chunk_size is None else min(read_count(chunk_size, "chunk_size", 1), max(most, 1))
 
@@ -82,8 +82,8 @@ class Refitter:
                 with in_float64():
                     self._fit_chunk(variants, jax.tree.map(lambda array, at=at: array[at], results), review, count)
 
-        with self.stock:
-            run_together([partial(work, chunks())] * N_THREADS, count)
+        with self.cache:
+            run_in_threads([partial(work, chunks())] * N_THREADS, count)
         return results
 
     def _fit_chunk(self, variants: Variants, results: Refits, review: Review | None, count: Count) -> None:
@@ -98,7 +98,7 @@ class Refitter:
             count(size - int(doubtful.sum()))
         for lane in np.flatnonzero(doubtful):
             data = _varied(self.data, jax.tree.map(lambda array, lane=lane: array[lane], variants))
-            answer = fit_stocked(data, self.stock, self.start, self.tol, self.max_steps)
+            answer = fit_cached(data, self.cache, self.start, self.tol, self.max_steps)
             _store(results, lane, review and review(data, answer), answer.cost, answer.status)
             count(1)
 
@@ -110,7 +110,7 @@ def _batch_inputs(data: Data, start: Params | None, tol: float | None, max_steps
     given, setting = prepare(data, start, {}, tol, max_steps, rows)
     weight = np.pad(data.weights(), (0, rows - n))
     given = jax.device_put(given._replace(weight=weight, usual_weight=weight / weight.mean()), data.device)
-    polish = setting.polish and pace(setting.layout, shares_X=True) is None  # in step, it takes a quarter longer
+    polish = setting.polish and batch_plan(setting.layout, shares_X=True) is None  # in step, it takes a quarter longer
     return given, setting._replace(layout=setting.layout._replace(thorough=False), polish=polish)
 
 

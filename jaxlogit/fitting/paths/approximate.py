@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from jaxlogit.fitting.answers import Answer, Stretch
+from jaxlogit.fitting.answers import Answer, PathSegment
 from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.leave_one_out import MOST_TERMS, LeaveOneOut, TooManyTerms
 from jaxlogit.fitting.paths.scoring import Metric
@@ -24,11 +24,11 @@ class Approximation:
         self.omitted = observation_weights(self.data, weight_kind)
         self.results: list[tuple[float, float]] = []
 
-    def watch(self, alphas: np.ndarray, stretches: Iterable[Stretch]) -> Iterator[Stretch]:
-        for stretch in stretches:
-            for index in range(len(stretch.status)):
-                self.results.append(self._score(alphas[len(self.results)], stretch.answer(index, self.data.X.shape[1])))
-            yield stretch
+    def watch(self, alphas: np.ndarray, segments: Iterable[PathSegment]) -> Iterator[PathSegment]:
+        for segment in segments:
+            for index in range(len(segment.status)):
+                self.results.append(self._score(alphas[len(self.results)], segment.answer(index, self.data.X.shape[1])))
+            yield segment
 
     def _score(self, alpha: float, answer: Answer) -> tuple[float, float]:
         if answer.status is not Status.CONVERGED:  # the step starts from an optimum

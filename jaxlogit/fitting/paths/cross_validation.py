@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxlogit.fitting import default
-from jaxlogit.fitting.crew import Count, run_together
 from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.features import listing
 from jaxlogit.fitting.fit import require_concrete
@@ -24,6 +23,7 @@ from jaxlogit.fitting.paths.solver import PathSolver
 from jaxlogit.fitting.progress import progress_bar
 from jaxlogit.fitting.reading import read_data
 from jaxlogit.fitting.regularization import read_l1_ratio
+from jaxlogit.fitting.thread_pool import Count, run_in_threads
 from jaxlogit.fitting.weight_kinds import read_weight_kind
 from jaxlogit.status import Status
 
@@ -102,14 +102,16 @@ def cross_validate(
     table = np.array([grid.alphas for grid in grids])
     solver = PathSolver.prepare(data.with_l1_ratio(max(ratios)), table, tol, budget, always_rotate=is_approximate)
     n_fits = table.size if is_approximate else table.size * np.count_nonzero(fold_weights) + table.shape[1]
-    with progress_bar(progress, n_fits, "jl.cross_validate") as count, solver.stock:
+    with progress_bar(progress, n_fits, "jl.cross_validate") as count, solver.cache:
         if is_approximate:
             found = _by_approximation(solver, tasks, grids, metric, weight_kind, count)
         else:
             found = _by_folds(solver, tasks, grids, metric, splits, fold_weights, count)
         row, best, simplest = _choose(table, metric.sign * found.scores, found.std_err)
         path = (
-            found.paths[row] if found.paths else run_together([partial(solver.path, tasks[row], grids[row])], count)[0]
+            found.paths[row]
+            if found.paths
+            else run_in_threads([partial(solver.path, tasks[row], grids[row])], count)[0]
         )
     warn_of_failures(path, data)
     usable = np.flatnonzero(fold_weights)
@@ -158,7 +160,7 @@ def _by_folds(
     jobs: list[Any] = [
         partial(solver.score, tasks[row].penalty.l1_ratio, grids[row], splits[fold], metric) for row, fold in places
     ]
-    results = run_together(
+    results = run_in_threads(
         jobs + [partial(solver.path, tasks[0], grids[0])] * (len(tasks) == 1), count, bool(solver.data.axes)
     )
     for (row, fold), result in zip(places, results, strict=False):

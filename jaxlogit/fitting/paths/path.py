@@ -70,7 +70,7 @@ def fit_path(
     grid = read_grid(data, alphas, n_alphas, min_ratio)
     with progress_bar(progress, len(grid.alphas), "jl.fit_path") as count:
         solver = PathSolver.prepare(data, grid.alphas, tol, budget)
-        with solver.stock:
+        with solver.cache:
             path = solver.path(data, grid, count)
     warn_of_failures(path, data)
     return path

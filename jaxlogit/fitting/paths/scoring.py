@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxlogit.fitting.answers import Stretch
+from jaxlogit.fitting.answers import PathSegment
 from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.probabilities import log_probabilities
 
@@ -72,12 +72,12 @@ class HeldOut:
     def can_be_scored(self) -> bool:
         return self.weight > 0 and bool(np.isfinite(self.metric.measure(np.zeros_like(self.mass)[:, None], self.mass)))
 
-    def score(self, stretch: Stretch) -> np.ndarray:
+    def score(self, segment: PathSegment) -> np.ndarray:
         """The metric at each of its alphas."""
-        X = self.X if len(stretch.columns) == self.X.shape[1] else self.X.take(columns=stretch.columns)
-        n_scores, size, parts = math.prod(stretch.coef.shape[2:]), max(_MOST_SCORES // self.mass.size, 1), []
-        for start in range(0, len(stretch.status), size):
-            coef, intercept = stretch.coef[start : start + size], stretch.intercept[start : start + size]
+        X = self.X if len(segment.columns) == self.X.shape[1] else self.X.take(columns=segment.columns)
+        n_scores, size, parts = math.prod(segment.coef.shape[2:]), max(_MOST_SCORES // self.mass.size, 1), []
+        for start in range(0, len(segment.status), size):
+            coef, intercept = segment.coef[start : start + size], segment.intercept[start : start + size]
             by_column = coef.reshape(len(coef), X.shape[1], n_scores).transpose(1, 2, 0)
             s = X.product(by_column.reshape(X.shape[1], intercept.size)).T + intercept.T.reshape(-1, 1)
             s = np.ascontiguousarray(s).reshape(n_scores, len(coef), -1) + (0 if self.offset is None else self.offset)

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from jaxlogit.fitting import default
-from jaxlogit.fitting.answers import Stretch
+from jaxlogit.fitting.answers import PathSegment
 from jaxlogit.fitting.data import Data
-from jaxlogit.fitting.placement import Stock
+from jaxlogit.fitting.placement import DesignCache
 from jaxlogit.fitting.proximal import follow_path
 from jaxlogit.model import Params
 from jaxlogit.tracing import in_float64
@@ -18,37 +18,37 @@ _MOST_RIDGE_TERMS = 800  # past this, an L2 path gains more from the smooth solv
 
 
 def walk(
-    data: Data, stock: Stock, alphas: np.ndarray, init: Params | None, tol: float | None, max_steps: int
-) -> Iterator[Stretch]:
-    """For descending alphas. Between stretches the caller has control, and may go on from another thread."""
+    data: Data, cache: DesignCache, alphas: np.ndarray, init: Params | None, tol: float | None, max_steps: int
+) -> Iterator[PathSegment]:
+    """For descending alphas. Between segments the caller has control, and may go on from another thread."""
     for part in (alphas[alphas > 0], alphas[alphas == 0]):
         if not len(part):
             continue
         penalty = data.at(part[0]).penalty
         one_by_one = penalty.is_smooth and (part[0] == 0 or math.prod(data.theta_shape) > _MOST_RIDGE_TERMS)
-        stretches = (_one_by_one if one_by_one else follow_path)(data, stock, part, init, tol, max_steps)
-        while stretch := _next_in_float64(stretches):
-            yield stretch
-            last = stretch
+        segments = (_one_by_one if one_by_one else follow_path)(data, cache, part, init, tol, max_steps)
+        while segment := _next_in_float64(segments):
+            yield segment
+            last = segment
         init = last.answer(-1, data.X.shape[1]).params
 
 
-def counted(stretches: Iterable[Stretch], count: Callable[[int], Any]) -> Iterator[Stretch]:
-    for stretch in stretches:
-        count(len(stretch.status))
-        yield stretch
+def counted(segments: Iterable[PathSegment], count: Callable[[int], Any]) -> Iterator[PathSegment]:
+    for segment in segments:
+        count(len(segment.status))
+        yield segment
 
 
-def _next_in_float64(stretches: Iterator[Stretch]) -> Stretch | None:
+def _next_in_float64(segments: Iterator[PathSegment]) -> PathSegment | None:
     with in_float64():
-        return next(stretches, None)
+        return next(segments, None)
 
 
 def _one_by_one(
-    data: Data, stock: Stock, alphas: np.ndarray, init: Params | None, tol: float | None, max_steps: int
-) -> Iterator[Stretch]:
+    data: Data, cache: DesignCache, alphas: np.ndarray, init: Params | None, tol: float | None, max_steps: int
+) -> Iterator[PathSegment]:
     spent = 0
     for alpha in alphas:
-        answer = default.fit_default(data.at(alpha), stock, init, tol, max_steps, history=False, spent=spent)
+        answer = default.fit_default(data.at(alpha), cache, init, tol, max_steps, history=False, spent=spent)
         init, spent = answer.params, max(spent, answer.steps)
-        yield Stretch.of(answer)
+        yield PathSegment.of(answer)

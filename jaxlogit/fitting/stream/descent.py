@@ -11,8 +11,8 @@ from jaxlogit.fitting.answers import Answer
 from jaxlogit.fitting.compiling import compiled
 from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.evaluation import penalty_value
-from jaxlogit.fitting.follower import Optima
 from jaxlogit.fitting.proximal import in_callers_units
+from jaxlogit.fitting.proximal_driver import Optima
 from jaxlogit.fitting.scaling import power_of_two, robust_scaling
 from jaxlogit.fitting.stream.basis import Basis
 from jaxlogit.fitting.stream.passes import Stream

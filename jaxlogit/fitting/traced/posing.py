@@ -12,10 +12,10 @@ from jaxlogit.costs import targets
 from jaxlogit.design import Dense, Design
 from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.features import Features
-from jaxlogit.fitting.journey import null_model
 from jaxlogit.fitting.labels import Labels
 from jaxlogit.fitting.regularization import Regularization
 from jaxlogit.fitting.scaling import SAMPLE_ROWS, Scaling, evenly_spread, power_of_two, rough_units
+from jaxlogit.fitting.strategy import null_model
 from jaxlogit.fitting.traced.reading import Given, Setting
 from jaxlogit.model import Params
 from jaxlogit.solver.problem import Problem, Rows

@@ -57,9 +57,9 @@ class Penalty(NamedTuple):
     def face(self, w: Array, steepest: Array) -> "Face":
         """The box around w, on the downhill side of any kink that it sits on, in which the penalty is smooth."""
         xp = namespace(w, steepest, *self)
-        side, kinked = xp.where(w != 0, w, -steepest), self.l1 > 0
-        lower = xp.where(kinked & (side >= 0), xp.maximum(self.lower, 0), self.lower)
-        upper = xp.where(kinked & (side <= 0), xp.minimum(self.upper, 0), self.upper)
+        side, has_l1 = xp.where(w != 0, w, -steepest), self.l1 > 0
+        lower = xp.where(has_l1 & (side >= 0), xp.maximum(self.lower, 0), self.lower)
+        upper = xp.where(has_l1 & (side <= 0), xp.minimum(self.upper, 0), self.upper)
         return Face(lower, upper, (steepest != 0) | ((lower < w) & (w < upper)))
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 
 from jaxlogit.control import cond, put, while_loop
-from jaxlogit.design import matmul, take
+from jaxlogit.design import Buffer, matmul, take
 from jaxlogit.linalg import cholesky
 from jaxlogit.optim.proximal.penalty import Penalty
 from jaxlogit.optim.proximal.sweeps import sweep
@@ -71,7 +71,7 @@ def minimize_quadratic(
         outweighs_l1 = abs(penalty.steepest(at.w, at.grad)) > _HARMLESS * penalty.l1
         return (at.gain <= _LAST_STEPS * cost) & outweighs_l1.any()
 
-    def play(carry: tuple[Progress, Array, Array]) -> tuple[Progress, Array, Array]:
+    def play(carry: tuple[Progress, Buffer, Buffer]) -> tuple[Progress, Buffer, Buffer]:
         at, blocked, count = carry
         # A sweep would bring back the weight that has just blocked a step, to block the next one too.
         at, _ = while_loop(
@@ -117,7 +117,7 @@ def _solve_free(hessian: Array, ridge: Array, right: Array, free: Array) -> Arra
         return put(xp.zeros_like(right), index, xp.where(xp.isfinite(solution), solution, 0))
 
     if xp is np:
-        return solve(max(np.count_nonzero(free), 1))
+        return solve(max(int(free.sum()), 1))
     # A factorisation takes time in proportion to the cube of its size, so compile a few and use the least that fits.
     sizes = sorted({min(max(len(free) * sixteenths // 16, 16), len(free)) for sixteenths in (8, 11, 16)})
     return jax.lax.switch(sum(free.sum() > size for size in sizes), [partial(solve, size) for size in sizes])

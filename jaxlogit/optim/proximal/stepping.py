@@ -75,7 +75,7 @@ def proximal_steps(
         stale = last.age > _WASTED * method.price + _DATED / 2
         memory = cond(stale, lambda: method.measure(last.memory, params, cost), lambda: last.memory)
         proposal = method.propose(memory, params, updates, cost)
-        settled = np.False_
+        settled: Buffer = np.False_
         if near_enough is not None:
             residual = partial(penalty.steepest, params, updates)
             settled = near_enough(last._replace(memory=memory), proposal.distance, residual, cost)
@@ -140,7 +140,7 @@ def _search(
 ) -> _Trial:
     """Backtrack until a trial is good. Where damping has kept a good one far too short, try one longer."""
 
-    def attempt(carry: tuple[_Trial, Array, Array]) -> tuple[_Trial, Array, Array]:
+    def attempt(carry: tuple[_Trial, Buffer, Buffer]) -> tuple[_Trial, Buffer, Buffer]:
         best, size, count = carry
         w = proposal.reached(start.w, size)
         point, is_longer = Point(w, *value_and_grad(value_fn)(w)), best.size > 0

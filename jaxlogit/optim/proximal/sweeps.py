@@ -39,7 +39,7 @@ def _in_turn(hessian: Array, table: Array, w: Array, grad: Array) -> tuple[Array
     return jax.lax.fori_loop(jnp.int32(0), jnp.int32(len(w)), visit, (w, grad))
 
 
-class _Flight(NamedTuple):
+class _Momentum(NamedTuple):
     now: Array  # the weights and their gradient, stacked
     before: Array
     stiffness: Array  # a guess at the curvature along the next step, over that of the diagonal
@@ -50,16 +50,16 @@ def _at_once(hessian: Array, table: Array, w: Array, grad: Array) -> tuple[Array
     """Accelerated proximal gradient steps (Beck and Teboulle, 2009). One that does not pay is taken back."""
     curvature, penalty = table[:, 0], Penalty(*table.T[1:])
 
-    def step(_: Array, last: _Flight) -> _Flight:
+    def step(_: Array, last: _Momentum) -> _Momentum:
         ahead, slope = last.now + last.run / (last.run + 3) * (last.now - last.before)
         new = penalty.prox(ahead, slope, last.stiffness * curvature)
         change = dot(hessian, (new - ahead).astype(hessian.dtype)).astype(w.dtype)
         found = jnp.sum((new - ahead) * change) / jnp.maximum(jnp.sum(curvature * (new - ahead) ** 2), 1e-30)
         rise = jnp.sum((last.now[1] + slope + change) / 2 * (new - last.now[0]) + penalty.changes(last.now[0], new))
         stiffness = jnp.maximum(jnp.maximum(0.8 * last.stiffness, found), 0.5)
-        moved = _Flight(jnp.stack([new, slope + change]), last.now, stiffness, last.run + 1)
-        return optax.tree.where(rise < 0, moved, _Flight(last.now, last.now, 1.5 * stiffness, 0 * last.run))
+        moved = _Momentum(jnp.stack([new, slope + change]), last.now, stiffness, last.run + 1)
+        return optax.tree.where(rise < 0, moved, _Momentum(last.now, last.now, 1.5 * stiffness, 0 * last.run))
 
     start, zero = jnp.stack([w, grad]), jnp.zeros((), w.dtype)
-    end = jax.lax.fori_loop(0, _STEPS, step, _Flight(start, start, zero + 1, zero)).now
+    end = jax.lax.fori_loop(0, _STEPS, step, _Momentum(start, start, zero + 1, zero)).now
     return end[0], end[1]

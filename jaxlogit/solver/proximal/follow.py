@@ -40,7 +40,7 @@ class Halt(IntEnum):
     STUCK = 4
 
 
-class Course(NamedTuple):
+class PathSettings(NamedTuple):
     unit: Penalty  # at an alpha of 1, for each term
     alphas: Buffer  # descending, and padded
     count: Buffer
@@ -71,7 +71,7 @@ class Points(NamedTuple):
     steps: Buffer
 
 
-class Leg(NamedTuple):
+class PathState(NamedTuple):
     position: Position
     points: Points
     halt: Buffer
@@ -81,85 +81,87 @@ class Leg(NamedTuple):
     audited: Buffer  # the latest alpha at which the curvature was found not to have faded
 
 
-def blank_state(problem: Problem, theta: Array, course: Course, method: Method) -> Any:
-    return _optimizer(WorkingSet.everything(problem, theta.shape), course.unit, course, method).init(theta.ravel())
+def blank_state(problem: Problem, theta: Array, settings: PathSettings, method: Method) -> Any:
+    return _optimizer(WorkingSet.everything(problem, theta.shape), settings.unit, settings, method).init(theta.ravel())
 
 
-def follow(problem: Problem, position: Position, state: Any, course: Course, method: Method) -> Leg:
+def follow(problem: Problem, position: Position, state: Any, settings: PathSettings, method: Method) -> PathState:
     """An alpha is done when its working set is at its optimum, and no other term violates the KKT conditions."""
-    theta, batch, zero, xp = position.theta, len(course.alphas), np.int32(0), namespace(position.theta)
+    theta, batch, zero, xp = position.theta, len(settings.alphas), np.int32(0), namespace(position.theta)
     values = xp.zeros((batch, method.size or theta.size), theta.dtype)
     terms = xp.zeros(values.shape, np.int32) if method.size else None
     points = Points(zero, terms, values, xp.zeros(batch, theta.dtype), xp.zeros(batch, np.int32))
-    first = Leg(position, points, np.int32(Halt.NOT_YET), state, zero, zero, theta.dtype.type(np.inf))
+    first = PathState(position, points, np.int32(Halt.NOT_YET), state, zero, zero, theta.dtype.type(np.inf))
     if (size := method.size) is None:
-        return _work(WorkingSet.everything(problem, theta.shape), first, course, method)
+        return _work(WorkingSet.everything(problem, theta.shape), first, settings, method)
 
-    def choose_and_work(leg: Leg) -> Leg:
-        priority = entry_alphas(course.unit, leg.position.grad)
-        chosen = WorkingSet.choose(problem, leg.position.theta, priority, size, method.block)
-        return _work(chosen, leg._replace(choices=leg.choices + 1), course, method)._replace(state=None)
+    def choose_and_work(path: PathState) -> PathState:
+        priority = entry_alphas(settings.unit, path.position.grad)
+        chosen = WorkingSet.choose(problem, path.position.theta, priority, size, method.block)
+        return _work(chosen, path._replace(choices=path.choices + 1), settings, method)._replace(state=None)
 
-    return while_loop(lambda leg: leg.halt == Halt.NOT_YET, choose_and_work, first)
+    return while_loop(lambda path: path.halt == Halt.NOT_YET, choose_and_work, first)
 
 
 class _Going(NamedTuple):
     going: Array
 
 
-def _work(chosen: WorkingSet, leg: Leg, course: Course, method: Method) -> Leg:
+def _work(chosen: WorkingSet, path: PathState, settings: PathSettings, method: Method) -> PathState:
     """Solve one alpha after another, until a term outside the set would move."""
-    unit, xp = Penalty(*map(chosen.select, course.unit)), namespace(leg.position.theta)
+    unit, xp = Penalty(*map(chosen.select, settings.unit)), namespace(path.position.theta)
     outside = None if chosen.terms is None else ~chosen.expand(xp.ones(len(chosen.terms), bool)).ravel()
 
-    def play(carry: tuple[Leg, Array, Array]) -> tuple[Leg, Array, Array]:
-        leg, w, _ = carry
-        alpha, unknown = course.alphas[leg.points.count], w.dtype.type(np.inf)
+    def play(carry: tuple[PathState, Buffer, Buffer]) -> tuple[PathState, Buffer, Buffer]:
+        path, w, _ = carry
+        alpha, unknown = settings.alphas[path.points.count], w.dtype.type(np.inf)
         penalty = unit.times(alpha)
-        end = _descend(chosen, w, leg, penalty, course, method)
+        end = _descend(chosen, w, path, penalty, settings, method)
         inner = end.state.inner
         grad = end.grad if outside is None else chosen.whole_gradient(end.params)
-        threat = 0.0 if outside is None else xp.where(outside, entry_alphas(course.unit, grad), 0).max()
+        threat = 0.0 if outside is None else xp.where(outside, entry_alphas(settings.unit, grad), 0).max()
         # A rare column's curvature falls in step with alpha.
-        due = inner.settled & (inner.steps > 0) & (alpha <= leg.audited / 2)
+        due = inner.settled & (inner.steps > 0) & (alpha <= path.audited / 2)
         faded = inner.settled & _has_faded(chosen, end, method, due)
-        done = inner.settled & ~faded & (threat <= alpha * (1 + course.slack))
+        done = inner.settled & ~faded & (threat <= alpha * (1 + settings.slack))
 
-        best = _without_specks(inner, penalty, course, method)
+        best = _snapped_to_kinks(inner, penalty, settings, method)
         latest = Points(None, chosen.terms, best, end.value + penalty.value(end.params), inner.steps)
-        points = jax.tree.map(lambda rows, row: put(rows, leg.points.count, row), leg.points[1:], latest[1:])
-        points = Points(leg.points.count + done, *points)
+        points = jax.tree.map(lambda rows, row: put(rows, path.points.count, row), path.points[1:], latest[1:])
+        points = Points(path.points.count + done, *points)
 
-        spent, choices = leg.spent + 1 + inner.steps - leg.position.steps, select(done, np.int32(0), leg.choices)
-        serves = threat <= course.alphas[xp.minimum(points.count, course.count - 1)] * (1 + course.slack)
+        spent, choices = path.spent + 1 + inner.steps - path.position.steps, select(done, np.int32(0), path.choices)
+        serves = threat <= settings.alphas[xp.minimum(points.count, settings.count - 1)] * (1 + settings.slack)
         crowded = ~serves & ((xp.count_nonzero(end.params) > FULL * len(w)) | (choices >= _MOST_CHOICES))
         halt = first_that_holds(
-            (points.count == course.count, Halt.PAUSED),
+            (points.count == settings.count, Halt.PAUSED),
             (inner.stuck, Halt.STUCK),
-            (~inner.settled & (inner.steps >= course.max_steps), Halt.OUT_OF_STEPS),
+            (~inner.settled & (inner.steps >= settings.max_steps), Halt.OUT_OF_STEPS),
             (crowded, Halt.CROWDED),
-            (spent >= course.allowance, Halt.PAUSED),
+            (spent >= settings.allowance, Halt.PAUSED),
         )
-        position = Position(leg.position.theta, end.value, grad, select(done, np.int32(0), inner.steps), end.history)
+        position = Position(path.position.theta, end.value, grad, select(done, np.int32(0), inner.steps), end.history)
         distance = select(inner.settled, unknown, inner.distance)
         state = end.state._replace(inner=inner._replace(age=select(faded, unknown, inner.age), distance=distance))
         return (
-            Leg(position, points, halt, state, spent, choices, select(due & done, alpha, leg.audited)),
+            PathState(position, points, halt, state, spent, choices, select(due & done, alpha, path.audited)),
             end.params,
             serves,
         )
 
-    w = chosen.select(leg.position.theta.ravel())
-    if leg.state is None:
-        leg = leg._replace(state=_optimizer(chosen, unit, course, method).init(w))
-    first = leg, w, np.True_
-    leg, w, _ = while_loop(lambda carry: (carry[0].halt == Halt.NOT_YET) & carry[2], play, first)
-    return leg._replace(position=leg.position._replace(theta=chosen.expand(w)))
+    w = chosen.select(path.position.theta.ravel())
+    if path.state is None:
+        path = path._replace(state=_optimizer(chosen, unit, settings, method).init(w))
+    first = path, w, np.True_
+    path, w, _ = while_loop(lambda carry: (carry[0].halt == Halt.NOT_YET) & carry[2], play, first)
+    return path._replace(position=path.position._replace(theta=chosen.expand(w)))
 
 
-def _descend(chosen: WorkingSet, w: Array, leg: Leg, penalty: Penalty, course: Course, method: Method) -> Iterate:
-    _, misfit, grad, steps, history = leg.position
-    last_step = namespace(w).minimum(course.max_steps, steps + course.allowance - leg.spent)
+def _descend(
+    chosen: WorkingSet, w: Array, path: PathState, penalty: Penalty, settings: PathSettings, method: Method
+) -> Iterate:
+    _, misfit, grad, steps, history = path.position
+    last_step = namespace(w).minimum(settings.max_steps, steps + settings.allowance - path.spent)
 
     def summarize(iterate: Iterate) -> History:
         residual = chosen.expand(penalty.steepest(iterate.params, iterate.grad))
@@ -169,52 +171,54 @@ def _descend(chosen: WorkingSet, w: Array, leg: Leg, penalty: Penalty, course: C
         inner = iterate.state.inner
         return _Going(~inner.settled & ~inner.stuck & (inner.steps < last_step))
 
-    loop = Loop(chosen.misfit, _optimizer(chosen, penalty, course, method), summarize)
-    inner = leg.state.inner._replace(steps=steps, settled=np.False_, stuck=np.False_)
-    start = loop.record(Iterate(w, misfit, chosen.select(grad), leg.state._replace(inner=inner), steps, history))
+    loop = Loop(chosen.misfit, _optimizer(chosen, penalty, settings, method), summarize)
+    inner = path.state.inner._replace(steps=steps, settled=np.False_, stuck=np.False_)
+    start = loop.record(Iterate(w, misfit, chosen.select(grad), path.state._replace(inner=inner), steps, history))
     return loop.run(start, _Going(steps < last_step), observe)[0]
 
 
-def _optimizer(chosen: WorkingSet, penalty: Penalty, course: Course, method: Method) -> optax.GradientTransformation:
+def _optimizer(
+    chosen: WorkingSet, penalty: Penalty, settings: PathSettings, method: Method
+) -> optax.GradientTransformation:
     def near_enough(last: ProximalState, distance: Array, find_residual: Callable[[], Array], cost: Array) -> Array:
-        tolerance, xp = select(distance > last.distance / 2, course.accept, course.aim), namespace(distance)
+        tolerance, xp = select(distance > last.distance / 2, settings.accept, settings.aim), namespace(distance)
 
-        def is_confirmed() -> Array:
+        def is_confirmed() -> Buffer:
             residual, bound = find_residual(), distance
             if not method.newton:
-                bound = cautious(distance, last.steps, penalty.most_gain(residual), tolerance, course.has_backup)
+                bound = cautious(distance, last.steps, penalty.most_gain(residual), tolerance, settings.has_backup)
             curvature = last.memory.diagonal() if method.newton else last.memory[0].spread
             behind_outlier = xp.where(curvature > _BELIEVABLE * cost, residual**2, 0).max() / (_BEHIND_OUTLIER * cost)
             return xp.maximum(bound, behind_outlier) <= tolerance * cost
 
-        return cond(distance <= tolerance * cost, is_confirmed, lambda: np.False_) | (cost <= course.perfect)
+        return cond(distance <= tolerance * cost, is_confirmed, lambda: np.False_) | (cost <= settings.perfect)
 
     if method.newton:
         steps = newton_method(
-            penalty, chosen.hessian, method.price, 1e-6 * course.aim, lambda w: chosen.balance(w, penalty)
+            penalty, chosen.hessian, method.price, 1e-6 * settings.aim, lambda w: chosen.balance(w, penalty)
         )
     else:
         steps = orthant_method(penalty, chosen.preconditioner(penalty.l2), _MEMORY, chosen.part.dtype)
     return proximal_steps(steps, penalty, near_enough)
 
 
-def _has_faded(chosen: WorkingSet, end: Iterate, method: Method, due: Array) -> Array:
+def _has_faded(chosen: WorkingSet, end: Iterate, method: Method, due: Array) -> Buffer:
     """Whether the distance was judged on curvature that may no longer be there, as a rare column's soon is not."""
     inner = end.state.inner
     if not (method.newton and method.price):
         return inner.age >= 1
 
-    def compare() -> Array:
+    def compare() -> Buffer:
         lost = chosen.hessian_diagonal(end.params) + 1e-12 * end.value < _FADED * inner.memory.diagonal()
         return (lost & (end.params != 0)).any()
 
     return cond(due & (inner.age >= 1), compare, lambda: np.False_)
 
 
-def _without_specks(inner: ProximalState, penalty: Penalty, course: Course, method: Method) -> Array:
+def _snapped_to_kinks(inner: ProximalState, penalty: Penalty, settings: PathSettings, method: Method) -> Array:
     """At the very alpha where a term enters, rounding decides between 0 and next to 0."""
     if not method.newton:
         return inner.best
     rest = clip(0.0, penalty.lower, penalty.upper)
-    speck = (inner.memory.diagonal() + penalty.l2) * abs(inner.best - rest) <= course.slack * penalty.l1
-    return namespace(speck).where(speck, rest, inner.best)
+    is_negligible = (inner.memory.diagonal() + penalty.l2) * abs(inner.best - rest) <= settings.slack * penalty.l1
+    return namespace(is_negligible).where(is_negligible, rest, inner.best)

@@ -20,9 +20,9 @@ from jaxlogit.solver.proximal import plan as proximal_plan
 from jaxlogit.solver.proximal.working_set import WorkingSet
 from jaxlogit.solver.solve import survey_curvature
 from jaxlogit.solver.stopping import HIDDEN
+from jaxlogit.solver.traced.batching.batch_plan import batch_plan, in_step
 from jaxlogit.solver.traced.lanes import Lanes, any_batched, with_batch_rule
 from jaxlogit.solver.traced.task import Layout
-from jaxlogit.solver.traced.together.pace import in_step, pace
 
 _MOST_ITERATIONS = 5000  # the same budget as a fit's
 
@@ -58,7 +58,7 @@ def solve_at(point: Point, right: Array, layout: Layout) -> Array:
         if not any_batched(lanes.batched[0]):
             return lanes.map(alone, max(2**22 // max(point.problem.block * layout.shape.scores, layout.shape.size), 1))
         shares_X = not any_batched(lanes.batched[0].problem.rows.X)
-        if (chosen := pace(layout, shares_X)) is None or not chosen.newton:
+        if (chosen := batch_plan(layout, shares_X)) is None or not chosen.newton:
             return lanes.map(alone)
 
         def stepwise(pair: tuple[Point, Array]) -> Array:
@@ -76,7 +76,7 @@ def _solve(point: Point, right: Array, layout: Layout, stages: list[Stage] | Non
         stages = stages or plan.stages(layout.shape)
         tries = [(partial(_smooth_preconditioner, method), steps) for method, steps in stages]
     else:
-        tries = [(partial(_kinked_preconditioner, layout.plans[0].method), None)]
+        tries = [(partial(_nonsmooth_preconditioner, layout.plans[0].method), None)]
 
     def times(vector: Array) -> Array:
         return point.confine(by_misfit(vector) + jax.jvp(jax.grad(point.penalty), (point.theta,), (vector,))[1])
@@ -110,7 +110,7 @@ def _smooth_preconditioner(method: Method, point: Point) -> LinearMap:
     return survey_curvature(point.problem, point.theta, point.value, method, survey)[0].solve
 
 
-def _kinked_preconditioner(method: proximal_plan.Method, point: Point) -> LinearMap:
+def _nonsmooth_preconditioner(method: proximal_plan.Method, point: Point) -> LinearMap:
     """The Hessian of as many free terms as a working set holds, and the diagonal for any others."""
     assert point.kinks is not None
     problem, theta, free, ridge = point.problem, point.theta, point.free.ravel(), point.kinks.l2

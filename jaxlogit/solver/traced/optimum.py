@@ -6,11 +6,11 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 
-from jaxlogit.solver.traced.kinked import fit_kinked
+from jaxlogit.solver.traced.batching.batch_plan import batch_plan, fit_batch, lanes_of_whole_solver
 from jaxlogit.solver.traced.lanes import Lanes, any_batched, with_batch_rule
+from jaxlogit.solver.traced.nonsmooth import fit_nonsmooth
 from jaxlogit.solver.traced.smooth import fit_smooth
 from jaxlogit.solver.traced.task import Found, Layout, Task
-from jaxlogit.solver.traced.together.pace import fit_together, lanes_of_whole_solver, pace
 
 
 def find_optimum(task: Task, layout: Layout) -> Found:
@@ -20,14 +20,14 @@ def find_optimum(task: Task, layout: Layout) -> Found:
 
 def fit_alone(task: Task, so_far: Found | None = None, *, layout: Layout) -> Found:
     so_far = Found.unstarted(task, layout.history_length) if so_far is None else so_far
-    return (fit_smooth if task.kinks is None else fit_kinked)(task, so_far, layout)
+    return (fit_smooth if task.kinks is None else fit_nonsmooth)(task, so_far, layout)
 
 
 def _fit_lanes(layout: Layout, lanes: Lanes) -> Found:
-    alone, chosen = partial(fit_alone, layout=layout), pace(layout, not any_batched(lanes.batched.problem.rows.X))
+    alone, chosen = partial(fit_alone, layout=layout), batch_plan(layout, not any_batched(lanes.batched.problem.rows.X))
     if chosen is None:
         return lanes.map(alone, lanes_of_whole_solver(layout))
-    found = fit_together(lanes, chosen, _common_part(lanes))
+    found = fit_batch(lanes, chosen, _common_part(lanes))
     return lanes.revise(found, found.is_unfinished, alone) if layout.thorough else found
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxlogit.design import Buffer
 from jaxlogit.fitting.data import Data
-from jaxlogit.fitting.placement import Stock, is_small, planned_shape
+from jaxlogit.fitting.placement import DesignCache, is_small, planned_shape
 from jaxlogit.fitting.progress import announce
 from jaxlogit.fitting.scaling import Scaling
 from jaxlogit.optim.loop import History
@@ -19,42 +19,42 @@ from jaxlogit.status import Status
 from jaxlogit.tracing import namespace
 
 
-class Route(NamedTuple):
+class Strategy(NamedTuple):
     stages: list[Stage]
     dtype: type  # of the products
     basis: Buffer | None = None
     last_resort: bool = False
 
 
-class Journey:
+class SmoothDriver:
     """Counts the steps, and keeps the history, of every route that a fit takes."""
 
-    def __init__(self, data: Data, stock: Stock, tol: float, max_steps: int, history: bool) -> None:
-        self.data, self.stock, self.tol, self.max_steps = data, stock, tol, max_steps
+    def __init__(self, data: Data, cache: DesignCache, tol: float, max_steps: int, history: bool) -> None:
+        self.data, self.cache, self.tol, self.max_steps = data, cache, tol, max_steps
         self.steps = 0
-        self.route: Route  # the latest, and the form of curvature that it ended with
+        self.strategy: Strategy  # the latest, and the form of curvature that it ended with
         self.form: Form
         self.records: list[History] | None = [] if history else None
 
-    def travel(self, route: Route, scaling: Scaling, theta: Buffer | None) -> Solution:
+    def run(self, strategy: Strategy, scaling: Scaling, theta: Buffer | None) -> Solution:
         """Run the route's stages until one ends the fit. A start that is worse than no weights at all is dropped."""
-        data, stock, probes, self.route = self.data, self.stock, None, route
-        problem, (null, ceiling) = stock.problem(data, route.dtype, scaling), null_model(data)
-        null, theta = stock.pad(null), None if theta is None else stock.pad(theta)
+        data, cache, probes, self.strategy = self.data, self.cache, None, strategy
+        problem, (null, ceiling) = cache.problem(data, strategy.dtype, scaling), null_model(data)
+        null, theta = cache.pad(null), None if theta is None else cache.pad(theta)
         if theta is None and self.max_steps and (size := plan.pilot_rows(planned_shape(data))):
             theta, probes = pilot(problem, null, data.labels.totals.astype(np.float64), size)
 
-        def run(method: Method, most_steps: int | None) -> Solution:
-            if route.dtype is np.float32 and method.form is Form.JOINT:
+        def run_stage(method: Method, most_steps: int | None) -> Solution:
+            if strategy.dtype is np.float32 and method.form is Form.JOINT:
                 most_steps = most_steps or plan.JOINT_STEPS
             length = 0 if self.records is None else self.max_steps + 1
             proposed = [] if theta is None else [(theta, ceiling / scaling.unit)]
             for start, highest in [*proposed, (null, np.inf)]:
-                goal = self._goal(route, most_steps, highest)
+                goal = self._goal(strategy, most_steps, highest)
                 solver = Solver(
                     problem,
                     goal,
-                    route.basis,
+                    strategy.basis,
                     method,
                     report=lambda steps, cost: announce(int(steps), scaling.unit * cost),
                 )
@@ -64,10 +64,10 @@ class Journey:
             self._record(solution, method, scaling.unit)
             return solution
 
-        for method, most_steps in route.stages:
-            if method.form is Form.ROW_SPACE and route.dtype is np.float32:
-                problem = stock.problem(data, np.float64, scaling)  # this form magnifies rounding in the gradient
-            solution = run(method, most_steps)
+        for method, most_steps in strategy.stages:
+            if method.form is Form.ROW_SPACE and strategy.dtype is np.float32:
+                problem = cache.problem(data, np.float64, scaling)  # this form magnifies rounding in the gradient
+            solution = run_stage(method, most_steps)
             theta, probes = solution.theta, None
             unproven = not (solution.is_proven or solution.is_perfect)  # the last word only if nothing else fits
             unfinished = solution.status in (Status.MAX_STEPS, Status.STALLED) and solution.hidden <= HIDDEN
@@ -87,15 +87,15 @@ class Journey:
     def history(self) -> History | None:
         return None if self.records is None else History(*map(np.concatenate, zip(*self.records, strict=True)))
 
-    def _goal(self, route: Route, most_steps: int | None, ceiling: float) -> Goal:
+    def _goal(self, strategy: Strategy, most_steps: int | None, ceiling: float) -> Goal:
         until_rounding = is_small(self.data) and self.tol <= self.data.tolerance
         return Goal(
             aim=np.float64(1e-21 if until_rounding else self.tol / 2),
             accept=np.float64(self.tol),
-            limit=np.float64(1e-11 if route.dtype is np.float64 else self.data.tolerance / 4),
+            limit=np.float64(1e-11 if strategy.dtype is np.float64 else self.data.tolerance / 4),
             max_steps=np.int32(min(self.max_steps - self.steps, most_steps or self.max_steps)),
             can_separate=np.bool_(self.data.can_separate),
-            stop_if_hidden=np.bool_(not route.last_resort),
+            stop_if_hidden=np.bool_(not strategy.last_resort),
             ceiling=np.float64(ceiling),
         )
 

@@ -18,9 +18,9 @@ from jaxlogit.solver.descent import caution
 from jaxlogit.solver.plan import Form
 from jaxlogit.solver.problem import Problem, Rows
 from jaxlogit.solver.sampling import Sample
+from jaxlogit.solver.traced.batching.proof import is_done, is_proven, may_go_on
 from jaxlogit.solver.traced.lanes import with_batch_rule
 from jaxlogit.solver.traced.task import Found, Task
-from jaxlogit.solver.traced.together.proof import is_done, is_proven, may_go_on
 from jaxlogit.status import Status
 
 _MOST_STEPS = 60  # a lane that needs more does not hold up the others

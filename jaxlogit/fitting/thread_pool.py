@@ -15,7 +15,7 @@ Count = Callable[[int], Any]
 N_THREADS = min(os.cpu_count() or 1, 4)  # each holds its own working set and Hessian
 
 
-def run_together[T](jobs: Sequence[Callable[[Count], T]], count: Count, in_turn: bool = False) -> list[T]:
+def run_in_threads[T](jobs: Sequence[Callable[[Count], T]], count: Count, in_turn: bool = False) -> list[T]:
     """Each job reports its finished fits to the function that it is given, which also ends it after Ctrl-C.
 
     Jobs on sharded rows must run `in_turn`: devices that began them in different orders would wait for each other.

@@ -9,9 +9,9 @@ import numpy as np
 from jaxlogit.fitting.aliasing import is_nearly_collinear
 from jaxlogit.fitting.compiling import compiled
 from jaxlogit.fitting.data import Data
-from jaxlogit.fitting.journey import null_model
-from jaxlogit.fitting.placement import Stock, block_rows, float32_suffices
+from jaxlogit.fitting.placement import DesignCache, block_rows, float32_suffices
 from jaxlogit.fitting.progress import announce
+from jaxlogit.fitting.strategy import null_model
 from jaxlogit.fitting.turns import TURN
 from jaxlogit.model import Params
 from jaxlogit.optim import Penalty
@@ -19,7 +19,7 @@ from jaxlogit.optim.loop import History
 from jaxlogit.solver.passes import to_host
 from jaxlogit.solver.problem import Problem
 from jaxlogit.solver.proximal import plan
-from jaxlogit.solver.proximal.follow import Course, Halt, Points, Position, blank_state, follow
+from jaxlogit.solver.proximal.follow import Halt, PathSettings, Points, Position, blank_state, follow
 from jaxlogit.solver.proximal.working_set import entry_alphas, flat_misfit_and_gradient
 from jaxlogit.solver.stopping import PERFECT_FIT
 from jaxlogit.status import Status
@@ -39,7 +39,7 @@ class Optima(NamedTuple):
     status: list[Status]
 
 
-class Follower:
+class ProximalDriver:
     """Keeps its place between calls. Make it and call it with 64-bit types enabled.
 
     With a `head` it fits only that many rows, from the first, by the code that is compiled for them all.
@@ -48,29 +48,29 @@ class Follower:
     def __init__(
         self,
         data: Data,
-        stock: Stock,
+        cache: DesignCache,
         init: Params | None,
         tol: float | None,
         max_steps: int,
         polish: bool,
         head: int | None = None,
     ) -> None:
-        self.data, self.stock, self.max_steps, self.head = data, stock, max_steps, head
+        self.data, self.cache, self.max_steps, self.head = data, cache, max_steps, head
         self.tol = data.tolerance if tol is None else tol
         self.polish = polish and self.tol <= data.tolerance
         self.dtype = (
             np.float32
-            if float32_suffices(data, tol, polish) and not is_nearly_collinear(data, stock.scaling)
+            if float32_suffices(data, tol, polish) and not is_nearly_collinear(data, cache.scaling)
             else np.float64
         )
-        self.problem, self.unit = self._pose(), _padded(stock.scaling.unit_penalty(data), stock.shape.size)
+        self.problem, self.unit = self._pose(), _padded(cache.scaling.unit_penalty(data), cache.shape.size)
         self.wanted, self.insist, self.steps_before = 0, False, 0
         self.plan: plan.Plan | None = None
         self.state: Any = None
         self.position: Position
         null, ceiling = null_model(data)
-        self._move_to(null if init is None else stock.scaling.to_theta(init))
-        if init is not None and not self.position.misfit <= ceiling / stock.scaling.unit:
+        self._move_to(null if init is None else cache.scaling.to_theta(init))
+        if init is not None and not self.position.misfit <= ceiling / cache.scaling.unit:
             self._move_to(null)
         if not np.isfinite(self.position.grad).all() and self.dtype is np.float32:
             self._widen()
@@ -83,28 +83,25 @@ class Follower:
     def advance(self, alphas: np.ndarray) -> Optima:
         """Work for one turn, and return the optima for as many of the descending alphas as that took: perhaps none."""
         if self.plan is None:
-            self._replan(alphas[0])
-            self.in_python = self.problem.tile is not None and plan.suits_python(
-                self.plan, self.stock.shape, len(alphas)
-            )
+            self._replan(alphas[0], len(alphas))
         assert self.plan is not None
-        method, course = self.plan.method, self._course(alphas, self.plan)
+        method, settings = self.plan.method, self._settings(alphas, self.plan)
         start, run = blank_state, follow
         if not self.in_python:
             start, run = (compiled(function, self.data, "method") for function in (start, run))
         if method.size is None and self.state is None:
-            self.state = start(self.problem, self.position.theta, course, method)
+            self.state = start(self.problem, self.position.theta, settings, method)
         position = self.position._replace(history=jax.tree.map(np.copy, self.position.history))
-        leg = run(self.problem, position, self.state, course, method)
+        path = run(self.problem, position, self.state, settings, method)
         before, self.position, self.state, halt = (
             int(self.position.steps),
-            to_host(leg.position),
-            leg.state,
-            int(leg.halt),
+            to_host(path.position),
+            path.state,
+            int(path.halt),
         )
-        optima = _converged(leg.points)
-        cost = optima.cost[-1] if optima.status else float(np.asarray(leg.points.cost)[0])
-        announce(int(optima.steps.sum()) + int(leg.position.steps) - before, self.stock.scaling.unit * cost)
+        optima = _converged(path.points)
+        cost = optima.cost[-1] if optima.status else float(np.asarray(path.points.cost)[0])
+        announce(int(optima.steps.sum()) + int(path.position.steps) - before, self.cache.scaling.unit * cost)
         if optima.status:
             self.steps_before = 0
         if halt == Halt.CROWDED:
@@ -114,18 +111,18 @@ class Follower:
         return optima
 
     def _pose(self) -> Problem:
-        problem = self.stock.problem(self.data, self.dtype)
+        problem = self.cache.problem(self.data, self.dtype)
         return problem if self.head is None else replace(problem, n_rows=np.int32(self.head))
 
     def _move_to(self, theta: np.ndarray, steps: Any = 0, history: History | None = None) -> None:
-        theta = self.stock.pad(theta)
+        theta = self.cache.pad(theta)
         theta = np.clip(theta, self.unit.lower.reshape(theta.shape), self.unit.upper.reshape(theta.shape))
         misfit, grad = flat_misfit_and_gradient(self.problem, theta)
         self.position = Position(theta, misfit, grad, np.int32(steps), history)
 
-    def _replan(self, alpha: float) -> None:
+    def _replan(self, alpha: float, n_alphas: int) -> None:
         active = np.asarray(self.position.theta).ravel() != 0
-        n_active, shape = int(active.sum()), self.stock.shape
+        n_active, shape = int(active.sum()), self.cache.shape
         entering = int(np.sum(~active & (entry_alphas(self.unit, self.position.grad) > alpha)))
         # Correlated terms crowd each other out, and the lasso keeps fewer terms than there are rows.
         most = self.data.n_counted_rows // 2 if self.data.penalty.l1_ratio == 1 else shape.size
@@ -138,15 +135,16 @@ class Follower:
             lambda part: block_rows(part._replace(rows=self.problem.tile or part.rows), self.data),
             self.insist,
         )
+        self.in_python = self.problem.tile is not None and plan.suits_python(self.plan, shape, n_alphas)
         self.state, self.steps_before = None, int(self.position.steps)
 
-    def _course(self, alphas: np.ndarray, current: plan.Plan) -> Course:
+    def _settings(self, alphas: np.ndarray, current: plan.Plan) -> PathSettings:
         padded = np.zeros(max(min(_MOST_POINTS, 2**20 // (current.method.size or len(self.unit.l1))), 1))
         count = min(len(alphas), len(padded))
         padded[:count] = alphas[:count]
         in_float32 = current.method.newton and self.dtype is np.float32
         patience = _NEWTON_STEPS_IN_FLOAT32 + current.method.price if in_float32 else current.patience
-        return Course(
+        return PathSettings(
             self.unit,
             padded,
             np.int32(count),

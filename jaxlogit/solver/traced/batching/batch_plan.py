@@ -7,22 +7,22 @@ from typing import NamedTuple
 from jaxlogit.design import Shared
 from jaxlogit.solver import plan
 from jaxlogit.solver.problem import Problem
+from jaxlogit.solver.traced.batching.lbfgs import by_lbfgs, common_axes
+from jaxlogit.solver.traced.batching.newton import by_newton
 from jaxlogit.solver.traced.lanes import Lanes, any_batched
 from jaxlogit.solver.traced.task import Found, Layout, Task
-from jaxlogit.solver.traced.together.lbfgs import by_lbfgs, common_axes
-from jaxlogit.solver.traced.together.newton import by_newton
 
 # A Hessian for each lane grows with the square of the terms. Past these, the next method is the quicker.
 _MOST_NEWTON_TERMS, _MOST_NEWTON_SIZE, _MOST_SHARED_TERMS = 40, 200, 1100
 
 
-class Pace(NamedTuple):
+class BatchPlan(NamedTuple):
     newton: bool  # or else L-BFGS, on curvature that the lanes share
     lanes: int  # at once
     block: int  # rows
 
 
-def pace(layout: Layout, shares_X: bool) -> Pace | None:
+def batch_plan(layout: Layout, shares_X: bool) -> BatchPlan | None:
     """None where fits in step would be no quicker than fits in turn."""
     shape = layout.shape
     is_cheap = plan.stages(shape)[0].method.is_newton
@@ -39,11 +39,11 @@ def pace(layout: Layout, shares_X: bool) -> Pace | None:
     width = shape.scores**2 if shares_X else shape.size
     lanes = min(entries // (min(shape.rows, 512) * width), 64 * entries // shape.size**2, 2**26 // shape.rows)
     lanes = max(lanes, 2)
-    return Pace(use_newton or not shares_X, lanes, max(entries // (lanes * width), 512))
+    return BatchPlan(use_newton or not shares_X, lanes, max(entries // (lanes * width), 512))
 
 
 def lanes_of_whole_solver(layout: Layout) -> int:
-    """How many lanes to run at once where `pace` has no method. Each then pays for every branch, and for a copy of X.
+    """Count the lanes to run at once where `batch_plan` has no method. Each pays for every branch and a copy of X.
 
     On a CPU that never pays. An accelerator would spend a small fit waiting for its kernels to be launched.
     """
@@ -53,14 +53,16 @@ def lanes_of_whole_solver(layout: Layout) -> int:
     return max(2**24 // (shape.size * max(shape.rows, shape.size)), 1)
 
 
-def in_step(problem: Problem, pace: Pace, shares_X: bool) -> Problem:
+def in_step(problem: Problem, batch_plan: BatchPlan, shares_X: bool) -> Problem:
     """The problem in the form that suits `vmap`."""
     X = Shared(*problem.rows.X) if shares_X else problem.rows.X
-    return replace(problem, rows=problem.rows._replace(X=X)).in_blocks_of(pace.block)
+    return replace(problem, rows=problem.rows._replace(X=X)).in_blocks_of(batch_plan.block)
 
 
-def fit_together(lanes: Lanes, pace: Pace, typical: Task) -> Found:
+def fit_batch(lanes: Lanes, batch_plan: BatchPlan, typical: Task) -> Found:
     """`typical` is like the lanes' tasks, and sets the curvature that they share."""
     shares_X = not any_batched(lanes.batched.problem.rows.X)
-    fit = by_newton if pace.newton else partial(by_lbfgs, common_axes(typical))
-    return lanes.map(lambda task: fit(task._replace(problem=in_step(task.problem, pace, shares_X))), pace.lanes)
+    fit = by_newton if batch_plan.newton else partial(by_lbfgs, common_axes(typical))
+    return lanes.map(
+        lambda task: fit(task._replace(problem=in_step(task.problem, batch_plan, shares_X))), batch_plan.lanes
+    )

@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxlogit.design import Buffer
 from jaxlogit.optim import Penalty
-from jaxlogit.solver.proximal.follow import Course, Halt, Leg, Position, blank_state, follow
+from jaxlogit.solver.proximal.follow import Halt, PathSettings, PathState, Position, blank_state, follow
 from jaxlogit.solver.proximal.plan import Plan
 from jaxlogit.solver.proximal.working_set import flat_misfit_and_gradient
 from jaxlogit.solver.stopping import PERFECT_FIT
@@ -20,7 +20,7 @@ from jaxlogit.status import Status, first_that_holds
 
 
 @partial(jax.jit, static_argnames="layout")
-def fit_kinked(task: Task, found: Found, layout: Layout) -> Found:
+def fit_nonsmooth(task: Task, found: Found, layout: Layout) -> Found:
     assert task.kinks is not None
     l1, l2, lower, upper = (side.reshape(len(task.null), -1) for side in task.kinks)
     free = (l1[:, 0] == 0) & (l2[:, 0] == 0)
@@ -64,7 +64,7 @@ def _diagnose(task: Task, layout: Layout, free: Array) -> Found:
 def _stage(task: Task, kinks: Penalty, plan: Plan, last: Found) -> Found:
     problem, goal, method = task.problem, task.goal, plan.method
     most_steps = jnp.minimum(goal.max_steps, last.steps + (plan.patience or goal.max_steps))
-    course = Course(
+    settings = PathSettings(
         kinks,
         alphas=jnp.ones(1, last.theta.dtype),
         count=jnp.int32(1),
@@ -80,11 +80,11 @@ def _stage(task: Task, kinks: Penalty, plan: Plan, last: Found) -> Found:
     def attempt(carry: tuple[Found, Array]) -> tuple[Found, Array]:
         last, tries = carry
         # If rounding stops the first try short of its aim, the promised accuracy will do.
-        aim, accept = (jnp.where(tries == 0, tight, goal.accept / 2) for tight in (course.aim, course.accept))
+        aim, accept = (jnp.where(tries == 0, tight, goal.accept / 2) for tight in (settings.aim, settings.accept))
         position = Position(last.theta, *flat_misfit_and_gradient(problem, last.theta), last.steps, last.history)
-        state = blank_state(problem, last.theta, course, method) if method.size is None else None
-        leg = follow(problem, position, state, course._replace(aim=aim, accept=accept), method)
-        return _outcome(leg, kinks, last), tries + 1
+        state = blank_state(problem, last.theta, settings, method) if method.size is None else None
+        path = follow(problem, position, state, settings._replace(aim=aim, accept=accept), method)
+        return _outcome(path, kinks, last), tries + 1
 
     def going(carry: tuple[Found, Array]) -> Array:
         return (carry[1] == 0) | ((carry[1] == 1) & (carry[0].status == Status.STALLED))
@@ -92,8 +92,8 @@ def _stage(task: Task, kinks: Penalty, plan: Plan, last: Found) -> Found:
     return jax.lax.while_loop(going, attempt, (last, jnp.int32(0)))[0]
 
 
-def _outcome(leg: Leg, kinks: Penalty, last: Found) -> Found:
-    points, position, done = leg.points, leg.position, leg.points.count > 0
+def _outcome(path: PathState, kinks: Penalty, last: Found) -> Found:
+    points, position, done = path.points, path.position, path.points.count > 0
     best = points.values[0]
     if points.terms is not None:
         best = jnp.zeros(last.theta.size, best.dtype).at[points.terms[0]].set(best)
@@ -101,7 +101,7 @@ def _outcome(leg: Leg, kinks: Penalty, last: Found) -> Found:
     status = first_that_holds(
         (~jnp.isfinite(value), Status.INVALID_INPUT),
         (done, Status.CONVERGED),
-        (leg.halt == Halt.STUCK, Status.STALLED),
+        (path.halt == Halt.STUCK, Status.STALLED),
         (jnp.bool_(True), Status.MAX_STEPS),
     )
     theta = jnp.where(done, best.reshape(last.theta.shape), position.theta)
