@@ -39,9 +39,9 @@ def main() -> None:
         for name in options.problems:
             print(f"{name}: {footprint.memory(PROBLEMS[name]())}", flush=True)
     else:
-        print("| problem | size | jaxlogit | first call | peers, fastest first |")
+        print("| problem | size | jaxlogit | first fit | peers, fastest first |")
         for name in options.problems:
-            print(race(name, PROBLEMS[name](), options.peers, options.patience), flush=True)
+            print(race(name, PROBLEMS[name](), options.peers, options.patience, new_process=True), flush=True)
 
 
 main()

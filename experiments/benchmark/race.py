@@ -9,6 +9,7 @@ import numpy as np
 import scipy.sparse
 from threadpoolctl import threadpool_limits
 
+from experiments.benchmark.footprint import first_fit
 from experiments.benchmark.problems import Problem
 from experiments.benchmark.solvers import SOLVERS, Result
 
@@ -20,6 +21,7 @@ class Timing(NamedTuple):
     first_call: float
     objectives: np.ndarray
     excess: float  # over jaxlogit's cost, at the worst alpha
+    tol: float
 
 
 def time_solver(name: str, problem: Problem, optima: np.ndarray | None, patience: float) -> Timing:
@@ -45,7 +47,7 @@ def time_solver(name: str, problem: Problem, optima: np.ndarray | None, patience
             break
         if seconds > patience:
             break
-    return Timing(seconds, first_call, objectives, excess)
+    return Timing(seconds, first_call, objectives, excess, tol)
 
 
 def usual_peers(problem: Problem) -> list[str]:
@@ -58,14 +60,19 @@ def usual_peers(problem: Problem) -> list[str]:
     return ["lbfgs", *["newton-cg"] * (problem.folds is None), *["newton-cholesky"] * is_tall]
 
 
-def race(name: str, problem: Problem, peers: list[str] | None, patience: float) -> str:
-    """A row of the table."""
+def race(name: str, problem: Problem, peers: list[str] | None, patience: float, new_process: bool = False) -> str:
+    """Give a row of the table. With `new_process`, each solver's first fit is timed in a process of its own."""
     (n, p), n_classes = problem.X.shape, int(problem.y.max()) + 1
     peers = usual_peers(problem) if peers is None else peers
     ours = time_solver("jaxlogit", problem, None, patience)
-    cells = [name, f"{n:,} x {p:,}, {n_classes} classes", f"{ours.seconds:.3g} s", f"{ours.first_call:.2g} s"]
+    first = first_fit("jaxlogit", problem, ours.tol) if new_process else ours.first_call
+    cells = [name, f"{n:,} x {p:,}, {n_classes} classes", f"{ours.seconds:.3g} s", f"{first:.3g} s"]
     timings = {peer: time_solver(peer, problem, ours.objectives, patience) for peer in peers}
+    accurate = [timing.seconds for timing in timings.values() if timing.excess <= ACCURACY]
     for peer, timing in sorted(timings.items(), key=lambda item: (item[1].excess > ACCURACY, item[1].seconds)):
         verdict = f"{timing.seconds / ours.seconds:.1f}x" if timing.excess <= ACCURACY else "never accurate"
         cells.append(f"{peer} {timing.seconds:.3g} s, {verdict}, excess {timing.excess:.0e}")
+        if new_process and timing.excess <= ACCURACY and timing.seconds <= 2 * min(accurate):
+            theirs = first_fit(peer, problem, timing.tol)
+            cells[-1] += f"; first fit {theirs:.3g} s, {theirs / first:.2g}x"
     return f"| {' | '.join(cells)} |"
