@@ -15,7 +15,7 @@ from jaxlogit.fitting.devices.kernels import standardized
 from jaxlogit.fitting.features import SparseFeatures
 from jaxlogit.fitting.scaling import Scaling, robust_scaling
 from jaxlogit.solver.plan import SMALL, Shape
-from jaxlogit.solver.problem import Problem, Rows
+from jaxlogit.solver.problem import Problem, Rows, Tile
 
 _TILE_ENTRIES = 2**22  # a pass over that many takes ten times as long as a call from Python
 _TILE_BLOCK_ROWS = 512  # XLA would share a larger one out among threads that are busy already
@@ -155,19 +155,21 @@ def _problem(data: Data, scaling: Scaling, X: Design, shape: Shape) -> Problem:
             _widened(scaling.centre, shape.terms - 1, 0),
             _widened(np.where(scaling.scale > 0, scaling.scale, 1), shape.terms - 1, 1),
         ),
-        block=block_rows(shape._replace(rows=tile_rows(shape, data) or shape.rows), data),
+        block=block_rows(shape, data),
         is_binary=is_binary,
         axes=data.axes,
-        tile=tile_rows(shape, data),
+        tile=_tile(shape, data),
     )
 
 
-def tile_rows(shape: Shape, data: Data) -> int | None:
+def _tile(shape: Shape, data: Data) -> Tile | None:
     """On a device, all rows are one tile."""
     if not _is_on_host(data):
         return None
-    tile = _tile_rows(shape.terms, shape.scores)
-    return tile if shape.entries is None and shape.rows % tile == 0 else shape.rows
+    rows = _tile_rows(shape.terms, shape.scores)
+    if shape.entries is not None or shape.rows % rows or shape.rows == rows:
+        return Tile(shape.rows, shape.rows)
+    return Tile(rows, max(_TILE_BLOCK_ROWS, min(_floor_power_of_two(4 * shape.scores), 1024)))
 
 
 def design(data: Data, scaling: Scaling, dtype: np.dtype, shape: Shape) -> Design:
@@ -232,8 +234,6 @@ def block_rows(shape: Shape, data: Data) -> int:
     if platform(data) != "cpu":
         return -(-shape.rows // -(-shape.rows * row_entries // 2**30))
     cached = min(_floor_power_of_two(1_700_000 // row_entries), 16384)
-    if _is_on_host(data) and data.n_rows > shape.rows:  # each tile has a core to itself
-        cached = min(cached, _TILE_BLOCK_ROWS)
     worth_the_sum = min(_floor_power_of_two(4 * shape.scores), 1024)  # each block adds a gradient to the total
     return min(max(cached, worth_the_sum), max(shape.rows // 8, 512), shape.rows)
 

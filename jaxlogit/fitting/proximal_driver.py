@@ -132,7 +132,7 @@ class ProximalDriver:
         self.plan = plan.plan(
             shape,
             self.wanted,
-            lambda part: block_rows(part._replace(rows=self.problem.tile or part.rows), self.data),
+            lambda part: block_rows(part, self.data),
             self.insist,
         )
         self.in_python = self.problem.tile is not None and plan.suits_python(self.plan, shape, n_alphas)

@@ -20,7 +20,7 @@ from jaxlogit.solver.problem import Problem, Rows
 from jaxlogit.solver.sampling import Sample
 from jaxlogit.tracing import in_float64, is_tracing
 
-_MOST_PROGRAMS = 256  # pairs of a function and a width, each of a few MB
+_MOST_PROGRAMS = 128  # pairs of a function and a width, each of up to about 10 MB
 # Tuning a Triton kernel for each product makes a GPU's first call ten times slower, and later calls no faster.
 _COMPILER_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
 _THREAD_POOL = ThreadPoolExecutor(min(os.cpu_count() or 1, 16))  # more threads would only wait for the memory

@@ -44,6 +44,13 @@ class Rows(NamedTuple):
         return namespace(self.y).ones(len(self.y), dtype) if self.weight is None else self.weight.astype(dtype)
 
 
+class Tile(NamedTuple):
+    """A pass is compiled for so many rows, in blocks of at most that size."""
+
+    rows: int
+    block: int
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Problem:
@@ -52,7 +59,7 @@ class Problem:
     The arrays may be longer than `n_rows`, so that fits of similar size share compiled code. Blocks past it are never
     read. A sparse X is one block. Inside a `shard_map` over `axes`, the rows are one device's, and totals are of all.
 
-    With a `tile` the arrays are NumPy's, and a pass is compiled for that many rows, however many there are.
+    With a `tile` the arrays are NumPy's, and all sizes of problem share the passes that are compiled for it.
     """
 
     rows: Rows
@@ -64,7 +71,7 @@ class Problem:
     is_binary: bool = field(default=False, metadata={"static": True})
     sample: Sample | None = None  # if given, the problem is on these rows alone, which are gathered block by block
     axes: tuple[str, ...] = field(default=(), metadata={"static": True})
-    tile: int | None = field(default=None, metadata={"static": True})
+    tile: Tile | None = field(default=None, metadata={"static": True})
 
     @property
     def dtype(self) -> np.dtype:
@@ -92,7 +99,8 @@ class Problem:
         """These problems' misfits add up to this one's. All have weights, so that they share compiled code."""
         if self.tile is None:
             return [self]
-        size, (_, y, weight, offset) = min(self.tile, len(self.rows.y)), self.rows
+        size, (_, y, weight, offset) = self.tile.rows, self.rows
+        block = self.block if self.sample else min(self.block, self.tile.block)
         ones = padded(np.ones(1, self.dtype), size) if weight is None else None
         zeros = aligned_zeros((size,), self.dtype) if offset is None and self.is_binary else None
 
@@ -100,7 +108,7 @@ class Problem:
             rows = self.rows if size == len(y) else self.rows.select(lambda array: array[start : start + size])
             rows = Rows(*rows[:2], rows.weight if ones is None else ones, rows.offset if zeros is None else zeros)
             n_rows = self.n_rows if size == len(y) else np.int32(min(self.n_rows - start, size))
-            return replace(self, rows=rows, n_rows=n_rows, tile=None)
+            return replace(self, rows=rows, n_rows=n_rows, block=block, tile=None)
 
         return [cut(start) for start in range(0, 1 if size == len(y) else self.n_rows, size)]
 
@@ -223,7 +231,7 @@ class Problem:
             return self.rows.take(sample)
         X: Any = self.rows.X
         (_, y, weight, offset), count = self.rows, len(sample.rows)
-        capacity = -(-count // self.tile) * self.tile
+        capacity = -(-count // self.tile.rows) * self.tile.rows
         values = aligned_zeros((capacity, len(X.scale)), X.values.dtype)
         np.take(X.values, sample.rows, axis=0, out=values[:count], mode="clip")
         factor = aligned_zeros((capacity,), self.dtype)
