@@ -1,5 +1,8 @@
 """What the common calls compile, and JAX's settings that must change no result."""
 
+import gc
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +14,8 @@ from numpy.testing import assert_allclose
 from oracle import assert_optimal, simulate
 
 import jaxlogit as jl
+
+X, Y = simulate(150, 4)
 
 
 def kernels_of(call):
@@ -28,7 +33,7 @@ def sparse(n, p):
 
 TRACED_FIT = jax.jit(lambda X, y: jl.fit(X, y, alpha=1.0).coef)
 COMMON_CALLS = {
-    "small": (lambda: jl.fit(*simulate(500, 10), alpha=1.0), 2, 28),
+    "small": (lambda: jl.fit(*simulate(500, 10), alpha=1.0), 1, 43),
     "five classes": (lambda: jl.fit(*simulate(2000, 20, 5), alpha=1.0), 3, 85),
     "tall": (lambda: jl.fit(*simulate(300_000, 50), alpha=1.0), 4, 58),
     "sparse": (lambda: jl.fit(*sparse(3000, 5000), alpha=1.0), 3, 44),
@@ -61,12 +66,12 @@ def test_similar_fits_compile_nothing(compilations, n, p):
     assert compilations in ([], ["jit(column_sums)"])  # a start of one's own has no pilot to guide the first sample
 
 
-def test_twelve_widths_share_two_sets_of_programs():
-    assert len(kernels_of(lambda: [jl.fit(*simulate(1000, width), alpha=1.0) for width in range(4, 40, 3)])) <= 5
+def test_twelve_widths_share_two_programs():
+    assert len(kernels_of(lambda: [jl.fit(*simulate(1000, width), alpha=1.0) for width in range(4, 40, 3)])) <= 2
 
 
-def test_an_optimizer_is_compiled_once(compilations):
-    optimizer, y = optax.lbfgs(), Y
+@pytest.mark.parametrize("optimizer", [optax.lbfgs(), jl.optim.newton()], ids=["lbfgs", "newton"])
+def test_an_optimizer_is_compiled_once(compilations, optimizer):
 
     def cost(w, target):
         return 1 + jnp.sum((w - target) ** 2 * X[0, :2] ** 2) + 0 * jl.cost(jl.Params(jnp.tile(w, 2), 0.0), X, Y)
@@ -74,7 +79,7 @@ def test_an_optimizer_is_compiled_once(compilations):
     for count in range(2):
         compilations.clear()
         assert_allclose(jl.minimize(cost, np.zeros(2), optimizer, args=(np.full(2, 1.0 + count),)).params, 1 + count)
-        assert_optimal(jl.fit(X, y, alpha=1.0 + count, optimizer=optimizer), X, y, alpha=1.0 + count)
+        assert_optimal(jl.fit(X, Y, alpha=1.0 + count, optimizer=optimizer), X, Y, alpha=1.0 + count)
     assert compilations == []
 
 
@@ -101,7 +106,30 @@ def test_minimize_sees_a_change_inside_a_loop_or_a_custom_rule():
             assert_allclose(jl.minimize(cost, np.ones(5), optimizer, tol=0, max_steps=60).params, target, atol=1e-3)
 
 
-X, Y = simulate(150, 4)
+def test_minimize_sees_a_change_in_its_optimizer_or_in_a_callback():
+    rate, target = [0.0], [0.0]
+    optimizer = optax.sgd(lambda _: rate[0])
+
+    def cost(w):
+        return (w - jax.pure_callback(partial(np.float32, target[0]), jax.ShapeDtypeStruct((), np.float32))) ** 2
+
+    for rate[0], target[0] in (0.1, 1.0), (0.2, 1.0), (0.2, 3.0):
+        for function, aim in (cost, target[0]), (lambda w: (w - 1) ** 2, 1):
+            end = jl.minimize(function, jnp.float32(0), optimizer, tol=0, max_steps=1).params
+            assert_allclose(end, 2 * rate[0] * aim, rtol=1e-6)
+
+
+def test_a_fit_lets_go_of_rows_on_a_device(monkeypatch):
+    monkeypatch.setattr("jaxlogit.fitting.features.reading._stays_in_place", lambda X: True)
+    gc.disable()
+    try:
+        for _ in range(3):
+            jl.fit(jnp.asarray(X[:149]), Y[:149])
+        assert not [array for array in jax.live_arrays() if array.shape == (149, 4)]
+    finally:
+        gc.enable()
+
+
 JOBS = {
     "ridge": lambda: jl.fit(X, Y, alpha=1.0).coef,
     "classes": lambda: jl.fit(*simulate(150, 4, 3)).coef,

@@ -155,3 +155,16 @@ def test_no_tolerance_runs_the_whole_budget_without_a_warning():
     fit = jl.fit(frame, Y, optimizer=OPTIMIZERS["sgd"], tol=0, max_steps=200)
     assert own.steps == fit.steps == 200
     assert_allclose(own.params.coef, fit.coef)
+
+
+@pytest.mark.parametrize("method", ["newton", "lbfgs"])
+def test_a_proximal_step_takes_numpy_arrays_and_a_python_value(method):
+    def cost(w):
+        return jnp.sum((w - jnp.array([3.0, 0.5])) ** 2) / 2
+
+    penalty, w = jl.optim.Penalty(l1=1.0), np.ones(2)
+    optimizer = (
+        jl.optim.proximal_newton(penalty, jax.hessian(cost)) if method == "newton" else jl.optim.orthant_lbfgs(penalty)
+    )
+    step, _ = optimizer.update(w - [3.0, 0.5], optimizer.init(w), w, value=float(cost(w)), value_fn=cost)
+    np.testing.assert_allclose(w + step, [2, 0], atol=1e-4)

@@ -1,4 +1,4 @@
-"""The default fit: the quickest route first, and a more careful one only if its answer is in doubt."""
+"""The default fit: the quickest strategy first, and a more careful one only if its answer is in doubt."""
 
 import numpy as np
 

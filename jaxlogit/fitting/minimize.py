@@ -13,7 +13,7 @@ import optax
 from jax import Array
 
 from jaxlogit.fitting.arrays import read_count, read_floats
-from jaxlogit.fitting.closures import ClosedCost, close
+from jaxlogit.fitting.closures import ClosedStep, close
 from jaxlogit.fitting.custom import MAX_STEPS
 from jaxlogit.fitting.progress import step_counter
 from jaxlogit.fitting.turns import Turns, in_turns
@@ -22,7 +22,7 @@ from jaxlogit.optim.loop import History, Job, Loop, trimmed
 from jaxlogit.status import ConvergenceWarning, Status
 from jaxlogit.tracing import is_tracing
 
-_MOST_KEPT = 8  # compiled loops, each of which keeps its cost function alive
+_MOST_KEPT = 8  # compiled loops, each of a few MB
 _MOST_RECORDED_STEPS = 10**7  # 160 MB, set aside before the first step
 
 
@@ -71,16 +71,16 @@ def minimize(
     """
     require_optimizer(optimizer)
     tol, budget = read_budget(tol, max_steps, MAX_STEPS, history)
-    options = {"optimizer": optimizer, "tol": tol, "history_length": budget + 1 if history else 0}
+    options = {"tol": tol, "history_length": budget + 1 if history else 0}
     args = jax.tree.map(lambda leaf: np.asarray(leaf) if hasattr(leaf, "to_numpy") else leaf, args)
     if is_tracing():
-        return Minimum(*_job(params, args, budget, cost_fn=cost_fn, **options).run())
+        return Minimum(*_job(params, args, budget, cost_fn=cost_fn, optimizer=optimizer, **options).run())
     on_host = not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(params))
     with jax.enable_x64(True) if on_host else nullcontext(), step_counter(progress, "jl.minimize"):
-        if closed := close(cost_fn, jax.eval_shape(_typed, params), args):
+        if closed := close(cost_fn, optimizer, jax.eval_shape(_typed, params), args):
             job, args = _kept_job(closed[0], **options), (args, closed[1])
         else:
-            job = in_turns(partial(_job, cost_fn=cost_fn, **options))
+            job = in_turns(partial(_job, cost_fn=cost_fn, optimizer=optimizer, **options))
         outcome = job(None, Turns(np.inf), params, args, budget)
         end = jax.device_get(outcome.params) if on_host else outcome.params
     status, steps = Status(int(outcome.status)), int(outcome.steps)
@@ -94,8 +94,8 @@ def minimize(
 
 
 @lru_cache(_MOST_KEPT)
-def _kept_job(cost: ClosedCost, **options: Any) -> Callable[..., Any]:
-    return in_turns(partial(_job, cost_fn=cost, **options))
+def _kept_job(step: ClosedStep, **options: Any) -> Callable[..., Any]:
+    return in_turns(partial(_job, cost_fn=step.cost, optimizer=step.optimizer, **options))
 
 
 def _job(

@@ -79,7 +79,7 @@ def require_writable_rows(data: Data, count: int, remedy: str) -> None:
 class DesignCache:
     """This is one copy of X, for problems that differ in their penalty or their weights.
 
-    Its columns of padding are 0, and a penalty holds their weights at 0.
+    Its columns of padding are 0, and a penalty or a bound holds their weights at 0.
     """
 
     def __init__(

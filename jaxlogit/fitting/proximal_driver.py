@@ -42,7 +42,7 @@ class Optima(NamedTuple):
 class ProximalDriver:
     """Keeps its place between calls. Make it and call it with 64-bit types enabled.
 
-    With a `head` it fits only that many rows, from the first, by the code that is compiled for them all.
+    With a `head` it fits only that many rows, from the first, and compiles nothing new for them.
     """
 
     def __init__(
@@ -66,6 +66,7 @@ class ProximalDriver:
         self.problem, self.unit = self._pose(), _padded(cache.scaling.unit_penalty(data), cache.shape.size)
         self.wanted, self.insist, self.steps_before = 0, False, 0
         self.plan: plan.Plan | None = None
+        self.in_python = False  # whether the plan's loop is left uncompiled
         self.state: Any = None
         self.position: Position
         null, ceiling = null_model(data)

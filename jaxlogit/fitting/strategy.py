@@ -27,7 +27,7 @@ class Strategy(NamedTuple):
 
 
 class SmoothDriver:
-    """Counts the steps, and keeps the history, of every route that a fit takes."""
+    """Counts the steps, and keeps the history, of every strategy that a fit takes."""
 
     def __init__(self, data: Data, cache: DesignCache, tol: float, max_steps: int, history: bool) -> None:
         self.data, self.cache, self.tol, self.max_steps = data, cache, tol, max_steps
@@ -37,7 +37,7 @@ class SmoothDriver:
         self.records: list[History] | None = [] if history else None
 
     def run(self, strategy: Strategy, scaling: Scaling, theta: Buffer | None) -> Solution:
-        """Run the route's stages until one ends the fit. A start that is worse than no weights at all is dropped."""
+        """Run the strategy's stages until one ends the fit. A start that is worse than no weights at all is dropped."""
         data, cache, probes, self.strategy = self.data, self.cache, None, strategy
         problem, (null, ceiling) = cache.problem(data, strategy.dtype, scaling), null_model(data)
         null, theta = cache.pad(null), None if theta is None else cache.pad(theta)
@@ -77,7 +77,7 @@ class SmoothDriver:
         return solution._replace(theta=solution.theta[:terms], probes=solution.probes[:, :terms])
 
     def in_doubt(self, solution: Solution) -> bool:
-        """Whether a more careful route could end differently."""
+        """Whether a more careful strategy could end differently."""
         if solution.status == Status.MAX_STEPS:
             return self.steps < self.max_steps
         if solution.status == Status.SEPARATED and solution.is_perfect:

@@ -72,7 +72,7 @@ def with_line_search(direction: optax.GradientTransformation) -> optax.GradientT
     def init(params: Any) -> SearchState:
         leaves = jax.tree.leaves(params)
         xp = namespace(*leaves)
-        zero = xp.zeros((), xp.result_type(*leaves))[()]
+        zero = xp.zeros((), jax.dtypes.canonicalize_dtype(xp.result_type(*leaves)))[()]
         return SearchState(direction.init(params), zero, zero + np.inf, jax.tree.map(xp.zeros_like, params))
 
     def update(
@@ -93,7 +93,10 @@ def with_line_search(direction: optax.GradientTransformation) -> optax.GradientT
             return _narrow(search, start, point(search.size, new_value, grad), grad)
 
         start = point(0.0, value, updates)
-        trials, far = select(start[2] <= 0, np.int32(MOST_TRIALS), np.int32(0)), np.full(3, np.inf, start.dtype)
+        trials, far = (
+            select(start[2] <= 0, np.int32(MOST_TRIALS), np.int32(0)),
+            namespace(start).full_like(start, np.inf),
+        )
         with np.errstate(all="ignore"):
             last = while_loop(
                 lambda at: at.trials_left > 0, attempt, _Search(trials, start[0] + 1, start, far, updates)

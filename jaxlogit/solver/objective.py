@@ -1,15 +1,8 @@
 """The cost and its gradient, from one pass over the rows."""
 
-import jax
-import jax.numpy as jnp
-from jax import Array
-
-from jaxlogit.costs import cross_entropy
 from jaxlogit.design import Buffer
-from jaxlogit.model import Params
 from jaxlogit.solver.passes import summed
-from jaxlogit.solver.problem import Problem, Rows, centred
-from jaxlogit.tracing import namespace
+from jaxlogit.solver.problem import Problem, centred
 
 
 def cost_and_gradient(problem: Problem, theta: Buffer, centre: bool) -> tuple[Buffer, Buffer]:
@@ -26,15 +19,7 @@ def penalised(problem: Problem, theta: Buffer, misfit: Buffer, grad: Buffer) -> 
 def misfit_and_gradient(problem: Problem, theta: Buffer, centre: bool) -> tuple[Buffer, Buffer]:
     """Evaluate the cross-entropy alone."""
     value, grad = _misfit_and_gradient(problem, problem.params(centred(theta) if centre else theta))
-    grad = namespace(theta).concatenate([problem.constant * grad.intercept[None], grad.coef])
-    return value, centred(grad) if centre else grad
+    return value, centred(problem.by_term(grad)) if centre else problem.by_term(grad)
 
 
-@summed
-def _misfit_and_gradient(problem: Problem, params: Params) -> tuple[Array, Params]:
-    # Differentiating each block while it is in the cache reads X once, and keeps nothing that grows with the rows.
-    def of_block(rows: Rows) -> tuple[Array, Params]:
-        return jax.value_and_grad(cross_entropy)(params, rows.X, rows.y, sample_weight=rows.weight, offset=rows.offset)
-
-    like = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, problem.ridge.dtype), (jnp.zeros(()), params))
-    return problem.total(of_block, like)
+_misfit_and_gradient = summed(Problem.misfit_and_gradient)

@@ -1,4 +1,4 @@
-"""Compiled passes over the rows, which are all that a plain fit compiles.
+"""Compiled passes over the rows, which are most of what a plain fit compiles.
 
 A pass is a pure function of a `Problem` and arrays; its keyword arguments are static. Under a trace it is simply
 called. Otherwise it runs on each tile of rows in turn, or on every device at once, and gives NumPy arrays.

@@ -43,7 +43,7 @@ class Shape(NamedTuple):
 
 
 class Method(NamedTuple):
-    """What the solver is compiled for."""
+    """This is a form of curvature, and how dear it is to measure."""
 
     form: Form
     sample: int | None  # rows for each block of the Hessian; None for all

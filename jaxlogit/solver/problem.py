@@ -94,11 +94,14 @@ class Problem:
         length = len(self.rows.y if self.sample is None else self.sample.rows)
         return length // self.n_shards if self.axes and not is_tracing() else length
 
-    @cached_property
+    @property
     def tiles(self) -> list["Problem"]:
         """These problems' misfits add up to this one's. All have weights, so that they share compiled code."""
-        if self.tile is None:
-            return [self]
+        return [self] if self.tile is None else self._tiles  # a kept [self] would be a cycle, and keep X alive
+
+    @cached_property
+    def _tiles(self) -> list["Problem"]:
+        assert self.tile is not None
         size, (_, y, weight, offset) = self.tile.rows, self.rows
         block = self.block if self.sample else min(self.block, self.tile.block)
         ones = padded(np.ones(1, self.dtype), size) if weight is None else None
@@ -146,6 +149,20 @@ class Problem:
     def total_misfit(self, theta: Array) -> Array:
         """The cross-entropy of all rows, differentiable in theta alone."""
         return _misfit(self, theta)
+
+    def misfit_and_gradient(self, params: Params) -> tuple[Array, Params]:
+        """Differentiating each block while it is in the cache reads X once, and keeps nothing for each row."""
+
+        def of_block(rows: Rows) -> tuple[Array, Params]:
+            options = {"sample_weight": rows.weight, "offset": rows.offset}
+            return jax.value_and_grad(cross_entropy)(params, rows.X, rows.y, **options)
+
+        sums = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, self.ridge.dtype), (np.zeros(()), params))
+        return self.total(of_block, sums)
+
+    def by_term(self, grad: Params) -> Buffer:
+        """Turn a gradient with respect to `params(theta)` into one with respect to theta."""
+        return namespace(*grad).concatenate([self.constant * grad.intercept[None], grad.coef])
 
     def misfit(self, theta: Array, rows: Rows) -> Array:
         return cross_entropy(self.params(theta), rows.X, rows.y, sample_weight=rows.weight, offset=rows.offset)
@@ -278,8 +295,7 @@ def _misfit(problem: Problem, theta: Array) -> Array:
 
 @_misfit.defjvp
 def _misfit_jvp(primals: tuple[Problem, Array], tangents: tuple[Problem, Array]) -> tuple[Array, Array]:
-    # Differentiating each block while it is in the cache reads X once, and keeps nothing that grows with the rows.
     problem, theta = primals
-    like = jnp.zeros((), theta.dtype), theta
-    value, grad = problem.total(lambda rows: jax.value_and_grad(problem.misfit)(theta, rows), like)
+    value, grad = problem.misfit_and_gradient(problem.params(theta))
+    grad = problem.by_term(grad)
     return value, jnp.sum(grad * tangents[1])

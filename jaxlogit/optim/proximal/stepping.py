@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -97,8 +98,10 @@ def proximal_steps(
 def on_jax_arrays(optimizer: optax.GradientTransformationExtraArgs) -> optax.GradientTransformationExtraArgs:
     """A state that is made for a NumPy array stays on the host, and is updated in place. A caller's must not be."""
 
-    def update(updates: Array, state: Any, params: Array, **extra: Any) -> tuple[Array, Any]:
-        return optimizer.update(jnp.asarray(updates), state, jnp.asarray(params), **extra)
+    def update(updates: Array, state: Any, params: Array, *, value: Any, **extra: Any) -> tuple[Array, Any]:
+        w = jnp.asarray(params)
+        step, state = optimizer.update(jnp.asarray(updates), state, w, value=jnp.asarray(value, w.dtype), **extra)
+        return step, jax.tree.map(jnp.asarray, state)
 
     return optax.GradientTransformationExtraArgs(lambda w: optimizer.init(jnp.asarray(w)), update)
 

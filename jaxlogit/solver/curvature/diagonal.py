@@ -47,7 +47,7 @@ def _principal_axes(problem: Problem, theta: Array) -> tuple[Array, ...]:
     # In the penalty's units the axes leave it diagonal too. Where it is weak, the columns' own spread sets the units.
     units = inverse_root(ridge + 1e-4 * xp.mean(spread, axis=1, keepdims=True))
     within_classes = units * (pooled_block(problem, theta)[1:, 1:] - matmul(mean * mass, mean.T)) * units.T
-    axes = (units * xp.linalg.eigh(within_classes.astype(dtype))[1]).astype(dtype)
+    axes = (units * xp.linalg.eigh(xp.nan_to_num(within_classes.astype(dtype), posinf=0, neginf=0))[1]).astype(dtype)
 
     mass, mean, spread = column_moments(problem, theta, axes)
     damping = least_damping(dtype) * xp.mean(spread, axis=0, keepdims=True)
@@ -78,11 +78,8 @@ def column_sums(problem: Problem, theta: Array, axes: Array | None = None) -> li
 
 def moments_from_sums(constant: Array, mass: Array, first: Array, second: Array) -> tuple[Array, Array, Array]:
     mean = constant * first * inverse_root(mass) ** 2
-    return (
-        mass,
-        mean,
-        namespace(mass).maximum(second - mean * first, 1e-5 * second),
-    )  # the floor allows for cancellation
+    # The floor allows for cancellation.
+    return mass, mean, namespace(mass).maximum(second - mean * first, 1e-5 * second)
 
 
 def _from_moments(theta: Array, mass: Array, mean: Array, entries: Array) -> Curvature:

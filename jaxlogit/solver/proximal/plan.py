@@ -20,7 +20,7 @@ _DENSE_STEPS, _SPARSE_STEPS = 80, 8  # of L-BFGS for one alpha: sparse columns a
 
 
 class Method(NamedTuple):
-    """What the solver is compiled for."""
+    """This is a kind of step, and the working set that it moves."""
 
     newton: bool  # or else L-BFGS
     size: int | None  # of the working set; None for all terms

@@ -53,16 +53,14 @@ def lanes_of_whole_solver(layout: Layout) -> int:
     return max(2**24 // (shape.size * max(shape.rows, shape.size)), 1)
 
 
-def in_step(problem: Problem, batch_plan: BatchPlan, shares_X: bool) -> Problem:
+def in_step(problem: Problem, chosen: BatchPlan, shares_X: bool) -> Problem:
     """The problem in the form that suits `vmap`."""
     X = Shared(*problem.rows.X) if shares_X else problem.rows.X
-    return replace(problem, rows=problem.rows._replace(X=X)).in_blocks_of(batch_plan.block)
+    return replace(problem, rows=problem.rows._replace(X=X)).in_blocks_of(chosen.block)
 
 
-def fit_batch(lanes: Lanes, batch_plan: BatchPlan, typical: Task) -> Found:
+def fit_batch(lanes: Lanes, chosen: BatchPlan, typical: Task) -> Found:
     """`typical` is like the lanes' tasks, and sets the curvature that they share."""
     shares_X = not any_batched(lanes.batched.problem.rows.X)
-    fit = by_newton if batch_plan.newton else partial(by_lbfgs, common_axes(typical))
-    return lanes.map(
-        lambda task: fit(task._replace(problem=in_step(task.problem, batch_plan, shares_X))), batch_plan.lanes
-    )
+    fit = by_newton if chosen.newton else partial(by_lbfgs, common_axes(typical))
+    return lanes.map(lambda task: fit(task._replace(problem=in_step(task.problem, chosen, shares_X))), chosen.lanes)
