@@ -71,7 +71,7 @@ def minimize(
     """
     require_optimizer(optimizer)
     tol, budget = read_budget(tol, max_steps, MAX_STEPS, history)
-    options = {"tol": tol, "history_length": budget + 1 if history else 0}
+    options: dict[str, Any] = {"tol": tol, "history_length": budget + 1 if history else 0}
     args = jax.tree.map(lambda leaf: np.asarray(leaf) if hasattr(leaf, "to_numpy") else leaf, args)
     if is_tracing():
         return Minimum(*_job(params, args, budget, cost_fn=cost_fn, optimizer=optimizer, **options).run())
