@@ -183,3 +183,11 @@ def test_a_separating_level_is_named_although_it_is_also_the_aliased_one():
         fit = jl.fit(X, y)
     assert fit.aliased == fit.separating == (8,)
     assert_allclose(jl.predict_proba(fit.params, X), fit.predict_proba(X), atol=1e-5)
+
+
+@pytest.mark.parametrize("size", [1e9, 1e19])
+def test_a_vanishing_gradient_beside_a_huge_outlier_is_no_optimum(size):
+    X, y = simulate(150, 4)
+    clean = jl.fit(X[1:], y[1:])
+    X[0, 1] = size * np.sign(clean.coef[1]) * (2 * y[0] - 1)  # so the row costs nothing at the others' optimum
+    assert_allclose(jl.fit(X, y).cost, clean.cost, rtol=1e-8)

@@ -127,9 +127,14 @@ class Solver:
         return to_host(leverage.audit(measured, start.params, end.params, probes, distance, slack, per_class=per_class))
 
     def _is_at_rest(self, played: Round, probes: Buffer) -> Buffer:
-        """Under separation the curvature vanishes with the gradient. Here the gradient has, and the curvature not."""
-        is_flat = played.end_distance <= 1e-18 * played.end.value
-        return self.method.is_newton and self.basis is None and is_flat & (abs(probes).max() < 1e3)
+        """Tell whether the gradient has vanished on ordinary curvature, which needs no audit.
+
+        Under separation the curvature vanishes with the gradient, and beside an outlier it is huge.
+        """
+        if not self.method.is_newton or self.basis is not None:
+            return np.False_
+        variances, cost = (probes * probes).mean(axis=0), played.end.value
+        return (played.end_distance <= 1e-18 * cost) & (variances.max() < 1e6) & (variances.min() * cost > 1e-6)
 
     def _most_gain(self, grad: Buffer) -> Buffer:
         """Bound the gain along the directions that a diagonal is blind to, by the penalty. Other forms see them."""
