@@ -169,7 +169,7 @@ def _tile(shape: Shape, data: Data) -> Tile | None:
     rows = _tile_rows(shape.terms, shape.scores)
     if shape.entries is not None or shape.rows % rows or shape.rows == rows:
         return Tile(shape.rows, shape.rows)
-    return Tile(rows, max(_TILE_BLOCK_ROWS, min(_floor_power_of_two(4 * shape.scores), 1024)))
+    return Tile(rows, max(_TILE_BLOCK_ROWS, _least_block_rows(shape)))
 
 
 def design(data: Data, scaling: Scaling, dtype: np.dtype, shape: Shape) -> Design:
@@ -234,8 +234,12 @@ def block_rows(shape: Shape, data: Data) -> int:
     if platform(data) != "cpu":
         return -(-shape.rows // -(-shape.rows * row_entries // 2**30))
     cached = min(_floor_power_of_two(1_700_000 // row_entries), 16384)
-    worth_the_sum = min(_floor_power_of_two(4 * shape.scores), 1024)  # each block adds a gradient to the total
-    return min(max(cached, worth_the_sum), max(shape.rows // 8, 512), shape.rows)
+    return min(max(cached, _least_block_rows(shape)), max(shape.rows // 8, 512), shape.rows)
+
+
+def _least_block_rows(shape: Shape) -> int:
+    """Each block adds a gradient to the total, and must have enough rows to be worth that."""
+    return min(_floor_power_of_two(4 * shape.scores), 1024)
 
 
 def platform(data: Data) -> str:

@@ -19,7 +19,8 @@ def penalised(problem: Problem, theta: Buffer, misfit: Buffer, grad: Buffer) -> 
 def misfit_and_gradient(problem: Problem, theta: Buffer, centre: bool) -> tuple[Buffer, Buffer]:
     """Evaluate the cross-entropy alone."""
     value, grad = _misfit_and_gradient(problem, problem.params(centred(theta) if centre else theta))
-    return value, centred(problem.by_term(grad)) if centre else problem.by_term(grad)
+    by_term = problem.by_term(grad)
+    return value, centred(by_term) if centre else by_term
 
 
 _misfit_and_gradient = summed(Problem.misfit_and_gradient)
