@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxlogit import losses
 from jaxlogit.design import Matrix
-from jaxlogit.model import Params, is_binary, log_sigmoids, log_softmax, predict, scores
+from jaxlogit.model import Params, is_binary, predict, scores
 from jaxlogit.penalties import elastic_net
 
 ROW_SUM_TOLERANCE = 1e-3  # class probabilities rounded to four decimals, or to float16, still add up to 1 within this
@@ -26,14 +27,23 @@ def cross_entropy(
     >>> round(float(jl.cross_entropy(jl.Params(jnp.zeros(1), 0.0), jnp.ones((2, 1)), jnp.array([0, 1]))), 4)  # 2 log 2
     1.3863
     """
-    s = scores(params, X, offset=offset)
-    y = targets(y, s, is_binary(params))
-    if is_binary(params):
-        log_f, log_one_minus_f = log_sigmoids(s)
-        losses = -(y * log_f + (1 - y) * log_one_minus_f)
-    else:
-        losses = -jnp.sum(y.T * log_softmax(s.T), axis=0).T
-    return _weighted_sum(losses, sample_weight)
+    return total_loss(losses.cross_entropy, params, X, y, sample_weight, offset)
+
+
+def total_loss(
+    loss: losses.Loss,
+    params: Params,
+    X: Matrix,
+    y: ArrayLike,
+    sample_weight: ArrayLike | None,
+    offset: ArrayLike | None,
+) -> Array:
+    """This is Σᵢ weightᵢ · loss(sᵢ, yᵢ)."""
+    s, binary = scores(params, X, offset=offset), is_binary(params)
+    y = targets(y, s, binary)
+    rows = s.shape if binary else s.shape[:-1]  # X may be one row, or have several leading axes
+    by_row = loss(*(array.reshape(-1, *s.shape[len(rows) :]) for array in (s, y)))
+    return _weighted_sum(by_row.reshape(rows), sample_weight)
 
 
 def log_likelihood(
@@ -101,11 +111,11 @@ def targets(y: ArrayLike, s: Array, binary: bool) -> Array:
     return jnp.where(valid[..., None], one_hot.astype(s.dtype), jnp.nan)
 
 
-def _weighted_sum(losses: Array, sample_weight: ArrayLike | None) -> Array:
+def _weighted_sum(by_row: Array, sample_weight: ArrayLike | None) -> Array:
     if sample_weight is None:
-        return jnp.sum(losses)
-    weight = _one_per_row(jnp.asarray(sample_weight), losses.shape, "sample_weight").astype(losses.dtype)
-    return jnp.sum(jnp.where(weight >= 0, weight, jnp.nan) * losses)
+        return jnp.sum(by_row)
+    weight = _one_per_row(jnp.asarray(sample_weight), by_row.shape, "sample_weight").astype(by_row.dtype)
+    return jnp.sum(jnp.where(weight >= 0, weight, jnp.nan) * by_row)
 
 
 def _one_per_row(values: Array, shape: tuple[int, ...], name: str) -> Array:

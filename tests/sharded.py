@@ -160,7 +160,7 @@ def death():
     rows, labels, weight = shard(*simulate(203, 4))
     jl.fit(rows, labels, sample_weight=weight)
     if jax.process_index() == 1:
-        jl.fitting.strategy.announce = lambda *_: os._exit(0)
+        jl.fitting.default.announce = lambda *_: os._exit(0)
     print("fitting", flush=True)
     while True:
         jl.fit(rows, labels, sample_weight=weight)

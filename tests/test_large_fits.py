@@ -8,9 +8,9 @@ from oracle import assert_optimal, kkt_residual, objective, simulate
 from scipy.special import expit, softmax
 
 import jaxlogit as jl
-from jaxlogit.fitting import strategy
 from jaxlogit.solver import plan
 from jaxlogit.solver.plan import Form
+from jaxlogit.solver.strategy import Strategy
 
 
 @pytest.fixture(scope="module")
@@ -21,10 +21,8 @@ def million():
 @pytest.fixture
 def forms(monkeypatch):
     """The forms of curvature that a test's fits use."""
-    used, record = [], strategy.SmoothDriver._record
-    monkeypatch.setattr(
-        strategy.SmoothDriver, "_record", lambda *arguments: used.append(arguments[2].form) or record(*arguments)
-    )
+    used, run = [], Strategy._run_stage
+    monkeypatch.setattr(Strategy, "_run_stage", lambda *given: used.append(given[1].method.form) or run(*given))
     return used
 
 

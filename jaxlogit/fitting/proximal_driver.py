@@ -9,9 +9,9 @@ import numpy as np
 from jaxlogit.fitting.aliasing import is_nearly_collinear
 from jaxlogit.fitting.compiling import compiled
 from jaxlogit.fitting.data import Data
+from jaxlogit.fitting.null_model import null_model
 from jaxlogit.fitting.placement import DesignCache, block_rows, float32_suffices
 from jaxlogit.fitting.progress import announce
-from jaxlogit.fitting.strategy import null_model
 from jaxlogit.fitting.turns import TURN
 from jaxlogit.model import Params
 from jaxlogit.optim import Penalty

@@ -4,7 +4,7 @@ import numpy as np
 
 from jaxlogit.fitting.aliasing import Aliasing
 from jaxlogit.solver.problem import centred
-from jaxlogit.solver.solve import Solution
+from jaxlogit.solver.solution import Solution
 
 
 def runaway_columns(solution: Solution, aliasing: Aliasing | None) -> np.ndarray:

@@ -62,12 +62,14 @@ def _statistics(
 
     The shape is (4, scores, rows).
     """
-    (p, curvatures), (_, others) = problem.moments(theta, rows), problem.moments(other, rows)
-    counts = rows.weights(p.dtype)[:, None] > 0
+    (curvatures, p), (others, _) = problem.curvature(theta, rows), problem.curvature(other, rows)
+    counts = rows.weights(curvatures.dtype)[:, None] > 0
     looseness = jnp.where(counts, _looseness(problem, probes, rows, p, per_class), 0)
-    largest = cond(audited, rows.X.largest_squares, lambda: jnp.zeros(len(p), p.dtype))  # it takes as long as the rest
-    largest = jnp.broadcast_to(jnp.where(counts, largest[:, None], 0), p.shape)
-    return jnp.stack([part.T.astype(p.dtype) for part in (curvatures, others, looseness, largest)])
+    largest = cond(
+        audited, rows.X.largest_squares, lambda: jnp.zeros(len(rows.y), curvatures.dtype)
+    )  # it takes as long as the rest
+    largest = jnp.broadcast_to(jnp.where(counts, largest[:, None], 0), curvatures.shape)
+    return jnp.stack([part.T.astype(curvatures.dtype) for part in (curvatures, others, looseness, largest)])
 
 
 @compiled_on_device
@@ -157,15 +159,17 @@ def audit(
     )
 
 
-def _looseness(problem: Problem, probes: Array, rows: Rows, p: Array, per_class: bool) -> Array:
+def _looseness(problem: Problem, probes: Array, rows: Rows, p: Array | None, per_class: bool) -> Array:
+    n_scores = math.prod(probes.shape[2:])
+
     def squares(probes: Array) -> Array:
         stacked = jnp.moveaxis(probes, 0, 1).reshape(probes.shape[1], -1)
-        moves = scores(problem.params(stacked), rows.X).T.reshape(len(probes), -1, len(p))
-        if p.shape[1] > 1 and not per_class:
+        moves = scores(problem.params(stacked), rows.X).T.reshape(len(probes), -1, len(rows.y))
+        if p is not None and not per_class:
             moves = moves - jnp.sum(p.T[None] * moves, axis=1, keepdims=True)  # only scores relative to others count
         return sum((move**2 for move in moves[1:]), moves[0] ** 2)  # XLA sums so short an axis slowly
 
-    if p.shape[1] < _MANY_CLASSES or probes.shape[1] > len(probes) * p.shape[1]:
+    if p is None or n_scores < _MANY_CLASSES or probes.shape[1] > len(probes) * n_scores:
         total = squares(probes)
     else:  # the scores of all probes at once would outgrow the block of X, and the cache
         total = jax.lax.scan(lambda total, one: (total + squares(one[None]), None), jnp.zeros_like(p.T), probes)[0]

@@ -65,11 +65,13 @@ def sum_block(problem: Problem, theta: Array, step: Array, basis: Array | None, 
 
 def _widest_moves(problem: Problem, theta: Array, step: Array) -> Array:
     def widen(so_far: Array, rows: Rows, _: Array) -> Array:
-        p, curvatures = problem.moments(theta, rows)
-        moves = scores(problem.params(step), rows.X).reshape(p.shape)
+        curvatures, p = problem.curvature(theta, rows)
+        moves = scores(problem.params(step), rows.X).reshape(curvatures.shape)
         if theta.ndim == 2:  # only scores relative to the others count
             moves -= jnp.sum(p * moves, axis=1, keepdims=True)
-        moves = jnp.max(jnp.where(curvatures > _RULED_OUT * rows.weights(p.dtype)[:, None], jnp.abs(moves), 0), axis=1)
+        moves = jnp.max(
+            jnp.where(curvatures > _RULED_OUT * rows.weights(curvatures.dtype)[:, None], jnp.abs(moves), 0), axis=1
+        )
         is_outlier = rows.X.largest_squares() > _OUTLYING
         return jnp.maximum(so_far, jnp.stack([jnp.max(moves * kind) for kind in (~is_outlier, is_outlier)]))
 

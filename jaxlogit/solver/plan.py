@@ -50,6 +50,11 @@ class Method(NamedTuple):
     price: int  # of measuring the curvature, in passes over X
 
     @property
+    def is_full(self) -> bool:
+        """Whether it keeps the curvature between all columns, and so can work in an orthogonal basis."""
+        return self.form in (Form.JOINT, Form.PER_CLASS)
+
+    @property
     def is_newton(self) -> bool:
         """Whether the exact Hessian is cheap enough to measure at every step."""
         return self.form is Form.JOINT and self.sample is None and self.price == 0

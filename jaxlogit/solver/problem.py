@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxlogit.costs import cross_entropy
+from jaxlogit.costs import targets, total_loss
 from jaxlogit.design import Buffer, Dense, Design, Sparse, aligned_zeros, padded
-from jaxlogit.model import Params, log_softmax, scores, sigmoid
+from jaxlogit.losses import Loss, RowCurvature, cross_entropy, row_curvature
+from jaxlogit.model import Params, scores
 from jaxlogit.penalties import elastic_net
 from jaxlogit.solver.sampling import Sample
 from jaxlogit.tracing import is_tracing, namespace
@@ -72,6 +73,7 @@ class Problem:
     sample: Sample | None = None  # if given, the problem is on these rows alone, which are gathered block by block
     axes: tuple[str, ...] = field(default=(), metadata={"static": True})
     tile: Tile | None = field(default=None, metadata={"static": True})
+    loss: Loss = field(default=cross_entropy, metadata={"static": True})
 
     @property
     def dtype(self) -> np.dtype:
@@ -147,15 +149,14 @@ class Problem:
         return elastic_net(theta, penalty_factor=self.ridge)
 
     def total_misfit(self, theta: Array) -> Array:
-        """The cross-entropy of all rows, differentiable in theta alone."""
+        """The loss of all rows, differentiable in theta alone."""
         return _misfit(self, theta)
 
     def misfit_and_gradient(self, params: Params) -> tuple[Array, Params]:
         """Differentiating each block while it is in the cache reads X once, and keeps nothing for each row."""
 
         def of_block(rows: Rows) -> tuple[Array, Params]:
-            options = {"sample_weight": rows.weight, "offset": rows.offset}
-            return jax.value_and_grad(cross_entropy)(params, rows.X, rows.y, **options)
+            return jax.value_and_grad(total_loss, 1)(self.loss, params, *rows)
 
         sums = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, self.ridge.dtype), (np.zeros(()), params))
         return self.total(of_block, sums)
@@ -165,25 +166,18 @@ class Problem:
         return namespace(*grad).concatenate([self.constant * grad.intercept[None], grad.coef])
 
     def misfit(self, theta: Array, rows: Rows) -> Array:
-        return cross_entropy(self.params(theta), rows.X, rows.y, sample_weight=rows.weight, offset=rows.offset)
+        return total_loss(self.loss, self.params(theta), *rows)
 
     def terms(self, rows: Rows) -> Array:
         """The rows (1, x), standardised, in the dtype of the products."""
         X = rows.X.standardized()
         return jax.lax.pad(X, self.constant.astype(X.dtype), ((0, 0, 0), (1, 0, 0)))
 
-    def moments(self, theta: Array, rows: Rows) -> tuple[Array, Array]:
-        """The probabilities p and the curvatures weight · p (1 − p), in the dtype of the products: (n, 1) or (n, K)."""
-        dtype = rows.X.scale.dtype
-        s = scores(self.params(theta), rows.X, offset=rows.offset).astype(dtype)
-        if theta.ndim == 1:
-            p, lesser = sigmoid(s)[:, None], sigmoid(-jnp.abs(s))[:, None]
-            variance = lesser * (1 - lesser)
-        else:
-            log_p = log_softmax(s.T).T
-            p = jnp.exp(log_p)
-            variance = -p * jnp.expm1(log_p)
-        return p, rows.weights(dtype)[:, None] * variance
+    def curvature(self, theta: Array, rows: Rows) -> RowCurvature:
+        """The diagonal has the rows' weights in it, and the coupling has not. Both have the dtype of the products."""
+        s = scores(self.params(theta), rows.X, offset=rows.offset).astype(self.dtype)
+        diagonal, coupling = row_curvature(self.loss, s, targets(rows.y, s, theta.ndim == 1))
+        return RowCurvature(rows.weights(self.dtype)[:, None] * diagonal, coupling)
 
     def fold[T](self, combine: Callable[[T, Rows, Array], T], initial: T) -> T:
         """Apply `combine(carry, rows, first row's index)` to each block in turn."""

@@ -23,25 +23,9 @@ from jaxlogit.solver.passes import to_host
 from jaxlogit.solver.plan import Form, Method, Shape, is_short
 from jaxlogit.solver.problem import Problem, centred
 from jaxlogit.solver.short_tables import MOST_STEPS, ShortTable
-from jaxlogit.solver.stopping import PERFECT_FIT, Evidence, Goal, Round, Verdict, first_verdict, is_routine, judge
+from jaxlogit.solver.solution import Solution
+from jaxlogit.solver.stopping import Evidence, Goal, Round, Verdict, first_verdict, is_routine, judge
 from jaxlogit.status import RUNNING
-
-
-class Solution(NamedTuple):
-    theta: Buffer
-    value: Buffer
-    steps: Buffer
-    status: Buffer
-    distance: Buffer  # estimated cost above the optimum
-    probed_distance: Buffer  # the same, at the point where the probes were made
-    hidden: Buffer  # near 1 if some direction has too little curvature to be seen in this precision
-    probes: Buffer  # random steps with covariance H⁻¹
-    history: History | None
-    is_proven: Buffer  # if not, a richer form of curvature could find separation, or a flat way to a lower cost
-
-    @property
-    def is_perfect(self) -> Buffer:
-        return self.value <= PERFECT_FIT
 
 
 class SolverState(NamedTuple):
@@ -74,7 +58,19 @@ class Solver:
             self.report(steps, table.at(theta).value)
         first, step = self.init(table, theta, steps, probes, history_length), partial(self.step, table)
         end, verdict, survey = while_loop(lambda state: state.verdict.status == RUNNING, step, first)
-        return Solution(end.params, end.value, end.step, *verdict[:4], survey.probes, end.history, verdict.is_proven)
+        return Solution.unstarted(theta)._replace(
+            theta=end.params,
+            value=end.value,
+            steps=end.step,
+            status=verdict.status,
+            history=end.history,
+            probes=survey.probes,
+            distance=verdict.distance,
+            probed_distance=verdict.start_distance,
+            hidden=verdict.hidden,
+            is_proven=verdict.is_proven,
+            sees_aliasing=np.bool_(self.method.is_full),
+        )
 
     def init(
         self, table: ShortTable | None, theta: Buffer, steps: Buffer, probes: Buffer | None, history_length: int

@@ -1,7 +1,7 @@
 """The verdict after each round: converged, separated, stuck, or none of these yet."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax import Array
@@ -11,6 +11,7 @@ from jaxlogit.design import Buffer
 from jaxlogit.optim.loop import Iterate
 from jaxlogit.solver.leverage import Doubt
 from jaxlogit.status import Status, first_that_holds
+from jaxlogit.tracing import namespace
 
 PERFECT_FIT = 1e-11  # a cost this low, with weights of about 1, means that a hyperplane separates the classes
 HIDDEN = 0.3  # where damping is this much of a direction's curvature, rounding could be all the rest
@@ -29,7 +30,17 @@ class Goal(NamedTuple):
     max_steps: Buffer
     can_separate: Buffer  # whether some direction escapes the penalty
     stop_if_hidden: Buffer  # whether the caller has a better way to deal with hidden directions than many steps
-    ceiling: Buffer  # a start that costs more is refused, as DIVERGED
+    ceiling: Buffer | None = None  # a start that costs more is refused, as DIVERGED
+
+    @staticmethod
+    def of(
+        tol: Buffer, promised: float, dtype: Any, polish: bool, max_steps: Buffer, can_separate: Buffer, real: Any
+    ) -> "Goal":
+        """Products are in `dtype`, and sums in `real`. To `polish` is to go on until rounding stops the steps."""
+        xp, is_coarse = namespace(tol, max_steps, can_separate), np.dtype(dtype) == np.float32
+        aim = (1e-13 if is_coarse else 1e-21) if polish else tol / 2
+        tolerances = (xp.asarray(number, real)[()] for number in (aim, tol, promised / 4 if is_coarse else 1e-11))
+        return Goal(*tolerances, xp.asarray(max_steps, np.int32)[()], np.True_ & can_separate, np.True_)  # type: ignore[call-arg]
 
     def is_perfect(self, iterate: Iterate) -> Array:
         return self.can_separate & (iterate.value <= PERFECT_FIT)
@@ -64,7 +75,8 @@ class Evidence(NamedTuple):
 
 
 def first_verdict(start: Iterate, goal: Goal) -> Verdict:
-    status, zero = first_that_holds((start.value > goal.ceiling, Status.DIVERGED)), start.value.dtype.type(0)
+    is_too_dear = goal.ceiling is not None and start.value > goal.ceiling
+    status, zero = first_that_holds((is_too_dear, Status.DIVERGED)), start.value.dtype.type(0)
     return Verdict(status, zero + np.inf, zero + np.inf, zero, np.False_, np.int32(0), np.True_)
 
 

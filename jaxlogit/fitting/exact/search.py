@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxlogit.fitting.compiling import compiled
 from jaxlogit.fitting.exact.likelihood import Likelihood
-from jaxlogit.fitting.strategy import null_model
+from jaxlogit.fitting.null_model import null_model
 from jaxlogit.fitting.turns import Turns, in_turns
 from jaxlogit.linalg import inverse_factor
 from jaxlogit.model import Params

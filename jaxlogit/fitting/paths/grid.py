@@ -11,7 +11,7 @@ from jaxlogit.fitting.arrays import read_count, read_floats, to_numpy
 from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.dispatch import fit_any
 from jaxlogit.fitting.evaluation import host_scores, score_gradient
-from jaxlogit.fitting.strategy import null_model
+from jaxlogit.fitting.null_model import null_model
 from jaxlogit.model import Params
 from jaxlogit.tracing import in_float64
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from jaxlogit.fitting import default
 from jaxlogit.fitting.dispatch import fit_any
+from jaxlogit.fitting.null_model import null_model
 from jaxlogit.fitting.scaling import Scaling
-from jaxlogit.fitting.strategy import null_model
 from jaxlogit.fitting.stream.passes import Stream
 from jaxlogit.linalg import inverse_factor
 from jaxlogit.model import Params

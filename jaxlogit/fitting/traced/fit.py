@@ -20,9 +20,9 @@ from jaxlogit.fitting.traced.reading import Given, Setting, prepare, read_traced
 from jaxlogit.model import Params
 from jaxlogit.optim.loop import History
 from jaxlogit.solver.problem import centred
+from jaxlogit.solver.solution import Solution
 from jaxlogit.solver.traced.implicit import attach_derivatives
 from jaxlogit.solver.traced.optimum import find_optimum
-from jaxlogit.solver.traced.task import Found
 from jaxlogit.status import Status
 
 
@@ -95,11 +95,13 @@ def _with_optimizer(given: Given, setting: Setting, run: custom.Run) -> Outcome:
     status = jnp.where(end.status == Status.CONVERGED, jnp.where(is_short, Status.STALLED, best.status), end.status)
     status = jnp.where(task.valid, status, Status.INVALID_INPUT).astype(jnp.int32)
     history = jax.tree.map(lambda series: series / scaling.unit, end.history)
-    found = jax.lax.stop_gradient(Found(theta, value, end.steps, status, best.aliased, history, best.probes))
+    found = jax.lax.stop_gradient(
+        best._replace(theta=theta, value=value, steps=end.steps, status=status, history=history)
+    )
     return _in_callers_units(attach_derivatives(found, task, setting.layout), data, scaling, setting)
 
 
-def _in_callers_units(found: Found, data: Data, scaling: Scaling, setting: Setting) -> Outcome:
+def _in_callers_units(found: Solution, data: Data, scaling: Scaling, setting: Setting) -> Outcome:
     theta = found.theta if setting.layout.plans else centred(found.theta)
     coef, level = (theta[1:].T * scaling.scale).T + 0.0, theta[0]  # adding 0 turns -0.0 into 0.0
     if setting.layout.plans and coef.ndim == 2:

@@ -13,11 +13,12 @@ from jaxlogit.design import Dense, Design
 from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.features import Features
 from jaxlogit.fitting.labels import Labels
+from jaxlogit.fitting.null_model import null_model
 from jaxlogit.fitting.regularization import Regularization
 from jaxlogit.fitting.scaling import SAMPLE_ROWS, Scaling, evenly_spread, power_of_two, rough_units
-from jaxlogit.fitting.strategy import null_model
 from jaxlogit.fitting.traced.reading import Given, Setting
 from jaxlogit.model import Params
+from jaxlogit.solver import plan
 from jaxlogit.solver.problem import Problem, Rows
 from jaxlogit.solver.stopping import Goal
 from jaxlogit.solver.traced.task import Task
@@ -49,7 +50,10 @@ def pose(given: Given, setting: Setting) -> tuple[Task, Data, Scaling]:
         if given.usual_weight is None:  # lanes that vary around a known fit share its start, unchecked
             start = jnp.where(jax.lax.stop_gradient(problem).total_misfit(start) <= ceiling / scaling.unit, start, null)
     valid = is_finite & _is_valid(data)
-    goal = _goal(given, setting, data, real)
+    can_separate = data.penalty.is_unpenalised.any() | (data.fit_intercept & ~data.labels.totals.all())
+    goal = Goal.of(given.tol, 1e-6, setting.dtype, setting.polish, given.max_steps, can_separate, real)
+    if start is None and plan.pilot_rows(setting.layout.shape):  # a pilot may miss an outlier
+        goal = goal._replace(ceiling=jax.lax.stop_gradient(ceiling / scaling.unit).astype(real))
     return Task(problem, kinks, null, start, data.labels.totals, goal, valid, given.usual_weight), data, scaling
 
 
@@ -140,16 +144,3 @@ def _is_valid(data: Data) -> Array:
     checks += [(lower <= upper) & (lower < jnp.inf) & (upper > -jnp.inf), jnp.count_nonzero(data.labels.totals) > 1]
     checks += [] if data.offset is None else [jnp.isfinite(data.offset)]
     return jnp.all(jnp.stack([jnp.all(check) for check in checks]))
-
-
-def _goal(given: Given, setting: Setting, data: Data, real: Any) -> Goal:
-    tol, is_coarse = jnp.asarray(given.tol, real), setting.dtype == np.float32
-    return Goal(
-        aim=jnp.asarray(1e-13 if is_coarse else 1e-21, real) if setting.polish else tol / 2,
-        accept=tol,
-        limit=jnp.asarray(2.5e-7 if is_coarse else 1e-11, real),
-        max_steps=jnp.asarray(given.max_steps, jnp.int32),
-        can_separate=data.penalty.is_unpenalised.any() | (data.fit_intercept & ~data.labels.totals.all()),
-        stop_if_hidden=jnp.bool_(True),
-        ceiling=jnp.asarray(jnp.inf, real),
-    )

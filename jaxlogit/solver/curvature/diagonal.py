@@ -66,7 +66,7 @@ def column_sums(problem: Problem, theta: Array, axes: Array | None = None) -> li
     """By class: of the curvature, and of that times x and times x²."""
 
     def sums(rows: Rows) -> list[Array]:
-        X, curvatures = rows.X, problem.moments(theta, rows)[1]
+        X, curvatures = rows.X, problem.curvature(theta, rows).diagonal
         if axes is not None:
             X = Dense(matmul(X.standardized(), axes), jnp.zeros_like(X.scale), jnp.ones_like(X.scale))
         return [jnp.sum(curvatures, axis=0, keepdims=True), *X.power_sums(curvatures)]

@@ -46,8 +46,8 @@ def joint_strips(problem: Problem, theta: Array, basis: Array | None) -> list[Ar
 
 def joint_roots(problem: Problem, theta: Array, rows: Rows, basis: Array | None = None) -> Array:
     """Give rows whose Gram matrix is Σ p (1 − p) x xᵀ, or with K classes has the blocks Σ pₖ pₗ x xᵀ."""
-    (p, curvatures), terms = problem.moments(theta, rows), _terms(problem, rows, basis)
-    if theta.ndim == 1:
+    (curvatures, p), terms = problem.curvature(theta, rows), _terms(problem, rows, basis)
+    if p is None:
         return jnp.sqrt(curvatures) * terms
     roots = jnp.sqrt(rows.weights(p.dtype))[:, None] * p
     return (roots[:, :, None] * terms[:, None, :]).reshape(len(p), -1)
@@ -57,7 +57,7 @@ def joint_roots(problem: Problem, theta: Array, rows: Rows, basis: Array | None 
 def _from_entries(problem: Problem, theta: Array) -> Array:
     """A sample of rows would miss the levels of a large factor, and writing out all rows would take far longer."""
     X: Any = problem.rows.X
-    mass = problem.moments(theta, problem.rows._replace(weight=problem.weights()))[1].astype(theta.dtype)
+    mass = problem.curvature(theta, problem.rows._replace(weight=problem.weights())).diagonal.astype(theta.dtype)
     edge, corner = problem.constant * X.transposed_times(mass), problem.constant * jnp.sum(mass, keepdims=True)
     return jnp.block([[corner, edge.T], [edge, X.gram(mass[:, 0])]]).astype(problem.dtype)
 
@@ -68,8 +68,8 @@ def _from_pairs(problem: Problem, theta: Array) -> Array:
     one, other, by_classes = pairs(n_scores, 1)
 
     def sums(rows: Rows) -> Array:
-        terms, (p, masses) = problem.terms(rows).T, problem.moments(theta, rows)
-        masses = masses.T if theta.ndim == 1 else rows.weights(p.dtype)[None] * p.T[one] * p.T[other]
+        terms, (masses, p) = problem.terms(rows).T, problem.curvature(theta, rows)
+        masses = masses.T if p is None else rows.weights(p.dtype)[None] * p.T[one] * p.T[other]
         return matmul(masses, (terms[left] * terms[right]).T)
 
     like: Any = jax.ShapeDtypeStruct((max(len(one), 1), len(left)), problem.rows.X.scale.dtype)
@@ -108,7 +108,7 @@ def class_blocks(
 @summed
 def _class_strips(problem: Problem, theta: Array, basis: Array | None) -> list[Array]:
     def grams(rows: Rows) -> list[Array]:
-        terms, curvatures = _terms(problem, rows, basis), problem.moments(theta, rows)[1]
+        terms, curvatures = _terms(problem, rows, basis), problem.curvature(theta, rows).diagonal
         return jax.lax.map(lambda root: gram_strips(root[:, None] * terms), jnp.sqrt(curvatures.T))
 
     like = jax.eval_shape(jax.vmap(gram_strips), jax.ShapeDtypeStruct((theta.shape[1], 1, len(theta)), problem.dtype))
@@ -124,8 +124,8 @@ def hessian_product(problem: Problem, theta: Array) -> Callable[[Array], Array]:
     """The cross-entropy's Hessian as a linear map. The rows' curvatures are kept, so each use reads X only once."""
 
     def masses(rows: Rows) -> Array:
-        p, curvatures = problem.moments(theta, rows)
-        return curvatures[:, 0] if theta.ndim == 1 else (rows.weights(p.dtype)[:, None] * p).T
+        curvatures, p = problem.curvature(theta, rows)
+        return curvatures[:, 0] if p is None else (rows.weights(p.dtype)[:, None] * p).T
 
     def quadratic(step: Array, rows: Rows) -> Array:
         moves, mass = scores(problem.params(step), rows.X).T, jnp.asarray(rows.offset).T
@@ -151,7 +151,9 @@ def _weighted_strips(problem: Problem, basis: Array | None, theta: Array | None)
     """Each row counts by its weight or, given theta, by the sum of its curvatures there."""
 
     def expand(rows: Rows) -> Array:
-        mass = rows.weights(problem.dtype) if theta is None else jnp.sum(problem.moments(theta, rows)[1], axis=1)
+        mass = (
+            rows.weights(problem.dtype) if theta is None else jnp.sum(problem.curvature(theta, rows).diagonal, axis=1)
+        )
         return jnp.sqrt(mass)[:, None] * _terms(problem, rows, basis)
 
     return _gram_strips(problem, expand, len(problem.ridge))

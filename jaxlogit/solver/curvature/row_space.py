@@ -31,7 +31,10 @@ def row_space(problem: Problem, theta: Array) -> Curvature:
 @compiled_on_device
 def _factorize(problem: Problem, theta: Array) -> _Factors:
     rows = problem.rows._replace(weight=problem.weights())
-    terms, curvatures = problem.terms(rows).astype(theta.dtype), problem.moments(theta, rows)[1].astype(theta.dtype)
+    terms, curvatures = (
+        problem.terms(rows).astype(theta.dtype),
+        problem.curvature(theta, rows).diagonal.astype(theta.dtype),
+    )
     # Unpenalised terms need some curvature of their own in B: as little as the Cholesky factor can bear.
     floor = jnp.finfo(theta.dtype).eps ** 0.7 * jnp.sum(terms**2 * jnp.max(curvatures, axis=1, keepdims=True), axis=0)
     scale = inverse_root(problem.ridge + floor)[:, None]

@@ -165,8 +165,8 @@ def _term_strips(problem: Problem, theta: Array, column: Array, kind: Array, *, 
     """Sum pₖ pₗ x xᵀ over each pair of terms; and before that, if `own`, p (1 − p) x xᵀ."""
 
     def grams(rows: Rows) -> list[list[Array]]:
-        terms, (p, curvatures) = problem.terms(rows)[:, column], problem.moments(theta, rows)
-        factors = [jnp.sqrt(curvatures)] * own + [jnp.sqrt(rows.weights(p.dtype))[:, None] * p] * (theta.ndim == 2)
+        terms, (curvatures, p) = problem.terms(rows)[:, column], problem.curvature(theta, rows)
+        factors = [jnp.sqrt(curvatures)] * own + ([] if p is None else [jnp.sqrt(rows.weights(p.dtype))[:, None] * p])
         return [gram_strips(terms * factor[:, kind]) for factor in factors]
 
     like = jax.eval_shape(gram_strips, jax.ShapeDtypeStruct((1, len(column)), problem.dtype))

@@ -16,12 +16,13 @@ from jax.custom_derivatives import SymbolicZero
 
 from jaxlogit.design import Buffer, Dense, Shared
 from jaxlogit.optim import Penalty
+from jaxlogit.solver.solution import Solution
 from jaxlogit.solver.traced.inverse import Point, solve_at
-from jaxlogit.solver.traced.task import Found, Layout, Task
+from jaxlogit.solver.traced.task import Layout, Task
 from jaxlogit.status import Status
 
 
-def attach_derivatives(found: Found, task: Task, layout: Layout) -> Found:
+def attach_derivatives(found: Solution, task: Task, layout: Layout) -> Solution:
     """Its theta and value then vary with the task's problem and penalty. Unless it converged, they vary by NaN."""
     aim = jnp.clip(task.goal.aim / 5, (10 * jnp.finfo(found.theta.dtype).eps) ** 2, 1e-7)
     # An aliased term is held by its penalty: taking its column out would give each lane of a `vmap` its own X.
@@ -41,7 +42,7 @@ def active_set(table: Buffer, penalty: Penalty) -> Buffer:
     return free & ~((free & (l2 == 0)).all(axis=1, keepdims=True) & is_first[None])
 
 
-def _free(found: Found, task: Task) -> Array:
+def _free(found: Solution, task: Task) -> Array:
     table = found.theta.reshape(len(found.theta), -1)
     free = jnp.ones(table.shape, bool) if task.kinks is None else active_set(table, task.kinks)
     return (free & ~found.aliased[:, None]).reshape(found.theta.shape)

@@ -13,14 +13,15 @@ from jaxlogit.optim import Penalty
 from jaxlogit.solver.proximal.follow import Halt, PathSettings, PathState, Position, blank_state, follow
 from jaxlogit.solver.proximal.plan import Plan
 from jaxlogit.solver.proximal.working_set import flat_misfit_and_gradient
+from jaxlogit.solver.solution import Solution
 from jaxlogit.solver.stopping import PERFECT_FIT
 from jaxlogit.solver.traced.smooth import fit_smooth
-from jaxlogit.solver.traced.task import Found, Layout, Task
+from jaxlogit.solver.traced.task import Layout, Task
 from jaxlogit.status import Status, first_that_holds
 
 
 @partial(jax.jit, static_argnames="layout")
-def fit_nonsmooth(task: Task, found: Found, layout: Layout) -> Found:
+def fit_nonsmooth(task: Task, found: Solution, layout: Layout) -> Solution:
     assert task.kinks is not None
     l1, l2, lower, upper = (side.reshape(len(task.null), -1) for side in task.kinks)
     free = (l1[:, 0] == 0) & (l2[:, 0] == 0)
@@ -53,15 +54,15 @@ def is_unbounded(coef: Buffer, lower: Buffer, upper: Buffer) -> Buffer:
     return (open_above & (coef > lower)) | (open_below & (coef < upper))
 
 
-def _diagnose(task: Task, layout: Layout, free: Array) -> Found:
+def _diagnose(task: Task, layout: Layout, free: Array) -> Solution:
     """Only the free terms can be aliased or can separate the classes, so a smooth fit to them alone tells."""
     problem = replace(task.problem, ridge=jnp.zeros_like(task.problem.ridge).at[0].set(1 - task.problem.constant))
     part = task._replace(problem=problem.without(~free.at[0].set(True)), kinks=None, start=None)
-    blank, smooth = Found.unstarted(part), Layout(layout.shape, layout.on_cpu)
+    blank, smooth = part.unstarted(), Layout(layout.shape, layout.on_cpu)
     return jax.lax.cond(free[1:].any(), lambda: fit_smooth(part, blank, smooth), lambda: blank)
 
 
-def _stage(task: Task, kinks: Penalty, plan: Plan, last: Found) -> Found:
+def _stage(task: Task, kinks: Penalty, plan: Plan, last: Solution) -> Solution:
     problem, goal, method = task.problem, task.goal, plan.method
     most_steps = jnp.minimum(goal.max_steps, last.steps + (plan.patience or goal.max_steps))
     settings = PathSettings(
@@ -77,7 +78,7 @@ def _stage(task: Task, kinks: Penalty, plan: Plan, last: Found) -> Found:
         has_backup=jnp.bool_(bool(plan.patience)),
     )
 
-    def attempt(carry: tuple[Found, Array]) -> tuple[Found, Array]:
+    def attempt(carry: tuple[Solution, Array]) -> tuple[Solution, Array]:
         last, tries = carry
         # If rounding stops the first try short of its aim, the promised accuracy will do.
         aim, accept = (jnp.where(tries == 0, tight, goal.accept / 2) for tight in (settings.aim, settings.accept))
@@ -86,13 +87,13 @@ def _stage(task: Task, kinks: Penalty, plan: Plan, last: Found) -> Found:
         path = follow(problem, position, state, settings._replace(aim=aim, accept=accept), method)
         return _outcome(path, kinks, last), tries + 1
 
-    def going(carry: tuple[Found, Array]) -> Array:
+    def going(carry: tuple[Solution, Array]) -> Array:
         return (carry[1] == 0) | ((carry[1] == 1) & (carry[0].status == Status.STALLED))
 
     return jax.lax.while_loop(going, attempt, (last, jnp.int32(0)))[0]
 
 
-def _outcome(path: PathState, kinks: Penalty, last: Found) -> Found:
+def _outcome(path: PathState, kinks: Penalty, last: Solution) -> Solution:
     points, position, done = path.points, path.position, path.points.count > 0
     best = points.values[0]
     if points.terms is not None:

@@ -6,24 +6,25 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 
+from jaxlogit.solver.solution import Solution
 from jaxlogit.solver.traced.batching.batch_plan import batch_plan, fit_batch, lanes_of_whole_solver
 from jaxlogit.solver.traced.lanes import Lanes, any_batched, with_batch_rule
 from jaxlogit.solver.traced.nonsmooth import fit_nonsmooth
 from jaxlogit.solver.traced.smooth import fit_smooth
-from jaxlogit.solver.traced.task import Found, Layout, Task
+from jaxlogit.solver.traced.task import Layout, Task
 
 
-def find_optimum(task: Task, layout: Layout) -> Found:
+def find_optimum(task: Task, layout: Layout) -> Solution:
     """It has no derivatives: `implicit.attach_derivatives` adds them."""
     return with_batch_rule(partial(fit_alone, layout=layout), partial(_fit_lanes, layout))(jax.lax.stop_gradient(task))
 
 
-def fit_alone(task: Task, so_far: Found | None = None, *, layout: Layout) -> Found:
-    so_far = Found.unstarted(task, layout.history_length) if so_far is None else so_far
+def fit_alone(task: Task, so_far: Solution | None = None, *, layout: Layout) -> Solution:
+    so_far = task.unstarted(layout.history_length) if so_far is None else so_far
     return (fit_smooth if task.kinks is None else fit_nonsmooth)(task, so_far, layout)
 
 
-def _fit_lanes(layout: Layout, lanes: Lanes) -> Found:
+def _fit_lanes(layout: Layout, lanes: Lanes) -> Solution:
     alone, chosen = partial(fit_alone, layout=layout), batch_plan(layout, not any_batched(lanes.batched.problem.rows.X))
     if chosen is None:
         return lanes.map(alone, lanes_of_whole_solver(layout))

@@ -7,10 +7,11 @@ from typing import NamedTuple
 from jaxlogit.design import Shared
 from jaxlogit.solver import plan
 from jaxlogit.solver.problem import Problem
+from jaxlogit.solver.solution import Solution
 from jaxlogit.solver.traced.batching.lbfgs import by_lbfgs, common_axes
 from jaxlogit.solver.traced.batching.newton import by_newton
 from jaxlogit.solver.traced.lanes import Lanes, any_batched
-from jaxlogit.solver.traced.task import Found, Layout, Task
+from jaxlogit.solver.traced.task import Layout, Task
 
 # A Hessian for each lane grows with the square of the terms. Past these, the next method is the quicker.
 _MOST_NEWTON_TERMS, _MOST_NEWTON_SIZE, _MOST_SHARED_TERMS = 40, 200, 1100
@@ -59,7 +60,7 @@ def in_step(problem: Problem, chosen: BatchPlan, shares_X: bool) -> Problem:
     return replace(problem, rows=problem.rows._replace(X=X)).in_blocks_of(chosen.block)
 
 
-def fit_batch(lanes: Lanes, chosen: BatchPlan, typical: Task) -> Found:
+def fit_batch(lanes: Lanes, chosen: BatchPlan, typical: Task) -> Solution:
     """`typical` is like the lanes' tasks, and sets the curvature that they share."""
     shares_X = not any_batched(lanes.batched.problem.rows.X)
     fit = by_newton if chosen.newton else partial(by_lbfgs, common_axes(typical))

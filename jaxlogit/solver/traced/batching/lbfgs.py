@@ -18,9 +18,10 @@ from jaxlogit.solver.descent import caution
 from jaxlogit.solver.plan import Form
 from jaxlogit.solver.problem import Problem, Rows
 from jaxlogit.solver.sampling import Sample
+from jaxlogit.solver.solution import Solution
 from jaxlogit.solver.traced.batching.proof import is_done, is_proven, may_go_on
 from jaxlogit.solver.traced.lanes import with_batch_rule
-from jaxlogit.solver.traced.task import Found, Task
+from jaxlogit.solver.traced.task import Task
 from jaxlogit.status import Status
 
 _MOST_STEPS = 60  # a lane that needs more does not hold up the others
@@ -35,7 +36,7 @@ class Axes(NamedTuple):
 
 
 def common_axes(task: Task) -> Axes:
-    problem, theta = task.problem, Found.unstarted(task).theta
+    problem, theta = task.problem, task.unstarted().theta
     mass = _total_curvature(problem, theta)
     whitening = measure(problem, theta, mass, Form.JOINT).unwhiten(jnp.eye(len(theta), dtype=theta.dtype)).T
     penalty_share, rotation = jnp.linalg.eigh(matmul(whitening.T * problem.ridge[None], whitening))
@@ -48,7 +49,7 @@ def common_axes(task: Task) -> Axes:
 
 
 def _total_curvature(problem: Problem, theta: Array) -> Array:
-    return problem.total(lambda rows: jnp.sum(problem.moments(theta, rows)[1]), theta[0])
+    return problem.total(lambda rows: jnp.sum(problem.curvature(theta, rows).diagonal), theta[0])
 
 
 class _Watch(NamedTuple):
@@ -56,8 +57,8 @@ class _Watch(NamedTuple):
     distance: Array
 
 
-def by_lbfgs(axes: Axes, task: Task) -> Found:
-    problem, blank, n_witnesses = task.problem, Found.unstarted(task), len(axes.witnesses.rows)
+def by_lbfgs(axes: Axes, task: Task) -> Solution:
+    problem, blank, n_witnesses = task.problem, task.unstarted(), len(axes.witnesses.rows)
     mass = _total_curvature(problem, blank.theta)
     scale = inverse_root(mass * axes.spread + matmul(problem.ridge, axes.directions**2))
     curvature = Curvature(
@@ -99,7 +100,7 @@ def _is_bounded(task: Task, end: Iterate) -> Array:
     problem = task.problem
 
     def sums(rows: Rows) -> Array:
-        return lane_matmul(problem.moments(end.params, rows)[1][:, 0], problem.terms(rows))
+        return lane_matmul(problem.curvature(end.params, rows).diagonal[:, 0], problem.terms(rows))
 
     moments = problem.total(sums, end.params)
     step = end.grad[0] / (moments[0] + problem.ridge[0])  # of the intercept

@@ -10,9 +10,10 @@ from jax import Array
 from jaxlogit.solver.curvature.base import least_damping
 from jaxlogit.solver.curvature.cholesky import Factors, factorize_once, from_factors
 from jaxlogit.solver.curvature.hessian import joint_hessian
+from jaxlogit.solver.solution import Solution
 from jaxlogit.solver.traced.batching.proof import is_done, is_proven, may_go_on
 from jaxlogit.solver.traced.batching.small_cholesky import small_cholesky
-from jaxlogit.solver.traced.task import Found, Task
+from jaxlogit.solver.traced.task import Task
 from jaxlogit.status import Status
 
 _MOST_STEPS = 12  # a lane that needs more does not hold up the others
@@ -27,9 +28,9 @@ class _NewtonState(NamedTuple):
     going: Array
 
 
-def by_newton(task: Task) -> Found:
+def by_newton(task: Task) -> Solution:
     """In full steps, which never need the cost itself. A lane that they lead astray is left at its start."""
-    problem, blank = task.problem, Found.unstarted(task)
+    problem, blank = task.problem, task.unstarted()
     aim = jnp.maximum(task.goal.aim, 1e-10)  # the last step squares it
 
     def factorized(theta: Array) -> Factors:

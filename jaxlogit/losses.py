@@ -1,0 +1,41 @@
+"""The loss of each row as a function of its scores, and the curvature that the solvers take from it."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxlogit.model import log_sigmoids, log_softmax
+
+# Scores (n,) or (n, K), and targets that are probabilities in that shape, give one loss for each row.
+Loss = Callable[[Array, Array], Array]
+
+
+def cross_entropy(scores: Array, targets: Array) -> Array:
+    """This is −y log f(s) − (1 − y) log(1 − f(s)) for each row, or with K classes −Σₖ yₖ log softmax(s)ₖ."""
+    if scores.ndim < 2:
+        log_f, log_one_minus_f = log_sigmoids(scores)
+        return -(targets * log_f + (1 - targets) * log_one_minus_f)
+    return -jnp.sum(targets.T * log_softmax(scores.T), axis=0).T
+
+
+class RowCurvature(NamedTuple):
+    """This is each row's Hessian in its own scores. Off the diagonal, its entries are −coupling[k] · coupling[l]."""
+
+    diagonal: Array  # (n, 1) or (n, K)
+    coupling: Array | None  # (n, K); None for one score
+
+
+def row_curvature(loss: Loss, scores: Array, targets: Array) -> RowCurvature:
+    """With one score it is the loss's second derivative, by autodiff.
+
+    With K scores the softmax's diag(p) − p pᵀ is kept as p, since K products by autodiff would cost K times as much.
+    """
+    if scores.ndim == 1:
+        slopes = jax.grad(lambda scores: jnp.sum(loss(scores, targets)))
+        return RowCurvature(jax.jvp(slopes, (scores,), (jnp.ones_like(scores),))[1][:, None], None)
+    log_p = log_softmax(scores.T).T
+    p = jnp.exp(log_p)
+    return RowCurvature(-p * jnp.expm1(log_p), p)
