@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxlogit.control import cond, put, while_loop
+from jaxlogit.control import cond, put, select, while_loop
 from jaxlogit.design import Buffer, matmul, take
 from jaxlogit.linalg import cholesky
 from jaxlogit.optim.proximal.penalty import Penalty
@@ -20,7 +20,7 @@ from jaxlogit.optim.proximal.sweeps import sweep
 from jaxlogit.tracing import clip, namespace
 
 ACCURACY = 1e-5  # of the gain: the error that is left then hardly slows Newton's method
-_MOST_ROUNDS = 30  # a rough minimum still leads downhill, and the next step goes on from it
+_MOST_NEWTON_STEPS = 30  # a rough minimum still leads downhill, and the next step goes on from it
 _BLOCKED = 0.01  # of a Newton step
 _LAST_STEPS = 1e-6  # of the cost: a step that gains less may be taken for proof of the optimum
 _HARMLESS = 1e-3  # of its L1 strength: a weight with less of a pull gains little, however flat the way
@@ -32,6 +32,12 @@ class Progress(NamedTuple):
     grad: Array  # of the quadratic
     gain: Array  # since the start
     left: Array  # roughly what single weights could still gain
+
+
+class _Search(NamedTuple):
+    at: Progress
+    sweep_below: Buffer  # a sweep is next if no more than this is left
+    newton_steps: Buffer
 
 
 def minimize_quadratic(
@@ -58,32 +64,32 @@ def minimize_quadratic(
     def unfinished(at: Progress) -> Array:
         return at.left > ACCURACY * at.gain + negligible
 
-    def improve(carry: tuple[Progress, Array]) -> tuple[Progress, Array]:
-        w, now = sweep(hessian, table, carry[0].w, carry[0].grad)
-        return assess(balance(w), now), carry[0].left
-
-    def newton(at: Progress) -> tuple[Progress, Array]:
-        w, now, length = _newton_step(hessian, at.w, at.grad, penalty)
-        return assess(w, now), length < _BLOCKED
-
     def may_hide_a_gain(at: Progress) -> Array:
         """Sweeps cannot see along a flat direction, as between nearly collinear columns. In float32 they never can."""
         outweighs_l1 = abs(penalty.steepest(at.w, at.grad)) > _HARMLESS * penalty.l1
         return (at.gain <= _LAST_STEPS * cost) & outweighs_l1.any()
 
-    def play(carry: tuple[Progress, Buffer, Buffer]) -> tuple[Progress, Buffer, Buffer]:
-        at, blocked, count = carry
-        # A sweep would bring back the weight that has just blocked a step, to block the next one too.
-        at, _ = while_loop(
-            lambda carry: ~blocked & unfinished(carry[0]) & (carry[0].left <= _BRISK * carry[1]), improve, (at, unknown)
-        )
-        is_due = unfinished(at) | ((count == 0) & (start.dtype == np.float32 or may_hide_a_gain(at)))
-        at, blocked = cond(is_due, lambda: newton(at), lambda: (at, blocked))
-        return at, blocked, count + 1
+    def going(last: _Search) -> Array:
+        is_unchecked = (last.newton_steps == 0) & (start.dtype == np.float32 or may_hide_a_gain(last.at))
+        return (unfinished(last.at) | is_unchecked) & (last.newton_steps < _MOST_NEWTON_STEPS)
+
+    def improve(last: _Search) -> _Search:
+        def by_sweep() -> tuple[Array, Array, Array]:
+            w, now = sweep(hessian, table, last.at.w, last.at.grad)
+            return balance(w), now, _BRISK * last.at.left
+
+        def by_newton() -> tuple[Array, Array, Array]:
+            w, now, length = _newton_step(hessian, last.at.w, last.at.grad, penalty)
+            # A sweep would bring back the weight that has just blocked a step, to block the next one too.
+            return w, now, select(length < _BLOCKED, -unknown, unknown)
+
+        sweeps = unfinished(last.at) & (last.at.left <= last.sweep_below)
+        w, now, sweep_below = cond(sweeps, by_sweep, by_newton)
+        return _Search(assess(w, now), sweep_below, last.newton_steps + (~sweeps).astype(np.int32))
 
     unknown = start.dtype.type(np.inf)
-    first = Progress(start, grad, start.dtype.type(0), unknown), np.False_, np.int32(0)
-    return while_loop(lambda carry: unfinished(carry[0]) & (carry[2] < _MOST_ROUNDS), play, first)[0]
+    first = _Search(Progress(start, grad, start.dtype.type(0), unknown), unknown, np.int32(0))
+    return while_loop(going, improve, first).at
 
 
 def _newton_step(hessian: Array, w: Array, grad: Array, penalty: Penalty) -> tuple[Array, Array, Array]:
