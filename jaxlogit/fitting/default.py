@@ -49,7 +49,9 @@ class _Attempt:
         polish = is_small(data) and self.tol <= data.tolerance
         goal = Goal.of(self.tol, data.tolerance, self.dtype, polish, self.max_steps, data.can_separate, np.float64)
         goal = goal._replace(ceiling=np.float64(ceiling / unit))
-        return Strategy(self.problem, goal, self.cache.pad(null), lambda steps, cost: announce(int(steps), unit * cost))
+        return Strategy(
+            self.problem, goal, self.cache.pad(null), lambda steps, _, cost: announce(int(steps), unit * cost)
+        )
 
     def in_doubt(self, solution: Solution) -> bool:
         """Tell whether a more careful attempt could end differently."""
@@ -91,7 +93,7 @@ def fit_default(
         solution = _with_more_care(attempt, solution)
     if solution.status == Status.INVALID_INPUT:
         data.refuse_overflow()
-    return _answer(data, attempt.scaling, solution, aliasing)
+    return to_answer(data, attempt.scaling, solution, aliasing)
 
 
 def _without_aliasing(
@@ -135,7 +137,8 @@ def _with_more_care(attempt: _Attempt, solution: Solution) -> Solution:
     return precise.strategy().run([Stage(method)], solution, is_last=True, basis=basis)
 
 
-def _answer(data: Data, scaling: Scaling, solution: Solution, aliasing: Aliasing | None) -> Answer:
+def to_answer(data: Data, scaling: Scaling, solution: Solution, aliasing: Aliasing | None) -> Answer:
+    """Put a solution into the caller's units, and name the columns that separate the classes."""
     terms = data.theta_shape[0]  # the rest are padding
     solution = solution._replace(theta=solution.theta[:terms], probes=solution.probes[:, :terms])
     status, params = Status(int(solution.status)), scaling.to_params(solution.theta)

@@ -1,6 +1,6 @@
 """Fits and paths with L1 or bounds, in the caller's units."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -29,13 +29,13 @@ _MOST_POLISHED_PATH = 2**15  # entries of X times classes, up to which a path's 
 def fit_proximal(
     data: Data, cache: DesignCache, init: Params | None, tol: float | None, max_steps: int, history: bool
 ) -> Answer:
-    diagnosis = _diagnose(data)
+    diagnosis = diagnose(data)
     if init is None and max_steps and float32_suffices(data, tol):
         init = _head_start(data, cache)
     driver = ProximalDriver(diagnosis.without_aliased(data), cache, init, tol, max_steps, polish=is_small(data))
     if history:
         driver.record_history()
-    (segment,) = _segments(driver, np.array([data.penalty.alpha]), diagnosis)
+    (segment,) = segments(driver, np.array([data.penalty.alpha]), diagnosis)
     answer = segment.answer(0, data.X.shape[1])
     record = trimmed(jax.device_get(driver.position.history), answer.steps)
     return answer._replace(history=jax.tree.map(lambda series: cache.scaling.unit * series, record))
@@ -65,9 +65,9 @@ def follow_path(
 ) -> Iterator[PathSegment]:
     """For descending alphas, either all positive or all 0. Each `next` needs 64-bit types enabled."""
     data = data.at(alphas[0])
-    diagnosis, polish = _diagnose(data), data.n_rows * np.prod(data.theta_shape) <= _MOST_POLISHED_PATH
+    diagnosis, polish = diagnose(data), data.n_rows * np.prod(data.theta_shape) <= _MOST_POLISHED_PATH
     driver = ProximalDriver(diagnosis.without_aliased(data), cache, init, tol, max_steps, bool(polish))
-    yield from _segments(driver, alphas, diagnosis)
+    yield from segments(driver, alphas, diagnosis)
 
 
 class _Diagnosis(NamedTuple):
@@ -84,19 +84,29 @@ class _Diagnosis(NamedTuple):
         return replace(data, penalty=data.penalty._replace(lower=lower, upper=upper))
 
 
-def _diagnose(data: Data, unbounded: np.ndarray | None = None) -> _Diagnosis:
+def fit_columns(data: Data, columns: np.ndarray) -> Answer:
+    """Fit those columns alone, with no bounds. The columns that the answer names are numbered as in `data`."""
+    part = data.of(columns)
+    part = replace(part, penalty=part.penalty.without_bounds())
+    found = default.fit_default(part, DesignCache(part), None, None, default.MAX_STEPS, history=False)
+    aliased, separating = (None if named is None else columns[named] for named in (found.aliased, found.separating))
+    return found._replace(aliased=aliased, separating=separating)
+
+
+def diagnose(
+    data: Data, unbounded: np.ndarray | None = None, fit_columns: Callable[[Data, np.ndarray], Answer] = fit_columns
+) -> _Diagnosis:
     unbounded = ~data.penalty.is_bounded if unbounded is None else unbounded
     columns = np.flatnonzero(data.penalty.is_unpenalised & unbounded)
     if not len(columns):
         return _Diagnosis(columns, columns if data.fit_intercept and not data.labels.totals.all() else None)
-    part, endless = data.of(columns), np.full(len(columns), np.inf)
-    part = replace(part, penalty=part.penalty._replace(lower=-endless, upper=endless))
-    found = default.fit_default(part, DesignCache(part), None, None, default.MAX_STEPS, history=False)
-    aliased = columns[:0] if found.aliased is None else columns[found.aliased]
-    return _Diagnosis(aliased, None if found.separating is None else columns[found.separating])
+    found = fit_columns(data, columns)
+    return _Diagnosis(columns[:0] if found.aliased is None else found.aliased, found.separating)
 
 
-def _segments(driver: ProximalDriver, alphas: np.ndarray, diagnosis: _Diagnosis) -> Iterator[PathSegment]:
+def segments(
+    driver: ProximalDriver, alphas: np.ndarray, diagnosis: _Diagnosis, diagnose: Callable[..., _Diagnosis] = diagnose
+) -> Iterator[PathSegment]:
     data, done = driver.data, 0
     while done < len(alphas):
         optima = driver.advance(alphas[done:])
@@ -105,16 +115,13 @@ def _segments(driver: ProximalDriver, alphas: np.ndarray, diagnosis: _Diagnosis)
         done += len(optima.status)
         segment, separating = in_callers_units(optima, data, driver.cache.scaling), diagnosis.separating
         if separating is None and (data.penalty.is_unpenalised & data.penalty.is_bounded).any():
-            separating = _past_open_bounds(data, segment.answer(-1, data.X.shape[1]).params.coef)
+            # A column that is bounded only on the side that it has moved away from can separate the classes too.
+            coef = segment.answer(-1, data.X.shape[1]).params.coef
+            separating = diagnose(data, is_unbounded(coef, data.penalty.lower, data.penalty.upper)).separating
         if separating is not None:
             stopped = Status.CONVERGED, Status.STALLED, Status.ROUNDED
             segment = segment._replace(status=[Status.SEPARATED if s in stopped else s for s in segment.status])
         yield segment._replace(aliased=diagnosis.aliased, separating=separating)
-
-
-def _past_open_bounds(data: Data, coef: np.ndarray) -> np.ndarray | None:
-    """The separating columns, counting those that are bounded only on the side that they have moved away from."""
-    return _diagnose(data, is_unbounded(coef, data.penalty.lower, data.penalty.upper)).separating
 
 
 def in_callers_units(optima: Optima, data: Data, scaling: Scaling) -> PathSegment:

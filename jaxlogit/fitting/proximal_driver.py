@@ -54,19 +54,16 @@ class ProximalDriver:
         max_steps: int,
         polish: bool,
         head: int | None = None,
+        dtype: type | None = None,
     ) -> None:
         self.data, self.cache, self.max_steps, self.head = data, cache, max_steps, head
         self.tol = data.tolerance if tol is None else tol
         self.polish = polish and self.tol <= data.tolerance
-        self.dtype = (
-            np.float32
-            if float32_suffices(data, tol, polish) and not is_nearly_collinear(data, cache.scaling)
-            else np.float64
-        )
+        is_coarse = not dtype and float32_suffices(data, tol, polish) and not is_nearly_collinear(data, cache.scaling)
+        self.dtype = dtype or (np.float32 if is_coarse else np.float64)
         self.problem, self.unit = self._pose(), _padded(cache.scaling.unit_penalty(data), cache.shape.size)
         self.wanted, self.insist, self.steps_before = 0, False, 0
         self.plan: plan.Plan | None = None
-        self.in_python = False  # whether the plan's loop is left uncompiled
         self.state: Any = None
         self.position: Position
         null, ceiling = null_model(data)
@@ -84,22 +81,18 @@ class ProximalDriver:
     def advance(self, alphas: np.ndarray) -> Optima:
         """Work for one turn, and return the optima for as many of the descending alphas as that took: perhaps none."""
         if self.plan is None:
-            self._replan(alphas[0], len(alphas))
-        assert self.plan is not None
+            self.plan = self.choose_plan(alphas[0], len(alphas))
+            self.state, self.steps_before = None, int(self.position.steps)
         method, settings = self.plan.method, self._settings(alphas, self.plan)
         start, run = blank_state, follow
-        if not self.in_python:
+        if not self.plan.in_python:
             start, run = (compiled(function, self.data, "method") for function in (start, run))
         if method.size is None and self.state is None:
             self.state = start(self.problem, self.position.theta, settings, method)
         position = self.position._replace(history=jax.tree.map(np.copy, self.position.history))
         path = run(self.problem, position, self.state, settings, method)
-        before, self.position, self.state, halt = (
-            int(self.position.steps),
-            to_host(path.position),
-            path.state,
-            int(path.halt),
-        )
+        before, halt = int(self.position.steps), int(path.halt)
+        self.position, self.state = to_host(path.position), path.state
         optima = _converged(path.points)
         cost = optima.cost[-1] if optima.status else float(np.asarray(path.points.cost)[0])
         announce(int(optima.steps.sum()) + int(path.position.steps) - before, self.cache.scaling.unit * cost)
@@ -111,6 +104,12 @@ class ProximalDriver:
             optima = self._give_up(optima, alphas[len(optima.status)], halt)
         return optima
 
+    def latest(self, alpha: float, status: Status) -> Optima:
+        """Give the present iterate as one point."""
+        theta, misfit, _, steps, _ = self.position
+        cost = misfit + self.unit.times(alpha).value(theta.ravel())
+        return Optima(None, theta.reshape(1, -1), np.array([cost]), np.array([steps]), [status])
+
     def _pose(self) -> Problem:
         problem = self.cache.problem(self.data, self.dtype)
         return problem if self.head is None else replace(problem, n_rows=np.int32(self.head))
@@ -121,7 +120,7 @@ class ProximalDriver:
         misfit, grad = flat_misfit_and_gradient(self.problem, theta)
         self.position = Position(theta, misfit, grad, np.int32(steps), history)
 
-    def _replan(self, alpha: float, n_alphas: int) -> None:
+    def choose_plan(self, alpha: float, n_alphas: int) -> plan.Plan:
         active = np.asarray(self.position.theta).ravel() != 0
         n_active, shape = int(active.sum()), self.cache.shape
         entering = int(np.sum(~active & (entry_alphas(self.unit, self.position.grad) > alpha)))
@@ -130,14 +129,8 @@ class ProximalDriver:
         self.wanted = max(self.wanted, n_active + 1, min(n_active + entering // 2, most))
         if self.data.penalty.l1_ratio == 0 or alpha == 0:
             self.wanted = shape.size
-        self.plan = plan.plan(
-            shape,
-            self.wanted,
-            lambda part: block_rows(part, self.data),
-            self.insist,
-        )
-        self.in_python = self.problem.tile is not None and plan.suits_python(self.plan, shape, n_alphas)
-        self.state, self.steps_before = None, int(self.position.steps)
+        chosen = plan.plan(shape, self.wanted, lambda part: block_rows(part, self.data), self.insist)
+        return chosen._replace(in_python=self.problem.tile is not None and plan.suits_python(chosen, shape, n_alphas))
 
     def _settings(self, alphas: np.ndarray, current: plan.Plan) -> PathSettings:
         padded = np.zeros(max(min(_MOST_POINTS, 2**20 // (current.method.size or len(self.unit.l1))), 1))
@@ -145,6 +138,7 @@ class ProximalDriver:
         padded[:count] = alphas[:count]
         in_float32 = current.method.newton and self.dtype is np.float32
         patience = _NEWTON_STEPS_IN_FLOAT32 + current.method.price if in_float32 else current.patience
+        least_turn = 1 if current.method.size is None else 4 if current.method.newton else _LEAST_TURN
         return PathSettings(
             self.unit,
             padded,
@@ -154,7 +148,7 @@ class ProximalDriver:
             perfect=np.float64(PERFECT_FIT * self.data.can_separate),
             slack=np.float64(1e-10 if self.polish else min(1e-5, self.tol**0.5)),
             max_steps=np.int32(min(self.max_steps, self.steps_before + (patience or self.max_steps))),
-            allowance=np.int32(max(1e9 * TURN / current.step_time, 4 if current.method.newton else _LEAST_TURN)),
+            allowance=np.int32(max(1e9 * TURN / current.step_time, least_turn)),
             has_backup=np.bool_(current.patience),
         )
 
@@ -180,16 +174,14 @@ class ProximalDriver:
 
     def _give_up(self, optima: Optima, alpha: float, halt: int) -> Optima:
         """Add the last iterate as one more point."""
-        theta, steps = np.asarray(self.position.theta).ravel(), np.asarray(self.position.steps)
+        last = self.latest(alpha, Status.STALLED if halt == Halt.STUCK else Status.MAX_STEPS)
         values = optima.values
         if optima.terms is not None:
-            values = np.zeros((len(optima.status), len(theta)))
+            values = np.zeros((len(optima.status), last.values.size))
             np.put_along_axis(values, optima.terms, optima.values, axis=1)
-        cost = self.position.misfit + self.unit.times(alpha).value(self.position.theta.ravel())
-        status = Status.STALLED if halt == Halt.STUCK else Status.MAX_STEPS
         self.position, self.plan = self.position._replace(steps=np.int32(0)), None
-        costs, counts = np.append(optima.cost, cost), np.append(optima.steps, steps)
-        return Optima(None, np.vstack([values, theta]), costs, counts, [*optima.status, status])
+        costs, counts = np.append(optima.cost, last.cost), np.append(optima.steps, last.steps)
+        return Optima(None, np.vstack([values, last.values]), costs, counts, optima.status + last.status)
 
 
 def _padded(penalty: Penalty, size: int) -> Penalty:

@@ -38,6 +38,9 @@ class Regularization(NamedTuple):
     def nearest_zero(self) -> np.ndarray:
         return np.clip(0.0, self.lower, self.upper)
 
+    def without_bounds(self) -> "Regularization":
+        return self._replace(lower=np.full_like(self.factors, -np.inf), upper=np.full_like(self.factors, np.inf))
+
     def of(self, columns: np.ndarray) -> "Regularization":
         return Regularization(self.alpha, self.l1_ratio, *(array[columns] for array in self[2:]))
 

@@ -14,6 +14,8 @@ from jaxlogit.solver.plan import Form, Method
 from jaxlogit.solver.stopping import Goal, Round
 from jaxlogit.tracing import namespace
 
+Report = Callable[[Buffer, Buffer, Buffer], Any]  # takes the number of steps just taken, and theta and the cost after
+
 _MOST_UNSEEN = 1e5  # times the decrement; float32 products could not bring it down by more
 _POLISH = 1e-9  # an aim under this is for the coefficients' sake, and the cost needs no proof so far
 _BRISK = 5.0  # the factor by which such a step cuts the distance
@@ -35,7 +37,7 @@ def descend(
     method: Method,
     unsettled: Array,
     most_gain: Callable[[Array], Array],
-    report: Callable[[int, Array], Any],
+    report: Report,
 ) -> Round:
     """Step until the goal is met or new curvature would pay. If `unsettled`, go well past the goal.
 
@@ -58,7 +60,7 @@ def descend(
         return (distance > target(iterate)) & (iterate.step < goal.max_steps) & ~goal.is_perfect(iterate)
 
     def observe(last: _Progress, iterate: Iterate) -> _Progress:
-        report(1, iterate.value)
+        report(1, iterate.params, iterate.value)
         distance = distance_of(iterate)
         if method.is_newton:
             return last._replace(going=np.False_, distance=distance)

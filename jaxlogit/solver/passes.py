@@ -16,7 +16,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxlogit.design import Buffer, Dense
-from jaxlogit.solver.problem import Problem, Rows
+from jaxlogit.solver.problem import Problem, Rows, Streamed
 from jaxlogit.solver.sampling import Sample
 from jaxlogit.tracing import in_float64, is_tracing
 
@@ -88,6 +88,8 @@ def _on_tiles(
     def run(tile: Problem) -> Any:
         return finish(to_host(program(tile, *arrays, **static)))
 
+    if isinstance(problem, Streamed):
+        return map(finish, map(to_host, problem.read(lambda tile: program(tile, *arrays, **static))))
     if len(problem.tiles) == 1:
         return [run(problem.tiles[0])]
     return _THREAD_POOL.map(in_float64()(run), problem.tiles)  # JAX's settings are each thread's own

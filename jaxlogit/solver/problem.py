@@ -1,7 +1,7 @@
 """The cost of a fit as a function of one array, evaluated a block of rows at a time."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -116,6 +116,11 @@ class Problem:
             return replace(self, rows=rows, n_rows=n_rows, block=block, tile=None)
 
         return [cut(start) for start in range(0, 1 if size == len(y) else self.n_rows, size)]
+
+    @property
+    def for_curvature(self) -> "Problem":
+        """These are the rows to measure the curvature on."""
+        return self
 
     def across[T](self, values: T, reduce: Callable[..., T] = jax.lax.psum) -> T:
         """Over the devices that hold the rows."""
@@ -275,6 +280,18 @@ class Problem:
         grad, (centre, scale) = grad.reshape(len(grad), -1), self.origin
         by_column = grad[1:] / scale[:, None] + centre[:, None] * grad[:1]
         return ((by_column**2).sum() + (grad[0] ** 2).sum()) ** 0.5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Streamed(Problem):
+    """Its tiles are read afresh for each pass. Its `rows` are a sample, which may stand in for the curvature."""
+
+    read: Callable[[Callable[[Problem], Any]], Iterator[Any]]  # gives what that function makes of each tile
+    stand_in: Problem | None
+
+    @property
+    def for_curvature(self) -> Problem:
+        return self if self.stand_in is None else self.stand_in
 
 
 def centred(theta: Any) -> Any:

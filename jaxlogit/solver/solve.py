@@ -1,9 +1,8 @@
 """The default solver: measure the curvature, descend while it serves, and repeat until the optimum is certain."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import optax
@@ -17,12 +16,12 @@ from jaxlogit.optim.loop import History, Iterate, Loop
 from jaxlogit.solver import leverage
 from jaxlogit.solver.curvature import Curvature, diagonal, measure
 from jaxlogit.solver.curvature.cholesky import factorize, from_factors
-from jaxlogit.solver.descent import descend
+from jaxlogit.solver.descent import Report, descend
+from jaxlogit.solver.expansions import Expansions, ShortTable
 from jaxlogit.solver.objective import cost_and_gradient
 from jaxlogit.solver.passes import to_host
 from jaxlogit.solver.plan import Form, Method, Shape, is_short
-from jaxlogit.solver.problem import Problem, centred
-from jaxlogit.solver.short_tables import MOST_STEPS, ShortTable
+from jaxlogit.solver.problem import Problem, Streamed, centred
 from jaxlogit.solver.solution import Solution
 from jaxlogit.solver.stopping import Evidence, Goal, Round, Verdict, first_verdict, is_routine, judge
 from jaxlogit.status import RUNNING
@@ -48,15 +47,15 @@ class Solver:
     basis: Buffer | None
     method: Method
     certify: bool = True
-    report: Callable[[Buffer, Buffer], Any] = lambda steps, cost: None  # of the steps just taken
+    report: Report = lambda steps, theta, cost: None
 
     def solve(self, theta: Buffer, probes: Buffer | None = None, history_length: int = 0) -> Solution:
         """Minimise `problem.cost` from theta. The `probes` of an earlier solution guide the first sample of rows."""
-        table, steps = ShortTable(self.problem) if self._is_short(theta) else None, np.int32(0)
-        if table and not history_length:
-            theta, steps = table.descend(theta, min(self.goal.max_steps, MOST_STEPS), self.goal.aim / 8)
-            self.report(steps, table.at(theta).value)
-        first, step = self.init(table, theta, steps, probes, history_length), partial(self.step, table)
+        expansions, steps = self._expansions(theta), np.int32(0)
+        if expansions and not history_length:
+            theta, steps = expansions.head_start(theta, self.goal.max_steps, self.goal.aim / 8)
+        first, step = self.init(expansions, theta, steps, probes, history_length), partial(self.step, expansions)
+        self.report(steps, theta, first.iterate.value)
         end, verdict, survey = while_loop(lambda state: state.verdict.status == RUNNING, step, first)
         return Solution.unstarted(theta)._replace(
             theta=end.params,
@@ -73,9 +72,13 @@ class Solver:
         )
 
     def init(
-        self, table: ShortTable | None, theta: Buffer, steps: Buffer, probes: Buffer | None, history_length: int
+        self, expansions: Expansions | None, theta: Buffer, steps: Buffer, probes: Buffer | None, history_length: int
     ) -> SolverState:
-        start = self._loop(table, optax.identity(), theta).start(theta, history_length)._replace(state=None, step=steps)
+        start = (
+            self._loop(expansions, optax.identity(), theta)
+            .start(theta, history_length)
+            ._replace(state=None, step=steps)
+        )
         # While their weights are 0 the classes are alike, so the first round gives them all one block.
         if probes is None and (self._may_start_rough or not self.method.sample):
             probes = 0 * leverage.white_noise(theta)
@@ -83,17 +86,20 @@ class Solver:
             probes = leverage.make_probes(diagonal(self.problem, theta), theta)
         return SolverState(start, first_verdict(start, self.goal), leverage.Survey(probes, theta, np.False_))
 
-    def step(self, table: ShortTable | None, state: SolverState) -> SolverState:
+    def step(self, expansions: Expansions | None, state: SolverState) -> SolverState:
         """Measure the curvature, descend for as long as it serves, and judge where that led."""
         (start, last, survey), theta, goal = state, state.iterate.params, self.goal
         rough = self._may_start_rough and (last.distance == np.inf) & ~(survey.probes != 0).any()
-        if table:
-            curvature, measured = from_factors(factorize(table.at(theta).hessian, start.value)), self.problem
+        if expansions:
+            curvature, measured = (
+                from_factors(factorize(expansions.at(theta).hessian, start.value)).via(self.basis),
+                self.problem,
+            )
         else:
             curvature, measured = survey_curvature(
                 self.problem, theta, start.value, self.method, survey, self.basis, rough
             )
-        loop = self._loop(table, self._optimizer(curvature, theta), theta)
+        loop = self._loop(expansions, self._optimizer(curvature, theta), theta)
         played = descend(loop, curvature, start, goal, self.method, last.unsettled, self._most_gain, self.report)
         routine = last._replace(distance=played.end_distance, unsettled=np.False_, stalls=np.int32(0))
         return cond(
@@ -147,13 +153,16 @@ class Solver:
         )
         return ~self.goal.can_separate & is_bounded
 
-    def _is_short(self, theta: Buffer) -> bool:
-        """A pilot shares the programs of the fit that it starts, so it never counts as short."""
+    def _expansions(self, theta: Buffer) -> Expansions | None:
+        """A pilot has none, since it shares the programs of the fit that it starts."""
         problem = self.problem
-        if not (self.method.is_newton and self.certify and self.basis is None and problem.tile):
-            return False
+        if not (self.method.is_newton and self.certify and problem.tile):
+            return None
+        if isinstance(problem, Streamed):
+            return Expansions(problem, self.basis)
         shape = Shape(int(problem.n_rows), len(problem.ridge), theta.size // len(theta))
-        return isinstance(problem.rows.X, Dense) and len(problem.tiles) == 1 and is_short(shape)
+        is_plain = self.basis is None and isinstance(problem.rows.X, Dense) and len(problem.tiles) == 1
+        return ShortTable(problem, None) if is_plain and is_short(shape) else None
 
     @property
     def _may_start_rough(self) -> bool:
@@ -163,12 +172,12 @@ class Solver:
         """JOINT holds one class still. The other forms must be kept from drifting along a shift across classes."""
         return theta.ndim == 2 and self.method.form is not Form.JOINT
 
-    def _loop(self, table: ShortTable | None, optimizer: optax.GradientTransformation, theta: Buffer) -> Loop:
+    def _loop(self, expansions: Expansions | None, optimizer: optax.GradientTransformation, theta: Buffer) -> Loop:
         def summarize(iterate: Iterate) -> History:
             return History(iterate.value, self.problem.raw_gradient_norm(iterate.grad))
 
         by_tiles = partial(cost_and_gradient, self.problem, centre=self._is_centred(theta))
-        return Loop(WithGradient(table.value_and_grad if table else by_tiles), optimizer, summarize)
+        return Loop(WithGradient(expansions.value_and_grad if expansions else by_tiles), optimizer, summarize)
 
     def _optimizer(self, curvature: Curvature, theta: Buffer) -> optax.GradientTransformation:
         def precondition(grad: Buffer) -> Buffer:
@@ -190,7 +199,7 @@ def survey_curvature(
     rough: Buffer | bool = False,
 ) -> tuple[Curvature, Problem]:
     """Measure the method's curvature at theta. Also give the problem on the rows that it rests on."""
-    samples = None
+    samples, problem = None, problem.for_curvature
     if method.sample and method.form is Form.PER_CLASS:
         samples = leverage.sample_for_each_class(problem, theta, survey, rough, size=method.sample)
     elif method.sample:

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import jax
 import numpy as np
@@ -11,6 +10,7 @@ import numpy as np
 from jaxlogit.control import cond, select, while_loop
 from jaxlogit.design import Buffer
 from jaxlogit.solver import plan
+from jaxlogit.solver.descent import Report
 from jaxlogit.solver.pilot import pilot
 from jaxlogit.solver.plan import Form, Shape, Stage
 from jaxlogit.solver.problem import Problem
@@ -29,7 +29,7 @@ class Strategy:
     pose: Callable[[Form], Problem]  # in a precision that suits that form of curvature
     goal: Goal
     null: Buffer  # theta with no weights
-    report: Callable[[Buffer, Buffer], Any] = lambda steps, cost: None
+    report: Report = lambda steps, theta, cost: None
 
     def start(self, shape: Shape, class_totals: Buffer, blank: Solution) -> tuple[Solution, Buffer | None]:
         """Move to a pilot's fit where that pays, and give the probes that guide the first sample of rows."""

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from jaxlogit.fitting import default
+from jaxlogit.fitting.answers import Answer
 from jaxlogit.fitting.arrays import read_flag
 from jaxlogit.fitting.custom import Run
 from jaxlogit.fitting.fit import fit_data, report_trouble, require_concrete
@@ -13,10 +14,9 @@ from jaxlogit.fitting.progress import progress_bar
 from jaxlogit.fitting.reading import read_init
 from jaxlogit.fitting.regularization import read_regularization
 from jaxlogit.fitting.result import Fit, to_fit
-from jaxlogit.fitting.stream.descent import Descent
 from jaxlogit.fitting.stream.passes import Stream, survey
+from jaxlogit.fitting.stream.solving import StreamSolver
 from jaxlogit.fitting.stream.source import Source
-from jaxlogit.status import Status
 from jaxlogit.tracing import in_float64
 
 
@@ -40,7 +40,7 @@ def fit_stream(
     Args:
         batches: A function that yields `(X, y)` or `(X, y, weight)`, and starts afresh each time that it is called.
             Batches may have any sizes and any order, but each pass must give the same rows.
-        max_steps: Each step is a pass, and there are two more.
+        max_steps: Each step is usually one pass, and there are two or more besides.
 
     Whatever ends it early, Ctrl-C or an error in `batches`, gets the attribute `.fit`: the best fit so far, to pass as
     `init=`. It is None until a second pass is done.
@@ -62,20 +62,27 @@ def fit_stream(
             if stream.is_complete:
                 return _of_stream(fit_data(stream.sample, init, Run(None, tol, budget, 0, None, 0)), stream)
             data = replace(stream.sample, labels=stream.sample.labels._replace(totals=stream.labels.totals))
+
+            def keep(answer: Answer) -> None:
+                nonlocal fit, note
+                fit, note = (
+                    _of_stream(to_fit(answer, data), stream),
+                    f"step {answer.steps + 1}, cost {answer.cost:.10g}",
+                )
+
             with in_float64():
-                start = None if init is None else read_init(init, data)
-                descent = Descent(stream, data, start, data.tolerance if tol is None else tol)
-                while fit is None or (fit.status is Status.MAX_STEPS and fit.steps < budget):
-                    fit = _of_stream(to_fit(descent.step(), data), stream)
-                    note = f"pass {fit.steps + 3}, cost {fit.cost:.10g}"
+                solver = StreamSolver(stream, data, data.tolerance if tol is None else tol, keep)
+                result = _of_stream(
+                    to_fit(solver.solve(None if init is None else read_init(init, data), budget), data), stream
+                )
     except BaseException as error:
         if getattr(error, "fit", None) is None:
             error.fit = fit  # type: ignore[attr-defined]
         if fit is not None:
             error.add_note("The best fit so far is this exception's .fit. To go on from it, pass it as init=.")
         raise
-    report_trouble(fit, data, tol, max_steps is not None and fit.steps >= budget, 3)
-    return fit
+    report_trouble(result, data, tol, max_steps is not None and result.steps >= budget, 3)
+    return result
 
 
 def _of_stream(fit: Fit, stream: Stream) -> Fit:

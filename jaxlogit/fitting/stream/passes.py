@@ -1,9 +1,9 @@
 """Passes over a stream. While the device works on one block, the host reads the next."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
-from functools import reduce
+from dataclasses import fields, replace
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -12,7 +12,6 @@ import numpy as np
 
 from jaxlogit.design import Dense
 from jaxlogit.fitting.census import Census
-from jaxlogit.fitting.compiling import compiled
 from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.features import read_features
 from jaxlogit.fitting.labels import Labels, require_few_classes
@@ -24,9 +23,8 @@ from jaxlogit.fitting.stream.blocks import IN_USE, Block, recut
 from jaxlogit.fitting.stream.fingerprint import Checksum, fingerprint
 from jaxlogit.fitting.stream.reservoir import Reservoir
 from jaxlogit.fitting.stream.source import Piece, Source
-from jaxlogit.solver.piecemeal import Sums, Wanted, sum_block
 from jaxlogit.solver.plan import Shape
-from jaxlogit.solver.problem import Problem, Rows
+from jaxlogit.solver.problem import Problem, Rows, Streamed, Tile
 
 _ROWS_TO_JUDGE = 2**20  # after which labels that look like an identifier are refused, without reading on
 
@@ -41,24 +39,20 @@ class Stream(NamedTuple):
     sample: Data
     is_complete: bool  # whether the sample has all rows
     checksum: Checksum
-    basis: np.ndarray | None = None  # of the coordinates that sums are in
 
-    def sums(self, scaling: Scaling, dtype: Any, theta: np.ndarray, step: np.ndarray, wanted: Wanted) -> Sums:
-        """One pass, with products in `dtype`."""
-        return reduce(Sums.plus, self._pass(lambda block: self._sum(block, scaling, dtype, theta, step, wanted)))
+    def problem(self, sample: Problem, scaling: Scaling, trusts_sample: bool) -> Streamed:
+        """Give the problem on all rows that corresponds to that one on the sample."""
+
+        def read(work: Callable[[Problem], Any]) -> Iterator[Any]:
+            return self._pass(lambda block: work(self._tile(block, sample, scaling)))
+
+        own = {field.name: getattr(sample, field.name) for field in fields(sample)}
+        own |= {"n_rows": np.int64(self.n_counted_rows), "tile": Tile(sample.capacity, sample.block)}
+        return Streamed(**own, read=read, stand_in=sample if trusts_sample else None)
 
     def verify(self) -> None:
-        """One pass, which only checks that the rows are those of the first."""
+        """Make one pass, which only checks that the rows are those of the first."""
         deque(self._pass(lambda block: None), 0)
-
-    def sample_sums(self, rows: np.ndarray, scaling: Scaling, theta: np.ndarray, wanted: Wanted) -> Sums:
-        """Of those rows of the sample, in float64."""
-        part = self.sample.on(rows)
-        blocks = recut(
-            [Piece(part.X, slice(0, len(rows)), part.labels, part.weight, None)], lambda _: part.labels.targets
-        )
-        results = _ahead(blocks, lambda block: self._sum(block, scaling, np.float64, theta, theta, wanted))
-        return reduce(Sums.plus, (sums for _, sums in results))
 
     def _pass(self, work: Callable[[Block], Any]) -> Iterator[Any]:
         def targets(piece: Piece) -> np.ndarray:
@@ -75,18 +69,14 @@ class Stream(NamedTuple):
             yield result
         checksum.require_same(self.checksum)
 
-    def _sum(self, block: Block, scaling: Scaling, dtype: Any, theta: Any, step: Any, wanted: Wanted) -> Sums:
-        data, capacity, entries = self.sample, len(block.y), getattr(block.X, "nnz", None)
+    def _tile(self, block: Block, like: Problem, scaling: Scaling) -> Problem:
+        data, dtype, entries = self.sample, like.dtype, getattr(block.X, "nnz", None)
+        shape = Shape(len(block.y), len(like.ridge), math.prod(data.labels.score_shape), entries)
         X: Any = Dense(block.X, scaling.centre.astype(dtype), scaling.scale.astype(dtype))
-        shape = Shape(capacity, len(theta), theta.size // len(theta), entries)
         if entries is not None:
-            X = design(replace(data, X=read_features(block.X)), scaling, np.dtype(dtype), shape)
-        rows = Rows(X, block.y, block.weight, None)
-        if scaling.unit != 1:
-            rows = rows._replace(weight=block.weight / scaling.unit)
-        constant, no_ridge = np.float64(data.fit_intercept), np.zeros(len(theta))
-        problem = Problem(rows, np.int32(block.n_rows), no_ridge, constant, scaling[:2], block_rows(shape, data))
-        return compiled(sum_block, data, "wanted")(problem, theta, step, self.basis, wanted)
+            X = design(replace(data, X=read_features(block.X)), scaling, dtype, shape)
+        rows = Rows(X, block.y, block.weight if scaling.unit == 1 else block.weight / scaling.unit, None)
+        return replace(like, rows=rows, n_rows=np.int32(block.n_rows), block=block_rows(shape, data), tile=None)
 
 
 def survey(source: Source, read_penalty: Callable[[Any], Regularization], fit_intercept: bool) -> Stream:

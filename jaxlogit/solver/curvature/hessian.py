@@ -23,18 +23,23 @@ MOST_PAIRED_TERMS = 128  # past this, writing out the pairs takes longer than it
 @compiled_on_device
 def joint_hessian(problem: Problem, theta: Array, basis: Array | None) -> Array:
     """Form all of it. With K classes the terms are in order of class."""
-    X = problem.rows.X
-    if isinstance(X, Shared) and len(theta) <= MOST_PAIRED_TERMS:
+    if isinstance(problem.rows.X, Shared) and len(theta) <= MOST_PAIRED_TERMS:
         return _from_pairs(problem, theta)
+    return with_penalty(problem, joint_gram(problem, theta, basis), theta, basis)
+
+
+def joint_gram(problem: Problem, theta: Array, basis: Array | None) -> Array:
+    """Form the Gram matrix of `joint_roots`, which is a sum over the rows."""
+    X = problem.rows.X
     if isinstance(X, Sparse) and problem.sample is None and basis is None:
         least_entries = X.by_row.values.size // 4  # the rest may be padding
         if has_short_rows(Shape(problem.capacity, len(theta), theta.size // len(theta), least_entries)):
-            return _from_entries(problem, theta) + _penalty(problem, None)
-    return with_penalty(problem, symmetric(joint_strips(problem, theta, basis)), theta, basis)
+            return _from_entries(problem, theta)
+    return symmetric(joint_strips(problem, theta, basis))
 
 
 def with_penalty(problem: Problem, gram: Array, theta: Array, basis: Array | None = None) -> Array:
-    """Make the Hessian from the Gram matrix of `joint_roots`."""
+    """Make the Hessian from `joint_gram`."""
     penalty = _penalty(problem, basis)
     return gram + penalty if theta.ndim == 1 else _couple(gram, penalty, theta.shape[1])
 

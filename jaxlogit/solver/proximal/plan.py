@@ -33,6 +33,7 @@ class Plan(NamedTuple):
     step_time: float  # nanoseconds
     alpha_time: float  # the same, for all the steps at one alpha
     patience: int | None = None  # steps at one alpha after which Newton's method should take over
+    in_python: bool = False  # or else in a compiled loop
 
 
 def plan(shape: Shape, wanted: int, block: Callable[[Shape], int], insist: bool) -> Plan:

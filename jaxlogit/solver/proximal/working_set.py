@@ -112,9 +112,10 @@ class WorkingSet(NamedTuple):
         theta, xp = self._theta(w), namespace(w)
         column, kind = divmod(xp.arange(len(w)) if self.places is None else self.places, theta.size // len(theta))
         if theta.ndim == 1 and self.places is None:
-            return symmetric(joint_strips(self.part, theta, None))
+            return symmetric(joint_strips(self.part.for_curvature, theta, None))
         found = [
-            symmetric(strips) for strips in _term_strips(self.part, theta, column, kind, own=self.places is not None)
+            symmetric(strips)
+            for strips in _term_strips(self.part.for_curvature, theta, column, kind, own=self.places is not None)
         ]
         if theta.ndim == 1:
             return found[0]
@@ -124,7 +125,7 @@ class WorkingSet(NamedTuple):
         return xp.where(same, found[0], -found[1])
 
     def hessian_diagonal(self, w: Array) -> Array:
-        mass, _, squares = column_sums(self.part, self._theta(w))
+        mass, _, squares = column_sums(self.part.for_curvature, self._theta(w))
         return _gather(namespace(w).concatenate([mass, squares]).ravel(), self.places)
 
     def balance(self, w: Array, penalty: Penalty) -> Array:
@@ -139,11 +140,13 @@ class WorkingSet(NamedTuple):
         better = allowed & (xp.sum(by_term.changes(theta, shifted), axis=1) < 0)
         return _gather(xp.where(better[:, None], shifted, theta).ravel(), self.places)
 
-    def preconditioner(self, ridge: Array, sums: list[Array] | None = None) -> Preconditioner:
-        """The Hessian's diagonal, for columns centred on their curvature. It may come from given `column_sums`."""
+    def preconditioner(self, ridge: Array) -> Preconditioner:
+        """The Hessian's diagonal, for columns centred on their curvature."""
 
         def measure(w: Array) -> Diagonal:
-            mass, mean, spread = moments_from_sums(self.part.constant, *sums or column_sums(self.part, self._theta(w)))
+            mass, mean, spread = moments_from_sums(
+                self.part.constant, *column_sums(self.part.for_curvature, self._theta(w))
+            )
             xp = namespace(w)
             parts = xp.concatenate([mass, spread]), xp.concatenate([xp.zeros_like(mass), mean])
             spread, mean = (_gather(part.ravel(), self.places) for part in parts)

@@ -1,6 +1,6 @@
-"""Newton's method on a short table, where a call from Python takes longer than a pass over the rows.
+"""The cost to second order, for Newton's method where each call of a pass is dear.
 
-One compiled loop takes the full steps that need no line search. It judges nothing: the solver goes on from its end.
+That is so for a stream, which each pass reads again, and for a short table, whose passes take less time than a call.
 """
 
 from typing import NamedTuple
@@ -14,12 +14,12 @@ from jaxlogit.control import select
 from jaxlogit.design import Buffer, matmul
 from jaxlogit.optim.line_search import ARMIJO
 from jaxlogit.solver.curvature.base import least_damping
-from jaxlogit.solver.curvature.hessian import joint_roots, with_penalty
-from jaxlogit.solver.objective import penalised
-from jaxlogit.solver.passes import run_once
+from jaxlogit.solver.curvature.hessian import joint_gram, joint_roots, with_penalty
+from jaxlogit.solver.objective import misfit_and_gradient, penalised
+from jaxlogit.solver.passes import run_once, summed
 from jaxlogit.solver.problem import Problem, Rows
 
-MOST_STEPS = 12  # more are needed only under separation or beside an outlier, which deserve a verdict at each
+_MOST_STEPS = 12  # more are needed only under separation or beside an outlier, which deserve a verdict at each
 _ROUNDING = 1e-14  # of the cost
 
 
@@ -32,25 +32,51 @@ class Expansion(NamedTuple):
     hessian: Buffer
 
 
-class ShortTable:
-    """It keeps the Hessian of the latest point that was evaluated, for the step that starts there."""
+class Expansions:
+    """One pass gives the cost, its gradient and the Hessian, which is kept for the step that starts there."""
 
-    def __init__(self, problem: Problem) -> None:
-        self.problem = problem
+    def __init__(self, problem: Problem, basis: Buffer | None) -> None:
+        self.problem, self.basis = problem, basis
         self._latest: Expansion | None = None
-
-    def descend(self, theta: Buffer, most_steps: Buffer, aim: Buffer) -> tuple[Buffer, Buffer]:
-        """Step until the decrement is under `aim` times the cost. Give the end, and the number of steps."""
-        self._latest, steps = run_once(_full_steps, self.problem, theta, np.int32(most_steps), np.float64(aim))
-        return self._latest.theta, steps
 
     def at(self, theta: Buffer) -> Expansion:
         if self._latest is None or not np.array_equal(self._latest.theta, theta):
-            self.descend(theta, 0, 0)
-        return self._latest  # type: ignore[return-value]
+            self._latest = self._expand(theta)
+        return self._latest
 
     def value_and_grad(self, theta: Buffer) -> tuple[Buffer, Buffer]:
         return self.at(theta)[1:3]
+
+    def head_start(self, theta: Buffer, most_steps: Buffer, aim: Buffer) -> tuple[Buffer, Buffer]:
+        """Give the point that the solver goes on from, and the number of steps to it."""
+        return theta, np.int32(0)
+
+    def _expand(self, theta: Buffer) -> Expansion:
+        return _expansion(self.problem, theta, self.basis, *_sums(self.problem, theta, self.basis))
+
+
+class ShortTable(Expansions):
+    """One compiled loop takes the full steps that need no line search. It judges nothing."""
+
+    def head_start(self, theta: Buffer, most_steps: Buffer, aim: Buffer) -> tuple[Buffer, Buffer]:
+        """Step until the decrement is under `aim` times the cost."""
+        budget = np.int32(min(most_steps, _MOST_STEPS))
+        self._latest, steps = run_once(_full_steps, self.problem, theta, budget, np.float64(aim))
+        return self._latest.theta, steps
+
+    def _expand(self, theta: Buffer) -> Expansion:
+        return run_once(_full_steps, self.problem, theta, np.int32(0), np.float64(0))[0]
+
+
+@summed
+def _sums(problem: Problem, theta: Array, basis: Array | None) -> tuple[Array, Array, Array]:
+    return *misfit_and_gradient(problem, theta, centre=False), joint_gram(problem, theta, basis)
+
+
+def _expansion(
+    problem: Problem, theta: Buffer, basis: Buffer | None, misfit: Buffer, grad: Buffer, gram: Buffer
+) -> Expansion:
+    return Expansion(theta, *penalised(problem, theta, misfit, grad), with_penalty(problem, gram, theta, basis))
 
 
 class _State(NamedTuple):
@@ -63,7 +89,7 @@ class _State(NamedTuple):
 
 def _full_steps(problem: Problem, theta: Array, most_steps: Array, aim: Array) -> tuple[Expansion, Array]:
     def attempt(last: _State) -> _State:
-        _, value, grad, _ = point = _expand(problem, last.trial)
+        _, value, grad, _ = point = _expand_in_one_loop(problem, last.trial)
         step = _solve(point.hessian, grad.T.ravel()).reshape(theta.shape[::-1]).T
         decrement = jnp.sum(grad * step) / 2
         has_paid = (last.steps < 0) | (last.best.value - value >= 2 * ARMIJO * last.decrement - _ROUNDING * value)
@@ -76,13 +102,15 @@ def _full_steps(problem: Problem, theta: Array, most_steps: Array, aim: Array) -
     return jax.lax.while_loop(lambda state: state.going, attempt, first)[:2]
 
 
-def _expand(problem: Problem, theta: Array) -> Expansion:
+def _expand_in_one_loop(problem: Problem, theta: Array) -> Expansion:
+    """This has a sixth fewer kernels than `_sums`, whose two loops have blocks that suit a wide Gram matrix."""
+
     def of_block(rows: Rows) -> tuple[Array, Array, Array]:
         roots = joint_roots(problem, theta, rows)
         return *jax.value_and_grad(problem.misfit)(theta, rows), matmul(roots.T, roots)
 
-    misfit, grad, gram = problem.total(of_block, (theta.sum(), theta, jnp.eye(theta.size, dtype=problem.dtype)))
-    return Expansion(theta, *penalised(problem, theta, misfit, grad), with_penalty(problem, gram, theta))
+    like = theta.sum(), theta, jnp.eye(theta.size, dtype=problem.dtype)
+    return _expansion(problem, theta, None, *problem.total(of_block, like))
 
 
 def _solve(matrix: Array, right: Array) -> Array:
