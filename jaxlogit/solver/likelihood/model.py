@@ -6,9 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlogit.costs import cross_entropy
+from jaxlogit import losses
+from jaxlogit.costs import cross_entropy, targets
 from jaxlogit.design import Buffer, matmul
-from jaxlogit.model import Params, log_softmax, scores, sigmoid
+from jaxlogit.losses import row_curvature
+from jaxlogit.model import Params, scores
 from jaxlogit.solver.curvature.hessian import pairs
 
 _MOST_PAIRS = 2**23  # in all rows together
@@ -46,22 +48,18 @@ class Model(NamedTuple):
     def information(self, phi: Array, weight: Array) -> Array:
         """Fisher's, for rows of those weights."""
         s, (n, d), m = scores(self.params(phi), self.terms, offset=self.offset), self.terms.shape, len(self.coding)
-        if m == 1:
-            lesser = sigmoid(jnp.where(s >= 0, -s, s))
-            masses = (weight * lesser * (1 - lesser))[None]
+        diagonal, p = row_curvature(losses.cross_entropy, s, targets(self.y, s, m == 1))
+        if p is None:
+            masses = weight[None] * diagonal.T
         else:
-            logs = matmul(self.coding, log_softmax(s.T))[:, None]
-            rest = jnp.where(jnp.eye(m, dtype=bool)[..., None], -jnp.expm1(logs), -jnp.exp(logs).swapaxes(0, 1))
-            masses = (weight[None, None] * jnp.exp(logs) * rest).reshape(m * m, n)
+            diagonal, p = (matmul(self.coding, by_class.T)[:, None] for by_class in (diagonal, p))
+            masses = weight[None, None] * jnp.where(jnp.eye(m, dtype=bool)[..., None], diagonal, -p * p.swapaxes(0, 1))
+            masses = masses.reshape(m * m, n)
         if self.products is not None:
             blocks = (masses @ self.products)[:, pairs(d, 0)[2]]
         else:
             blocks = (masses[:, None] * self.terms.T[None]).reshape(m * m * d, n) @ self.terms
         return blocks.reshape(m, m, d, d).swapaxes(1, 2).reshape(m * d, m * d)
-
-    def widest_move(self, step: Array) -> Array:
-        """The most that it changes a score."""
-        return jnp.max(jnp.abs(scores(self.params(step), self.terms)))
 
     def safe_share(self, phi: Array, step: Array) -> Array:
         """So much of the step can be taken without a leap to where all curvature has vanished.

@@ -20,8 +20,6 @@ class Scored(NamedTuple):
     phi: Buffer
     value: Buffer
     gain: Buffer  # of a further step
-    move: Buffer  # the most that it would change a score
-    curvature: Buffer
     steps: Buffer
 
 
@@ -64,7 +62,6 @@ def backtracking() -> optax.GradientTransformationExtraArgs:
 class _Round(NamedTuple):
     phi: Array
     base: Base
-    curvature: Array
     turn: Array
     going: Array
 
@@ -86,16 +83,16 @@ def scoring_job(model: Model, start: Array, free: Array | None, max_steps: Array
         )
         levelled = (base.gain >= last.base.gain) & (base.gain <= 1e3 * _AIM)
         going = (base.gain > _AIM) & ~levelled & (base.size > 1e-12) & (last.turn < max_steps)
-        return _Round(optax.apply_updates(last.phi, update), base, curvature, last.turn + 1, going)
+        return _Round(optax.apply_updates(last.phi, update), base, last.turn + 1, going)
 
     def begin() -> _Round:
-        return _Round(start, optimizer.init(start), jnp.zeros((len(start),) * 2), jnp.int32(0), jnp.bool_(True))
+        return _Round(start, optimizer.init(start), jnp.int32(0), jnp.bool_(True))
 
     def advance(first: _Round, pause_at: Array | None) -> _Round:
         return jax.lax.while_loop(lambda at: at.going & (pause_at is None or at.turn <= pause_at), take_step, first)
 
     def result(last: _Round) -> Scored:
-        phi, value, step, gain, _ = last.base
-        return Scored(phi, value, gain, model.widest_move(step), last.curvature, last.turn - 1)
+        phi, value, _, gain, _ = last.base
+        return Scored(phi, value, gain, last.turn - 1)
 
     return Job(begin, advance, result)

@@ -1,11 +1,9 @@
 """`jl.infer`."""
 
-import math
 from typing import Any
 
 import numpy as np
 
-from jaxlogit.fitting import default
 from jaxlogit.fitting.answers import Answer
 from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.exact.firth import fit_firth
@@ -20,14 +18,13 @@ from jaxlogit.model import Params
 from jaxlogit.stats.identification import null_directions
 from jaxlogit.stats.inference.covariance import estimate_covariance, read_covariance
 from jaxlogit.stats.inference.estimates import PENALISED, Encoder, Estimates
-from jaxlogit.stats.inference.optimum import Optimum, settle, shortcut
+from jaxlogit.stats.inference.optimum import Optimum, settle
 from jaxlogit.stats.inference.table import Table, read_method
 from jaxlogit.stats.intervals import read_level
 from jaxlogit.stats.study import Study, read_clusters, read_study
 from jaxlogit.status import ConvergenceError, Status
 
 _VAST = 1e12  # an intercept under this has digits to spare
-_SMALL = 2**21  # rows times the square of the parameters
 
 
 def infer(
@@ -117,19 +114,6 @@ def tabulate(
 
 def _find_optimum(study: Study, base: int, firth: bool) -> tuple[Answer, Likelihood, Optimum]:
     data, columns = study.data, np.arange(study.data.X.shape[1])
-    if (
-        not (firth or data.axes)
-        and data.X.shape[0] * math.prod(data.theta_shape) ** 2 <= _SMALL
-        and study.max_steps == default.MAX_STEPS
-    ):
-        data.X.require_finite()
-        if quick := shortcut(plain := read_likelihood(data, columns, base)):
-            optimum, found = quick
-            return (
-                Answer(Params(None, None), float(found.value), int(found.steps), Status.CONVERGED, None),
-                plain,
-                optimum,
-            )
     if firth:
         with step_counter(study.progress, "Fitting"):
             answer, plain = fit_firth(data, study.tol, study.max_steps, base)

@@ -6,14 +6,12 @@ import numpy as np
 
 from jaxlogit.fitting.exact.cone import Cone, find_cone
 from jaxlogit.fitting.exact.likelihood import Likelihood
-from jaxlogit.fitting.exact.search import Search
 from jaxlogit.fitting.exact.terms import WELL_CONDITIONED
 from jaxlogit.linalg import inverse_factor
 from jaxlogit.model import Params
-from jaxlogit.solver.likelihood.scoring import Scored
 from jaxlogit.status import ConvergenceError
 
-_MOST_STEPS, _MOST_QUICK_STEPS = 8, 20  # from a fit, and from 0: Newton's method needs more only in trouble
+_MOST_STEPS = 8  # from a fit, Newton's method needs more only in trouble
 _SETTLED = 1e-7  # the most that a last step may change a score, and so the information
 
 
@@ -36,17 +34,6 @@ class Optimum(NamedTuple):
         from scipy.sparse import block_diag
 
         return np.kron(np.eye(m), rows) if isinstance(rows, np.ndarray) else block_diag([rows] * m, "csr")
-
-
-def shortcut(likelihood: Likelihood) -> tuple[Optimum, Scored] | None:
-    """The optimum of a small and ordinary problem, without the default solver's preparations."""
-    search = Search(likelihood, _MOST_QUICK_STEPS)
-    found = search.descend(search.null, firth=False)
-    phi = found.phi.reshape(len(likelihood.others), -1)
-    root, pivot = inverse_factor(found.curvature)
-    if not (found.move <= _SETTLED and pivot > WELL_CONDITIONED):
-        return None
-    return Optimum(likelihood, phi, likelihood.logs(phi), root, None, None), found
 
 
 def settle(likelihood: Likelihood, params: Params, is_separated: bool, firth: bool) -> Optimum:
