@@ -5,17 +5,16 @@ from types import ModuleType
 
 from jaxlogit import analytic, optim
 from jaxlogit.costs import cost, cross_entropy, likelihood, log_likelihood
-from jaxlogit.fitting.devices.shard_rows import shard_rows
 from jaxlogit.fitting.fit import fit
 from jaxlogit.fitting.minimize import Minimum, minimize
-from jaxlogit.fitting.paths.cross_validation import cross_validate
-from jaxlogit.fitting.paths.path import fit_path
-from jaxlogit.fitting.paths.results import CrossValidation, Path
 from jaxlogit.fitting.perceptron import Perceptron, fit_perceptron
 from jaxlogit.fitting.result import Fit
-from jaxlogit.fitting.stream.fit_stream import fit_stream
+from jaxlogit.inputs.devices.shard_rows import shard_rows
 from jaxlogit.model import Params, predict, predict_proba, scores, sigmoid
 from jaxlogit.optim.loop import History
+from jaxlogit.selection.cross_validation import cross_validate
+from jaxlogit.selection.path import fit_path
+from jaxlogit.selection.results import CrossValidation, Path
 from jaxlogit.stats.bootstrap import bootstrap
 from jaxlogit.stats.bootstrap_result import Bootstrap
 from jaxlogit.stats.inference.infer import infer
@@ -24,6 +23,7 @@ from jaxlogit.stats.influence import Influence, influence
 from jaxlogit.stats.permutation import PermutationTest, permutation_test
 from jaxlogit.status import ConvergenceError, ConvergenceWarning, SeparationWarning, Status
 from jaxlogit.storage import load, save
+from jaxlogit.streaming.fit_stream import fit_stream
 from jaxlogit.verify import GradientReport, assert_gradient, check_gradient
 
 __version__ = "0.1.0"

@@ -120,14 +120,14 @@ def test_minimize_sees_a_change_in_its_optimizer_or_in_a_callback():
 
 
 def test_the_steps_of_a_fit_on_a_device_compile_nothing(monkeypatch, compilations):
-    monkeypatch.setattr("jaxlogit.fitting.features.reading._stays_in_place", lambda X: True)
+    monkeypatch.setattr("jaxlogit.inputs.features.reading._stays_in_place", lambda X: True)
     rows, labels = simulate(9000, 120, 10)
     assert jl.fit(jnp.asarray(rows), labels, alpha=1.0).converged
     assert len(compilations) <= 10
 
 
 def test_a_fit_lets_go_of_rows_on_a_device(monkeypatch):
-    monkeypatch.setattr("jaxlogit.fitting.features.reading._stays_in_place", lambda X: True)
+    monkeypatch.setattr("jaxlogit.inputs.features.reading._stays_in_place", lambda X: True)
     gc.disable()
     try:
         for _ in range(3):

@@ -9,8 +9,8 @@ from sklearn import metrics
 from sklearn.model_selection import GroupKFold, KFold
 
 import jaxlogit as jl
-from jaxlogit.fitting.paths.folds import read_splits
-from jaxlogit.fitting.reading import read_data
+from jaxlogit.inputs.reading import read_data
+from jaxlogit.selection.folds import read_splits
 
 X, y = simulate(200, 6)
 LASSO = {"alphas": [2.0, 12.0, 0.3], "l1_ratio": 1.0}

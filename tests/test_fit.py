@@ -14,7 +14,7 @@ from sklearn.datasets import load_breast_cancer, load_wine
 from sklearn.linear_model import LogisticRegression
 
 import jaxlogit as jl
-from jaxlogit.fitting import placement
+from jaxlogit.preparation import placement
 from jaxlogit.solver import passes
 
 R = json.loads(Path(__file__).with_name("reference_values.json").read_text())

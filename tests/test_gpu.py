@@ -10,12 +10,12 @@ from numpy.testing import assert_allclose
 from oracle import objective, simulate
 
 import jaxlogit as jl
-from jaxlogit.fitting import arrays
-from jaxlogit.fitting.features import read_features, reading
-from jaxlogit.fitting.stream import reservoir
 from jaxlogit.fitting.traced import reading as traced_reading
+from jaxlogit.inputs import arrays
+from jaxlogit.inputs.features import read_features, reading
 from jaxlogit.optim.proximal import sweeps
 from jaxlogit.sklearn import LogisticRegressionCV
+from jaxlogit.streaming import reservoir
 
 
 @pytest.fixture(autouse=True, scope="module")

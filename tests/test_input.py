@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 from oracle import assert_same_fit, simulate
 
 import jaxlogit as jl
-from jaxlogit.fitting.features import reading
+from jaxlogit.inputs.features import reading
 
 pytestmark = pytest.mark.usefixtures("either_precision")
 X, Y = simulate()

@@ -8,7 +8,7 @@ import pytest
 from oracle import simulate
 
 import jaxlogit as jl
-from jaxlogit.fitting import progress, turns
+from jaxlogit.execution import progress, turns
 
 X, Y = simulate(150, 4)
 SGD = optax.sgd(0.01)

@@ -11,7 +11,7 @@ from scipy.optimize import linprog
 from sklearn.datasets import load_iris
 
 import jaxlogit as jl
-from jaxlogit.fitting.exact import cone
+from jaxlogit.diagnostics import cone
 
 
 def limits_by_brute_force(X, y, n_classes):

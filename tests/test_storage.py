@@ -342,3 +342,11 @@ def test_a_zone_without_a_name_is_pickled_and_not_saved():
     assert np.array_equal(pickle.loads(pickle.dumps(table)).predict_proba(frame), table.predict_proba(frame))
     with pytest.raises(TypeError, match="zone is a tzfile"):
         saved(table)
+
+
+@pytest.mark.parametrize("name", ["path", "table"])
+def test_a_released_pickle_opens_before_jaxlogit_is_imported(name):
+    program = (
+        f"import pickle; print(type(pickle.load(open({str(STORED / 'version_0' / name)!r} + '.pkl', 'rb'))).__name__)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).lower() == f"{name}\n"

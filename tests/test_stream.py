@@ -5,7 +5,7 @@ import scipy.sparse
 from oracle import assert_optimal, assert_same_fit, kkt_residual, objective, simulate
 
 import jaxlogit as jl
-from jaxlogit.fitting.stream import blocks, reservoir
+from jaxlogit.streaming import blocks, reservoir
 
 N = 30_000
 X, Y = simulate(N, 4)

@@ -27,8 +27,8 @@ from experiments.benchmark.batches import timed
 from experiments.benchmark.problems import PROBLEMS, Problem, clusters, simulated
 from experiments.benchmark.race import ACCURACY, race
 from experiments.benchmark.solvers import SOLVERS, Result
-from jaxlogit.fitting.placement import DesignCache
-from jaxlogit.fitting.reading import read_data
+from jaxlogit.inputs.reading import read_data
+from jaxlogit.preparation.placement import DesignCache
 from jaxlogit.solver.objective import misfit_and_gradient
 
 HAS_CARD = jax.default_backend() == "gpu"

@@ -1,1 +1,1 @@
-"""The boundary: input is checked and placed on a device here, solvers are run, and their results are explained."""
+"""Single fits: by the default solvers, by Firth's, by an optimizer of the caller's, and the perceptron."""

@@ -11,13 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlogit import model
-from jaxlogit.fitting.answers import Answer
-from jaxlogit.fitting.arrays import on_device, read_floats
-from jaxlogit.fitting.data import Data
-from jaxlogit.fitting.features import Features, SparseFeatures, listing, read_features
-from jaxlogit.fitting.reading import require_same_row_order
 from jaxlogit.fitting.summaries import aligned
+from jaxlogit.inputs.arrays import on_device, read_floats
+from jaxlogit.inputs.data import Data
+from jaxlogit.inputs.features import Features, SparseFeatures, listing, read_features
+from jaxlogit.inputs.reading import require_same_row_order
 from jaxlogit.model import Params
+from jaxlogit.preparation.answers import Answer
 from jaxlogit.status import Status
 from jaxlogit.tracing import is_traced
 

@@ -9,20 +9,20 @@ import numpy as np
 import optax
 from jax import Array
 
+from jaxlogit.execution.turns import Turns, in_turns
 from jaxlogit.fitting import default
-from jaxlogit.fitting.answers import Answer
-from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.dispatch import fit_any
-from jaxlogit.fitting.evaluation import penalty_value
-from jaxlogit.fitting.placement import DesignCache, is_small, padded_shape, require_writable_rows
 from jaxlogit.fitting.proximal import centred_coef
-from jaxlogit.fitting.scaling import Scaling, no_scaling
-from jaxlogit.fitting.turns import Turns, in_turns
+from jaxlogit.inputs.data import Data
 from jaxlogit.model import Params
 from jaxlogit.optim import Penalty, within_orthant
 from jaxlogit.optim.converge import converge
 from jaxlogit.optim.loop import History, Iterate, Job, Loop, trimmed
 from jaxlogit.optim.minibatch import by_epoch
+from jaxlogit.preparation.answers import Answer
+from jaxlogit.preparation.evaluation import penalty_value
+from jaxlogit.preparation.placement import DesignCache, is_small, padded_shape, require_writable_rows
+from jaxlogit.preparation.scaling import Scaling, no_scaling
 from jaxlogit.solver.problem import Problem
 from jaxlogit.solver.sampling import Sample
 from jaxlogit.status import Status

@@ -5,17 +5,17 @@ from dataclasses import dataclass, replace
 import jax
 import numpy as np
 
-from jaxlogit.fitting.aliasing import Aliasing, find_aliasing
-from jaxlogit.fitting.answers import Answer
-from jaxlogit.fitting.compiling import compiled
-from jaxlogit.fitting.data import Data
-from jaxlogit.fitting.null_model import null_model
-from jaxlogit.fitting.placement import DesignCache, float32_suffices, is_small, planned_shape
-from jaxlogit.fitting.progress import announce
-from jaxlogit.fitting.scaling import Scaling, converged_or_rounded
-from jaxlogit.fitting.separation import runaway_columns
+from jaxlogit.diagnostics.aliasing import Aliasing, find_aliasing
+from jaxlogit.diagnostics.runaway import runaway_columns
+from jaxlogit.execution.compiling import compiled
+from jaxlogit.execution.progress import announce
+from jaxlogit.inputs.data import Data
 from jaxlogit.model import Params
 from jaxlogit.optim.loop import trimmed
+from jaxlogit.preparation.answers import Answer
+from jaxlogit.preparation.null_model import null_model
+from jaxlogit.preparation.placement import DesignCache, float32_suffices, is_small, planned_shape
+from jaxlogit.preparation.scaling import Scaling, converged_or_rounded
 from jaxlogit.solver import plan
 from jaxlogit.solver.orthogonal import orthogonal_basis
 from jaxlogit.solver.plan import Form, Stage

@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from jaxlogit.fitting.answers import Answer, PathSegment
-from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.default import fit_default
-from jaxlogit.fitting.evaluation import exact_cost
-from jaxlogit.fitting.narrowing import Narrowing
-from jaxlogit.fitting.placement import DesignCache
 from jaxlogit.fitting.proximal import fit_proximal
+from jaxlogit.inputs.data import Data
 from jaxlogit.model import Params
+from jaxlogit.preparation.answers import Answer, PathSegment
+from jaxlogit.preparation.evaluation import exact_cost
+from jaxlogit.preparation.narrowing import Narrowing
+from jaxlogit.preparation.placement import DesignCache
 
 
 def fit_any(data: Data, init: Params | None, tol: float | None, max_steps: int, history: bool = False) -> Answer:

@@ -6,19 +6,19 @@ from typing import Any
 import numpy as np
 import optax
 
+from jaxlogit.diagnostics.separation import confirm_separation
+from jaxlogit.execution.progress import step_counter
 from jaxlogit.fitting import custom, default
-from jaxlogit.fitting.arrays import read_count, read_flag
-from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.dispatch import fit_any
-from jaxlogit.fitting.exact.diagnosis import confirm_separation
-from jaxlogit.fitting.exact.firth import fit_firth
-from jaxlogit.fitting.features import listing
+from jaxlogit.fitting.firth import fit_firth
 from jaxlogit.fitting.minimize import falls_short, read_budget, require_optimizer
-from jaxlogit.fitting.progress import step_counter
-from jaxlogit.fitting.reading import read_data, read_init
 from jaxlogit.fitting.result import Fit, to_fit
-from jaxlogit.fitting.scaling import robust_scaling
 from jaxlogit.fitting.traced.fit import fit_traced
+from jaxlogit.inputs.arrays import read_count, read_flag
+from jaxlogit.inputs.data import Data
+from jaxlogit.inputs.features import listing
+from jaxlogit.inputs.reading import read_data, read_init
+from jaxlogit.preparation.scaling import robust_scaling
 from jaxlogit.status import ConvergenceError, ConvergenceWarning, SeparationWarning, Status
 from jaxlogit.tracing import in_float64, is_traced, is_tracing
 

@@ -12,11 +12,11 @@ import numpy as np
 import optax
 from jax import Array
 
-from jaxlogit.fitting.arrays import read_count, read_floats
+from jaxlogit.execution.progress import step_counter
+from jaxlogit.execution.turns import Turns, in_turns
 from jaxlogit.fitting.closures import ClosedStep, close
 from jaxlogit.fitting.custom import MAX_STEPS
-from jaxlogit.fitting.progress import step_counter
-from jaxlogit.fitting.turns import Turns, in_turns
+from jaxlogit.inputs.arrays import read_count, read_floats
 from jaxlogit.optim.converge import converge
 from jaxlogit.optim.loop import History, Job, Loop, trimmed
 from jaxlogit.status import ConvergenceWarning, Status

@@ -11,20 +11,20 @@ import optax
 from jax import Array
 
 from jaxlogit.costs import perceptron_cost
+from jaxlogit.execution.progress import step_counter
+from jaxlogit.execution.turns import Turns, in_turns
 from jaxlogit.fitting import default
-from jaxlogit.fitting.answers import Answer
-from jaxlogit.fitting.arrays import read_count
 from jaxlogit.fitting.classifier import Classifier, classifier_fields
-from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.fit import require_concrete
-from jaxlogit.fitting.placement import DesignCache, require_writable_rows
-from jaxlogit.fitting.progress import step_counter
-from jaxlogit.fitting.reading import read_data
-from jaxlogit.fitting.turns import Turns, in_turns
+from jaxlogit.inputs.arrays import read_count
+from jaxlogit.inputs.data import Data
+from jaxlogit.inputs.reading import read_data
 from jaxlogit.model import predict
 from jaxlogit.optim.converge import Outcome
 from jaxlogit.optim.loop import Iterate, Job, Loop
 from jaxlogit.optim.minibatch import by_epoch
+from jaxlogit.preparation.answers import Answer
+from jaxlogit.preparation.placement import DesignCache, require_writable_rows
 from jaxlogit.solver.problem import Problem, Rows
 from jaxlogit.solver.sampling import Sample
 from jaxlogit.status import ConvergenceWarning, Status

@@ -9,14 +9,14 @@ import numpy as np
 
 from jaxlogit.design import Buffer
 from jaxlogit.fitting import default
-from jaxlogit.fitting.answers import Answer, PathSegment
-from jaxlogit.fitting.data import Data
-from jaxlogit.fitting.placement import DesignCache, float32_suffices, is_small
 from jaxlogit.fitting.proximal_driver import Optima, ProximalDriver
-from jaxlogit.fitting.regularization import Regularization
-from jaxlogit.fitting.scaling import Scaling
+from jaxlogit.inputs.data import Data
+from jaxlogit.inputs.regularization import Regularization
 from jaxlogit.model import Params
 from jaxlogit.optim.loop import trimmed
+from jaxlogit.preparation.answers import Answer, PathSegment
+from jaxlogit.preparation.placement import DesignCache, float32_suffices, is_small
+from jaxlogit.preparation.scaling import Scaling
 from jaxlogit.solver.proximal import plan
 from jaxlogit.solver.traced.nonsmooth import is_unbounded
 from jaxlogit.status import Status

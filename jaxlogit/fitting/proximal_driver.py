@@ -6,16 +6,16 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxlogit.fitting.aliasing import is_nearly_collinear
-from jaxlogit.fitting.compiling import compiled
-from jaxlogit.fitting.data import Data
-from jaxlogit.fitting.null_model import null_model
-from jaxlogit.fitting.placement import DesignCache, block_rows, float32_suffices
-from jaxlogit.fitting.progress import announce
-from jaxlogit.fitting.turns import TURN
+from jaxlogit.diagnostics.aliasing import is_nearly_collinear
+from jaxlogit.execution.compiling import compiled
+from jaxlogit.execution.progress import announce
+from jaxlogit.execution.turns import TURN
+from jaxlogit.inputs.data import Data
 from jaxlogit.model import Params
 from jaxlogit.optim import Penalty
 from jaxlogit.optim.loop import History
+from jaxlogit.preparation.null_model import null_model
+from jaxlogit.preparation.placement import DesignCache, block_rows, float32_suffices
 from jaxlogit.solver.passes import to_host
 from jaxlogit.solver.problem import Problem
 from jaxlogit.solver.proximal import plan

@@ -8,13 +8,13 @@ import jax
 import numpy as np
 
 from jaxlogit import model
-from jaxlogit.fitting.answers import Answer
 from jaxlogit.fitting.classifier import Classifier, classifier_fields
-from jaxlogit.fitting.data import Data
-from jaxlogit.fitting.features import listing
-from jaxlogit.fitting.probabilities import to_probabilities
 from jaxlogit.fitting.summaries import tally
+from jaxlogit.inputs.data import Data
+from jaxlogit.inputs.features import listing
 from jaxlogit.optim.loop import History
+from jaxlogit.preparation.answers import Answer
+from jaxlogit.preparation.probabilities import to_probabilities
 from jaxlogit.status import Status
 from jaxlogit.tracing import is_traced
 

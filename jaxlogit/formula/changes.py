@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxlogit.fitting.features import Features, SparseFeatures
+from jaxlogit.inputs.features import Features, SparseFeatures
 from jaxlogit.stats.inference.estimates import Change
 
 Encode = Callable[[Any], Features]  # from the variable's new values

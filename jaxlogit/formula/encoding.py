@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxlogit.fitting.features import Features, listing
 from jaxlogit.formula.changes import changes_of
 from jaxlogit.formula.factors import Evaluator
 from jaxlogit.formula.guard import only_computes
 from jaxlogit.formula.matrix import model_matrix
 from jaxlogit.formula.side import Side
 from jaxlogit.formula.variables import on_rows, read_source, select
+from jaxlogit.inputs.features import Features, listing
 from jaxlogit.stats.inference.estimates import Change, Encoded
 
 

@@ -12,10 +12,10 @@ from formulaic.parser.types import Factor
 from formulaic.transforms import TRANSFORMS, C
 from formulaic.utils.stateful_transforms import stateful_eval
 
-from jaxlogit.fitting.frames import Frame, Kind
 from jaxlogit.formula import expressions
 from jaxlogit.formula.side import Side
 from jaxlogit.formula.variables import Variable, as_pandas, on_rows, require_levels
+from jaxlogit.inputs.frames import Frame, Kind
 
 # In their place, a NaN passes through without spoiling a centre, a knot or a level.
 _TRANSPARENT = dict.fromkeys(("C", *expressions.STATEFUL), lambda x, *_, **__: x) | {

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxlogit.fitting.labels import read_ids
 from jaxlogit.formula.encoding import Encoding
 from jaxlogit.formula.expressions import arithmetic_operands, nodes
 from jaxlogit.formula.factors import Evaluator
@@ -16,6 +15,7 @@ from jaxlogit.formula.outcome import read_outcome
 from jaxlogit.formula.side import Side
 from jaxlogit.formula.syntax import read_formula
 from jaxlogit.formula.variables import on_rows, read_source, refuse_numeric_text, select
+from jaxlogit.inputs.labels import read_ids
 from jaxlogit.stats.inference.estimates import PENALISED
 from jaxlogit.stats.inference.infer import estimate_only, is_penalised, tabulate
 from jaxlogit.stats.study import read_study

@@ -8,11 +8,11 @@ import pandas as pd
 from formulaic import ModelSpec, SimpleFormula
 from formulaic.parser.types import Factor, Term
 
-from jaxlogit.fitting.features import Features, read_features
-from jaxlogit.fitting.features.sparse import read_sparse
 from jaxlogit.formula.factors import Evaluator, is_categorical, unwrapped
 from jaxlogit.formula.syntax import without_colour
 from jaxlogit.formula.variables import require_levels
+from jaxlogit.inputs.features import Features, read_features
+from jaxlogit.inputs.features.sparse import read_sparse
 
 _SPARSE_ROWS = 1000  # from here on, columns are built sparse
 _SPARSE_SHARE = 0.1  # and stay so, if no more than this much of them is filled

@@ -12,8 +12,8 @@ import narwhals.stable.v2 as nw
 import numpy as np
 import pandas as pd
 
-from jaxlogit.fitting.features import listing
-from jaxlogit.fitting.frames import Frame, Kind, declared_levels, read_frame
+from jaxlogit.inputs.features import listing
+from jaxlogit.inputs.frames import Frame, Kind, declared_levels, read_frame
 
 _WRITTEN_NUMBER = re.compile(r"\s*[-+−]?[$€£]?([.,]?\d[\d,. ]*)([eE][-+]?\d+)?%?\s*")
 _FEW_CODES = 10  # so many whole numbers, held as text, are taken for the names of levels

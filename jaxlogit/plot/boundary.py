@@ -9,8 +9,8 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.colors import LinearSegmentedColormap, Normalize
 from matplotlib.lines import Line2D
 
-from jaxlogit.fitting.features import read_features
-from jaxlogit.fitting.frames import read_frame
+from jaxlogit.inputs.features import read_features
+from jaxlogit.inputs.frames import read_frame
 from jaxlogit.plot.canvas import AS_TEXT, N_COLOURS, axes, legend, legend_width, shortened
 from jaxlogit.plot.predictions import classes_of, observed_shares, probabilities
 

@@ -6,10 +6,10 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 
-from jaxlogit.fitting.arrays import read_floats
-from jaxlogit.fitting.features import listing
-from jaxlogit.fitting.paths.results import CrossValidation, Path
+from jaxlogit.inputs.arrays import read_floats
+from jaxlogit.inputs.features import listing
 from jaxlogit.plot.canvas import AS_TEXT, GREY, N_COLOURS, axes, legend, legend_width, require_type, shortened
+from jaxlogit.selection.results import CrossValidation, Path
 
 _MOST_CURVES = 2000  # the smaller ones would be hidden beneath these
 

@@ -6,8 +6,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator, StrMethodFormatter
 
-from jaxlogit.fitting.arrays import read_count
-from jaxlogit.fitting.features import listing
+from jaxlogit.inputs.arrays import read_count
+from jaxlogit.inputs.features import listing
 from jaxlogit.plot.canvas import AS_TEXT, GREY, axes, legend_width, require_type, shortened
 from jaxlogit.stats.bootstrap_result import Bootstrap
 from jaxlogit.stats.inference.estimates import Estimates, rows_of

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from jaxlogit.fitting.arrays import read_count, read_floats
-from jaxlogit.fitting.reading import require_same_row_order
+from jaxlogit.inputs.arrays import read_count, read_floats
+from jaxlogit.inputs.reading import require_same_row_order
 from jaxlogit.plot.canvas import AS_TEXT, GREY, N_COLOURS, axes, legend, shortened
 from jaxlogit.plot.predictions import classes_of, observed_shares, probabilities
 

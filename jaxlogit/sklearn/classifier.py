@@ -8,9 +8,9 @@ from scipy.sparse import csr_array, issparse
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
-from jaxlogit.fitting.data import Data
-from jaxlogit.fitting.probabilities import log_probabilities, to_probabilities
+from jaxlogit.inputs.data import Data
 from jaxlogit.model import Params
+from jaxlogit.preparation.probabilities import log_probabilities, to_probabilities
 from jaxlogit.sklearn.validation import read_X
 
 

@@ -9,15 +9,15 @@ from sklearn.metrics import get_scorer
 from sklearn.model_selection import check_cv
 from sklearn.utils.metadata_routing import UNUSED, MetadataRouter, MethodMapping, process_routing
 
-from jaxlogit.fitting.arrays import to_numpy
-from jaxlogit.fitting.data import Data
+from jaxlogit.execution.progress import step_counter
 from jaxlogit.fitting.fit import fit_data
-from jaxlogit.fitting.paths.folds import Split
-from jaxlogit.fitting.paths.grid import read_grid
-from jaxlogit.fitting.paths.results import Path
-from jaxlogit.fitting.progress import step_counter
-from jaxlogit.fitting.regularization import read_l1_ratio
+from jaxlogit.inputs.arrays import to_numpy
+from jaxlogit.inputs.data import Data
+from jaxlogit.inputs.regularization import read_l1_ratio
 from jaxlogit.model import Params
+from jaxlogit.selection.folds import Split
+from jaxlogit.selection.grid import read_grid
+from jaxlogit.selection.results import Path
 from jaxlogit.sklearn.classifier import LinearClassifier
 from jaxlogit.sklearn.parameters import UNSET, check_shared, is_set, l1_ratios_of, read_run, require
 from jaxlogit.sklearn.search import search

@@ -5,9 +5,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from jaxlogit.fitting.data import Data
+from jaxlogit.execution.progress import step_counter
 from jaxlogit.fitting.fit import fit_data
-from jaxlogit.fitting.progress import step_counter
+from jaxlogit.inputs.data import Data
 from jaxlogit.model import Params
 from jaxlogit.sklearn.classifier import LinearClassifier
 from jaxlogit.sklearn.parameters import UNSET, check_shared, is_set, l1_ratios_of, read_progress, read_run, require

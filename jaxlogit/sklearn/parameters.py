@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxlogit.fitting import default
 from jaxlogit.fitting.custom import Run
-from jaxlogit.fitting.features import listing
+from jaxlogit.inputs.features import listing
 
 UNSET = "deprecated"  # scikit-learn's default for a parameter that it has replaced
 

@@ -6,10 +6,10 @@ import numpy as np
 from sklearn.metrics import get_scorer
 from sklearn.utils import _safe_indexing as take_rows
 
-from jaxlogit.fitting.answers import PathSegment
-from jaxlogit.fitting.data import Data
-from jaxlogit.fitting.paths.results import Path
-from jaxlogit.fitting.paths.scoring import METRICS, HeldOut, Metric
+from jaxlogit.inputs.data import Data
+from jaxlogit.preparation.answers import PathSegment
+from jaxlogit.selection.results import Path
+from jaxlogit.selection.scoring import METRICS, HeldOut, Metric
 from jaxlogit.sklearn.estimator import LogisticRegression
 
 _OWN = {"accuracy": "accuracy", "neg_brier_score": "brier", "roc_auc": "auc"}

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from jaxlogit.fitting.data import Data
-from jaxlogit.fitting.paths.folds import Split
-from jaxlogit.fitting.paths.grid import Grid
-from jaxlogit.fitting.paths.path import warn_of_folds
-from jaxlogit.fitting.paths.results import Path
-from jaxlogit.fitting.paths.solver import PathSolver
-from jaxlogit.fitting.progress import progress_bar
-from jaxlogit.fitting.thread_pool import Count, run_in_threads
+from jaxlogit.execution.progress import progress_bar
+from jaxlogit.execution.thread_pool import Count, run_in_threads
+from jaxlogit.inputs.data import Data
+from jaxlogit.selection.folds import Split
+from jaxlogit.selection.grid import Grid
+from jaxlogit.selection.path import warn_of_folds
+from jaxlogit.selection.results import Path
+from jaxlogit.selection.solver import PathSolver
 from jaxlogit.sklearn.parameters import read_progress, read_run
 from jaxlogit.sklearn.scoring import by_own_metric, by_scorer, own_metric
 

@@ -8,12 +8,12 @@ from scipy.sparse import issparse
 from sklearn.utils import check_array
 from sklearn.utils.validation import column_or_1d, validate_data
 
-from jaxlogit.fitting.arrays import to_numpy
-from jaxlogit.fitting.data import Data
-from jaxlogit.fitting.features import Features, listing, read_features
 from jaxlogit.fitting.fit import require_concrete
-from jaxlogit.fitting.frames import Kind, read_frame
-from jaxlogit.fitting.reading import read_data
+from jaxlogit.inputs.arrays import to_numpy
+from jaxlogit.inputs.data import Data
+from jaxlogit.inputs.features import Features, listing, read_features
+from jaxlogit.inputs.frames import Kind, read_frame
+from jaxlogit.inputs.reading import read_data
 from jaxlogit.sklearn.parameters import check_multi_class
 
 

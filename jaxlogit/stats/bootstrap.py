@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from jaxlogit.fitting.answers import Answer, stacked
-from jaxlogit.fitting.arrays import read_count
-from jaxlogit.fitting.data import Data
-from jaxlogit.fitting.leave_one_out import TooManyTerms
-from jaxlogit.fitting.paths.grid import MOST_WEIGHTS
-from jaxlogit.fitting.progress import progress_bar
-from jaxlogit.fitting.reading import read_row_ids
-from jaxlogit.fitting.weight_kinds import by_outcome, observation_weights
+from jaxlogit.execution.progress import progress_bar
+from jaxlogit.inputs.arrays import read_count
+from jaxlogit.inputs.data import Data
+from jaxlogit.inputs.reading import read_row_ids
+from jaxlogit.inputs.weight_kinds import by_outcome, observation_weights
 from jaxlogit.model import Params
+from jaxlogit.preparation.answers import Answer, stacked
+from jaxlogit.selection.grid import MOST_WEIGHTS
+from jaxlogit.selection.leave_one_out import TooManyTerms
 from jaxlogit.stats.bootstrap_result import Bootstrap, read_interval
 from jaxlogit.stats.identification import limits
 from jaxlogit.stats.influence import moves_without

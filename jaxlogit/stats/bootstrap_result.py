@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxlogit.fitting.features import listing
 from jaxlogit.fitting.result import Fit
 from jaxlogit.fitting.summaries import aligned, tally
+from jaxlogit.inputs.features import listing
 from jaxlogit.stats import intervals
 from jaxlogit.stats.resamples import Scheme
 from jaxlogit.status import ConvergenceWarning, SeparationWarning, Status

@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from jaxlogit.fitting.aliasing import find_aliasing
-from jaxlogit.fitting.answers import Answer, stacked
-from jaxlogit.fitting.data import Data
-from jaxlogit.fitting.evaluation import host_scores
-from jaxlogit.fitting.probabilities import log_probabilities
-from jaxlogit.fitting.scaling import robust_scaling
+from jaxlogit.diagnostics.aliasing import find_aliasing
+from jaxlogit.inputs.data import Data
 from jaxlogit.model import Params
+from jaxlogit.preparation.answers import Answer, stacked
+from jaxlogit.preparation.evaluation import host_scores
+from jaxlogit.preparation.probabilities import log_probabilities
+from jaxlogit.preparation.scaling import robust_scaling
 from jaxlogit.status import Status
 
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxlogit.fitting.leave_one_out import LeaveOneOut, Omissions
-from jaxlogit.fitting.paths.grid import MOST_WEIGHTS
-from jaxlogit.fitting.probabilities import log_probabilities
 from jaxlogit.fitting.result import Fit
 from jaxlogit.fitting.summaries import aligned
-from jaxlogit.fitting.weight_kinds import observation_weights
+from jaxlogit.inputs.weight_kinds import observation_weights
 from jaxlogit.model import Params
+from jaxlogit.preparation.probabilities import log_probabilities
+from jaxlogit.selection.grid import MOST_WEIGHTS
+from jaxlogit.selection.leave_one_out import LeaveOneOut, Omissions
 from jaxlogit.stats.study import Rotated, read_study
 
 _SHOWN_ROWS = 5

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxlogit.fitting.arrays import read_floats
+from jaxlogit.inputs.arrays import read_floats
 
 
 def read_level(level: Any) -> float:

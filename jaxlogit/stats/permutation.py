@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from jaxlogit.fitting.arrays import read_count
-from jaxlogit.fitting.data import Data
-from jaxlogit.fitting.progress import progress_bar
-from jaxlogit.fitting.reading import read_row_ids
+from jaxlogit.execution.progress import progress_bar
 from jaxlogit.fitting.result import Fit
-from jaxlogit.fitting.rotation import rotate
 from jaxlogit.fitting.summaries import tally
-from jaxlogit.fitting.weight_kinds import by_outcome
+from jaxlogit.inputs.arrays import read_count
+from jaxlogit.inputs.data import Data
+from jaxlogit.inputs.reading import read_row_ids
+from jaxlogit.inputs.weight_kinds import by_outcome
+from jaxlogit.preparation.rotation import rotate
 from jaxlogit.stats.refits import Refitter, Variants
 from jaxlogit.stats.study import read_study
 from jaxlogit.status import ConvergenceWarning, Status

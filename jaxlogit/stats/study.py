@@ -7,19 +7,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxlogit.execution.progress import step_counter
 from jaxlogit.fitting import default
-from jaxlogit.fitting.answers import Answer
-from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.dispatch import fit_any
-from jaxlogit.fitting.features import listing
 from jaxlogit.fitting.fit import report_trouble, require_concrete
 from jaxlogit.fitting.minimize import read_budget
-from jaxlogit.fitting.progress import step_counter
-from jaxlogit.fitting.reading import read_data
 from jaxlogit.fitting.result import Fit, to_fit
-from jaxlogit.fitting.rotation import rotate, turned_back
-from jaxlogit.fitting.weight_kinds import read_weight_kind
+from jaxlogit.inputs.data import Data
+from jaxlogit.inputs.features import listing
+from jaxlogit.inputs.reading import read_data
+from jaxlogit.inputs.weight_kinds import read_weight_kind
 from jaxlogit.model import Params
+from jaxlogit.preparation.answers import Answer
+from jaxlogit.preparation.rotation import rotate, turned_back
 from jaxlogit.tracing import in_float64
 
 _OPTIONS = [*list(inspect.signature(read_data).parameters)[2:], "tol", "max_steps"]

@@ -11,7 +11,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from jaxlogit.fitting.arrays import read_flag
+from jaxlogit.inputs.arrays import read_flag
 from jaxlogit.model import Params
 from jaxlogit.storage import values, version_0
 from jaxlogit.storage.schemas import BY_CLASS, VERSION, NewerFormat, Target, require_known

@@ -5,20 +5,20 @@ from typing import Any
 
 import numpy as np
 
-from jaxlogit.fitting.data import Data
-from jaxlogit.fitting.exact.cone import Cone
-from jaxlogit.fitting.exact.in_place import InPlace
-from jaxlogit.fitting.exact.likelihood import Likelihood
-from jaxlogit.fitting.exact.terms import Terms
-from jaxlogit.fitting.features import Features
-from jaxlogit.fitting.labels import Labels
+from jaxlogit.diagnostics.cone import Cone
 from jaxlogit.fitting.minimize import Minimum
-from jaxlogit.fitting.paths.results import CrossValidation, Path
 from jaxlogit.fitting.perceptron import Perceptron
-from jaxlogit.fitting.regularization import read_regularization
 from jaxlogit.fitting.result import Fit
+from jaxlogit.inputs.data import Data
+from jaxlogit.inputs.features import Features
+from jaxlogit.inputs.labels import Labels
+from jaxlogit.inputs.regularization import read_regularization
+from jaxlogit.likelihood.in_place import InPlace
+from jaxlogit.likelihood.reference import Likelihood
+from jaxlogit.likelihood.terms import Terms
 from jaxlogit.model import Params
 from jaxlogit.optim.loop import History
+from jaxlogit.selection.results import CrossValidation, Path
 from jaxlogit.stats.bootstrap_result import Bootstrap
 from jaxlogit.stats.inference.covariance import Covariance
 from jaxlogit.stats.inference.estimates import Estimates

@@ -2,9 +2,11 @@
 
 import pickle
 import re
+import sys
 from collections import namedtuple
 from contextlib import suppress
 from dataclasses import is_dataclass, replace
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -26,6 +28,23 @@ _TUPLES = {
     "Terms": "matrix to_raw from_raw",
 }
 _OBJECTS = "Data", "Encoding", "Features", "InPlace"
+# The modules that they name and that have gone, after their packages, with the classes in each.
+_MODULES = {
+    "fitting.data": "Data",
+    "fitting.labels": "Labels",
+    "fitting.regularization": "Regularization",
+    "fitting.devices": "",
+    "fitting.devices.peers": "Peers",
+    "fitting.exact": "",
+    "fitting.exact.cone": "Cone",
+    "fitting.exact.in_place": "InPlace",
+    "fitting.exact.likelihood": "Likelihood",
+    "fitting.exact.terms": "Terms",
+    "fitting.features": "",
+    "fitting.features.table": "Features",
+    "fitting.paths": "",
+    "fitting.paths.results": "Path CrossValidation",
+}
 
 
 class _Attributes:
@@ -38,16 +57,20 @@ class Unpickler(pickle.Unpickler):
     """It finds jaxlogit's classes by their names alone."""
 
     def find_class(self, module: str, name: str) -> Any:
-        if module.partition(".")[0] == "jaxlogit":
-            if name in _TUPLES:
-                return namedtuple(name, _TUPLES[name])
-            if name == "Features.unread":
-                return _Attributes.unread
-            if name in _OBJECTS:
-                return _Attributes
-            with suppress(KeyError):
-                return schema_of(name).cls
-        return super().find_class(module, name)
+        own = _stand_in(name) if module.partition(".")[0] == "jaxlogit" else None
+        return own or super().find_class(module, name)
+
+
+def _stand_in(name: str) -> Any:
+    if name in _TUPLES:
+        return namedtuple(name, _TUPLES[name])
+    if name == "Features.unread":
+        return _Attributes.unread
+    if name in _OBJECTS:
+        return _Attributes
+    with suppress(KeyError):
+        return schema_of(name).cls
+    return None
 
 
 def _fields(kind: str, old: Fields) -> Fields:
@@ -161,3 +184,6 @@ def _adopt(result: Any, old: Fields) -> None:
 # Only a pickle of version 0 sets a result's state, as later ones call `restore`. So `pickle.load` migrates too.
 for _class in filter(is_dataclass, results.CLASSES):
     _class.__setstate__ = _adopt  # type: ignore[attr-defined]
+for _name, _classes in _MODULES.items():
+    _module = sys.modules[f"jaxlogit.{_name}"] = ModuleType(f"jaxlogit.{_name}")
+    vars(_module).update({name: _stand_in(name) for name in _classes.split()}, __path__=[])

@@ -10,15 +10,15 @@ import optax
 from jax import Array
 
 from jaxlogit.fitting import custom, default
-from jaxlogit.fitting.data import Data
-from jaxlogit.fitting.features import SparseFeatures
 from jaxlogit.fitting.proximal import centred_coef
 from jaxlogit.fitting.result import Fit
-from jaxlogit.fitting.scaling import Scaling
 from jaxlogit.fitting.traced.posing import pose
 from jaxlogit.fitting.traced.reading import Given, Setting, prepare, read_traced
+from jaxlogit.inputs.data import Data
+from jaxlogit.inputs.features import SparseFeatures
 from jaxlogit.model import Params
 from jaxlogit.optim.loop import History
+from jaxlogit.preparation.scaling import Scaling
 from jaxlogit.solver.problem import centred
 from jaxlogit.solver.solution import Solution
 from jaxlogit.solver.traced.implicit import attach_derivatives

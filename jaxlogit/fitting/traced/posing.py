@@ -10,14 +10,14 @@ from jax.custom_batching import custom_vmap
 
 from jaxlogit.costs import targets
 from jaxlogit.design import Dense, Design
-from jaxlogit.fitting.data import Data
-from jaxlogit.fitting.features import Features
-from jaxlogit.fitting.labels import Labels
-from jaxlogit.fitting.null_model import null_model
-from jaxlogit.fitting.regularization import Regularization
-from jaxlogit.fitting.scaling import SAMPLE_ROWS, Scaling, evenly_spread, power_of_two, rough_units
 from jaxlogit.fitting.traced.reading import Given, Setting
+from jaxlogit.inputs.data import Data
+from jaxlogit.inputs.features import Features
+from jaxlogit.inputs.labels import Labels
+from jaxlogit.inputs.regularization import Regularization
 from jaxlogit.model import Params
+from jaxlogit.preparation.null_model import null_model
+from jaxlogit.preparation.scaling import SAMPLE_ROWS, Scaling, evenly_spread, power_of_two, rough_units
 from jaxlogit.solver import plan
 from jaxlogit.solver.problem import Problem, Rows
 from jaxlogit.solver.stopping import Goal

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlogit.design import Buffer, Design, padded
-from jaxlogit.fitting.data import Data
-from jaxlogit.fitting.placement import block_rows, design, padded_shape, platform
-from jaxlogit.fitting.reading import read_data, read_init
-from jaxlogit.fitting.regularization import Regularization
-from jaxlogit.fitting.scaling import Scaling, robust_scaling
+from jaxlogit.inputs.data import Data
+from jaxlogit.inputs.reading import read_data, read_init
+from jaxlogit.inputs.regularization import Regularization
 from jaxlogit.model import Params
+from jaxlogit.preparation.placement import block_rows, design, padded_shape, platform
+from jaxlogit.preparation.scaling import Scaling, robust_scaling
 from jaxlogit.solver.plan import SMALL
 from jaxlogit.solver.proximal import plan
 from jaxlogit.solver.traced.task import Layout

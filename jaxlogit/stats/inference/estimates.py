@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from jaxlogit.fitting.features import Features, listing
 from jaxlogit.fitting.result import Fit
+from jaxlogit.inputs.features import Features, listing
 from jaxlogit.stats.inference.report import Report
 
 PENALISED = "A penalised or bounded fit has no classical standard errors or p-values. For intervals, use jl.bootstrap."

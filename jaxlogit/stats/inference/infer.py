@@ -4,17 +4,17 @@ from typing import Any
 
 import numpy as np
 
-from jaxlogit.fitting.answers import Answer
-from jaxlogit.fitting.data import Data
-from jaxlogit.fitting.exact.firth import fit_firth
-from jaxlogit.fitting.exact.likelihood import MOST_COEFFICIENTS, Likelihood, against, read_likelihood
-from jaxlogit.fitting.features import listing
+from jaxlogit.execution.progress import step_counter
+from jaxlogit.fitting.firth import fit_firth
 from jaxlogit.fitting.fit import report_trouble
-from jaxlogit.fitting.progress import step_counter
-from jaxlogit.fitting.reading import read_row_ids
 from jaxlogit.fitting.result import Fit, to_fit
-from jaxlogit.fitting.scaling import converged_or_rounded, robust_scaling
+from jaxlogit.inputs.data import Data
+from jaxlogit.inputs.features import listing
+from jaxlogit.inputs.reading import read_row_ids
+from jaxlogit.likelihood.reference import MOST_COEFFICIENTS, Likelihood, against, read_likelihood
 from jaxlogit.model import Params
+from jaxlogit.preparation.answers import Answer
+from jaxlogit.preparation.scaling import converged_or_rounded, robust_scaling
 from jaxlogit.stats.identification import null_directions
 from jaxlogit.stats.inference.covariance import estimate_covariance, read_covariance
 from jaxlogit.stats.inference.estimates import PENALISED, Encoder, Estimates

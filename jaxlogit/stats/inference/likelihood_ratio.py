@@ -7,19 +7,19 @@ from typing import Any
 
 import numpy as np
 
+from jaxlogit.execution.compiling import compiled
+from jaxlogit.execution.progress import progress_bar
 from jaxlogit.fitting import default
-from jaxlogit.fitting.chunks import chunks
-from jaxlogit.fitting.compiling import compiled
-from jaxlogit.fitting.data import Data
 from jaxlogit.fitting.dispatch import fit_any
-from jaxlogit.fitting.exact.firth import status_of
-from jaxlogit.fitting.exact.likelihood import Likelihood
-from jaxlogit.fitting.exact.search import SAME_COST, Search
-from jaxlogit.fitting.features import read_features
-from jaxlogit.fitting.progress import progress_bar
-from jaxlogit.fitting.regularization import read_regularization
-from jaxlogit.solver.likelihood.profile import AT_ZERO, Points, profile
-from jaxlogit.solver.likelihood.scoring import Scored
+from jaxlogit.fitting.firth import status_of
+from jaxlogit.inputs.chunks import chunks
+from jaxlogit.inputs.data import Data
+from jaxlogit.inputs.features import read_features
+from jaxlogit.inputs.regularization import read_regularization
+from jaxlogit.likelihood.profile import AT_ZERO, Points, profile
+from jaxlogit.likelihood.reference import Likelihood
+from jaxlogit.likelihood.scoring import Scored
+from jaxlogit.likelihood.search import SAME_COST, Search
 from jaxlogit.stats.inference.optimum import Optimum
 from jaxlogit.status import ConvergenceError, ConvergenceWarning, Status
 from jaxlogit.tracing import in_float64

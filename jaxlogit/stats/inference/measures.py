@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxlogit.fitting.data import Data
+from jaxlogit.inputs.data import Data
 
 
 class Measures(NamedTuple):

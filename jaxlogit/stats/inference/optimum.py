@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxlogit.fitting.exact.cone import Cone, find_cone
-from jaxlogit.fitting.exact.likelihood import Likelihood
-from jaxlogit.fitting.exact.terms import WELL_CONDITIONED
+from jaxlogit.diagnostics.cone import Cone, find_cone
+from jaxlogit.likelihood.reference import Likelihood
+from jaxlogit.likelihood.terms import WELL_CONDITIONED
 from jaxlogit.linalg import inverse_factor
 from jaxlogit.model import Params
 from jaxlogit.status import ConvergenceError

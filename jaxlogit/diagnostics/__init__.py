@@ -1,0 +1,1 @@
+"""Naming the columns that are aliased, or that separate the classes."""

@@ -1,0 +1,159 @@
+"""Columns that are, or nearly are, linear combinations of earlier ones. Examined only when a fit gives cause."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxlogit.inputs.data import Data
+from jaxlogit.likelihood.terms import MOST_COEFFICIENTS, read_terms
+from jaxlogit.linalg import inverse_factor
+from jaxlogit.preparation.scaling import Scaling, spread_rows
+
+_ALIASED = 1e-10  # the part of a column that earlier ones do not explain; below this, float64 cannot fit it
+_NEARLY = 1e-4  # the same, below which a float64 Hessian has too few digits to spare
+_COARSE = 0.01  # of its spread: a column that its dtype rounds by more than this is taken as it stands
+_MOST_EXAMINED = 1000  # columns, before a fit that has not yet given cause
+_PANEL = 64  # columns at a time, so that most of the work is matrix products
+
+
+class Aliasing(NamedTuple):
+    """Indices are those of theta: 0 is the intercept."""
+
+    aliased: np.ndarray
+    kept: np.ndarray
+    combinations: np.ndarray  # (kept, aliased): the aliased terms, as sums of the kept ones
+
+    def fold(self, theta: np.ndarray) -> np.ndarray:
+        """The same scores, from the kept terms alone."""
+        theta = theta.copy()
+        theta[self.kept] += self.combinations @ theta[self.aliased]
+        theta[self.aliased] = 0
+        return theta
+
+    def sparsest(self, direction: np.ndarray) -> np.ndarray:
+        """The same change in scores, by fewer terms: a factor's last dummy, say, in place of all its others."""
+        direction = direction.copy()
+        direction[self.aliased] = 0
+        for term, combination in zip(self.aliased, self.combinations.T, strict=True):
+            used = np.abs(combination) > 1e-8 * np.abs(combination).max(initial=0)
+            terms, null = np.append(self.kept[used], term), np.append(combination[used], -1)
+            shares = (direction[terms].T / null).T
+            direction[terms] -= np.multiply.outer(null, np.median(shares, axis=0))
+        return direction
+
+
+def find_aliasing(data: Data, scaling: Scaling) -> Aliasing | None:
+    """Among the terms that no penalty pins down, those that earlier ones explain. None if sparse X has too many."""
+    n = data.X.shape[0]
+    free = np.flatnonzero(scaling.ridge(data) <= 1e-14 * data.n_rows)
+    shift = np.concatenate([[0], scaling.centre * scaling.scale])[free]
+    rows = spread_rows(data, 2 * len(free) + 256)
+    columns = free[free > 0] - 1
+    part, units = data.of(columns), scaling.of(columns)
+    while data.X.can_write(len(rows), len(free)):
+        terms = data.peers.concatenate(_terms(part, units, rows))[:, 1 + len(columns) - len(free) :]
+        errors = np.minimum(_rounding(data) * _norms(terms + shift), _COARSE * _norms(terms))
+        is_kept, combinations = _independent_columns(terms, errors)
+        noise = (_ALIASED * _norms(terms) + errors)[~is_kept] + errors[is_kept] @ np.abs(combinations)
+        found = Aliasing(free[~is_kept], free[is_kept], combinations)
+        # A rare column looks aliased in a sample. Add the rows that prove otherwise, until none is left.
+        witnesses = np.setdiff1d(_witnesses(data, scaling, found, noise) if len(rows) < n else [], rows)
+        if not data.peers.sum(len(witnesses)):
+            return found
+        rows = np.concatenate([rows, witnesses]).astype(np.intp)
+    if len(free) > MOST_COEFFICIENTS:
+        return None
+    return aliasing_in_gram(read_terms(part, np.arange(part.X.shape[1]), units).gram(part.weights()), free)
+
+
+def near_combinations(data: Data, scaling: Scaling) -> tuple[np.ndarray, np.ndarray]:
+    """The terms that earlier ones all but explain; and for each, the weights that give its rest, at a size of 1."""
+    terms = data.peers.concatenate(_terms(data, scaling, spread_rows(data, 2 * data.theta_shape[0] + 64)))
+    is_kept, combinations = _independent_columns(terms, _NEARLY * _norms(terms))
+    weights = np.eye(len(is_kept))[:, ~is_kept]
+    weights[is_kept] = -combinations
+    rests, shift = _norms(terms @ weights), np.concatenate([[0], scaling.centre * scaling.scale])
+    is_real = rests > (_ALIASED * _norms(terms) + _rounding(data) * _norms(terms + shift)) @ np.abs(weights)
+    return np.flatnonzero(~is_kept)[is_real], weights[:, is_real] * len(terms) ** 0.5 / rests[is_real]
+
+
+def is_nearly_collinear(data: Data, scaling: Scaling) -> bool:
+    """Whether float32 would hide some direction that the penalty, L1 included, is too weak to hold."""
+    strength = data.penalty.alpha * data.penalty.factors * scaling.scale / data.labels.totals.sum()
+    ratio = data.penalty.l1_ratio
+    weak = np.flatnonzero((ratio * strength < _NEARLY) & ((1 - ratio) * strength * scaling.scale < _NEARLY**2))
+    if not 0 < len(weak) <= min(data.n_counted_rows / 2, _MOST_EXAMINED):
+        return False
+    part, units = data.of(weak), scaling.of(weak)
+    return len(near_combinations(part, units)[0]) > 0
+
+
+def _rounding(data: Data) -> float:
+    """What a column's own dtype rounds away cannot tell it apart from the others."""
+    return 1.2e-7 if data.X.dtype == np.float32 else 2.3e-16
+
+
+def aliasing_in_gram(gram: np.ndarray, free: np.ndarray) -> Aliasing:
+    """For `free` terms whose rows cannot be written out. It tells them apart only to 1e-6."""
+    floor = 1e-12 * np.diagonal(gram) + 1e-200
+    is_aliased = floor @ inverse_factor(gram + np.diag(floor))[0] ** 2 > 0.5  # the floor's share of what is left of it
+    root = inverse_factor(gram[np.ix_(~is_aliased, ~is_aliased)])[0]
+    return Aliasing(free[is_aliased], free[~is_aliased], root @ (root.T @ gram[np.ix_(~is_aliased, is_aliased)]))
+
+
+def _terms(data: Data, scaling: Scaling, rows: slice | np.ndarray) -> np.ndarray:
+    columns = (data.X.rows(rows).astype(np.float64) - scaling.centre) * scaling.scale
+    return np.column_stack([np.full(len(columns), float(data.fit_intercept)), columns])
+
+
+def _norms(columns: np.ndarray) -> np.ndarray:
+    return np.linalg.norm(columns, axis=0)
+
+
+def _independent_columns(terms: np.ndarray, errors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Gram–Schmidt in the given order, which pivoted QR would not respect. `errors` bounds each column's rounding."""
+    from scipy.linalg import solve_triangular
+
+    is_kept, basis, rank = np.zeros(terms.shape[1], bool), np.empty((min(terms.shape), len(terms))), 0
+
+    noise = _ALIASED * _norms(terms) + errors
+
+    def combine(columns: np.ndarray) -> np.ndarray:
+        return solve_triangular(basis[:rank] @ terms[:, is_kept], basis[:rank] @ columns)
+
+    def is_new(column: int, rest: float) -> bool:
+        # A sum of columns inherits their rounding. Working out how much is dear, so it is done only in close cases.
+        close = rank > 0 and rest < 100 * errors[is_kept].sum()
+        return rest > noise[column] + (errors[is_kept] @ np.abs(combine(terms[:, column])) if close else 0)
+
+    def without(columns: np.ndarray, directions: np.ndarray) -> np.ndarray:
+        for _ in range(2):  # once is not enough in floating point
+            columns = columns - directions.T @ (directions @ columns)
+        return columns
+
+    for start in range(0, terms.shape[1], _PANEL):
+        if rank == len(basis):
+            break
+        panel, rank_before = without(terms[:, start : start + _PANEL], basis[:rank]), rank
+        for at in np.flatnonzero(_norms(panel) > noise[start : start + _PANEL]):
+            rest = without(panel[:, at], basis[rank_before:rank])
+            if rank < len(basis) and is_new(int(start + at), size := float(np.linalg.norm(rest))):
+                is_kept[start + at], basis[rank], rank = True, rest / size, rank + 1
+    return is_kept, combine(terms[:, ~is_kept])
+
+
+def _witnesses(data: Data, scaling: Scaling, found: Aliasing, noise: np.ndarray) -> np.ndarray:
+    """For each supposed combination that fails somewhere, the row where it fails most."""
+    n, p = data.X.shape
+    witnesses, batch = [], max(2**24 // max(n, p), 1)
+    for start in range(0, len(found.aliased), batch):
+        part = slice(start, start + batch)
+        null = np.zeros((p + 1, len(found.aliased[part])))
+        null[found.aliased[part], np.arange(null.shape[1])] = -1
+        null[found.kept] = found.combinations[:, part]
+        coef = null[1:] * scaling.scale[:, None]
+        errors = np.abs(data.X.product(coef) + (null[0] - scaling.centre @ coef))
+        if data.weight is not None:
+            errors[data.weight == 0] = 0
+        witnesses.extend(errors.argmax(axis=0)[errors.max(axis=0) > noise[part]])
+    return np.array(witnesses, np.intp)

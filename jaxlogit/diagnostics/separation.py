@@ -1,0 +1,45 @@
+"""Checking a solver's verdict of separation."""
+
+import numpy as np
+
+from jaxlogit.diagnostics.cone import MOST_SUSPECT, TooLarge, find_cone, suspect_below
+from jaxlogit.inputs.data import Data
+from jaxlogit.inputs.features import SparseFeatures
+from jaxlogit.likelihood.reference import MOST_COEFFICIENTS, MOST_MODEL_ENTRIES, read_likelihood
+from jaxlogit.preparation.answers import Answer
+from jaxlogit.preparation.evaluation import host_scores
+from jaxlogit.preparation.probabilities import log_probabilities
+from jaxlogit.solver.stopping import PERFECT_FIT
+from jaxlogit.status import Status
+
+
+def confirm_separation(data: Data, answer: Answer) -> Answer:
+    """With exactly the columns that diverge. Where the check does not apply, or is too large, the verdict stands."""
+    free, (n, _) = data.penalty.is_unpenalised, data.X.shape
+    if not free.any() or (free & data.penalty.is_bounded).any() or not data.labels.totals.all():
+        return answer
+    columns = answer.unaliased(np.flatnonzero(free))
+    entries = data.X.matrix.nnz if isinstance(data.X, SparseFeatures) else data.n_rows * len(columns)
+    if (len(columns) + 1) * (len(data.labels.classes) - 1) > MOST_COEFFICIENTS or entries > MOST_MODEL_ENTRIES:
+        return answer._replace(unconfirmed=True)
+    likelihood = read_likelihood(data, columns).well_conditioned()
+    scores = host_scores(data, answer.params)
+    logs = log_probabilities(scores[data.weights() > 0].reshape(-1, scores.size // n).T)
+    try:
+        cone = find_cone(likelihood, likelihood.to_phi(answer.params), logs)
+    except TooLarge:
+        return answer._replace(unconfirmed=True)
+    if cone is None and suspect_below(likelihood, logs) > MOST_SUSPECT:
+        return answer._replace(unconfirmed=True)
+    if cone is None:  # the cost is at its limit, so that is an optimum, unless it is all penalty too weak to be felt
+        is_perfect = answer.cost <= 2 * PERFECT_FIT * data.labels.totals.sum() / data.n_counted_rows
+        is_optimum = free.all() or (data.penalty.is_smooth and not is_perfect)
+        return answer._replace(status=Status.CONVERGED, separating=None) if is_optimum else answer
+    prominent = np.zeros(0, np.intp) if answer.separating is None else answer.separating
+    if len(answer.unaliased(prominent)) < len(prominent):
+        return answer  # an aliased column can stand for many others, and the solver has named the fewest
+    by_class = np.split(cone.span, len(likelihood.others))
+    moves = np.hstack([cone._replace(span=part).moves(likelihood.terms.to_raw) for part in by_class])
+    involved = np.flatnonzero(moves[1:].any(axis=1))
+    named = np.concatenate([prominent[np.isin(prominent, involved)], np.setdiff1d(involved, prominent)])
+    return answer._replace(separating=named)

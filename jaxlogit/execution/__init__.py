@@ -1,0 +1,1 @@
+"""Running long jobs: compiled loops in turns, threads, and progress."""

@@ -1,0 +1,1 @@
+"""Every check of the arguments, once: arrays and frames, labels, weights and options."""

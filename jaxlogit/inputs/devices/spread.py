@@ -1,0 +1,97 @@
+"""Where the rows of a JAX array are."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jaxlogit.inputs.devices.peers import Peers
+from jaxlogit.tracing import in_float64
+
+
+class Spread(NamedTuple):
+    """This process's own rows are those of its devices, in their order in the whole array."""
+
+    sharding: Any  # for any array with that first axis
+    n_rows: int  # in all processes
+
+    @staticmethod
+    def of(X: jax.Array) -> "Spread":
+        sharding, shard_shape = X.sharding, X.sharding.shard_shape(X.shape)
+        if len(sharding.device_set) == 1:
+            return Spread(X.addressable_data(0).sharding, len(X))
+        if shard_shape[1] != X.shape[1] or not isinstance(sharding, NamedSharding):
+            raise ValueError("X's columns are sharded. Shard only its rows, as PartitionSpec(axis, None) does.")
+        spread = Spread(NamedSharding(sharding.mesh, PartitionSpec(sharding.spec[0])), len(X))
+        if spread.peers.are_several:
+            holders = {(_start(index), device.process_index) for device, index in spread._places().items()}
+            if len(holders) > spread.n_shards or len({process for _, process in holders}) < jax.process_count():
+                raise ValueError("Each process must hold rows of X, and no row may be in two. Use jl.shard_rows.")
+        return spread
+
+    @property
+    def axes(self) -> tuple[str, ...]:
+        """Of the mesh, over which the rows are cut."""
+        names = self.sharding.spec[0] if len(self.sharding.device_set) > 1 else ()
+        return (names,) if isinstance(names, str) else tuple(names)
+
+    @property
+    def n_shards(self) -> int:
+        return self.n_rows // self.sharding.shard_shape((self.n_rows,))[0] if self.axes else 1
+
+    @property
+    def platform(self) -> str:
+        return next(iter(self.sharding.device_set)).platform
+
+    @property
+    def peers(self) -> Peers:
+        return Peers(not self.sharding.is_fully_addressable)
+
+    @property
+    def everywhere(self) -> Any:
+        """The place for parameters."""
+        return NamedSharding(self.sharding.mesh, PartitionSpec()) if self.axes else self.sharding
+
+    @property
+    def n_own(self) -> int:
+        return len(self._own_starts()) * (self.n_rows // self.n_shards)
+
+    def shards(self, array: Any) -> list[jax.Array]:
+        """This process's, without replicas."""
+        by_start = {_start(shard.index): shard.data for shard in array.addressable_shards}
+        return [by_start[start] for start in sorted(by_start)]
+
+    def own(self, column: Any) -> Any:
+        """This process's rows of an array that has either those already, or all."""
+        if not self.peers.are_several or np.shape(column)[:1] != (self.n_rows,):
+            return column
+        if isinstance(column, jax.Array) and not column.is_fully_addressable:
+            with in_float64():
+                return np.concatenate(self.shards(jax.device_put(column, self.sharding)))
+        rows = np.add.outer(self._own_starts(), np.arange(self.n_rows // self.n_shards)).ravel()
+        return column.iloc[rows] if hasattr(column, "iloc") else np.asarray(column)[rows]
+
+    def place(self, own: np.ndarray) -> jax.Array:
+        """The reverse. Call it with 64-bit types enabled."""
+        parts = dict(zip(starts := self._own_starts(), np.split(own, len(starts)), strict=True))
+        shape = (self.n_rows, *own.shape[1:])
+        return jax.make_array_from_callback(shape, self.sharding, lambda index: parts[_start(index)])
+
+    def map(self, function: Callable[[jax.Array], jax.Array], X: jax.Array) -> jax.Array:
+        """A function of each shard, which keeps its rows. Call it with 64-bit types enabled."""
+        # A result without columns would land on the first device.
+        parts = [jax.device_put(function(shard.data), shard.device) for shard in X.addressable_shards]
+        return jax.make_array_from_single_device_arrays((self.n_rows, *parts[0].shape[1:]), self.sharding, parts)
+
+    def _places(self) -> Any:
+        return self.sharding.devices_indices_map((self.n_rows,))
+
+    def _own_starts(self) -> list[int]:
+        devices = self.sharding.addressable_devices
+        return sorted({_start(index) for device, index in self._places().items() if device in devices})
+
+
+def _start(index: Any) -> int:
+    return index[0].start or 0

@@ -1,0 +1,114 @@
+"""Checking the arguments of a fit. Every way in comes through here."""
+
+import math
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxlogit.inputs.arrays import read_flag, read_floats
+from jaxlogit.inputs.census import NO_WEIGHT, Census, declared_order
+from jaxlogit.inputs.data import Data
+from jaxlogit.inputs.devices.peers import ALONE, Peers
+from jaxlogit.inputs.features import read_features
+from jaxlogit.inputs.labels import Labels, read_ids, read_labels
+from jaxlogit.inputs.regularization import read_regularization
+from jaxlogit.model import Params
+from jaxlogit.tracing import is_traced
+
+MOST_PARAMETERS = 2**25  # the solver keeps about forty float64 arrays of that size
+
+
+def read_data(
+    X: Any,
+    y: Any,
+    *,
+    alpha: Any = 0.0,
+    l1_ratio: Any = 0.0,
+    sample_weight: Any = None,
+    offset: Any = None,
+    fit_intercept: Any = True,
+    penalty_factor: Any = None,
+    bounds: Any = None,
+    classes: Any = None,
+    n_classes: Any = None,
+) -> Data:
+    """Check everything but the values in X, which are checked as they are copied."""
+    features = read_features(X)
+    n, p = features.shape
+    if n == 0:
+        raise ValueError("X has no rows. A fit needs rows of at least two classes.")
+    fit_intercept = read_flag(fit_intercept, "fit_intercept")
+    require_same_row_order(X, y=y, sample_weight=sample_weight, offset=offset)
+    peers = features.spread.peers if features.spread else ALONE
+    if features.spread:
+        y, sample_weight, offset = map(features.spread.own, (y, sample_weight, offset))
+    with peers.together():
+        weight = read_weight(sample_weight, n)
+        if weight is not None and not weight.any() and not peers.are_several:
+            raise ValueError(NO_WEIGHT)
+        labels = read_labels(y, n, weight, classes, n_classes, is_part=peers.are_several)
+    if peers.are_several:
+        labels = _among_peers(labels, declared_order(y, labels, classes is not None or n_classes is not None), peers)
+    require_few_parameters(p, labels)
+    penalty = read_regularization(features, alpha, l1_ratio, penalty_factor, bounds)
+    with peers.together():
+        offset = None if offset is None else read_floats(offset, "offset", (n, *labels.score_shape))
+    device = features.spread and features.spread.everywhere
+    if device is None and isinstance(X, jax.Array) and not is_traced(X):
+        device = X.addressable_data(0).sharding
+    return Data(features, labels, weight, offset, penalty, fit_intercept, device, peers)
+
+
+def read_weight(sample_weight: Any, n_rows: int) -> np.ndarray | None:
+    return None if sample_weight is None else read_floats(sample_weight, "sample_weight", (n_rows,), non_negative=True)
+
+
+def require_few_parameters(n_columns: int, labels: Labels) -> None:
+    if (size := (n_columns + 1) * math.prod(labels.score_shape)) > MOST_PARAMETERS:
+        raise ValueError(
+            f"{n_columns:,} columns and {len(labels.classes):,} classes make {size:,} parameters, "
+            f"and the limit is {MOST_PARAMETERS:,}. Use fewer columns or classes."
+        )
+
+
+def _among_peers(own: Labels, order: list[Any] | None, peers: Peers) -> Labels:
+    census = Census()
+    for part in peers.gather((own._replace(targets=own.targets[:0]), order, len(own.targets))):
+        census.add(*part)
+    labels = census.labels()
+    return labels._replace(targets=census.targets(own, labels.classes))
+
+
+def read_init(init: Any, data: Data) -> Params:
+    """`Params`, or anything else with a coef and an intercept, such as an earlier fit."""
+    if not (hasattr(init, "coef") and hasattr(init, "intercept")):
+        raise ValueError(f"init must be jl.Params or an earlier fit, but is a {type(init).__name__}.")
+    coef = read_floats(init.coef, "init.coef", (data.X.shape[1], *data.labels.score_shape))
+    names = getattr(init, "feature_names", None)
+    if names and data.X.names and names != data.X.names and set(names) == set(data.X.names):
+        position = {name: at for at, name in enumerate(names)}
+        coef = coef[[position[name] for name in data.X.names]]
+    return Params(coef, data.fit_intercept * read_floats(init.intercept, "init.intercept", data.labels.score_shape))
+
+
+def read_row_ids(ids: Any, name: str, X: Any, data: Data) -> np.ndarray:
+    """A label for each row, such as its group, as that label's rank."""
+    if isinstance(ids, str):
+        raise ValueError(f"{name} must hold a label for each row. Pass the column {ids!r} itself, not its name.")
+    require_same_row_order(X, **{name: ids})
+    return read_ids(ids, name, data.X.shape[0])
+
+
+def require_same_row_order(X: Any, **others: Any) -> None:
+    """Rows are paired by position. A pandas index that holds X's labels in another order suggests otherwise."""
+    for name, other in others.items():
+        if hasattr(X, "iloc") and hasattr(other, "iloc") and _is_reordering(X.index, other.index):
+            raise ValueError(
+                f"X and {name} have the same index in different orders. Pass {name}.loc[X.index] to pair rows "
+                f"by index, or {name}.to_numpy() to pair them by position."
+            )
+
+
+def _is_reordering(index: Any, other: Any) -> bool:
+    return len(index) == len(other) and not index.equals(other) and bool(index.isin(other).all())

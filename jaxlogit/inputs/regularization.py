@@ -1,0 +1,93 @@
+"""The checked penalty and bounds of a fit."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxlogit.inputs.arrays import as_numbers, read_floats, to_numpy
+from jaxlogit.inputs.features import Features, listing
+
+
+class Regularization(NamedTuple):
+    """Each array has an entry for each column."""
+
+    alpha: float
+    l1_ratio: float
+    factors: np.ndarray
+    lower: np.ndarray
+    upper: np.ndarray
+
+    @property
+    def ridge(self) -> np.ndarray:
+        return self.alpha * (1 - self.l1_ratio) * self.factors
+
+    @property
+    def is_bounded(self) -> np.ndarray:
+        return np.isfinite(self.lower) | np.isfinite(self.upper)
+
+    @property
+    def is_unpenalised(self) -> np.ndarray:
+        return self.alpha * self.factors == 0
+
+    @property
+    def is_smooth(self) -> bool:
+        """Whether the cost has no kinks and no walls."""
+        return bool(self.l1_ratio == 0 or self.is_unpenalised.all()) and not self.is_bounded.any()
+
+    @property
+    def nearest_zero(self) -> np.ndarray:
+        return np.clip(0.0, self.lower, self.upper)
+
+    def without_bounds(self) -> "Regularization":
+        return self._replace(lower=np.full_like(self.factors, -np.inf), upper=np.full_like(self.factors, np.inf))
+
+    def of(self, columns: np.ndarray) -> "Regularization":
+        return Regularization(self.alpha, self.l1_ratio, *(array[columns] for array in self[2:]))
+
+
+def read_regularization(X: Features, alpha: Any, l1_ratio: Any, penalty_factor: Any, bounds: Any) -> Regularization:
+    alpha = float(read_floats(alpha, "alpha", (), non_negative=True))
+    factors = 1.0 if penalty_factor is None else _by_name(penalty_factor, "penalty_factor", X)
+    factors = read_floats(factors, "penalty_factor", X.shape[1:], non_negative=True, axis="column")
+    return Regularization(alpha, read_l1_ratio(l1_ratio), factors, *_read_bounds(bounds, X))
+
+
+def read_l1_ratio(l1_ratio: Any) -> float:
+    ratio = float(read_floats(l1_ratio, "l1_ratio", ()))
+    if not 0 <= ratio <= 1:
+        raise ValueError(f"l1_ratio must be from 0 (L2 alone) to 1 (L1 alone), but is {ratio:g}.")
+    return ratio
+
+
+def _read_bounds(bounds: Any, X: Features) -> tuple[np.ndarray, np.ndarray]:
+    if bounds is None:
+        return np.full(X.shape[1], -np.inf), np.full(X.shape[1], np.inf)
+    if not isinstance(bounds, tuple | list) or len(bounds) != 2:
+        raise ValueError("bounds must be a pair (lower, upper). Each is None, a number, or a number for each column.")
+    lower, upper = _read_bound(bounds[0], "lower", -np.inf, X), _read_bound(bounds[1], "upper", np.inf, X)
+    if not (possible := (lower <= upper) & (lower < np.inf) & (upper > -np.inf)).all():
+        at = possible.argmin()
+        raise ValueError(
+            f"bounds leave column {X.name(at)!r} no value: lower is {lower[at]:g} and upper is {upper[at]:g}. "
+            "Use -inf or inf for no bound."
+        )
+    return lower, upper
+
+
+def _read_bound(bound: Any, side: str, none: float, X: Features) -> np.ndarray:
+    if isinstance(bound, list | tuple):
+        bound = [none if value is None else value for value in bound]
+    name = f"The {side} bound"
+    array = as_numbers(to_numpy(none if bound is None else _by_name(bound, name, X), name), name).astype(np.float64)
+    if array.shape not in ((), X.shape[1:]):
+        raise ValueError(f"{name} has shape {array.shape}; expected one number, or {X.shape[1:]}.")
+    return np.broadcast_to(array, X.shape[1:])
+
+
+def _by_name(values: Any, name: str, X: Features) -> Any:
+    """A pandas Series over the columns' names, in their order. One that has none of them goes by position."""
+    if not (hasattr(values, "iloc") and X.names and values.index.isin(X.names).any()):
+        return values
+    if lacking := [column for column in X.names if column not in values.index]:
+        raise ValueError(f"{name} is matched to X's columns by name, and has no value for {listing(lacking)}.")
+    return values if tuple(values.index) == X.names else values.loc[list(X.names)]

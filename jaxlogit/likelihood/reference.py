@@ -1,0 +1,129 @@
+"""The likelihood as a function of `phi`: a row of weights on the terms for each class but the reference."""
+
+from copy import copy
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxlogit.design import padded
+from jaxlogit.inputs.data import Data
+from jaxlogit.inputs.features import Features
+from jaxlogit.likelihood.model import Model
+from jaxlogit.likelihood.terms import MOST_COEFFICIENTS, Terms, read_terms
+from jaxlogit.model import Params
+from jaxlogit.preparation.answers import stacked
+from jaxlogit.preparation.evaluation import score_gradient
+from jaxlogit.preparation.placement import rounded_up
+from jaxlogit.preparation.probabilities import log_probabilities, score_curvature
+from jaxlogit.tracing import in_float64
+
+MOST_MODEL_ENTRIES = 2**26  # rows times terms times the square of the classes less one
+_RULED_OUT = 1e3  # a score this far down has a probability of exactly 0
+
+
+class Likelihood(NamedTuple):
+    """It shares no array with the caller, and all its rows have some weight."""
+
+    terms: Terms
+    data: Data  # without X
+    others: np.ndarray  # the classes that have a row of phi
+    whole: Data | None = None  # as the caller gave them, if X lies on devices
+
+    def logs(self, phi: np.ndarray, rows: Any = None, offset: Any = None) -> np.ndarray:
+        """The log-probabilities, (K, n): of its own rows, or of other `rows` of terms with their `offset`."""
+        return log_probabilities(self._scores(phi, rows, offset))
+
+    def _scores(self, phi: np.ndarray, rows: Any = None, offset: Any = None) -> np.ndarray:
+        rows, offset = (self.terms.matrix, self.data.offset) if rows is None else (rows, offset)
+        scores = (rows @ phi.T).T
+        if len(phi) > 1:
+            scores = np.insert(scores, self.reference, 0, axis=0)
+        return scores if offset is None else scores + offset.T
+
+    @property
+    def reference(self) -> int:
+        return sum(range(len(self.others) + 1)) - int(self.others.sum())
+
+    def cost(self, logs: np.ndarray) -> float:
+        own = -np.einsum("kn,nk,n->", logs, self.data.labels.shares(slice(None)), self.data.weights())
+        return float(self.data.peers.sum(own))
+
+    def residuals(self, phi: np.ndarray) -> np.ndarray:
+        """The cost's gradient with respect to the scores of the classes in phi: (m, n)."""
+        scores = self._scores(phi)
+        with in_float64():
+            by_score = score_gradient(self.data, scores[0] if len(phi) == 1 else scores.T)
+        return by_score[None] if len(phi) == 1 else by_score.T[self.others]
+
+    def information(self, logs: np.ndarray) -> np.ndarray:
+        return self.terms.joint_gram(score_curvature(logs[self.others]) * self.data.weights())
+
+    def well_conditioned(self) -> "Likelihood":
+        """With orthogonal terms, if they are so nearly collinear that a Gram matrix would lose its digits."""
+        weight, (n, d) = self.data.weights(), self.terms.matrix.shape
+        must_stay_sparse = hasattr(self.terms.matrix, "tocsr") and n * d > MOST_MODEL_ENTRIES
+        if must_stay_sparse or self.terms.is_well_conditioned(weight):
+            return self
+        return self._replace(terms=self.terms.orthogonalized(weight / self.data.labels.totals.sum()))
+
+    def ruling_out(self, impossible: np.ndarray) -> "Likelihood":
+        """The limit in which those classes, (K, n), have no probability in those rows."""
+        shift = -_RULED_OUT * (impossible.T if len(impossible) > 2 else 1.0 * impossible[1] - impossible[0])
+        offset = shift if self.data.offset is None else self.data.offset + shift
+        return self._replace(data=replace(self.data, offset=offset))
+
+    def to_phi(self, params: Params) -> np.ndarray:
+        return (self.terms.from_raw @ against(params, self.others)).T
+
+    def to_params(self, phi: np.ndarray) -> Params:
+        raw = self.terms.to_raw @ phi.T
+        if len(phi) == 1:
+            return Params(raw[1:, 0], raw[0, 0])
+        raw = np.insert(raw, self.reference, 0, axis=1)
+        raw -= raw.mean(axis=1, keepdims=True)
+        return Params(raw[1:], raw[0])
+
+    def model(self, job: str) -> Model:
+        """For compiled solvers, which hold all rows at once."""
+        (n, d), m, matrix, data = self.terms.matrix.shape, len(self.others), self.terms.matrix, self.data
+        data.peers.refuse(job)
+        require_model_size(n, d, m, job)
+        rows, offset = (
+            rounded_up(n, 128),
+            np.zeros((n, *data.labels.score_shape)) if data.offset is None else data.offset,
+        )
+        columns = matrix if isinstance(matrix, np.ndarray) else matrix.toarray(), data.labels.targets, offset
+        terms, y, offset = (padded(column, rows) for column in columns)
+        weight, coding = (
+            np.concatenate([data.weights(), np.zeros(rows - n)]),
+            np.eye(m + 1)[self.others] if m > 1 else np.ones((1, 1)),
+        )
+        return Model(terms, y.astype(np.float64), weight, offset, coding)
+
+
+def require_model_size(n_rows: int, n_terms: int, n_others: int, job: str) -> None:
+    if (size := n_rows * n_terms * n_others**2) > MOST_MODEL_ENTRIES or n_terms * n_others > MOST_COEFFICIENTS:
+        raise ValueError(
+            f"{job} needs {n_terms * n_others:,} coefficients and a table of {size:,} entries, and the limits are "
+            f"{MOST_COEFFICIENTS:,} and {MOST_MODEL_ENTRIES:,}. Use fewer rows, columns or classes."
+        )
+
+
+def against(params: Params, others: np.ndarray) -> np.ndarray:
+    """The intercept and weights of those classes, less the remaining class's: (1 + p, m)."""
+    theta = stacked(params).astype(np.float64, copy=False)
+    return theta[:, None] if theta.ndim == 1 else theta[:, others] - np.delete(theta, others, axis=1)
+
+
+def read_likelihood(data: Data, columns: np.ndarray, reference: int = 0) -> Likelihood:
+    """Of those columns, and of the rows that have a weight."""
+    whole = replace(data, device=None) if data.X.spread else None
+    if data.n_counted_rows < data.n_rows:
+        data = data.on(np.flatnonzero(data.weights()))
+    weight, offset, targets = copy(data.weight), copy(data.offset), copy(data.labels.targets)
+    rest: Any = {"weight": weight, "offset": offset, "labels": data.labels._replace(targets=targets), "device": None}
+    others = np.delete(np.arange(len(data.labels.classes)), reference)
+    return Likelihood(
+        read_terms(data, columns), replace(data, X=Features.unread(data.X.shape, data.X.dtype), **rest), others, whole
+    )

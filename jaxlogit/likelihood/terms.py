@@ -1,0 +1,105 @@
+"""A float64 copy of X in good units, or X itself where it lies on devices, with the intercept as a column."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxlogit.inputs.chunks import chunks
+from jaxlogit.inputs.data import Data
+from jaxlogit.inputs.features import DeviceFeatures, SparseFeatures
+from jaxlogit.likelihood.in_place import InPlace
+from jaxlogit.linalg import inverse_factor
+from jaxlogit.preparation.scaling import Scaling, robust_scaling
+
+MOST_COEFFICIENTS = 6000  # their Hessian takes 288 MB
+WELL_CONDITIONED = 1e-6  # the least share of a column that the earlier ones do not explain, squared
+_BLOCK_ENTRIES = 2**18  # 2 MB, so that a weighted block stays in the cache
+_MOST_DOWNLOADED = 2**20  # entries on one accelerator, of which the host makes shorter work
+
+
+class Terms(NamedTuple):
+    """Rows (1, x) times `to_raw` are rows of `matrix`, and `to_raw` takes weights on its columns to the caller's."""
+
+    matrix: Any  # (n, d)
+    to_raw: Any  # (1 + p, d)
+    from_raw: Any  # (d, 1 + p)
+
+    def blocks(self, width: int = 1) -> list[slice]:
+        n, d = self.matrix.shape
+        return chunks(0, n, max(_BLOCK_ENTRIES // max(d * width, 1), min(4 * d, 2048), 16))
+
+    def gram(self, mass: np.ndarray) -> np.ndarray:
+        """Σ mass · t tᵀ over the rows t."""
+        if isinstance(self.matrix, InPlace):
+            return self.matrix.gram(mass)
+        if not isinstance(self.matrix, np.ndarray):
+            return (self.matrix.T @ self.matrix.multiply(mass[:, None]).tocsr()).toarray()
+        total, root = np.zeros(self.matrix.shape[1:] * 2), np.sqrt(mass)[:, None] if mass.min() >= 0 else None
+        for rows in self.blocks():
+            left = self.matrix[rows] * (mass[rows, None] if root is None else root[rows])
+            total += left.T @ (self.matrix[rows] if root is None else left)  # the second takes half the time
+        return total
+
+    def joint_gram(self, masses: np.ndarray) -> np.ndarray:
+        """A block for each entry of a symmetric table of masses, (m, m, n)."""
+        classes = range(len(masses))
+        blocks = {(k, j): self.gram(masses[k, j]) for k in classes for j in classes[k:]}
+        return (
+            blocks[0, 0]
+            if len(masses) == 1
+            else np.block([[blocks[min(k, j), max(k, j)] for j in classes] for k in classes])
+        )
+
+    def squares(self) -> np.ndarray:
+        """Summed down each column."""
+        if isinstance(self.matrix, InPlace):
+            return np.diagonal(self.gram(np.ones(self.matrix.shape[0])))
+        is_dense = isinstance(self.matrix, np.ndarray)
+        return np.einsum("nd,nd->d", self.matrix, self.matrix) if is_dense else (self.matrix**2).sum(axis=0)
+
+    def is_well_conditioned(self, weight: np.ndarray) -> bool:
+        return inverse_factor(self.gram(weight))[1] > WELL_CONDITIONED
+
+    def orthogonalized(self, share: np.ndarray) -> "Terms":
+        gram = self.gram(share)
+        inverse = inverse_factor(gram + 1e-13 * np.diag(np.diagonal(gram)))[0]
+        matrix = self.matrix.turned(inverse) if isinstance(self.matrix, InPlace) else self.matrix @ inverse
+        return Terms(matrix, self.to_raw @ inverse, np.linalg.inv(inverse) @ self.from_raw)
+
+
+def read_terms(data: Data, columns: np.ndarray, scaling: Scaling | None = None) -> Terms:
+    """Of those columns alone."""
+    (n, p), first = data.X.shape, int(data.fit_intercept)
+    part = data if len(columns) == p else data.of(columns)
+    scaling, kept = scaling or robust_scaling(part.at(0)), np.concatenate([np.zeros(first, np.intp), 1 + columns])
+    if isinstance(part.X, SparseFeatures):
+        return _sparse_terms(part.X, scaling, kept, 1 + p)
+    matrix: Any
+    if isinstance(part.X, DeviceFeatures) and (part.X.layout.axes or n * p > _MOST_DOWNLOADED):
+        matrix = InPlace(part.X, scaling[:2], first)
+    else:
+        matrix = np.empty((n, len(kept)))
+
+    def copy(rows: slice) -> None:
+        matrix[rows, :first] = 1
+        np.multiply(part.X.rows(rows) - scaling.centre, scaling.scale, out=matrix[rows, first:])
+
+    if isinstance(matrix, np.ndarray):
+        part.X.map_chunks(copy)
+    to_raw, from_raw, own = np.zeros((1 + p, len(kept))), np.zeros((len(kept), 1 + p)), np.arange(len(kept))
+    to_raw[kept, own] = np.concatenate([np.ones(first), scaling.scale])
+    from_raw[own, kept] = 1 / to_raw[kept, own]
+    to_raw[0, first:], from_raw[:first, 1 + columns] = -scaling.centre * scaling.scale, scaling.centre
+    return Terms(matrix, to_raw, from_raw)
+
+
+def _sparse_terms(X: SparseFeatures, scaling: Scaling, kept: np.ndarray, n_raw: int) -> Terms:
+    from scipy.sparse import csr_array, hstack
+
+    first, own = len(kept) - X.shape[1], np.arange(len(kept))
+    scale, centre = np.concatenate([np.ones(first), scaling.scale]), np.concatenate([np.zeros(first), scaling.centre])
+    to_raw = csr_array((np.r_[scale, -centre * scale], (np.r_[kept, 0 * own], np.r_[own, own])), (n_raw, len(kept)))
+    from_raw = csr_array((np.r_[1 / scale, centre], (np.r_[own, 0 * own], np.r_[kept, kept])), (len(kept), n_raw))
+    to_raw.eliminate_zeros()
+    raw = hstack([csr_array(np.ones((X.shape[0], first))), X.by_row], "csr", np.float64)
+    return Terms(raw @ to_raw[kept], to_raw, from_raw)

@@ -1,0 +1,64 @@
+"""An L2 penalty keeps the weights in the span of the rows, so a wide table can be turned into a square one."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from jaxlogit.inputs.data import Data
+from jaxlogit.inputs.features import SparseFeatures, read_features
+from jaxlogit.inputs.regularization import Regularization
+from jaxlogit.model import Params
+from jaxlogit.preparation.answers import PathSegment
+from jaxlogit.status import Status
+
+_MOST_ENTRIES = 2**26  # of X: the rotation takes three float64 copies
+_ROWS_PER_FIT = 100  # rotating takes as long as one fit to the wide table for this many rows
+
+
+def rotate(data: Data, alphas: np.ndarray, always: bool = False) -> tuple[Data, Callable[[PathSegment], PathSegment]]:
+    """An equivalent problem, and what turns its answers back. Where that would not pay, both change nothing.
+
+    It pays for enough alphas, or `always` where the wide table itself is of no use.
+    """
+    (n, p), penalty = data.X.shape, data.penalty
+    turned, kept = np.flatnonzero(penalty.factors), np.flatnonzero(penalty.factors == 0)
+    is_ridge = penalty.l1_ratio == 0 and not penalty.is_bounded.any() and alphas.all()
+    pays = len(turned) > max(2 * n, 256) and n * p <= _MOST_ENTRIES and (always or 1 + n / _ROWS_PER_FIT < alphas.size)
+    stays = data.axes or (data.X.spread and not always)  # the host rotates, and a GPU is quicker without that
+    if not (is_ridge and pays) or isinstance(data.X, SparseFeatures) or stays:
+        return data, lambda segment: segment
+    data.X.require_finite()
+    X = data.X.rows(slice(0, n)).astype(np.float64, copy=False)
+    centre = data.fit_intercept * X[np.argmax(data.weights())]
+    # Householder's method keeps small columns accurate beside huge ones only if the huge ones come first.
+    turned = turned[np.argsort(-(np.abs(X - centre).max(axis=0)[turned] / np.sqrt(penalty.factors[turned])))]
+    scale = penalty.factors[turned] ** -0.5
+    axes, triangle = np.linalg.qr(((X[:, turned] - centre[turned]) * scale).T)
+
+    def turn_back(segment: PathSegment) -> PathSegment:
+        square = np.zeros((len(segment.status), len(kept) + n, *segment.coef.shape[2:]))
+        square[:, segment.columns] = segment.coef
+        coef = np.zeros((len(square), p, *square.shape[2:]))
+        coef[:, kept] = square[:, : len(kept)]
+        coef[:, turned] = np.einsum("pr,ar...->ap...", axes * scale[:, None], square[:, len(kept) :], optimize=True)
+        intercept = segment.intercept - np.tensordot(centre[turned], coef[:, turned], (0, 1))
+        aliased, separating = (
+            None if named is None else kept[named] for named in (segment.aliased, segment.separating)
+        )
+        return PathSegment(
+            np.arange(p), coef, intercept, segment.cost, segment.steps, segment.status, aliased, separating
+        )
+
+    factors, endless = np.repeat([0.0, 1.0], [len(kept), n]), np.full(len(kept) + n, np.inf)
+    square_X = read_features(np.hstack([X[:, kept], triangle.T]))
+    return replace(data, X=square_X, penalty=Regularization(penalty.alpha, 0.0, factors, -endless, endless)), turn_back
+
+
+def turned_back(turn_back: Callable[[PathSegment], PathSegment], params: Params) -> Params:
+    """For bare parameters, along a first axis."""
+    blank = np.zeros(len(params.coef))
+    segment = turn_back(
+        PathSegment(np.arange(params.coef.shape[1]), *params, blank, blank, [Status.CONVERGED] * len(blank))
+    )
+    return Params(segment.coef, segment.intercept)

@@ -1,0 +1,110 @@
+"""What leaving out each row would do to a fit, by one Newton step from it (Rad and Maleki, 2020).
+
+The step keeps the active set. It runs on the host, as that set's size changes from fit to fit.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxlogit.fitting.proximal import centred_coef
+from jaxlogit.inputs.chunks import chunks
+from jaxlogit.inputs.data import Data
+from jaxlogit.linalg import inverse_factor
+from jaxlogit.model import Params
+from jaxlogit.preparation.answers import Answer, stacked
+from jaxlogit.preparation.evaluation import host_scores, score_gradient
+from jaxlogit.preparation.probabilities import log_probabilities, score_curvature
+from jaxlogit.preparation.scaling import no_scaling, robust_scaling
+from jaxlogit.solver.traced.implicit import active_set
+from jaxlogit.tracing import in_float64
+
+MOST_TERMS = 5000  # their Hessian takes 200 MB
+_BLOCK_ENTRIES = 2**20  # 8 MB
+
+
+class TooManyTerms(ValueError):
+    def __init__(self, count: int) -> None:
+        super().__init__(
+            f"Leaving rows out needs the Hessian of {count:,} coefficients, and its limit is {MOST_TERMS:,}. "
+            "Use fewer columns or an L1 penalty. Under L2 a dense X may be wider, if it has fewer rows than that."
+        )
+
+
+class Omissions(NamedTuple):
+    """For a block of rows."""
+
+    rows: slice
+    scores: np.ndarray  # (m, scores): each row's own, from the fit without it
+    leverage: np.ndarray
+    steps: np.ndarray  # (m, terms), if asked for: how the fit moves, in units that make the Hessian the identity
+
+
+class LeaveOneOut:
+    def __init__(self, data: Data, answer: Answer) -> None:
+        self.data, self.params, (n, p) = data, answer.params, data.X.shape
+        theta = stacked(self.params).reshape(1 + p, -1)
+        penalty = no_scaling(data).unit_penalty(data).times(data.penalty.alpha)
+        free = active_set(theta, penalty)
+        free[[] if answer.aliased is None else 1 + answer.aliased] = False
+        if free.sum() > MOST_TERMS:
+            raise TooManyTerms(free.sum())
+        self.columns = np.flatnonzero(free[1:].any(axis=1))
+        self.free, self.part = free[np.concatenate([[0], 1 + self.columns])].T, data.of(self.columns)
+        self.scaling = robust_scaling(self.part)
+        self.scores = host_scores(data, self.params).reshape(n, -1)
+        with in_float64():
+            by_score = score_gradient(replace(data, weight=None), self.scores.reshape(n, *data.labels.score_shape))
+        self.by_score = by_score.reshape(n, -1)
+        ridge = np.concatenate([[0], self.part.penalty.ridge * self.scaling.scale**2])
+        hessian = self._hessian() + np.diag(np.broadcast_to(ridge, self.free.shape)[self.free])
+        # Equal columns can share a weight under L1. The damping allows for that, and moves no score.
+        damped = (np.triu(hessian) + np.triu(hessian, 1).T) * (1 + 1e-12 * np.eye(len(hessian)))
+        self.unwhiten = inverse_factor(damped)[0]
+
+    def omissions(self, weight: np.ndarray, with_steps: bool, linear: bool = False) -> Iterator[Omissions]:
+        """For each row in turn losing that much `weight`. If `linear`, the Hessian is that of all rows."""
+        by_class = np.split(self.unwhiten, np.cumsum(self.free.sum(axis=1))[:-1])
+        for rows, terms, curvature in self._blocks():
+            white = np.stack([terms[:, free] @ part for free, part in zip(self.free, by_class, strict=True)], axis=1)
+            looseness, lost = white @ white.mT, weight[rows, None, None]
+            share, pull = lost * curvature @ looseness, lost * self.by_score[rows, :, None]
+            if not linear:  # a row that alone determines a direction has a share of 1, to within rounding
+                rest = (1 + 1e-10) * np.eye(len(self.free)) - share
+                pull = pull / rest if len(self.free) == 1 else np.linalg.solve(rest, pull)
+            steps = np.sum(white * pull, axis=1) if with_steps else np.zeros(0)
+            yield Omissions(rows, self.scores[rows] + (looseness @ pull)[..., 0], np.einsum("nkk->n", share), steps)
+
+    def moves(self, steps: np.ndarray) -> Params:
+        """Those steps as changes in the parameters, along a first axis."""
+        theta = np.zeros((len(steps), *self.free.shape))
+        theta[:, self.free] = steps @ self.unwhiten.T
+        coef = np.zeros((len(steps), self.data.X.shape[1], len(self.free)))
+        coef[:, self.columns] = (theta[..., 1:] * self.scaling.scale).mT
+        intercept = theta[..., 0] - (theta[..., 1:] * self.scaling.scale) @ self.scaling.centre
+        if len(self.free) == 1:
+            return Params(coef[..., 0], intercept[:, 0])
+        coef = centred_coef(self.params.coef + coef, self.data.penalty) - self.params.coef
+        return Params(coef, intercept - intercept.mean(axis=1, keepdims=True))
+
+    def _hessian(self) -> np.ndarray:
+        kind, column = np.nonzero(self.free)
+        hessian, edges = np.zeros((len(kind), len(kind))), np.searchsorted(kind, np.arange(len(self.free) + 1))
+        for rows, terms, curvature in self._blocks():
+            spread, curvature = terms[:, column], curvature * self.data.weights()[rows, None, None]
+            for at, own in enumerate(map(slice, edges[:-1], edges[1:])):  # the upper triangle is enough
+                hessian[own, own.start :] += spread[:, own].T @ (
+                    spread[:, own.start :] * curvature[:, at, kind[own.start :]]
+                )
+        return hessian
+
+    def _blocks(self) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
+        """Rows, their standardised terms, and the Hessian of each one's loss in its scores: (m, scores, scores)."""
+        n_scores, n = len(self.free), self.data.X.shape[0]
+        size = max(_BLOCK_ENTRIES // (n_scores * (int(self.free.sum()) + n_scores)), 256 // n_scores, 1)
+        for rows in chunks(0, n, size):
+            terms = np.ones((rows.stop - rows.start, self.free.shape[1]))
+            terms[:, 1:] = (self.part.X.rows(rows) - self.scaling.centre) * self.scaling.scale
+            yield rows, terms, np.moveaxis(score_curvature(log_probabilities(self.scores[rows].T)[-n_scores:]), -1, 0)

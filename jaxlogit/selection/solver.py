@@ -1,0 +1,81 @@
+"""Paths that share one copy of X, and differ in their weights or their penalty."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxlogit.execution.thread_pool import Count
+from jaxlogit.fitting.result import to_fit
+from jaxlogit.inputs.data import Data
+from jaxlogit.model import Params
+from jaxlogit.preparation.answers import PathSegment
+from jaxlogit.preparation.narrowing import Narrowing
+from jaxlogit.preparation.placement import DesignCache
+from jaxlogit.preparation.rotation import rotate
+from jaxlogit.selection.approximate import Approximation
+from jaxlogit.selection.folds import Split
+from jaxlogit.selection.grid import Grid
+from jaxlogit.selection.results import Path
+from jaxlogit.selection.scoring import HeldOut, Metric
+from jaxlogit.selection.walk import counted, walk
+from jaxlogit.status import Status
+
+
+class PathSolver(NamedTuple):
+    data: Data  # as rotated or narrowed
+    turn_back: Callable[[PathSegment], PathSegment]
+    cache: DesignCache
+    tol: float | None
+    max_steps: int
+    narrowing: Narrowing | None
+
+    @staticmethod
+    def prepare(
+        data: Data, alphas: np.ndarray, tol: float | None, max_steps: int, always_rotate: bool = False
+    ) -> "PathSolver":
+        """For any of those alphas, and for an l1_ratio up to that of `data`."""
+        turn_back: Callable[[PathSegment], PathSegment]
+        if narrowing := Narrowing.find(data.at(alphas.min())):
+            solved, turn_back = data.of(narrowing.columns), narrowing.widen
+        else:
+            solved, turn_back = rotate(data, alphas, always_rotate)
+        return PathSolver(solved, turn_back, DesignCache(solved.at(alphas.max())), tol, max_steps, narrowing)
+
+    def path(self, data: Data, grid: Grid, count: Count, watcher: Approximation | None = None) -> Path:
+        solved = replace(self.data, weight=data.weight, labels=data.labels).with_l1_ratio(data.penalty.l1_ratio)
+        segments = self._walk(solved, grid.descending, grid.start)
+        segments = watcher.watch(grid.descending, segments) if watcher else segments
+        return _collect(data, grid, map(self.turn_back, counted(segments, count)))
+
+    def score(self, l1_ratio: float, grid: Grid, split: Split, metric: Metric, count: Count) -> tuple[Any, Any]:
+        """The held-out score and the status at each alpha, which is scaled by the training rows' share."""
+        data = self.data.with_l1_ratio(l1_ratio)
+        training, scores, status = split.training_data(data), list[float](), list[Status]()
+        held_out = HeldOut(data, split.test, training.labels.totals, metric)
+        alphas = grid.descending * training.labels.totals.sum() / data.labels.totals.sum()
+        for segment in counted(self._walk(training, alphas, grid.start), count):
+            scores.extend(held_out.score(segment))
+            status.extend(segment.status)
+        as_given = np.argsort(grid.order)
+        return np.array(scores)[as_given], np.array(status)[as_given]
+
+    def _walk(self, data: Data, alphas: np.ndarray, start: Params | None) -> Iterator[PathSegment]:
+        start = self.narrowing.narrow(start) if self.narrowing else start
+        return walk(data, self.cache, alphas, start, self.tol, self.max_steps)
+
+
+def _collect(data: Data, grid: Grid, segments: Iterable[PathSegment]) -> Path:
+    order, done, length = grid.order, 0, len(grid.alphas)
+    coef = np.zeros((length, data.X.shape[1], *data.labels.score_shape))
+    intercept, cost = np.zeros((length, *data.labels.score_shape)), np.zeros(length)
+    steps, status, details = np.zeros(length, int), np.zeros(length, int), np.empty(length, object)
+    for segment in segments:
+        at = order[done : done + len(segment.status)]
+        coef[at if len(segment.columns) == data.X.shape[1] else np.ix_(at, segment.columns)] = segment.coef
+        intercept[at], cost[at], steps[at], status[at] = segment.intercept, segment.cost, segment.steps, segment.status
+        details[at] = to_fit(segment.diagnosis(), data)
+        done += len(at)
+    coef, intercept = data.deliver((coef, intercept))
+    return Path(grid.alphas, coef, intercept, cost, steps, status, tuple(details))

@@ -1,0 +1,214 @@
+"""Running the default solvers on a stream, with a start, and perhaps a curvature, from its sample."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from jaxlogit.design import Buffer
+from jaxlogit.diagnostics.aliasing import Aliasing, aliasing_in_gram, near_combinations
+from jaxlogit.execution.progress import listening
+from jaxlogit.fitting import default, proximal
+from jaxlogit.fitting.dispatch import fit_any
+from jaxlogit.fitting.proximal_driver import ProximalDriver
+from jaxlogit.inputs.data import Data
+from jaxlogit.inputs.features import SparseFeatures
+from jaxlogit.linalg import inverse_factor
+from jaxlogit.model import Params
+from jaxlogit.preparation.answers import Answer
+from jaxlogit.preparation.evaluation import exact_cost
+from jaxlogit.preparation.null_model import null_model
+from jaxlogit.preparation.placement import DesignCache
+from jaxlogit.preparation.scaling import Scaling, power_of_two, robust_scaling
+from jaxlogit.solver.curvature.hessian import joint_hessian, weighted_gram
+from jaxlogit.solver.passes import to_host
+from jaxlogit.solver.plan import NEWTON, Form, Method, Stage
+from jaxlogit.solver.problem import Problem
+from jaxlogit.solver.proximal import plan as proximal_plan
+from jaxlogit.solver.solution import Solution
+from jaxlogit.solver.stopping import Goal
+from jaxlogit.solver.strategy import Strategy
+from jaxlogit.status import Status
+from jaxlogit.streaming.passes import Stream
+
+MOST_HESSIAN_SIZE = 4200  # parameters, whose Hessian takes 140 MB
+_MOST_CLASS_HESSIAN_SIZE = 1500  # with K classes a larger one takes as long as all the steps on its diagonal
+_ROWS_PER_TERM = 20  # with fewer, a step on the sample's Hessian leaves over a twentieth of the excess cost
+_LEAST_SHARE = 0.15  # of any direction's curvature, in each half of the sample
+# Each step should gain tenfold. Measuring it again would only cost L-BFGS what it has learnt, so the price is high.
+_ON_SAMPLE = Stage(Method(Form.JOINT, None, price=10), most_steps=12)
+_DIAGONAL = Method(Form.DIAGONAL, None, price=3)
+_NOTHING = 1e-6  # of one row's weight, where a single row that opposed separation would leave far more to gain
+
+
+class StreamSolver:
+    """`data` is the sample, with the totals of the whole. Use it with 64-bit types enabled.
+
+    `keep` is given the best fit so far, after each step.
+    """
+
+    def __init__(self, stream: Stream, data: Data, tol: float, keep: Callable[[Answer], None]) -> None:
+        size, has_classes = np.prod(data.theta_shape), bool(data.labels.score_shape)
+        self.is_large = size > (
+            _MOST_CLASS_HESSIAN_SIZE if has_classes and not data.can_separate else MOST_HESSIAN_SIZE
+        )
+        if self.is_large and data.can_separate:
+            raise ValueError(
+                f"A stream with {size:,} parameters needs a penalty on every column, and rows of every class, as past "
+                f"{MOST_HESSIAN_SIZE:,} it cannot detect separation. Set alpha."
+            )
+        unit = float(power_of_two(data.labels.totals.sum() / stream.n_counted_rows))
+        self.stream, self.data, self.tol, self.keep = stream, data, tol, keep
+        self.scaling = robust_scaling(stream.sample)._replace(unit=unit)
+        self.dtype = np.float32 if data.tolerance > 1e-8 and tol >= 1e-9 else np.float64
+
+    def solve(self, init: Params | None, max_steps: int) -> Answer:
+        data, pilot = self.data, fit_any(self.stream.sample, None, None, default.MAX_STEPS)
+        is_steady = not self.is_large and self._is_steady(pilot)
+        start = self._start(pilot.params if is_steady else self._cautious_fit(), init)
+        if data.penalty.is_smooth:
+            return self._solve_smooth(data, self.scaling, start, max_steps, is_steady, pilot.has_aliased, self.keep)
+        diagnose = partial(proximal.diagnose, fit_columns=self._fit_columns)
+        diagnosis = diagnose(data)
+        driver = _ProximalDriver(self, diagnosis.without_aliased(data), start, max_steps, is_steady)
+
+        def keep(*_: object) -> None:
+            latest = driver.latest(data.penalty.alpha, Status.MAX_STEPS)
+            self.keep(proximal.in_callers_units(latest, driver.data, self.scaling).answer(0, data.X.shape[1]))
+
+        keep()
+        with listening(keep):
+            (segment,) = proximal.segments(driver, np.array([data.penalty.alpha]), diagnosis, diagnose)
+        return segment.answer(0, data.X.shape[1])
+
+    def problem(self, data: Data, scaling: Scaling, dtype: type, trusts_sample: bool) -> Problem:
+        sample = DesignCache(data, scaling, pad_columns=False).problem(data, dtype)
+        return self.stream.problem(sample, scaling, trusts_sample)
+
+    def _solve_smooth(
+        self,
+        data: Data,
+        scaling: Scaling,
+        start: Params,
+        max_steps: int,
+        is_steady: bool,
+        may_be_aliased: bool,
+        keep: Callable[[Answer], None],
+    ) -> Answer:
+        """Go by the sample's Hessian while that serves, and then by the stream's own curvature."""
+        null, ceiling = null_model(data)
+
+        def report(steps: Buffer, theta: Buffer, cost: Buffer) -> None:
+            nonlocal taken
+            taken += int(steps)
+            keep(Answer(scaling.to_params(theta), scaling.unit * float(cost), taken, Status.MAX_STEPS, None))
+
+        def run(stage: Stage, so_far: Solution, dtype: type, is_last: bool, basis: Buffer | None = None) -> Solution:
+            problem = self.problem(data, scaling, dtype, trusts_sample=not is_last)
+            goal = Goal.of(self.tol, data.tolerance, dtype, False, max_steps, data.can_separate, np.float64)
+            highest = np.float64(ceiling / scaling.unit)
+            goal = goal._replace(limit=np.clip(_NOTHING / highest, 1e-13, self.tol / 4), ceiling=highest)
+            return Strategy(lambda _: problem, goal, null, report).run([stage], so_far, is_last, basis=basis)
+
+        solution, aliasing, taken = Solution.unstarted(scaling.to_theta(start)), None, 0
+        if is_steady:
+            solution = run(_ON_SAMPLE, solution, self.dtype, is_last=False)
+        if not is_steady or (solution.status != Status.CONVERGED and solution.steps < max_steps):
+            basis = None if self.is_large else _basis(self.stream.sample, scaling)
+            if may_be_aliased:
+                aliasing = self._find_aliasing(data, scaling, basis)
+                scaling, solution = (
+                    scaling.without(aliasing.aliased - 1),
+                    solution._replace(theta=aliasing.fold(solution.theta)),
+                )
+            solution = run(
+                Stage(_DIAGONAL if self.is_large else NEWTON),
+                solution,
+                self.dtype if self.is_large else np.float64,
+                True,
+                basis,
+            )
+        if solution.status == Status.INVALID_INPUT:
+            data.refuse_overflow()
+        return default.to_answer(data, scaling, solution, aliasing)
+
+    def _find_aliasing(self, data: Data, scaling: Scaling, basis: np.ndarray | None) -> Aliasing:
+        """A column that is rare in the stream looks aliased in the sample, so this takes a pass."""
+        free = np.flatnonzero(scaling.ridge(data) == 0)
+        gram = weighted_gram(self.problem(data, scaling, np.float64, trusts_sample=False), basis)
+        return aliasing_in_gram(gram[np.ix_(free, free)], free)
+
+    def _fit_columns(self, data: Data, columns: np.ndarray) -> Answer:
+        """If the sample's fit to those columns has an optimum and no aliased column, so has the whole's."""
+        found = proximal.fit_columns(data, columns)
+        if found.status is Status.CONVERGED and not found.has_aliased:
+            return found
+        scaling = self.scaling.without(np.setdiff1d(np.arange(data.X.shape[1]), columns))
+        start = scaling.to_params(null_model(data)[0])
+        return self._solve_smooth(data, scaling, start, default.MAX_STEPS, False, found.has_aliased, lambda _: None)
+
+    def _is_steady(self, pilot: Answer) -> bool:
+        """Tell whether the sample's Hessian stands for the whole's. If a direction rests on few rows, halves differ."""
+        sample, theta = self.stream.sample, self.scaling.to_theta(pilot.params)
+        if pilot.status is not Status.CONVERGED or pilot.has_aliased or sample.X.shape[0] < _ROWS_PER_TERM * theta.size:
+            return False
+        cache = DesignCache(sample, self.scaling, pad_columns=False)
+        in_first = np.random.default_rng(0).random(sample.X.shape[0]) < 0.5
+
+        def hessian(rows: np.ndarray) -> np.ndarray:
+            half = cache.problem(sample.reweighted(sample.weights() * rows).at(0), np.float64)
+            return to_host(joint_hessian(half, theta, None))
+
+        first, second = hessian(in_first), hessian(~in_first)
+        root, pivot = inverse_factor(first + second)
+        return pivot > 1e-9 and bool(
+            np.all(np.abs(np.linalg.eigvalsh(root.T @ first @ root) - 0.5) < 0.5 - _LEAST_SHARE)
+        )
+
+    def _cautious_fit(self) -> Params:
+        """Add a ridge worth a fraction of a sampled row, so that a column with few rows in the sample stays near 0."""
+        sample, scaling = self.stream.sample, self.scaling
+        if sample.X.shape[0] < np.prod(sample.theta_shape):
+            return scaling.to_params(null_model(sample)[0])
+        factors = sample.penalty.ridge + 0.25 * sample.weights().mean() / scaling.scale**2
+        penalty = sample.penalty.without_bounds()._replace(alpha=1.0, l1_ratio=0.0, factors=factors)
+        return fit_any(replace(sample, penalty=penalty), None, 1e-6, default.MAX_STEPS).params
+
+    def _start(self, own: Params, init: Params | None) -> Params:
+        """The sample's fit has fitted its noise too, by about half a row's weight for each term."""
+        sample = self.stream.sample
+        leeway = 3 * np.prod(sample.theta_shape) * sample.weights().mean()
+        return init if init is not None and exact_cost(sample, init) <= exact_cost(sample, own) + leeway else own
+
+
+class _StreamCache(DesignCache):
+    def __init__(self, solver: StreamSolver, trusts_sample: bool) -> None:
+        super().__init__(solver.data, solver.scaling, pad_columns=False)
+        self.solver, self.trusts_sample = solver, trusts_sample
+
+    def problem(self, data: Data, dtype: type, scaling: Scaling | None = None) -> Problem:
+        return self.solver.problem(data, self.scaling, dtype, self.trusts_sample)
+
+
+class _ProximalDriver(ProximalDriver):
+    """No working set could be held in memory, so all terms take part, and Python takes one step in each turn."""
+
+    def __init__(self, solver: StreamSolver, data: Data, start: Params, max_steps: int, is_steady: bool) -> None:
+        self.is_large = solver.is_large
+        dtype = solver.dtype if is_steady or solver.is_large else np.float64
+        super().__init__(data, _StreamCache(solver, is_steady), start, solver.tol, max_steps, polish=False, dtype=dtype)
+
+    def choose_plan(self, alpha: float, n_alphas: int) -> proximal_plan.Plan:
+        method = proximal_plan.Method(not self.is_large, None, None, _DIAGONAL.price)
+        return proximal_plan.Plan(method, np.inf, np.inf, in_python=True)
+
+
+def _basis(sample: Data, scaling: Scaling) -> np.ndarray | None:
+    """Swap each nearly collinear column for what the others leave of it, so that the Hessian keeps its digits."""
+    if isinstance(sample.X, SparseFeatures):
+        return None
+    terms, rests = near_combinations(sample, scaling)
+    matrix = np.eye(sample.theta_shape[0])
+    matrix[:, terms] = rests
+    return matrix if len(terms) else None
