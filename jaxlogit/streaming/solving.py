@@ -97,7 +97,7 @@ class StreamSolver:
         keep: Callable[[Answer], None],
     ) -> Answer:
         """Go by the sample's Hessian while that serves, and then by the stream's own curvature."""
-        null, ceiling = null_model(data)
+        (null, ceiling), taken = null_model(data), 0
 
         def report(steps: Buffer, theta: Buffer, cost: Buffer) -> None:
             nonlocal taken
@@ -111,7 +111,7 @@ class StreamSolver:
             goal = goal._replace(limit=np.clip(_NOTHING / highest, 1e-13, self.tol / 4), ceiling=highest)
             return Strategy(lambda _: problem, goal, null, report).run([stage], so_far, is_last, basis=basis)
 
-        solution, aliasing, taken = Solution.unstarted(scaling.to_theta(start)), None, 0
+        solution, aliasing = Solution.unstarted(scaling.to_theta(start)), None
         if is_steady:
             solution = run(_ON_SAMPLE, solution, self.dtype, is_last=False)
         if not is_steady or (solution.status != Status.CONVERGED and solution.steps < max_steps):
@@ -133,10 +133,10 @@ class StreamSolver:
             data.refuse_overflow()
         return default.to_answer(data, scaling, solution, aliasing)
 
-    def _find_aliasing(self, data: Data, scaling: Scaling, basis: np.ndarray | None) -> Aliasing:
+    def _find_aliasing(self, data: Data, scaling: Scaling, basis: Buffer | None) -> Aliasing:
         """A column that is rare in the stream looks aliased in the sample, so this takes a pass."""
         free = np.flatnonzero(scaling.ridge(data) == 0)
-        gram = weighted_gram(self.problem(data, scaling, np.float64, trusts_sample=False), basis)
+        gram: Buffer = weighted_gram(self.problem(data, scaling, np.float64, trusts_sample=False), basis)
         return aliasing_in_gram(gram[np.ix_(free, free)], free)
 
     def _fit_columns(self, data: Data, columns: np.ndarray) -> Answer:
