@@ -19,9 +19,9 @@ from jaxlogit.preparation.placement import DesignCache, block_rows, float32_suff
 from jaxlogit.solver.passes import to_host
 from jaxlogit.solver.problem import Problem
 from jaxlogit.solver.proximal import plan
-from jaxlogit.solver.proximal.follow import Halt, PathSettings, Points, Position, blank_state, follow
+from jaxlogit.solver.proximal.follow import Halt, PathSettings, Points, Position, Tolerances, blank_state, follow
 from jaxlogit.solver.proximal.working_set import entry_alphas, flat_misfit_and_gradient
-from jaxlogit.solver.stopping import PERFECT_FIT
+from jaxlogit.solver.stopping import Goal
 from jaxlogit.status import Status
 
 _LEAST_TURN = 40  # steps: a working set is chosen afresh after each turn
@@ -139,14 +139,12 @@ class ProximalDriver:
         in_float32 = current.method.newton and self.dtype is np.float32
         patience = _NEWTON_STEPS_IN_FLOAT32 + current.method.price if in_float32 else current.patience
         least_turn = 1 if current.method.size is None else 4 if current.method.newton else _LEAST_TURN
+        goal = Goal.of(self.tol, self.data.tolerance, np.float64, self.polish, 0, self.data.can_separate, np.float64)
         return PathSettings(
             self.unit,
             padded,
             np.int32(count),
-            aim=np.float64(1e-18 if self.polish else self.tol / (4 if current.method.newton else 2)),
-            accept=np.float64(min(1e-14, self.tol) if self.polish else self.tol / 2),
-            perfect=np.float64(PERFECT_FIT * self.data.can_separate),
-            slack=np.float64(1e-10 if self.polish else min(1e-5, self.tol**0.5)),
+            Tolerances.of(goal, current.method),
             max_steps=np.int32(min(self.max_steps, self.steps_before + (patience or self.max_steps))),
             allowance=np.int32(max(1e9 * TURN / current.step_time, least_turn)),
             has_backup=np.bool_(current.patience),

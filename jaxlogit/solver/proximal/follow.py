@@ -20,6 +20,7 @@ from jaxlogit.solver.descent import cautious
 from jaxlogit.solver.problem import Problem
 from jaxlogit.solver.proximal.plan import FULL, Method
 from jaxlogit.solver.proximal.working_set import WorkingSet, entry_alphas
+from jaxlogit.solver.stopping import PERFECT_FIT, Goal
 from jaxlogit.status import RUNNING, first_that_holds
 from jaxlogit.tracing import clip, namespace
 
@@ -40,14 +41,26 @@ class Halt(IntEnum):
     STUCK = 4
 
 
-class PathSettings(NamedTuple):
-    unit: Penalty  # at an alpha of 1, for each term
-    alphas: Buffer  # descending, and padded
-    count: Buffer
+class Tolerances(NamedTuple):
     aim: Buffer  # stop at this distance from the optimal cost, relative to it,
     accept: Buffer  # or at this one, if steps no longer help
     perfect: Buffer  # or at this cost
     slack: Buffer  # a term stays at 0 unless its gradient exceeds its L1 strength by this fraction
+
+    @staticmethod
+    def of(goal: Goal, method: Method) -> "Tolerances":
+        xp, real = namespace(goal.aim), goal.aim.dtype
+        aim = xp.maximum(goal.aim, 1e-18)
+        accept, perfect = xp.minimum(goal.accept / 2, 1e4 * aim), (PERFECT_FIT * goal.can_separate).astype(real)
+        slack = clip(goal.aim**0.5, 10 * float(np.finfo(real).eps) + 1e-10, 1e-5)
+        return Tolerances(aim / 2 if method.newton else aim, accept, perfect, slack)
+
+
+class PathSettings(NamedTuple):
+    unit: Penalty  # at an alpha of 1, for each term
+    alphas: Buffer  # descending, and padded
+    count: Buffer
+    tolerances: Tolerances
     max_steps: Buffer  # for one alpha
     allowance: Buffer  # steps before the caller gets a turn
     has_backup: Buffer  # whether Newton's method takes over, should L-BFGS fail to prove the optimum
@@ -123,7 +136,7 @@ def _work(chosen: WorkingSet, path: PathState, settings: PathSettings, method: M
         # A rare column's curvature falls in step with alpha.
         due = inner.settled & (inner.steps > 0) & (alpha <= path.audited / 2)
         faded = inner.settled & _has_faded(chosen, end, method, due)
-        done = inner.settled & ~faded & (threat <= alpha * (1 + settings.slack))
+        done = inner.settled & ~faded & (threat <= alpha * (1 + settings.tolerances.slack))
 
         best = _snapped_to_kinks(inner, penalty, settings, method)
         latest = Points(None, chosen.terms, best, end.value + penalty.value(end.params), inner.steps)
@@ -131,7 +144,9 @@ def _work(chosen: WorkingSet, path: PathState, settings: PathSettings, method: M
         points = Points(path.points.count + done, *points)
 
         spent, choices = path.spent + 1 + inner.steps - path.position.steps, select(done, np.int32(0), path.choices)
-        serves = threat <= settings.alphas[xp.minimum(points.count, settings.count - 1)] * (1 + settings.slack)
+        serves = threat <= settings.alphas[xp.minimum(points.count, settings.count - 1)] * (
+            1 + settings.tolerances.slack
+        )
         crowded = ~serves & ((xp.count_nonzero(end.params) > FULL * len(w)) | (choices >= _MOST_CHOICES))
         halt = first_that_holds(
             (points.count == settings.count, Halt.PAUSED),
@@ -181,7 +196,10 @@ def _optimizer(
     chosen: WorkingSet, penalty: Penalty, settings: PathSettings, method: Method
 ) -> optax.GradientTransformation:
     def near_enough(last: ProximalState, distance: Array, find_residual: Callable[[], Array], cost: Array) -> Array:
-        tolerance, xp = select(distance > last.distance / 2, settings.accept, settings.aim), namespace(distance)
+        tolerance, xp = (
+            select(distance > last.distance / 2, settings.tolerances.accept, settings.tolerances.aim),
+            namespace(distance),
+        )
 
         def is_confirmed() -> Buffer:
             residual, bound = find_residual(), distance
@@ -191,11 +209,13 @@ def _optimizer(
             behind_outlier = xp.where(curvature > _BELIEVABLE * cost, residual**2, 0).max() / (_BEHIND_OUTLIER * cost)
             return xp.maximum(bound, behind_outlier) <= tolerance * cost
 
-        return cond(distance <= tolerance * cost, is_confirmed, lambda: np.False_) | (cost <= settings.perfect)
+        return cond(distance <= tolerance * cost, is_confirmed, lambda: np.False_) | (
+            cost <= settings.tolerances.perfect
+        )
 
     if method.newton:
         steps = newton_method(
-            penalty, chosen.hessian, method.price, 1e-6 * settings.aim, lambda w: chosen.balance(w, penalty)
+            penalty, chosen.hessian, method.price, 1e-6 * settings.tolerances.aim, lambda w: chosen.balance(w, penalty)
         )
     else:
         steps = orthant_method(penalty, chosen.preconditioner(penalty.l2), _MEMORY, chosen.part.dtype)
@@ -220,5 +240,7 @@ def _snapped_to_kinks(inner: ProximalState, penalty: Penalty, settings: PathSett
     if not method.newton:
         return inner.best
     rest = clip(0.0, penalty.lower, penalty.upper)
-    is_negligible = (inner.memory.diagonal() + penalty.l2) * abs(inner.best - rest) <= settings.slack * penalty.l1
+    is_negligible = (inner.memory.diagonal() + penalty.l2) * abs(
+        inner.best - rest
+    ) <= settings.tolerances.slack * penalty.l1
     return namespace(is_negligible).where(is_negligible, rest, inner.best)

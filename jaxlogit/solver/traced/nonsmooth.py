@@ -10,11 +10,10 @@ from jax import Array
 
 from jaxlogit.design import Buffer
 from jaxlogit.optim import Penalty
-from jaxlogit.solver.proximal.follow import Halt, PathSettings, PathState, Position, blank_state, follow
+from jaxlogit.solver.proximal.follow import Halt, PathSettings, PathState, Position, Tolerances, blank_state, follow
 from jaxlogit.solver.proximal.plan import Plan
 from jaxlogit.solver.proximal.working_set import flat_misfit_and_gradient
 from jaxlogit.solver.solution import Solution
-from jaxlogit.solver.stopping import PERFECT_FIT
 from jaxlogit.solver.traced.smooth import fit_smooth
 from jaxlogit.solver.traced.task import Layout, Task
 from jaxlogit.status import Status, first_that_holds
@@ -65,26 +64,19 @@ def _diagnose(task: Task, layout: Layout, free: Array) -> Solution:
 def _stage(task: Task, kinks: Penalty, plan: Plan, last: Solution) -> Solution:
     problem, goal, method = task.problem, task.goal, plan.method
     most_steps = jnp.minimum(goal.max_steps, last.steps + (plan.patience or goal.max_steps))
-    settings = PathSettings(
-        kinks,
-        alphas=jnp.ones(1, last.theta.dtype),
-        count=jnp.int32(1),
-        aim=jnp.maximum(goal.aim, 1e-18),
-        accept=jnp.minimum(goal.accept / 2, 1e4 * jnp.maximum(goal.aim, 1e-18)),
-        perfect=(PERFECT_FIT * goal.can_separate).astype(last.theta.dtype),
-        slack=jnp.clip(jnp.sqrt(goal.aim), 10 * jnp.finfo(last.theta.dtype).eps + 1e-10, 1e-5),
-        max_steps=most_steps,
-        allowance=jnp.int32(2**30),
-        has_backup=jnp.bool_(bool(plan.patience)),
-    )
+    tight, loose = Tolerances.of(goal, method), Tolerances.of(goal._replace(aim=goal.accept / 2), method)
+    one, no_pause = jnp.ones(1, last.theta.dtype), jnp.int32(2**30)
 
     def attempt(carry: tuple[Solution, Array]) -> tuple[Solution, Array]:
         last, tries = carry
         # If rounding stops the first try short of its aim, the promised accuracy will do.
-        aim, accept = (jnp.where(tries == 0, tight, goal.accept / 2) for tight in (settings.aim, settings.accept))
+        tolerances = optax.tree.where(tries == 0, tight, loose)
+        settings = PathSettings(
+            kinks, one, jnp.int32(1), tolerances, most_steps, no_pause, jnp.bool_(bool(plan.patience))
+        )
         position = Position(last.theta, *flat_misfit_and_gradient(problem, last.theta), last.steps, last.history)
         state = blank_state(problem, last.theta, settings, method) if method.size is None else None
-        path = follow(problem, position, state, settings._replace(aim=aim, accept=accept), method)
+        path = follow(problem, position, state, settings, method)
         return _outcome(path, kinks, last), tries + 1
 
     def going(carry: tuple[Solution, Array]) -> Array:
