@@ -38,7 +38,7 @@ COMMON_CALLS = {
     "tall": (lambda: jl.fit(*simulate(300_000, 50), alpha=1.0), 4, 58),
     "sparse": (lambda: jl.fit(*sparse(3000, 5000), alpha=1.0), 3, 44),
     "lasso": (lambda: jl.fit(*simulate(500, 10), alpha=5.0, l1_ratio=1.0), 3, 33),
-    "table": (lambda: jl.infer(*simulate(500, 10)), 1, 47),
+    "table": (lambda: jl.infer(*simulate(500, 10)), 2, 44),
     "wide path": (lambda: jl.fit_path(*simulate(100, 3000), l1_ratio=1.0, n_alphas=20), 4, 500),
     "jit": (lambda: TRACED_FIT(*simulate(500, 10)), 1, 205),
 }

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxlogit.estimation.terms import MOST_COEFFICIENTS, read_terms
 from jaxlogit.inputs.data import Data
-from jaxlogit.likelihood.terms import MOST_COEFFICIENTS, read_terms
 from jaxlogit.linalg import inverse_factor
 from jaxlogit.preparation.scaling import Scaling, spread_rows
 

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxlogit.likelihood.reference import Likelihood
+from jaxlogit.estimation.reference import Likelihood
 from jaxlogit.preparation.probabilities import score_curvature
 
 MOST_ENTRIES = 250_000  # of the linear program, after equal rows are merged

@@ -3,9 +3,9 @@
 import numpy as np
 
 from jaxlogit.diagnostics.cone import MOST_SUSPECT, TooLarge, find_cone, suspect_below
+from jaxlogit.estimation.reference import MOST_COEFFICIENTS, MOST_MODEL_ENTRIES, read_likelihood
 from jaxlogit.inputs.data import Data
 from jaxlogit.inputs.features import SparseFeatures
-from jaxlogit.likelihood.reference import MOST_COEFFICIENTS, MOST_MODEL_ENTRIES, read_likelihood
 from jaxlogit.preparation.answers import Answer
 from jaxlogit.preparation.evaluation import host_scores
 from jaxlogit.preparation.probabilities import log_probabilities

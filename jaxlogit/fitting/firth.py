@@ -3,10 +3,10 @@
 import numpy as np
 
 from jaxlogit.diagnostics.aliasing import find_aliasing
+from jaxlogit.estimation.reference import Likelihood, read_likelihood, require_model_size
+from jaxlogit.estimation.scoring import Scored
+from jaxlogit.estimation.search import JOB, Search
 from jaxlogit.inputs.data import Data
-from jaxlogit.likelihood.reference import Likelihood, read_likelihood, require_model_size
-from jaxlogit.likelihood.scoring import Scored
-from jaxlogit.likelihood.search import JOB, Search
 from jaxlogit.preparation.answers import Answer
 from jaxlogit.preparation.scaling import robust_scaling
 from jaxlogit.status import Status

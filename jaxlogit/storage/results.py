@@ -6,6 +6,9 @@ from typing import Any
 import numpy as np
 
 from jaxlogit.diagnostics.cone import Cone
+from jaxlogit.estimation.in_place import InPlace
+from jaxlogit.estimation.reference import Likelihood
+from jaxlogit.estimation.terms import Terms
 from jaxlogit.fitting.minimize import Minimum
 from jaxlogit.fitting.perceptron import Perceptron
 from jaxlogit.fitting.result import Fit
@@ -13,9 +16,6 @@ from jaxlogit.inputs.data import Data
 from jaxlogit.inputs.features import Features
 from jaxlogit.inputs.labels import Labels
 from jaxlogit.inputs.regularization import read_regularization
-from jaxlogit.likelihood.in_place import InPlace
-from jaxlogit.likelihood.reference import Likelihood
-from jaxlogit.likelihood.terms import Terms
 from jaxlogit.model import Params
 from jaxlogit.optim.loop import History
 from jaxlogit.selection.results import CrossValidation, Path

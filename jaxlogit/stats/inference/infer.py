@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxlogit.estimation.reference import MOST_COEFFICIENTS, Likelihood, against, read_likelihood
 from jaxlogit.execution.progress import step_counter
 from jaxlogit.fitting.firth import fit_firth
 from jaxlogit.fitting.fit import report_trouble
@@ -11,7 +12,6 @@ from jaxlogit.fitting.result import Fit, to_fit
 from jaxlogit.inputs.data import Data
 from jaxlogit.inputs.features import listing
 from jaxlogit.inputs.reading import read_row_ids
-from jaxlogit.likelihood.reference import MOST_COEFFICIENTS, Likelihood, against, read_likelihood
 from jaxlogit.model import Params
 from jaxlogit.preparation.answers import Answer
 from jaxlogit.preparation.scaling import converged_or_rounded, robust_scaling

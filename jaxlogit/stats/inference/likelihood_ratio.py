@@ -7,6 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from jaxlogit.estimation.profile import AT_ZERO, Points, profile
+from jaxlogit.estimation.reference import Likelihood
+from jaxlogit.estimation.scoring import Scored
+from jaxlogit.estimation.search import SAME_COST, Search
 from jaxlogit.execution.compiling import compiled
 from jaxlogit.execution.progress import progress_bar
 from jaxlogit.fitting import default
@@ -16,10 +20,6 @@ from jaxlogit.inputs.chunks import chunks
 from jaxlogit.inputs.data import Data
 from jaxlogit.inputs.features import read_features
 from jaxlogit.inputs.regularization import read_regularization
-from jaxlogit.likelihood.profile import AT_ZERO, Points, profile
-from jaxlogit.likelihood.reference import Likelihood
-from jaxlogit.likelihood.scoring import Scored
-from jaxlogit.likelihood.search import SAME_COST, Search
 from jaxlogit.stats.inference.optimum import Optimum
 from jaxlogit.status import ConvergenceError, ConvergenceWarning, Status
 from jaxlogit.tracing import in_float64

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxlogit.diagnostics.cone import Cone, find_cone
-from jaxlogit.likelihood.reference import Likelihood
-from jaxlogit.likelihood.terms import WELL_CONDITIONED
+from jaxlogit.estimation.reference import Likelihood
+from jaxlogit.estimation.terms import WELL_CONDITIONED
 from jaxlogit.linalg import inverse_factor
 from jaxlogit.model import Params
 from jaxlogit.status import ConvergenceError

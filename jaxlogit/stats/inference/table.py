@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxlogit.likelihood.reference import Likelihood
+from jaxlogit.estimation.reference import Likelihood
 from jaxlogit.stats.inference import effects
 from jaxlogit.stats.inference.covariance import Covariance
 from jaxlogit.stats.inference.estimates import Estimates, restored, rows_of

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxlogit.design import Buffer
-from jaxlogit.likelihood.model import Model, solve
-from jaxlogit.likelihood.scoring import Base, backtracking
+from jaxlogit.estimation.model import Model, solve
+from jaxlogit.estimation.scoring import Base, backtracking
 
 AT_ZERO = math.nan  # in the place of a rise
 _MOST_STEPS = 500  # a guard against an endless loop

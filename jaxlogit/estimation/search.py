@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxlogit.estimation.reference import Likelihood
+from jaxlogit.estimation.scoring import Scored, score, scoring_job
 from jaxlogit.execution.compiling import compiled
 from jaxlogit.execution.turns import Turns, in_turns
-from jaxlogit.likelihood.reference import Likelihood
-from jaxlogit.likelihood.scoring import Scored, score, scoring_job
 from jaxlogit.linalg import inverse_factor
 from jaxlogit.model import Params
 from jaxlogit.preparation.null_model import null_model

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxlogit.design import padded
+from jaxlogit.estimation.model import Model
+from jaxlogit.estimation.terms import MOST_COEFFICIENTS, Terms, read_terms
 from jaxlogit.inputs.data import Data
 from jaxlogit.inputs.features import Features
-from jaxlogit.likelihood.model import Model
-from jaxlogit.likelihood.terms import MOST_COEFFICIENTS, Terms, read_terms
 from jaxlogit.model import Params
 from jaxlogit.preparation.answers import stacked
 from jaxlogit.preparation.evaluation import score_gradient

@@ -4,10 +4,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxlogit.estimation.in_place import InPlace
 from jaxlogit.inputs.chunks import chunks
 from jaxlogit.inputs.data import Data
 from jaxlogit.inputs.features import DeviceFeatures, SparseFeatures
-from jaxlogit.likelihood.in_place import InPlace
 from jaxlogit.linalg import inverse_factor
 from jaxlogit.preparation.scaling import Scaling, robust_scaling
 

@@ -8,7 +8,7 @@ import optax
 from jax import Array
 
 from jaxlogit.design import Buffer
-from jaxlogit.likelihood.model import Model, solve
+from jaxlogit.estimation.model import Model, solve
 from jaxlogit.optim.loop import Job
 
 _ARMIJO = 0.2  # far above the usual, as beside an outlier Firth's cost has twice the curvature that the step assumes
