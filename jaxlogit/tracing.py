@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
+from jaxlogit.forking import require_unforked
+
 _NUMPY_TYPES = np.ndarray, np.generic
 with jax.core.eval_context():
     _UNTRACED = get_opaque_trace_state()
@@ -46,6 +48,7 @@ def in_float64(debuggable: bool = False) -> Iterator[None]:
     overflow themselves, so NumPy and JAX are silent about them. If `debuggable`, as for the caller's own optimizer,
     JAX's debugging options still hold.
     """
+    require_unforked()
     with (
         jax.enable_x64(True),
         jax.numpy_dtype_promotion("standard"),

@@ -142,3 +142,12 @@ BAD = [
 def test_bad_input(arguments, message):
     with pytest.raises(ValueError, match=message):
         jl.cross_validate(X, y, **arguments)
+
+
+@pytest.mark.parametrize("options", [{}, {"folds": "alo"}], ids=["folds", "alo"])
+def test_a_default_search_goes_on_past_a_best_point_at_its_edge(options):
+    rng = np.random.default_rng(0)
+    year = rng.integers(1990, 2021, 2000).astype(float)
+    rows, labels = np.c_[year, year**2], ((year - 2005) / 6) ** 2 - 1.5 + rng.logistic(size=2000) > 0
+    cv = jl.cross_validate(rows, labels, n_alphas=30, **options)
+    assert cv.alphas.shape == (30,) and cv.scores.min() < jl.fit(rows, labels).cost / 2000 + 0.01

@@ -168,3 +168,79 @@ def test_a_proximal_step_takes_numpy_arrays_and_a_python_value(method):
     )
     step, _ = optimizer.update(w - [3.0, 0.5], optimizer.init(w), w, value=float(cost(w)), value_fn=cost)
     np.testing.assert_allclose(w + step, [2, 0], atol=1e-4)
+
+
+def without_intercept(coef):
+    return jl.cross_entropy(jl.Params(coef, 0.0), X, Y)
+
+
+def proximal_optimizers(penalty):
+    return {
+        "orthant": {"optimizer": jl.optim.orthant_lbfgs(penalty)},
+        "newton": {"optimizer": jl.optim.proximal_newton(penalty, jax.hessian(without_intercept))},
+        "chain": {"optimizer": optax.chain(optax.identity(), jl.optim.within_orthant(optax.sgd(0.01), penalty))},
+        "penalty": {"optimizer": optax.sgd(0.01), "penalty": penalty},
+    }
+
+
+@pytest.mark.parametrize("name", ["orthant", "newton", "chain", "penalty"])
+def test_minimize_judges_the_whole_cost(name):
+    problem = {"alpha": 20.0, "l1_ratio": 0.75, "fit_intercept": False, "bounds": (-0.4, 0.4)}
+    options, fit = proximal_optimizers(jl.optim.Penalty(15.0, 5.0, -0.4, 0.4))[name], jl.fit(X, Y, **problem)
+    run = jl.minimize(without_intercept, np.ones(4), history=True, **options)
+    assert run.converged and set(np.abs(fit.coef)) > {0, 0.4} and np.array_equal(run.params == 0, fit.coef == 0)
+    assert_allclose(run.params, fit.coef, atol=1e-5)
+    assert_allclose([run.cost, run.history.cost[-1]], objective(fit, X, Y, **problem), rtol=1e-9)
+
+
+def test_a_penalty_spares_the_intercept_and_compiles_once(compilations):
+    optimizer, start = optax.sgd(0.01), jl.Params(np.zeros(4), 0.0)
+    for l1 in 5.0, 10.0:
+        compilations.clear()
+        run = jl.minimize(jl.cost, start, optimizer, args=(X, Y), penalty=jl.optim.Penalty(np.full(4, l1)))
+    assert compilations == [] and run.converged
+    assert_allclose(run.params.intercept, jl.fit(X, Y, alpha=10.0, l1_ratio=1.0).intercept, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "penalty", "message"),
+    [
+        (optax.lbfgs(), jl.optim.Penalty(1.0), "more than gradients"),
+        (jl.optim.orthant_lbfgs(jl.optim.Penalty(1.0)), jl.optim.Penalty(1.0), "penalty of its own"),
+        (optax.sgd(0.1), 1.0, "must be a jl.optim.Penalty"),
+        (optax.sgd(0.1), jl.optim.Penalty(np.ones(3)), r"shape \(3,\)"),
+    ],
+)
+def test_a_penalty_that_cannot_be_used_is_refused(optimizer, penalty, message):
+    with pytest.raises(ValueError, match=message):
+        jl.minimize(without_intercept, np.zeros(4), optimizer, penalty=penalty)
+
+
+@pytest.mark.parametrize("differentiate", [jax.jacfwd, jax.jacrev])
+@pytest.mark.parametrize("start", [0.0, 2.0])
+def test_minimize_has_the_derivatives_of_its_minimum(differentiate, start):
+    def minimum(a):  # of eʷ − a w, at log a
+        run = jl.minimize(lambda w: jnp.exp(w) - a * w + 9, jnp.log(3.0) + start, optax.sgd(0.1))
+        return jnp.stack([run.params, run.cost])
+
+    assert_allclose(differentiate(minimum)(3.0), [1 / 3, -np.log(3)], rtol=1e-3)
+    assert_allclose(differentiate(jax.jacrev(minimum))(3.0), [-1 / 9, -1 / 3], rtol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["orthant", "penalty"])
+def test_minimize_has_derivatives_in_its_penalty(name):
+    def minimum(l1, upper):  # the weights are soft-thresholded, and then clipped
+        def cost(w):
+            return 50 * jnp.sum((w - jnp.array([3.0, 0.5, -2.0])) ** 2)
+
+        return jl.minimize(cost, jnp.zeros(3), **proximal_optimizers(jl.optim.Penalty(l1, upper=upper))[name]).params
+
+    assert_allclose(jax.jacrev(minimum, (0, 1))(100.0, 1.5), [[0, 0, 0.01], [1, 0, 0]], atol=1e-6)
+
+
+def test_minimize_has_no_derivative_short_of_its_minimum_unless_the_steps_are_asked_for():
+    def end(target, **options):
+        return jl.minimize(lambda w: 1 + (w - target) ** 2, 0.0, optax.sgd(0.1), max_steps=1, **options).params
+
+    assert np.isnan(jax.grad(end)(1.0))
+    assert_allclose(jax.jacfwd(lambda target: end(target, tol=0))(1.0), 0.2)

@@ -150,3 +150,13 @@ def test_progress_counts_every_resample(capsys):
 def test_bad_arguments(function, options, message):
     with pytest.raises(ValueError, match=message):
         function(X, Y, **options)
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_the_bootstrap_gives_no_sign_to_a_term_that_could_take_either(classes):
+    rows, labels = simulate(100, 3, classes)
+    rows = np.c_[rows, labels]
+    with pytest.warns(jl.SeparationWarning):
+        boot = jl.bootstrap(rows, labels, n_resamples=10)
+    assert np.isnan([boot.estimate[1:4], boot.lower[1:4], boot.upper[1:4]]).all()
+    assert np.ravel(boot.estimate[4])[-1] == np.inf

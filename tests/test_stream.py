@@ -171,3 +171,13 @@ def test_the_sample_is_bounded_and_its_weights_add_up(monkeypatch):
     _, labels, weight = samples[0]
     assert len(weight) <= 3000
     np.testing.assert_allclose(labels.totals, np.bincount(Y), rtol=0.15)
+
+
+@pytest.mark.parametrize(
+    "options", [{"bounds": (0, None)}, {"alpha": 1.0, "l1_ratio": 1.0, "penalty_factor": [1, 1, 1, 0]}]
+)
+def test_the_budget_covers_the_search_for_separation(options):
+    batches = Batches(*changed(3, [5, 6, 7], 1.0, 1))
+    with pytest.warns(jl.ConvergenceWarning):
+        fit = jl.fit_stream(batches, max_steps=2, **options)
+    assert fit.status == jl.Status.MAX_STEPS and fit.steps == 2 and batches.passes <= 7

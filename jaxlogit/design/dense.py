@@ -13,6 +13,11 @@ from jaxlogit.design.kernels import block_matmul, dot, lane_matmul, matmul
 _SHORT_ROW = 128  # a CPU multiplies and sums such rows up to three times slower than its matrix kernel takes them
 
 
+def centres_last(n_rows: int, n_columns: int) -> bool:
+    """Tell whether a block of that shape is centred after its product, which would wipe out a column far from 0."""
+    return n_columns > 16 * n_rows
+
+
 class Dense(NamedTuple):
     """The matrix `(values - centre) * scale`, of which only a block of rows exists at a time.
 
@@ -39,7 +44,7 @@ class Dense(NamedTuple):
             )
 
         # On a wide table, standardising the weights is much less work than standardising X.
-        if coef.ndim == 1 and len(coef) > 16 * len(self.values) and self.values.dtype == coef.dtype:
+        if coef.ndim == 1 and centres_last(*self.values.shape) and self.values.dtype == coef.dtype:
             return jax.lax.platform_dependent(cpu=as_stored, default=standardized)
         return standardized()
 

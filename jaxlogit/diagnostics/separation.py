@@ -1,9 +1,11 @@
 """Checking a solver's verdict of separation."""
 
+from contextlib import suppress
+
 import numpy as np
 
-from jaxlogit.diagnostics.cone import MOST_SUSPECT, TooLarge, find_cone, suspect_below
-from jaxlogit.estimation.reference import MOST_COEFFICIENTS, MOST_MODEL_ENTRIES, read_likelihood
+from jaxlogit.diagnostics.cone import MOST_SUSPECT, Cone, TooLarge, find_cone, suspect_below
+from jaxlogit.estimation.reference import MOST_COEFFICIENTS, MOST_MODEL_ENTRIES, Likelihood, read_likelihood
 from jaxlogit.inputs.data import Data
 from jaxlogit.inputs.features import SparseFeatures
 from jaxlogit.preparation.answers import Answer
@@ -15,22 +17,13 @@ from jaxlogit.status import Status
 
 def confirm_separation(data: Data, answer: Answer) -> Answer:
     """With exactly the columns that diverge. Where the check does not apply, or is too large, the verdict stands."""
-    free, (n, _) = data.penalty.is_unpenalised, data.X.shape
-    if not free.any() or (free & data.penalty.is_bounded).any() or not data.labels.totals.all():
+    if not _can_check(data):
         return answer
-    columns = answer.unaliased(np.flatnonzero(free))
-    entries = data.X.matrix.nnz if isinstance(data.X, SparseFeatures) else data.n_rows * len(columns)
-    if (len(columns) + 1) * (len(data.labels.classes) - 1) > MOST_COEFFICIENTS or entries > MOST_MODEL_ENTRIES:
-        return answer._replace(unconfirmed=True)
-    likelihood = read_likelihood(data, columns).well_conditioned()
-    scores = host_scores(data, answer.params)
-    logs = log_probabilities(scores[data.weights() > 0].reshape(-1, scores.size // n).T)
     try:
-        cone = find_cone(likelihood, likelihood.to_phi(answer.params), logs)
+        likelihood, cone = _cone(data, answer)
     except TooLarge:
         return answer._replace(unconfirmed=True)
-    if cone is None and suspect_below(likelihood, logs) > MOST_SUSPECT:
-        return answer._replace(unconfirmed=True)
+    free = data.penalty.is_unpenalised
     if cone is None:  # the cost is at its limit, so that is an optimum, unless it is all penalty too weak to be felt
         is_perfect = answer.cost <= 2 * PERFECT_FIT * data.labels.totals.sum() / data.n_counted_rows
         is_optimum = free.all() or (data.penalty.is_smooth and not is_perfect)
@@ -43,3 +36,37 @@ def confirm_separation(data: Data, answer: Answer) -> Answer:
     involved = np.flatnonzero(moves[1:].any(axis=1))
     named = np.concatenate([prominent[np.isin(prominent, involved)], np.setdiff1d(involved, prominent)])
     return answer._replace(separating=named)
+
+
+def unsigned_terms(data: Data, answer: Answer) -> np.ndarray:
+    """Mark the entries of theta that could tend to either infinity, as far as the exact check can tell."""
+    from scipy.sparse import csr_array, kron
+
+    with suppress(TooLarge):
+        likelihood, cone = _cone(data, answer) if _can_check(data) else (None, None)
+        if likelihood and cone:
+            K = len(data.labels.classes)
+            by_class = (np.eye(K) - 1 / K)[:, likelihood.others] if K > 2 else np.ones((1, 1))
+            limits = cone.limits(kron(by_class, csr_array(likelihood.terms.to_raw), "csr"))
+            return np.isnan(limits).reshape(data.theta_shape[::-1]).T
+    return np.zeros(data.theta_shape, bool)
+
+
+def _can_check(data: Data) -> bool:
+    free = data.penalty.is_unpenalised
+    return bool(free.any() and not (free & data.penalty.is_bounded).any() and data.labels.totals.all())
+
+
+def _cone(data: Data, answer: Answer) -> tuple[Likelihood, Cone | None]:
+    """Find the separating directions of the unpenalised columns, if there are any."""
+    columns = answer.unaliased(np.flatnonzero(data.penalty.is_unpenalised))
+    entries = data.X.matrix.nnz if isinstance(data.X, SparseFeatures) else data.n_rows * len(columns)
+    if (len(columns) + 1) * (len(data.labels.classes) - 1) > MOST_COEFFICIENTS or entries > MOST_MODEL_ENTRIES:
+        raise TooLarge
+    likelihood = read_likelihood(data, columns).well_conditioned()
+    scores = host_scores(data, answer.params)
+    logs = log_probabilities(scores[data.weights() > 0].reshape(-1, scores.size // data.X.shape[0]).T)
+    cone = find_cone(likelihood, likelihood.to_phi(answer.params), logs)
+    if cone is None and suspect_below(likelihood, logs) > MOST_SUSPECT:
+        raise TooLarge
+    return likelihood, cone

@@ -86,9 +86,11 @@ class Classifier:
         else:
             s = features.product(np.asarray(self.coef, np.float64))
             s += np.asarray(self.intercept) if offset is None else np.asarray(self.intercept) + offset
-        if not np.isfinite(float(s.sum())):
-            features.require_finite()
-        return s
+        with np.errstate(all="ignore"):
+            if np.isfinite(float(s.sum())):
+                return s
+        features.require_finite()
+        return _without_overflow(s, self.params, features)
 
     def read_rows(self, X: Any, offset: Any) -> tuple[Features, np.ndarray | None]:
         """New rows and their offset, checked against the fit."""
@@ -144,6 +146,20 @@ class Classifier:
 
 
 _device_scores = jax.jit(model.scores)
+
+
+def _without_overflow(scores: Any, params: Params, features: Features) -> Any:
+    """Scores beyond the dtype's range are shrunk to lie within it. That keeps their signs, and their order in a row."""
+    mended, most = np.array(scores, np.float64), float(np.finfo(scores.dtype).max) / 4
+    table, coef = mended.reshape(len(mended), -1), np.asarray(params.coef, np.float64)
+    rows = np.flatnonzero(~np.isfinite(table).all(axis=1))
+    if not (len(rows) and np.isfinite(coef).all()):
+        return scores
+    coef = coef.reshape(len(coef), -1) / np.abs(coef).max(initial=1)
+    for part, X in features.take(rows).blocks(len(rows)):
+        shrunk = (X * 2.0**-64) @ coef
+        table[rows[part]] = most * (shrunk / np.abs(shrunk).max(axis=1, keepdims=True, initial=1e-300))
+    return jax.device_put(mended.astype(scores.dtype), scores.sharding) if isinstance(scores, jax.Array) else mended
 
 
 def _labelled(labels: jax.Array, index: Any) -> jax.Array:

@@ -1,6 +1,5 @@
 """A fit by the caller's own optimizer, which sees the cost and the parameters exactly as documented."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -17,7 +16,7 @@ from jaxlogit.inputs.data import Data
 from jaxlogit.model import Params
 from jaxlogit.optim import Penalty, within_orthant
 from jaxlogit.optim.converge import converge
-from jaxlogit.optim.loop import History, Iterate, Job, Loop, trimmed
+from jaxlogit.optim.loop import Job, trimmed
 from jaxlogit.optim.minibatch import by_epoch
 from jaxlogit.preparation.answers import Answer
 from jaxlogit.preparation.evaluation import penalty_value
@@ -92,10 +91,12 @@ def require_suitable(data: Data, run: Run) -> None:
     remedy = "With L1 or bounds, use the default solver, or a first-order optimizer such as optax.sgd on all rows."
     if run.batch_size:
         raise ValueError(f"The noise of mini-batches keeps weights from settling at exactly 0 or at a bound. {remedy}")
+    require_first_order(optimizer, Params(theta[1:], theta[0]), remedy)
+
+
+def require_first_order(optimizer: optax.GradientTransformation, params: Any, remedy: str) -> None:
     try:
-        jax.eval_shape(
-            lambda params: optimizer.update(params, optimizer.init(params), params), Params(theta[1:], theta[0])
-        )
+        jax.eval_shape(lambda params: optimizer.update(params, optimizer.init(params), params), params)
     except TypeError as error:
         raise ValueError(
             f"This optimizer asks for more than gradients, and so needs a smooth cost. {remedy}"
@@ -138,28 +139,9 @@ def descend(
 
     if batch_size:
         optimizer = by_epoch(optimizer, batch_cost, problem.capacity, min(batch_size, problem.capacity), seed)
-    if kinks is None:
-        return converge(Loop(cost, optimizer), params, tol, max_steps, history_length)
-
-    def whole_cost(params: Params) -> Array:
-        """Its gradient is that of the smooth part, to which `within_orthant` adds the rest."""
-        return cost(params) + jax.lax.stop_gradient(kinks.value(params.coef))
-
-    def residual(iterate: Iterate) -> Params:
-        return iterate.grad._replace(coef=kinks.steepest(iterate.params.coef, iterate.grad.coef))
-
-    def on_face(iterate: Iterate) -> tuple[Callable[[Params], Array], Params]:
-        coef, grad = iterate.params.coef, residual(iterate)
-        free = kinks.face(coef, grad.coef).free
-        return lambda params: cost(params._replace(coef=jnp.where(free, params.coef, coef))), grad
-
-    def inside(params: Params) -> Params:
-        return params._replace(coef=jnp.clip(params.coef, kinks.lower, kinks.upper))
-
-    optimizer = within_orthant(optimizer, Params(kinks, Penalty()))
-    loop = Loop(whole_cost, optimizer, lambda iterate: History(iterate.value, optax.tree.norm(residual(iterate))))
-    job = converge(loop, inside(params), tol, max_steps, history_length, on_face)
-    return job._replace(result=lambda carry: (outcome := job.result(carry))._replace(params=inside(outcome.params)))
+    if kinks is not None:
+        optimizer = within_orthant(optimizer, Params(kinks, Penalty()))
+    return converge(cost, optimizer, params, tol, max_steps, history_length)
 
 
 _descend_in_turns = in_turns(descend)

@@ -27,4 +27,10 @@ def fit_cached(
     data: Data, cache: DesignCache, init: Params | None, tol: float | None, max_steps: int, history: bool = False
 ) -> Answer:
     """The same, on a copy of X that other fits share. The cost may have the rounding of float32 products."""
-    return (fit_default if data.penalty.is_smooth else fit_proximal)(data, cache, init, tol, max_steps, history)
+    answer = (fit_default if data.penalty.is_smooth else fit_proximal)(data, cache, init, tol, max_steps, history)
+    if np.isinf(answer.params.coef).any():
+        column = data.X.name(np.argwhere(np.isinf(answer.params.coef))[0, 0])
+        raise ValueError(
+            f"The values in X's column {column!r} are so small that its coefficient overflows. Rescale it."
+        )
+    return answer

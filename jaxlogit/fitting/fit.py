@@ -184,7 +184,9 @@ def separation_message(result: Fit, data: Data) -> str:
     if len(empty := data.labels.classes[data.labels.totals == 0]):
         return f"No row has the class {listing(empty)}, so no finite optimum exists; leave it out of classes, and of y."
     idle = " Without alpha, l1_ratio does nothing." * bool(result.l1_ratio and not result.alpha)
-    firth = ", or use firth=True" * bool(data.penalty.is_unpenalised.all() and not data.penalty.is_bounded.any())
+    firth = ", or use firth=True in jl.fit or jl.infer" * bool(
+        data.penalty.is_unpenalised.all() and not data.penalty.is_bounded.any()
+    )
     return f"{result.status.message.capitalize()}{firth}. Columns involved: {listing(result.separating or ())}.{idle}"
 
 
@@ -195,4 +197,4 @@ def _cause(result: Fit, data: Data, too_tight: bool, own_optimizer: bool, batche
         return f"{result.status.message}."
     noise = " On mini-batches a constant learning rate never settles: let it decay, or loosen tol." * batched
     separation = " If the classes are separated there is no optimum, and the default solver will say so."
-    return f"{result.status.message}.{noise}{separation * data.can_separate}"
+    return f"{result.status.message}.{noise}{separation * bool(data.can_separate)}"

@@ -15,10 +15,15 @@ from jax import Array
 from jaxlogit.execution.progress import step_counter
 from jaxlogit.execution.turns import Turns, in_turns
 from jaxlogit.fitting.closures import ClosedStep, close
-from jaxlogit.fitting.custom import MAX_STEPS
+from jaxlogit.fitting.custom import MAX_STEPS, require_first_order
+from jaxlogit.forking import require_unforked
 from jaxlogit.inputs.arrays import read_count, read_floats
-from jaxlogit.optim.converge import converge
-from jaxlogit.optim.loop import History, Job, Loop, trimmed
+from jaxlogit.model import Params
+from jaxlogit.optim import Penalty, within_orthant
+from jaxlogit.optim.converge import converge, whole_cost
+from jaxlogit.optim.implicit import differentiably
+from jaxlogit.optim.loop import History, Job, trimmed
+from jaxlogit.optim.proximal.composite import penalties_in
 from jaxlogit.status import ConvergenceWarning, Status
 from jaxlogit.tracing import is_tracing
 
@@ -53,6 +58,7 @@ def minimize(
     optimizer: optax.GradientTransformation,
     *,
     args: tuple[Any, ...] = (),
+    penalty: Any = None,
     tol: float | None = None,
     max_steps: int | None = None,
     history: bool = False,
@@ -63,25 +69,34 @@ def minimize(
     It stops when a Newton step would gain less than `tol` of the cost (1e-8, or 1e-6 in float32), so the cost must be
     twice differentiable; `tol=0` runs all `max_steps` (10,000). It returns the best iterate, and warns if that is no
     optimum. JAX parameters keep their dtype. NumPy or Python ones are optimised in float64, and come back as NumPy.
-    It also runs under `jit` and `vmap`, where `status` alone reports trouble. `progress` is as for `jl.fit`.
+    It also runs under `jit`, `vmap` and `grad`, where `status` alone reports trouble. `progress` is as for `jl.fit`.
+
+    `penalty` adds L1, L2 and bounds for a first-order optimizer: one `jl.optim.Penalty`, which spares the intercept of
+    `jl.Params`, or one for each array. The cost then includes it, as it does that of a proximal transformation.
 
     >>> result = jl.minimize(lambda w: 1 + (w["a"] - 3) ** 2, {"a": 0.0}, optax.sgd(0.1))
     >>> result.converged, round(float(result.params["a"]), 4)
     (True, 3.0)
     """
+    require_unforked()
     require_optimizer(optimizer)
     tol, budget = read_budget(tol, max_steps, MAX_STEPS, history)
     options: dict[str, Any] = {"tol": tol, "history_length": budget + 1 if history else 0}
     args = jax.tree.map(lambda leaf: np.asarray(leaf) if hasattr(leaf, "to_numpy") else leaf, args)
     if is_tracing():
-        return Minimum(*_job(params, args, budget, cost_fn=cost_fn, optimizer=optimizer, **options).run())
+        run = partial(_job, params, args, penalty, budget, cost_fn=cost_fn, optimizer=optimizer, **options)
+        if tol == 0:  # what was asked for is the steps, and not a minimum
+            return Minimum(*run().run())
+        start = _typed(params)
+        whole = whole_cost(lambda params: cost_fn(params, *args), _penalised(optimizer, penalty, start), start)
+        return Minimum(*differentiably(lambda: run().run(), whole))
     on_host = not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(params))
     with jax.enable_x64(True) if on_host else nullcontext(), step_counter(progress, "jl.minimize"):
         if closed := close(cost_fn, optimizer, jax.eval_shape(_typed, params), args):
             job, args = _kept_job(closed[0], **options), (args, closed[1])
         else:
             job = in_turns(partial(_job, cost_fn=cost_fn, optimizer=optimizer, **options))
-        outcome = job(None, Turns(np.inf), params, args, budget)
+        outcome = job(None, Turns(np.inf), params, args, penalty, budget)
         end = jax.device_get(outcome.params) if on_host else outcome.params
     status, steps = Status(int(outcome.status)), int(outcome.steps)
     if status is Status.INVALID_INPUT:
@@ -101,6 +116,7 @@ def _kept_job(step: ClosedStep, **options: Any) -> Callable[..., Any]:
 def _job(
     params: Any,
     args: tuple[Any, ...],
+    penalty: Any,
     max_steps: Array | int,
     *,
     cost_fn: Callable[..., Array],
@@ -110,9 +126,28 @@ def _job(
 ) -> Job:
     params = _typed(params)
     tol = (1e-8 if optax.tree.dtype(params, "highest") == np.float64 else 1e-6) if tol is None else tol
-    return converge(
-        Loop(lambda params: cost_fn(params, *args), optimizer), params, tol or None, max_steps, history_length
-    )
+    optimizer = _penalised(optimizer, penalty, params)
+    return converge(lambda params: cost_fn(params, *args), optimizer, params, tol or None, max_steps, history_length)
+
+
+def _penalised(optimizer: optax.GradientTransformation, penalty: Any, params: Any) -> optax.GradientTransformation:
+    if penalty is None:
+        return optimizer
+
+    def for_array(w: Array, own: Penalty) -> Penalty:
+        if not isinstance(own, Penalty):
+            raise ValueError("penalty must be a jl.optim.Penalty, or a pytree like params with one for each array.")
+        sides = [jnp.asarray(side, w.dtype) for side in own]
+        if shapes := [side.shape for side in sides if side.shape not in ((), w.shape)]:
+            raise ValueError(f"penalty has a field of shape {shapes[0]}; expected one number, or {w.shape}.")
+        return Penalty(*(jnp.broadcast_to(side, w.shape) for side in sides))
+
+    if penalties_in(jax.eval_shape(optimizer.init, params)) is not None:
+        raise ValueError("This optimizer has a penalty of its own, which the cost includes. Leave out penalty=.")
+    require_first_order(optimizer, params, "With penalty=, use one such as optax.sgd. Or use jl.optim.orthant_lbfgs.")
+    if isinstance(penalty, Penalty):
+        penalty = Params(penalty, Penalty()) if isinstance(params, Params) else jax.tree.map(lambda _: penalty, params)
+    return within_orthant(optimizer, jax.tree.map(for_array, params, penalty))
 
 
 def _typed(params: Any) -> Any:

@@ -1,6 +1,7 @@
 """The training rows with one variable changed, for marginal effects."""
 
 from collections.abc import Callable, Iterator
+from itertools import batched
 from typing import Any
 
 import numpy as np
@@ -9,22 +10,33 @@ import pandas as pd
 from jaxlogit.inputs.features import Features, SparseFeatures
 from jaxlogit.stats.inference.estimates import Change
 
-Encode = Callable[[Any], Features]  # from the variable's new values
+_STACKED_ROWS = 2**20
+_FEW_LEVELS = 10  # up to twice this, the matrix may be dense, and each level has its own
+
+Encode = Callable[[pd.Series], Features]  # from the variable's new values, for one or more copies of the rows
 
 
 def changes_of(column: pd.Series, levels: list[Any] | None, encode: Encode) -> Iterator[Change]:
     """A factor goes from its first level to each other one, a 0/1 number from 0 to 1, and another by a small step."""
 
-    def at(level: Any) -> Features:
-        return encode(pd.Series([level] * len(column), dtype=column.dtype))
+    def at(values: list[Any]) -> Iterator[Features]:
+        """Each encoding takes time for every level, so one serves for many."""
+        n = len(column)
+        for some in batched(
+            values,
+            max(min(_STACKED_ROWS // n, len(values) // _FEW_LEVELS), 1),
+        ):
+            X = encode(pd.Series(some, dtype=column.dtype).repeat(n))
+            yield from (X.take(slice(start, start + n)) for start in range(0, X.shape[0], n))
 
     if levels is None and column.dtype.kind not in "iufMm":
         levels = column.dropna().drop_duplicates().sort_values().tolist()
     if levels is not None:
-        first = at(levels[0])
-        yield from (Change(f"{column.name}: {level} - {levels[0]}", first, at(level)) for level in levels[1:])
+        first = next(tables := at(levels))
+        for level, table in zip(levels[1:], tables, strict=True):
+            yield Change(f"{column.name}: {level} - {levels[0]}", first, table)
     elif column.dtype.kind in "iuf" and set(column.dropna().unique()) == {0, 1}:
-        yield Change(column.name, at(0), at(1))
+        yield Change(column.name, *at([0, 1]))
     else:
         yield _small_step(column, encode)
 

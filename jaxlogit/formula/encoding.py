@@ -82,9 +82,9 @@ class Encoding:
         levels = {side.bare_column(factor): labels for factor, labels in reversed(self.levels.items())}
         for name in names:
 
-            def encode(values: Any, name: str = name) -> Features:
-                changed = training.copy(deep=False)
-                changed[name] = values
+            def encode(values: pd.Series, name: str = name) -> Features:
+                changed = pd.concat([training] * (len(values) // len(training)), ignore_index=True)
+                changed[name] = values.reset_index(drop=True)
                 return self._matrix(changed)
 
             yield from changes_of(training[name], levels.get(name), encode)

@@ -1,8 +1,12 @@
 """Evaluating the factors of a formula on a frame."""
 
 import ast
+import math
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import wraps
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -16,6 +20,9 @@ from jaxlogit.formula import expressions
 from jaxlogit.formula.side import Side
 from jaxlogit.formula.variables import Variable, as_pandas, on_rows, require_levels
 from jaxlogit.inputs.frames import Frame, Kind
+from jaxlogit.inputs.limits import require_memory
+
+MOST_TERM_COLUMNS = 20_000  # or as many as there are rows
 
 # In their place, a NaN passes through without spoiling a centre, a knot or a level.
 _TRANSPARENT = dict.fromkeys(("C", *expressions.STATEFUL), lambda x, *_, **__: x) | {
@@ -51,7 +58,7 @@ class Evaluator:
             return _without_unused_levels(frame[factor])
         if code is None:
             return _for_formulaic(column(factor), factor, len(frame))
-        names = {**TRANSFORMS, **expressions.HELPERS, "C": _categorical, **self.side.context}
+        names = {**TRANSFORMS, **_BASES, **expressions.HELPERS, "C": _categorical, **self.side.context}
         names |= {name: column(name) for name in self.side.inputs[factor]}
         try:
             with np.errstate(all="ignore"):  # a value that is not finite gets an error that names its column
@@ -101,6 +108,24 @@ class Evaluator:
         return False
 
 
+def _sized(basis: Callable[..., Any]) -> Callable[..., Any]:
+    """Its whole-number arguments, such as `df` and `degree`, tell how many columns it would make."""
+
+    @wraps(basis)
+    def checked(x: Any, *arguments: Any, **options: Any) -> Any:
+        sizes = [*arguments[:1], options.get("df"), options.get("degree")]
+        width = max((int(size) for size in sizes if isinstance(size, Integral)), default=0)
+        if width > MOST_TERM_COLUMNS:
+            raise ValueError(f"It makes {width:,} columns, and the limit is {MOST_TERM_COLUMNS:,}.")
+        require_memory(8 * len(x) * width, "It", "Use fewer columns.")
+        return basis(x, *arguments, **options)
+
+    return checked
+
+
+_BASES = {name: _sized(TRANSFORMS[name]) for name in ("poly", "bs", "cr", "cs", "cc")}
+
+
 def _categorical(data: Any, contrasts: Any = None, *, levels: Any = None, **options: Any) -> FactorValues:
     """This is formulaic's C, which would keep unused levels, and pool with the base any that `levels` leaves out."""
     data = _without_unused_levels(pd.Series(unwrapped(data)))
@@ -145,6 +170,14 @@ def is_categorical(values: Any) -> bool:
     if isinstance(values, FactorValues):
         return values.__formulaic_metadata__.kind is Factor.Kind.CATEGORICAL
     return isinstance(getattr(values, "dtype", None), pd.CategoricalDtype)
+
+
+def n_columns(values: Any) -> int:
+    """Count a factor's levels, or its columns of numbers."""
+    plain = unwrapped(values)
+    if is_categorical(values):
+        return len(pd.unique(plain))
+    return len(plain) if isinstance(plain, dict) else math.prod(np.shape(plain)[1:])
 
 
 def _as_table(values: Any) -> np.ndarray:

@@ -1,5 +1,6 @@
 """The columns of X, which formulaic multiplies out from the values of a formula's factors."""
 
+import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -8,11 +9,12 @@ import pandas as pd
 from formulaic import ModelSpec, SimpleFormula
 from formulaic.parser.types import Factor, Term
 
-from jaxlogit.formula.factors import Evaluator, is_categorical, unwrapped
+from jaxlogit.formula.factors import MOST_TERM_COLUMNS, Evaluator, is_categorical, n_columns, unwrapped
 from jaxlogit.formula.syntax import without_colour
 from jaxlogit.formula.variables import require_levels
 from jaxlogit.inputs.features import Features, read_features
 from jaxlogit.inputs.features.sparse import read_sparse
+from jaxlogit.inputs.limits import require_memory
 
 _SPARSE_ROWS = 1000  # from here on, columns are built sparse
 _SPARSE_SHARE = 0.1  # and stay so, if no more than this much of them is filled
@@ -35,6 +37,7 @@ def model_matrix(evaluator: Evaluator, frame: pd.DataFrame, levels: dict[str, li
         if factor in levels:
             name = side.bare_column(factor)
             require_levels(labels, levels[factor], f"The column {name!r}" if name else f"The term {factor}")
+    _require_buildable(evaluator, values, levels, len(frame))
     terms = [
         Term(Factor(name, eval_method="lookup" if name in values else "literal") for name in term)
         for term in side.terms
@@ -59,6 +62,23 @@ def model_matrix(evaluator: Evaluator, frame: pd.DataFrame, levels: dict[str, li
         {factor: list(state["categories"]) for factor, state in states.items() if "categories" in state},
         {str(term): [names[at] for at in columns] for term, columns in spec.term_indices.items() if term != "1"},
     )
+
+
+def _require_buildable(evaluator: Evaluator, values: dict[str, Any], levels: dict[str, list[Any]], n_rows: int) -> None:
+    """A term has at most the product of its factors' widths. In each row, only one level of a factor is filled."""
+    widths = {factor: len(levels.get(factor, ())) or n_columns(given) for factor, given in values.items()}
+    filled = 0
+    for term in evaluator.side.terms:
+        factors = [factor for factor in term if factor in values]
+        width = math.prod(widths[factor] for factor in factors)
+        if not levels and width > max(MOST_TERM_COLUMNS, n_rows):
+            counts = " x ".join(f"{widths[factor]:,}" for factor in factors)
+            raise ValueError(
+                f"The term {':'.join(term)} makes {counts} columns for {n_rows:,} rows, and the limit is "
+                f"{max(MOST_TERM_COLUMNS, n_rows):,}. Leave C() off measurements, or merge levels."
+            )
+        filled += math.prod(widths[factor] for factor in factors if not is_categorical(values[factor]))
+    require_memory(8 * n_rows * filled, "The formula's matrix", "Use fewer terms or rows.")
 
 
 def _as_features(matrix: Any, names: tuple[str, ...]) -> Features:

@@ -84,9 +84,9 @@ class Data:
             raise ValueError(f"{job} needs X on one device, but its rows are sharded. Gather them, or use a sample.")
 
     @property
-    def can_separate(self) -> bool:
+    def can_separate(self) -> Any:
         """Whether some direction escapes the penalty: a free column, or the intercept of a class without rows."""
-        return bool(self.penalty.is_unpenalised.any()) or (self.fit_intercept and not self.labels.totals.all())
+        return self.penalty.is_unpenalised.any() | (self.fit_intercept & ~self.labels.totals.all())
 
     @property
     def tolerance(self) -> float:

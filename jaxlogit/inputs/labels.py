@@ -10,6 +10,7 @@ from jaxlogit.inputs.arrays import holds_numbers, is_numeric, read_count, read_f
 from jaxlogit.inputs.chunks import CHUNK_ENTRIES, chunks, map_chunks
 from jaxlogit.inputs.features import listing
 from jaxlogit.inputs.frames import declared_levels, read_frame
+from jaxlogit.inputs.limits import MOST_PARAMETERS, MOST_SPARE_CLASSES
 from jaxlogit.tracing import is_traced
 
 _MANY_CLASSES = 50  # past this, a label that most rows have to themselves is taken for an identifier
@@ -53,7 +54,7 @@ def read_labels(
     y: Any, n_rows: int, weight: np.ndarray | None, classes: Any, n_classes: Any, is_part: bool = False
 ) -> Labels:
     """A part of the rows may have any number of classes."""
-    given = _given_classes(classes, n_classes)
+    given = _given_classes(classes, n_classes, np.inf if is_part else n_rows)
     values = y if is_traced(y) else to_numpy(y, "y")
     if values.ndim not in (1, 2) or len(values) != n_rows:
         raise ValueError(f"y has shape {values.shape}, but X has {n_rows} rows. Give one label for each row.")
@@ -91,10 +92,15 @@ def require_few_classes(n_classes: int, n_rows: int) -> None:
         )
 
 
-def _given_classes(classes: Any, n_classes: Any) -> np.ndarray | None:
-    if classes is None:
-        return None if n_classes is None else np.arange(read_count(n_classes, "n_classes", 2))
-    given = to_numpy(classes, "classes")
+def _given_classes(classes: Any, n_classes: Any, n_rows: float) -> np.ndarray | None:
+    if classes is None and n_classes is None:
+        return None
+    given = None if classes is None else to_numpy(classes, "classes")
+    count = read_count(n_classes, "n_classes", 2) if given is None else given.size
+    if count > (most := min(max(MOST_SPARE_CLASSES, n_rows), MOST_PARAMETERS)):
+        raise ValueError(f"{count:,} classes were given, and the limit here is {most:,}. List only those in y.")
+    if given is None:
+        return np.arange(count)
     if given.ndim != 1 or len(given) < 2 or len(set(given.tolist())) != len(given):
         raise ValueError(f"classes must list two or more different labels in order, but is {classes!r}.")
     if n_classes is not None and n_classes != len(given):

@@ -6,17 +6,17 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxlogit.forking import require_unforked
 from jaxlogit.inputs.arrays import read_flag, read_floats
 from jaxlogit.inputs.census import NO_WEIGHT, Census, declared_order
 from jaxlogit.inputs.data import Data
 from jaxlogit.inputs.devices.peers import ALONE, Peers
-from jaxlogit.inputs.features import read_features
+from jaxlogit.inputs.features import Features, SparseFeatures, read_features
 from jaxlogit.inputs.labels import Labels, read_ids, read_labels
+from jaxlogit.inputs.limits import MOST_PARAMETERS, require_few_rows, require_memory
 from jaxlogit.inputs.regularization import read_regularization
 from jaxlogit.model import Params
 from jaxlogit.tracing import is_traced
-
-MOST_PARAMETERS = 2**25  # the solver keeps about forty float64 arrays of that size
 
 
 def read_data(
@@ -34,10 +34,10 @@ def read_data(
     n_classes: Any = None,
 ) -> Data:
     """Check everything but the values in X, which are checked as they are copied."""
+    require_unforked()
     features = read_features(X)
     n, p = features.shape
-    if n == 0:
-        raise ValueError("X has no rows. A fit needs rows of at least two classes.")
+    _require_fitting_size(features, is_traced(X))
     fit_intercept = read_flag(fit_intercept, "fit_intercept")
     require_same_row_order(X, y=y, sample_weight=sample_weight, offset=offset)
     peers = features.spread.peers if features.spread else ALONE
@@ -58,6 +58,17 @@ def read_data(
     if device is None and isinstance(X, jax.Array) and not is_traced(X):
         device = X.addressable_data(0).sharding
     return Data(features, labels, weight, offset, penalty, fit_intercept, device, peers)
+
+
+def _require_fitting_size(X: Features, is_traced: bool) -> None:
+    """A view, such as a broadcast or a mapped file, can be far larger than the memory."""
+    n, p = X.shape
+    if n == 0:
+        raise ValueError("X has no rows. A fit needs rows of at least two classes.")
+    require_few_rows(n)
+    if not (is_traced or X.spread or isinstance(X, SparseFeatures)):
+        purpose = f"A fit's copy of {n:,} x {p:,} values"
+        require_memory(n * p * min(X.dtype.itemsize, 4), purpose, "Use jl.fit_stream, or a sparse X.")
 
 
 def read_weight(sample_weight: Any, n_rows: int) -> np.ndarray | None:

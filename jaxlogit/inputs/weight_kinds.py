@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxlogit.inputs.data import Data
 from jaxlogit.inputs.labels import Labels
+from jaxlogit.inputs.limits import MOST_COUNT
 
 _KINDS = "'frequency' (repeated rows), 'trials' (binomial counts) or 'sampling' (survey weights)"
 
@@ -25,6 +26,11 @@ def read_weight_kind(kind: Any, data: Data) -> str | None:
                 f"weight_kind={kind!r} needs whole numbers, but sample_weight has {data.weight[broken.argmax()]:g} in "
                 f"row {broken.argmax()}. For weights that are no counts, use weight_kind='sampling'."
             )
+    if kind != "sampling" and (count := data.labels.totals.sum()) > MOST_COUNT:
+        raise ValueError(
+            f"sample_weight counts {count:.3g} observations, and the limit is {MOST_COUNT:.3g}. "
+            "For weights that are no counts, use weight_kind='sampling'."
+        )
     return kind
 
 

@@ -3,13 +3,15 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
 from jax.typing import ArrayLike
 
 from jaxlogit.optim.decrement import decrement
-from jaxlogit.optim.loop import History, Iterate, Job, Loop
+from jaxlogit.optim.loop import History, Iterate, Job, Loop, summary
+from jaxlogit.optim.proximal.composite import Composite, penalties_in
 from jaxlogit.status import Status, first_that_holds
 
 _POLISH = 1e-6  # within the tolerance, go on for this much of it or for as many steps again: coefficients lag the cost
@@ -33,26 +35,41 @@ class _Watch(NamedTuple):
     first_value: Array
 
 
+def whole_cost(cost: Callable[[Any], Array], optimizer: optax.GradientTransformation, params: Any) -> Composite:
+    """Add the penalty of a proximal transformation, if the optimizer has one."""
+    is_penalised = penalties_in(jax.eval_shape(optimizer.init, params)) is not None
+    return Composite(cost, penalties_in(optimizer.init(params)) if is_penalised else None)
+
+
 def converge(
-    loop: Loop,
+    cost: Callable[[Any], Array],
+    optimizer: optax.GradientTransformation,
     params: Any,
     tol: ArrayLike | None,
     max_steps: ArrayLike,
     history_length: int,
-    smooth_model: Callable[[Iterate], tuple[Callable[[Any], Array], Any]] | None = None,
 ) -> Job:
     """Step until the Newton decrement is under `tol` times the cost. The `Outcome` is the best iterate after the start.
 
-    Without a `tol` it takes all the steps, and compiles no test. For a cost with kinks, `smooth_model` gives the
-    function and the gradient that the decrement is taken from.
+    Without a `tol` it takes all the steps, and compiles no test. The optimizer sees the smooth `cost` alone, and
+    everything else here is of the whole cost.
     """
+    whole = whole_cost(cost, optimizer, params)
+
+    def judged(iterate: Iterate) -> Iterate:
+        w = iterate.params
+        return iterate._replace(value=whole.total(w, iterate.value), grad=whole.residual(w, iterate.grad))
+
+    loop = Loop(cost, optimizer, lambda iterate: summary(judged(iterate)))
 
     def begin() -> tuple[Iterate, _Watch]:
-        start, deadline = loop.start(params, history_length), jnp.asarray(max_steps, jnp.int32)
-        going, unknown = jnp.isfinite(start.value) & (deadline > 0), start.value + jnp.inf
-        return start, _Watch(going, params, unknown, jnp.int32(1), deadline, jnp.bool_(False), start.value)
+        start, deadline = loop.start(whole.clipped(params), history_length), jnp.asarray(max_steps, jnp.int32)
+        first = judged(start).value
+        going, unknown = jnp.isfinite(first) & (deadline > 0), first + jnp.inf
+        return start, _Watch(going, start.params, unknown, jnp.int32(1), deadline, jnp.bool_(False), first)
 
     def observe(watch: _Watch, iterate: Iterate) -> _Watch:
+        iterate = judged(iterate)
         finite = jnp.isfinite(iterate.value)
         better = finite & (iterate.value <= watch.best_value + _rounding(iterate.value))
         best_params, best_value = optax.tree.where(
@@ -69,8 +86,8 @@ def converge(
         due = (
             (share > 0) & better & not_uphill & ((iterate.step >= watch.next_check) | (iterate.step >= watch.deadline))
         )
-        cost, grad = smooth_model(iterate) if smooth_model else (loop.cost, iterate.grad)
-        distance, work = decrement(cost, iterate.params, grad, allowed, due)
+        face = whole.on_face(iterate.params, iterate.grad)
+        distance, work = decrement(face.cost, iterate.params, iterate.grad, allowed, due)
         near = due & (distance <= allowed)
         deadline = jnp.where(near, jnp.minimum(watch.deadline, 2 * iterate.step + 5), watch.deadline)
         next_check = jnp.where(
@@ -79,9 +96,11 @@ def converge(
         going = finite & (iterate.step < deadline) & ~(near & (distance <= _POLISH * allowed))
         return _Watch(going, best_params, best_value, next_check, deadline, watch.converged | near, watch.first_value)
 
-    return Job(
-        begin, lambda carry, pause_at: loop.run(carry[0], carry[1], observe, pause_at), lambda carry: _outcome(*carry)
-    )
+    def result(carry: tuple[Iterate, _Watch]) -> Outcome:
+        outcome = _outcome(judged(carry[0]), carry[1])
+        return outcome._replace(params=whole.clipped(outcome.params))
+
+    return Job(begin, lambda carry, pause_at: loop.run(carry[0], carry[1], observe, pause_at), result)
 
 
 def _outcome(end: Iterate, watch: _Watch) -> Outcome:

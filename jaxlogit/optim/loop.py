@@ -51,10 +51,14 @@ class Job(NamedTuple):
         return self.result(self.advance(self.begin(), None))
 
 
+def summary(iterate: Iterate) -> History:
+    return History(iterate.value, optax.tree.norm(iterate.grad))
+
+
 class Loop(NamedTuple):
     cost: Callable[[Any], Array]
     optimizer: optax.GradientTransformation
-    summarize: Callable[[Iterate], History] = lambda iterate: History(iterate.value, optax.tree.norm(iterate.grad))
+    summarize: Callable[[Iterate], History] = summary
 
     def start(self, params: Any, history_length: int = 0) -> Iterate:
         value, grad = value_and_grad(self.cost)(params)

@@ -16,7 +16,8 @@ def to_probabilities(scores: np.ndarray) -> np.ndarray:
 
     def softmax(rows: slice) -> None:
         by_class = scores[rows].T.copy() if scores.shape[1] <= _SHORT_ROW else scores[rows].T
-        by_class -= by_class.max(axis=0)
+        with np.errstate(over="ignore"):
+            by_class -= by_class.max(axis=0)
         np.exp(by_class, out=by_class)
         np.divide(by_class, by_class.sum(axis=0), out=scores[rows].T)
 

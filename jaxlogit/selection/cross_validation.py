@@ -27,6 +27,8 @@ from jaxlogit.selection.scoring import METRICS, HeldOut, Metric
 from jaxlogit.selection.solver import PathSolver
 from jaxlogit.status import Status
 
+_MOST_EXTENSIONS = 4  # of a default grid whose least alpha is the best
+
 
 def cross_validate(
     X: Any,
@@ -99,20 +101,22 @@ def cross_validate(
     fold_weights, missing = _inspect(data, splits, metric, scoring) if splits else (np.zeros(0), {})
     tasks = [data.with_l1_ratio(ratio) for ratio in ratios]
     grids = [read_grid(task, alphas, n_alphas, min_ratio) for task in tasks]
-    table = np.array([grid.alphas for grid in grids])
-    solver = PathSolver.prepare(data.with_l1_ratio(max(ratios)), table, tol, budget, always_rotate=is_approximate)
-    n_fits = table.size if is_approximate else table.size * np.count_nonzero(fold_weights) + table.shape[1]
-    with progress_bar(progress, n_fits, "jl.cross_validate") as count, solver.cache:
-        if is_approximate:
-            found = _by_approximation(solver, tasks, grids, metric, weight_kind, count)
-        else:
-            found = _by_folds(solver, tasks, grids, metric, splits, fold_weights, count)
-        row, best, simplest = _choose(table, metric.sign * found.scores, found.std_err)
-        path = (
-            found.paths[row]
-            if found.paths
-            else run_in_threads([partial(solver.path, tasks[row], grids[row])], count)[0]
-        )
+    for extensions_left in reversed(range(1 + _MOST_EXTENSIONS * (alphas is None and min_ratio is None))):
+        table = np.array([grid.alphas for grid in grids])
+        solver = PathSolver.prepare(data.with_l1_ratio(max(ratios)), table, tol, budget, always_rotate=is_approximate)
+        n_fits = table.size if is_approximate else table.size * np.count_nonzero(fold_weights) + table.shape[1]
+        with progress_bar(progress, n_fits, "jl.cross_validate") as count, solver.cache:
+            if is_approximate:
+                found = _by_approximation(solver, tasks, grids, metric, weight_kind, count)
+            else:
+                found = _by_folds(solver, tasks, grids, metric, splits, fold_weights, count)
+            losses = metric.sign * found.scores
+            row, best, simplest = _choose(table, losses, found.std_err)
+            if not (extensions_left and _is_still_falling(table[row], losses[row], best, found.std_err[row, best])):
+                refit = partial(solver.path, tasks[row], grids[row])
+                path = found.paths[row] if found.paths else run_in_threads([refit], count)[0]
+                break
+        grids[row] = grids[row].extended()
     warn_of_failures(path, data)
     usable = np.flatnonzero(fold_weights)
     complete = [fold for fold in usable if fold not in missing]
@@ -227,6 +231,17 @@ def _pooled(fold_scores: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, n
     mean = np.average(fold_scores, axis=-1, weights=weights)
     variance = np.average((fold_scores - mean[..., None]) ** 2, axis=-1, weights=weights)
     return mean, np.sqrt(variance / (len(weights) - 1 or np.nan))
+
+
+def _is_still_falling(alphas: np.ndarray, losses: np.ndarray, best: int, std_err: float) -> bool:
+    """Tell whether the least alpha is the best, and a lesser one promises more.
+
+    Near the unpenalised fit, each tenfold fall in alpha gains a tenth as much as the one before.
+    """
+    if best < max(len(alphas) - 1, 1):
+        return False
+    last, before = np.diff(np.interp(np.log10(alphas[-1]) + np.arange(3), np.log10(alphas[::-1]), losses[::-1]))
+    return bool(last > max(before, 1e-7) or last > max(std_err, 0.01 * abs(losses[best])))
 
 
 def _choose(alphas: np.ndarray, losses: np.ndarray, std_err: np.ndarray) -> tuple[int, int, int]:

@@ -32,6 +32,10 @@ class Grid(NamedTuple):
     def descending(self) -> np.ndarray:
         return self.alphas[self.order]
 
+    def extended(self) -> "Grid":
+        """Spread as many alphas over three more powers of ten."""
+        return self._replace(alphas=self.alphas * np.geomspace(1, 1e-3, len(self.alphas)))
+
 
 def read_grid(data: Data, alphas: Any, n_alphas: Any, min_ratio: Any) -> Grid:
     given = None if alphas is None else _read_alphas(alphas)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxlogit.diagnostics.separation import unsigned_terms
 from jaxlogit.execution.progress import progress_bar
 from jaxlogit.inputs.arrays import read_count
 from jaxlogit.inputs.data import Data
@@ -77,11 +78,12 @@ def bootstrap(
         acceleration = None
     with progress_bar(progress, total, "jl.bootstrap") as count:
         params, status = _refit(study, data, answer, rotated, scheme, total, chunk_size, count)
-    estimate = limits(data, answer._replace(aliased=None)) if fit.status == Status.SEPARATED else answer.params
+    estimate = stacked(answer.params)
+    if fit.status == Status.SEPARATED:
+        estimate, unsigned = stacked(limits(data, answer._replace(aliased=None))), unsigned_terms(study.data, answer)
+        estimate[unsigned] = params.intercept[:, unsigned[0]] = params.coef[:, unsigned[1:]] = np.nan
     n_clusters = None if clusters is None else scheme.n_units
-    result = Bootstrap(
-        fit, stacked(estimate), *params, status, interval, level, acceleration, scheme, origins, n_clusters
-    )
+    result = Bootstrap(fit, estimate, *params, status, interval, level, acceleration, scheme, origins, n_clusters)
     for category, message in result.troubles():
         warnings.warn(message, category, stacklevel=2)
     return result

@@ -43,7 +43,8 @@ def fit_stream(
         max_steps: Each step is usually one pass, and there are two or more besides.
 
     Whatever ends it early, Ctrl-C or an error in `batches`, gets the attribute `.fit`: the best fit so far, to pass as
-    `init=`. It is None until a second pass is done.
+    `init=`. It has the status `MAX_STEPS`, and is None until a pass has given the cost: the second, or the third if
+    columns are aliased.
 
     >>> jl.fit_stream(lambda: [([[0.0], [2.0]], [0, 0]), ([[1.0], [3.0]], [1, 1])]).coef.round(4).tolist()
     [0.9082]

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from jaxlogit.design import Dense
+from jaxlogit.design.dense import centres_last
 from jaxlogit.inputs.census import Census
 from jaxlogit.inputs.data import Data
 from jaxlogit.inputs.features import read_features
@@ -73,7 +74,7 @@ class Stream(NamedTuple):
         data, dtype, entries = self.sample, like.dtype, getattr(block.X, "nnz", None)
         shape = Shape(len(block.y), len(like.ridge), math.prod(data.labels.score_shape), entries)
         X: Any = Dense(block.X, scaling.centre.astype(dtype), scaling.scale.astype(dtype))
-        if entries is not None:
+        if entries is not None or centres_last(block_rows(shape, data), X.values.shape[1]):
             X = design(replace(data, X=read_features(block.X)), scaling, dtype, shape)
         rows = Rows(X, block.y, block.weight if scaling.unit == 1 else block.weight / scaling.unit, None)
         return replace(like, rows=rows, n_rows=np.int32(block.n_rows), block=block_rows(shape, data), tile=None)

@@ -11,7 +11,7 @@ from jaxlogit.diagnostics.aliasing import Aliasing, aliasing_in_gram, near_combi
 from jaxlogit.execution.progress import listening
 from jaxlogit.fitting import default, proximal
 from jaxlogit.fitting.dispatch import fit_any
-from jaxlogit.fitting.proximal_driver import ProximalDriver
+from jaxlogit.fitting.proximal_driver import Optima, ProximalDriver
 from jaxlogit.inputs.data import Data
 from jaxlogit.inputs.features import SparseFeatures
 from jaxlogit.linalg import inverse_factor
@@ -69,18 +69,33 @@ class StreamSolver:
         start = self._start(pilot.params if is_steady else self._cautious_fit(), init)
         if data.penalty.is_smooth:
             return self._solve_smooth(data, self.scaling, start, max_steps, is_steady, pilot.has_aliased, self.keep)
-        diagnose = partial(proximal.diagnose, fit_columns=self._fit_columns)
+        return self._solve_nonsmooth(start, max_steps, is_steady)
+
+    def _solve_nonsmooth(self, start: Params, max_steps: int, is_steady: bool) -> Answer:
+        """The fits that diagnose the unpenalised columns take passes too, so their steps come out of the budget."""
+        data, checks, own_steps = self.data, list[Answer](), list[int]()
+
+        def spent() -> int:
+            return sum(check.steps for check in checks)
+
+        def fit_columns(data: Data, columns: np.ndarray) -> Answer:
+            checks.append(self._fit_columns(data, columns, max_steps - spent() - sum(own_steps)))
+            return checks[-1]
+
+        diagnose = partial(proximal.diagnose, fit_columns=fit_columns)
         diagnosis = diagnose(data)
-        driver = _ProximalDriver(self, diagnosis.without_aliased(data), start, max_steps, is_steady)
+        driver = _ProximalDriver(self, diagnosis.without_aliased(data), start, max_steps - spent(), is_steady)
 
         def keep(*_: object) -> None:
             latest = driver.latest(data.penalty.alpha, Status.MAX_STEPS)
             self.keep(proximal.in_callers_units(latest, driver.data, self.scaling).answer(0, data.X.shape[1]))
 
+        driver.own_steps = own_steps
         keep()
         with listening(keep):
             (segment,) = proximal.segments(driver, np.array([data.penalty.alpha]), diagnosis, diagnose)
-        return segment.answer(0, data.X.shape[1])
+        answer, is_unchecked = segment.answer(0, data.X.shape[1]), any(c.status is Status.MAX_STEPS for c in checks)
+        return answer._replace(steps=answer.steps + spent(), status=Status.MAX_STEPS if is_unchecked else answer.status)
 
     def problem(self, data: Data, scaling: Scaling, dtype: type, trusts_sample: bool) -> Problem:
         sample = DesignCache(data, scaling, pad_columns=False).problem(data, dtype)
@@ -139,14 +154,14 @@ class StreamSolver:
         gram: Buffer = weighted_gram(self.problem(data, scaling, np.float64, trusts_sample=False), basis)
         return aliasing_in_gram(gram[np.ix_(free, free)], free)
 
-    def _fit_columns(self, data: Data, columns: np.ndarray) -> Answer:
+    def _fit_columns(self, data: Data, columns: np.ndarray, max_steps: int) -> Answer:
         """If the sample's fit to those columns has an optimum and no aliased column, so has the whole's."""
         found = proximal.fit_columns(data, columns)
         if found.status is Status.CONVERGED and not found.has_aliased:
-            return found
+            return found._replace(steps=0)
         scaling = self.scaling.without(np.setdiff1d(np.arange(data.X.shape[1]), columns))
         start = scaling.to_params(null_model(data)[0])
-        return self._solve_smooth(data, scaling, start, default.MAX_STEPS, False, found.has_aliased, lambda _: None)
+        return self._solve_smooth(data, scaling, start, max_steps, False, found.has_aliased, lambda _: None)
 
     def _is_steady(self, pilot: Answer) -> bool:
         """Tell whether the sample's Hessian stands for the whole's. If a direction rests on few rows, halves differ."""
@@ -194,10 +209,17 @@ class _StreamCache(DesignCache):
 class _ProximalDriver(ProximalDriver):
     """No working set could be held in memory, so all terms take part, and Python takes one step in each turn."""
 
+    own_steps: list[int]  # of each alpha that is done
+
     def __init__(self, solver: StreamSolver, data: Data, start: Params, max_steps: int, is_steady: bool) -> None:
         self.is_large = solver.is_large
         dtype = solver.dtype if is_steady or solver.is_large else np.float64
         super().__init__(data, _StreamCache(solver, is_steady), start, solver.tol, max_steps, polish=False, dtype=dtype)
+
+    def advance(self, alphas: np.ndarray) -> Optima:
+        optima = super().advance(alphas)
+        self.own_steps += optima.steps.tolist()
+        return optima
 
     def choose_plan(self, alpha: float, n_alphas: int) -> proximal_plan.Plan:
         method = proximal_plan.Method(not self.is_large, None, None, _DIAGONAL.price)

@@ -10,6 +10,7 @@ from jax.custom_batching import custom_vmap
 
 from jaxlogit.costs import targets
 from jaxlogit.design import Dense, Design
+from jaxlogit.design.dense import centres_last
 from jaxlogit.fitting.traced.reading import Given, Setting
 from jaxlogit.inputs.data import Data
 from jaxlogit.inputs.features import Features
@@ -50,8 +51,7 @@ def pose(given: Given, setting: Setting) -> tuple[Task, Data, Scaling]:
         if given.usual_weight is None:  # lanes that vary around a known fit share its start, unchecked
             start = jnp.where(jax.lax.stop_gradient(problem).total_misfit(start) <= ceiling / scaling.unit, start, null)
     valid = is_finite & _is_valid(data)
-    can_separate = data.penalty.is_unpenalised.any() | (data.fit_intercept & ~data.labels.totals.all())
-    goal = Goal.of(given.tol, 1e-6, setting.dtype, setting.polish, given.max_steps, can_separate, real)
+    goal = Goal.of(given.tol, 1e-6, setting.dtype, setting.polish, given.max_steps, data.can_separate, real)
     if start is None and plan.pilot_rows(setting.layout.shape):  # a pilot may miss an outlier
         goal = goal._replace(ceiling=jax.lax.stop_gradient(ceiling / scaling.unit).astype(real))
     return Task(problem, kinks, null, start, data.labels.totals, goal, valid, given.usual_weight), data, scaling
@@ -107,7 +107,7 @@ def _standardized(X: Any, data: Data, setting: Setting, real: Any) -> tuple[Desi
     centre, spread = rough_units(jax.lax.stop_gradient(sample).astype(real), data.fit_intercept)
     scaling = Scaling(centre, 1 / power_of_two(spread), 1.0)
     in_place = Dense(X, centre.astype(dtype), scaling.scale.astype(dtype))
-    if X.shape[0] >= X.shape[1] and not setting.layout.plans:
+    if X.shape[0] >= X.shape[1] and not (setting.layout.plans or centres_last(setting.block, X.shape[1])):
         return in_place, scaling, jnp.bool_(True)  # a NaN shows in the cost
     # These solvers centre some products afterwards, which would wipe out a column that is far from 0.
     values, blank = in_place.standardized(), jnp.zeros(X.shape[1], dtype)

@@ -10,6 +10,7 @@ import numpy as np
 from jaxlogit.design import summed_in_own_type
 from jaxlogit.inputs.arrays import is_numeric
 from jaxlogit.inputs.features.table import Features
+from jaxlogit.inputs.limits import require_few_rows
 
 _MOST_WRITTEN = 2**24  # entries, however few the matrix has
 
@@ -82,6 +83,7 @@ def read_sparse(X: Any, names: tuple[Hashable, ...] | None = None) -> Features:
         raise ValueError(f"X has shape {X.shape}; expected (rows, columns). For one row, use X[[row]].")
     if not is_numeric(X.dtype):
         raise ValueError(f"X must hold real numbers, but has the dtype {X.dtype}.")
+    require_few_rows(X.shape[0])
     matrix = csc_array(X) if X.format == "csc" else csr_array(X)
     matrix.check_format()  # compiled code trusts the indices
     return sparse_features(summed_in_own_type(matrix), names)

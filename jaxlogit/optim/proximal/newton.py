@@ -12,7 +12,7 @@ from jaxlogit.control import select
 from jaxlogit.design import dot
 from jaxlogit.optim.proximal.penalty import Penalty
 from jaxlogit.optim.proximal.quadratic import ACCURACY, minimize_quadratic
-from jaxlogit.optim.proximal.stepping import Method, Proposal, on_jax_arrays, proximal_steps
+from jaxlogit.optim.proximal.stepping import Method, Proposal, public_steps
 from jaxlogit.tracing import namespace
 
 _UNSEEN = 1e3  # how much more there may be to gain where damping held the step back
@@ -40,7 +40,7 @@ def proximal_newton(
     (2.0, 0.0)
     """
     method = newton_method(penalty, hessian, price, negligible, balance)
-    return on_jax_arrays(proximal_steps(method, penalty))
+    return public_steps(method, penalty)
 
 
 def newton_method(

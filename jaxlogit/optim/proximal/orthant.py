@@ -9,8 +9,9 @@ import numpy as np
 import optax
 from jax import Array
 
+from jaxlogit.optim.proximal.composite import PenalisedState
 from jaxlogit.optim.proximal.penalty import Penalty
-from jaxlogit.optim.proximal.stepping import Method, Proposal, on_jax_arrays, proximal_steps
+from jaxlogit.optim.proximal.stepping import Method, Proposal, public_steps
 from jaxlogit.optim.secants import Secants
 from jaxlogit.tracing import namespace
 
@@ -43,7 +44,7 @@ def orthant_lbfgs(
     [2.0, 0.0]
     """
     method = orthant_method(penalty, preconditioner or Preconditioner(), memory, memory_dtype)
-    return on_jax_arrays(proximal_steps(method, penalty))
+    return public_steps(method, penalty)
 
 
 def orthant_method(penalty: Penalty, preconditioner: Preconditioner, memory: int, memory_dtype: Any) -> Method:
@@ -81,9 +82,9 @@ def within_orthant(optimizer: optax.GradientTransformation, penalties: Any) -> o
         lower, upper, free = penalty.face(w, steepest)
         return jnp.where(free, jnp.clip(w + step, lower, upper) - w, 0)
 
-    def update(updates: Any, state: optax.OptState, params: Any) -> tuple[Any, optax.OptState]:
+    def update(updates: Any, state: PenalisedState, params: Any) -> tuple[Any, PenalisedState]:
         steepest = jax.tree.map(lambda w, penalty, grad: penalty.steepest(w, grad), params, penalties, updates)
-        steps, state = optimizer.update(steepest, state, params)
-        return jax.tree.map(clipped, params, penalties, steepest, steps), state
+        steps, inner = optimizer.update(steepest, state.inner, params)
+        return jax.tree.map(clipped, params, penalties, steepest, steps), state._replace(inner=inner)
 
-    return optax.GradientTransformation(optimizer.init, update)
+    return optax.GradientTransformation(lambda params: PenalisedState(penalties, optimizer.init(params)), update)

@@ -13,6 +13,7 @@ from jax import Array
 from jaxlogit.control import cond, select, while_loop
 from jaxlogit.design import Buffer
 from jaxlogit.optim.line_search import ARMIJO, MOST_TRIALS, ROUNDING, SearchState, value_and_grad
+from jaxlogit.optim.proximal.composite import PenalisedState
 from jaxlogit.optim.proximal.penalty import Penalty
 from jaxlogit.tracing import clip, namespace
 
@@ -95,15 +96,19 @@ def proximal_steps(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def on_jax_arrays(optimizer: optax.GradientTransformationExtraArgs) -> optax.GradientTransformationExtraArgs:
-    """A state that is made for a NumPy array stays on the host, and is updated in place. A caller's must not be."""
+def public_steps(method: Method, penalty: Penalty) -> optax.GradientTransformationExtraArgs:
+    """Show the penalty in the state, and keep that in JAX arrays, since NumPy ones are updated in place."""
+    optimizer = proximal_steps(method, penalty)
+
+    def shown(state: SearchState) -> SearchState:
+        return jax.tree.map(jnp.asarray, state._replace(inner=PenalisedState(penalty, state.inner)))
 
     def update(updates: Array, state: Any, params: Array, *, value: Any, **extra: Any) -> tuple[Array, Any]:
-        w = jnp.asarray(params)
+        w, state = jnp.asarray(params), state._replace(inner=state.inner.inner)
         step, state = optimizer.update(jnp.asarray(updates), state, w, value=jnp.asarray(value, w.dtype), **extra)
-        return step, jax.tree.map(jnp.asarray, state)
+        return step, shown(state)
 
-    return optax.GradientTransformationExtraArgs(lambda w: optimizer.init(jnp.asarray(w)), update)
+    return optax.GradientTransformationExtraArgs(lambda w: shown(optimizer.init(jnp.asarray(w))), update)
 
 
 class Point(NamedTuple):
