@@ -103,6 +103,11 @@ class Objective:
             np.r_[side * np.inf, bound * np.ones(p)][:, None] for side, bound in zip((-1, 1), sides, strict=True)
         )
 
+    def scores(self, theta):
+        """Of the rows that count, without the shift across classes."""
+        s = (self.terms @ theta + self.offset)[self.weight > 0]
+        return s - s.mean(axis=1, keepdims=True) * (s.shape[1] > 1)
+
     def logs(self, theta):
         s = self.terms @ theta + self.offset
         s = np.hstack([0 * s, s]) if s.shape[1] == 1 else s
@@ -166,41 +171,46 @@ def fault(seed, narrow=False):
             fit = jl.fit(given, y, **options)
     except jl.ConvergenceError as error:
         return f"{error.fit.status} after {error.fit.steps} steps: {description}", error.fit.status
-    objective = Objective(X, y, len(fit.classes), **options)
-    coef = fit.coef.reshape(X.shape[1], -1).astype(np.longdouble)
-    theta = np.vstack([fit.intercept + objective.centre @ coef, coef])
-    if fit.status is jl.Status.ROUNDED:
-        is_coarse = (np.abs(objective.centre) @ np.abs(coef)).max() > 1e12
-        return None if is_coarse else f"wrongly ROUNDED: {description}", fit.status
-    cost = least = objective(theta)
     resolution = 2e-7 if form == "float32" and fit.aliased else 1e-9  # what the rounding of X could account for
+    # Otherwise the linear program cannot tell.
+    is_tame = resolution == 1e-9 and not any(kind in description for kind in ("outlier", "collinear", "heavy"))
+    found = judge(fit, X, y, options, 1e-6 if form == "float32" else 1e-8, resolution, is_tame)
+    return found and f"{found}: {description}", fit.status
+
+
+def judge(fit, X, y, options, tolerance, resolution=1e-9, is_tame=True):
+    """What is wrong with the parameters that a fit returned, with its cost or with its status; or None."""
+    objective, status = Objective(X, y, len(fit.classes), **options), jl.Status(int(fit.status))
+    coef = np.asarray(fit.coef).reshape(X.shape[1], -1).astype(np.longdouble)
+    theta = returned = np.vstack([np.asarray(fit.intercept) + objective.centre @ coef, coef])
+    if status is jl.Status.ROUNDED:
+        return None if (np.abs(objective.centre) @ np.abs(coef)).max() > 1e12 else "wrongly ROUNDED"
+    cost = least = objective(best := theta)
     for _ in range(25 if X.size < 10**5 else 2):
         if not (lower := objective(theta := objective.improved(theta, resolution))) < least * (1 - 1e-13):
             break
-        least = lower
-    allowed = (1e-6 if form == "float32" else 1e-8) * least + 1e-9 * objective.weight.mean() * (not fit.converged)
+        least, best = lower, theta
+    allowed = tolerance * least + 1e-9 * objective.weight.mean() * (not fit.converged)
     if cost - least > allowed or abs(fit.cost - cost) > allowed:
-        return (
-            f"{fit.status}, {cost / least - 1:.0e} above {least:.3g}, off by {fit.cost / cost - 1:.0e}: {description}",
-            fit.status,
-        )
-    is_tame = resolution == 1e-9 and not any(
-        kind in description for kind in ("outlier", "collinear", "heavy")
-    )  # or the program cannot tell
-    if (
-        (is_tame or (objective.l1 + objective.l2)[1:].all())
-        and X.size < 10**5
-        and objective.is_separated() == fit.converged
-    ):
-        return f"wrongly {fit.status} at {cost:.1e}: {description}", fit.status
-    return None, fit.status
+        return f"{status}, {cost / least - 1:.0e} above {least:.3g}, off by {fit.cost / cost - 1:.0e}"
+    can_tell = (is_tame or (objective.l1 + objective.l2)[1:].all()) and X.size < 10**5
+    if can_tell and objective.is_separated() == fit.converged:
+        return f"wrongly {status} at {cost:.1e}"
+    found, right = objective.scores(returned), objective.scores(best)
+    if fit.converged and (miss := np.max(np.abs(found - right) / np.maximum(0.01, 1e-3 * np.abs(right)))) > 1:
+        return f"a score is off by {miss:.1f} times its allowance, at {cost / least - 1:.0e} above"
+    return None
 
 
-if __name__ == "__main__":
+def report(fault, seeds):
     endings = Counter()
-    for seed in range(*map(int, sys.argv[1:])):
+    for seed in seeds:
         found, status = fault(seed)
         endings[str(status), "at fault" if found else "right"] += 1
         if found:
             print(seed, found, flush=True)
     print(dict(endings))
+
+
+if __name__ == "__main__":
+    report(fault, range(*map(int, sys.argv[1:])))

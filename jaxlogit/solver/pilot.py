@@ -28,7 +28,7 @@ def pilot(problem: Problem, theta: Buffer, class_totals: Buffer, size: int) -> t
     # Its optimum is itself off by about (parameters / rows) of the cost, so there is no use in getting much nearer.
     rough, no = theta.dtype.type(theta.size / size), np.False_
     method = plan.stages(plan.Shape(size, len(theta), theta.size // len(theta)))[0].method
-    goal = Goal(rough, rough, rough, np.int32(_MOST_STEPS), no, no)
+    goal = Goal(rough, rough, rough, np.int32(_MOST_STEPS), no, no, no)
     solution = Solver(part, goal, None, method, certify=False).solve(theta)
     return solution.theta, solution.probes
 

@@ -16,12 +16,13 @@ from jaxlogit.optim.loop import History, Iterate, Loop
 from jaxlogit.solver import leverage
 from jaxlogit.solver.curvature import Curvature, diagonal, measure
 from jaxlogit.solver.curvature.cholesky import factorize, from_factors
-from jaxlogit.solver.descent import Report, descend
+from jaxlogit.solver.descent import Report, caution, descend
 from jaxlogit.solver.expansions import Expansions, ShortTable
 from jaxlogit.solver.objective import cost_and_gradient
 from jaxlogit.solver.passes import to_host
 from jaxlogit.solver.plan import Form, Method, Shape, is_short
 from jaxlogit.solver.problem import Problem, Streamed, centred
+from jaxlogit.solver.settling import moves_a_score
 from jaxlogit.solver.solution import Solution
 from jaxlogit.solver.stopping import Evidence, Goal, Round, Verdict, first_verdict, is_routine, judge
 from jaxlogit.status import RUNNING
@@ -113,11 +114,14 @@ class Solver:
     ) -> SolverState:
         theta, goal = played.start.params, self.goal
         probes = leverage.make_probes(curvature, theta)
+        is_at_rest = self._is_at_rest(played, probes)
         evidence = Evidence(
             hidden=curvature.hidden(leverage.white_noise(theta)[0]) if self.certify else last.hidden,
             audit=partial(self._audit, played, measured, probes) if self.certify else None,
             is_rough=rough,
-            is_sure=curvature.is_floor | self._is_at_rest(played, probes),
+            is_sure=curvature.is_floor | is_at_rest,
+            moves_a_score=partial(self._moves_a_score, played.end, curvature, is_at_rest) if self.certify else None,
+            is_finest=self.problem.dtype == np.float64,
         )
         verdict = judge(last, played, goal, evidence)._replace(is_proven=self._is_proven(played.end, curvature))
         return SolverState(played.end, verdict, leverage.Survey(probes, theta, goal.can_separate))
@@ -127,6 +131,13 @@ class Solver:
         slack = self.goal.accept * end.value / (distance + np.finfo(distance.dtype).tiny)
         per_class = form is not Form.JOINT and start.params.ndim == 2
         return to_host(leverage.audit(measured, start.params, end.params, probes, distance, slack, per_class=per_class))
+
+    def _moves_a_score(self, end: Iterate, curvature: Curvature, is_at_rest: Buffer) -> Buffer:
+        def check() -> Buffer:
+            step = curvature.solve(end.grad) * (caution(end.step) ** 0.5).astype(end.grad.dtype)
+            return moves_a_score(self.problem.for_curvature, end.params, step)
+
+        return cond(is_at_rest, lambda: np.False_, check)
 
     def _is_at_rest(self, played: Round, probes: Buffer) -> Buffer:
         """Tell whether the gradient has vanished on ordinary curvature, which needs no audit.

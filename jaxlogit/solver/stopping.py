@@ -30,6 +30,7 @@ class Goal(NamedTuple):
     max_steps: Buffer
     can_separate: Buffer  # whether some direction escapes the penalty
     stop_if_hidden: Buffer  # whether the caller has a better way to deal with hidden directions than many steps
+    settles_scores: Buffer  # whether the promise on each row's score holds, as it does unless the tolerance is loose
     ceiling: Buffer | None = None  # a start that costs more is refused, as DIVERGED
 
     @staticmethod
@@ -40,7 +41,8 @@ class Goal(NamedTuple):
         xp, is_coarse = namespace(tol, max_steps, can_separate), np.dtype(dtype) == np.float32
         aim = (1e-13 if is_coarse else 1e-21) if polish else tol / 2
         tolerances = (xp.asarray(number, real)[()] for number in (aim, tol, promised / 4 if is_coarse else 1e-11))
-        return Goal(*tolerances, xp.asarray(max_steps, np.int32)[()], np.True_ & can_separate, np.True_)  # type: ignore[call-arg]
+        flags = np.True_ & can_separate, np.True_, np.True_ & (tol <= promised)
+        return Goal(*tolerances, xp.asarray(max_steps, np.int32)[()], *flags)  # type: ignore[call-arg]
 
     def is_perfect(self, iterate: Iterate) -> Array:
         return self.can_separate & (iterate.value <= PERFECT_FIT)
@@ -70,8 +72,10 @@ class Evidence(NamedTuple):
 
     hidden: Buffer
     audit: Callable[[], Doubt] | None  # without one, a small distance is taken on trust
-    is_rough: Buffer | bool  # if so, it never is
+    is_rough: Buffer | bool  # one block stood in for all classes, so that no distance is trusted
     is_sure: Buffer | bool  # the curvature cannot fade, and needs no audit
+    moves_a_score: Callable[[], Buffer] | None  # whether the next step would
+    is_finest: bool  # whether the products are in float64
 
 
 def first_verdict(start: Iterate, goal: Goal) -> Verdict:
@@ -89,7 +93,10 @@ def is_routine(played: Round, goal: Goal) -> Buffer:
 
 
 def judge(last: Verdict, played: Round, goal: Goal, evidence: Evidence) -> Verdict:
-    (start, end, start_distance, distance), (hidden, audit, is_rough, is_sure) = played, evidence
+    (start, end, start_distance, distance), (hidden, audit, is_rough, is_sure, moves_a_score, is_finest) = (
+        played,
+        evidence,
+    )
     idle = (start.value - end.value <= goal.accept * end.value) & ~(distance < last.distance / 2)
     spent = end.step >= goal.max_steps
     near = (distance <= goal.accept * end.value) & (np.True_ ^ is_rough)
@@ -108,11 +115,14 @@ def judge(last: Verdict, played: Round, goal: Goal, evidence: Evidence) -> Verdi
     stalled = last.stalls + select(doubt.faded > _DOUBTFUL, np.int32(1), np.int32(_FADING_ROUNDS // _IDLE_ROUNDS))
     stalls = select(idle, stalled, np.int32(0))
     blind = goal.stop_if_hidden & (hidden > HIDDEN) & (last.hidden > HIDDEN) & (end.step >= _STEPS_BEFORE_HIDDEN)
+    # What steps in float64 no longer reduce is rounding.
+    is_checked = proven & finished & goal.settles_scores & ~(idle & is_finest)
+    is_moving = np.False_ if moves_a_score is None else cond(is_checked, moves_a_score, lambda: np.False_)
     status = first_that_holds(
         (~(abs(end.value) < np.inf), Status.INVALID_INPUT),
         (at_limit | goal.is_perfect(end), Status.SEPARATED),
-        (proven & finished, Status.CONVERGED),
+        (proven & finished & ~is_moving, Status.CONVERGED),
         (spent, Status.MAX_STEPS),
         ((stalls >= _FADING_ROUNDS) | blind, Status.STALLED),
     )
-    return Verdict(status, distance, start_distance, hidden, unsettled, stalls, last.is_proven)
+    return Verdict(status, distance, start_distance, hidden, unsettled | is_moving, stalls, last.is_proven)

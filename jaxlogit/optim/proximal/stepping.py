@@ -1,7 +1,6 @@
 """What the proximal methods share: when to measure the curvature again, and how far to step."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -56,8 +55,8 @@ class ProximalState(NamedTuple):
     stuck: Buffer  # it failed, on fresh curvature
 
 
-# Of the last state, the distance, a function that gives the KKT residual, and the whole cost.
-NearEnough = Callable[[ProximalState, Array, Callable[[], Array], Array], Array]
+# Of the last state, the weights, the proposal, the smooth cost's gradient, and the whole cost.
+NearEnough = Callable[[ProximalState, Array, Proposal, Array, Array], Array]
 
 
 def proximal_steps(
@@ -79,8 +78,7 @@ def proximal_steps(
         proposal = method.propose(memory, params, updates, cost)
         settled: Buffer = np.False_
         if near_enough is not None:
-            residual = partial(penalty.steepest, params, updates)
-            settled = near_enough(last._replace(memory=memory), proposal.distance, residual, cost)
+            settled = near_enough(last._replace(memory=memory), params, proposal, updates, cost)
         found = _search(value_fn, penalty, proposal, _Trial(~settled, 0.0, params, value, updates), cost)
         moved = found.size > 0
         failed = ~settled & ~moved

@@ -1,6 +1,5 @@
 """Following the optimum down a list of alphas, for as long as one size of working set serves."""
 
-from collections.abc import Callable
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -15,7 +14,7 @@ from jaxlogit.optim import Penalty
 from jaxlogit.optim.loop import History, Iterate, Loop
 from jaxlogit.optim.proximal.newton import newton_method
 from jaxlogit.optim.proximal.orthant import orthant_method
-from jaxlogit.optim.proximal.stepping import ProximalState, proximal_steps
+from jaxlogit.optim.proximal.stepping import Proposal, ProximalState, proximal_steps
 from jaxlogit.solver.descent import cautious
 from jaxlogit.solver.problem import Problem
 from jaxlogit.solver.proximal.plan import FULL, Method
@@ -27,6 +26,7 @@ from jaxlogit.tracing import clip, namespace
 _BELIEVABLE = 30  # times the cost: more curvature in a standardised column comes from an outlier, and can fade,
 _BEHIND_OUTLIER = 1e-3  # so such a column is judged as if it had only this much
 _FADED = 0.3  # of a term's curvature, since the Hessian was measured
+_ROUNDING, _LEVELLED_ROUNDING = 1e-17, 1e-13  # of the cost: a distance that tells nothing, or once steps barely cut it
 _MEMORY = 8  # steps that L-BFGS keeps
 _MOST_CHOICES = 12  # of a working set for one alpha, after which it is taken to be too small
 
@@ -45,6 +45,7 @@ class Tolerances(NamedTuple):
     aim: Buffer  # stop at this distance from the optimal cost, relative to it,
     accept: Buffer  # or at this one, if steps no longer help
     perfect: Buffer  # or at this cost
+    settles_scores: Buffer  # as in `Goal`
     slack: Buffer  # a term stays at 0 unless its gradient exceeds its L1 strength by this fraction
 
     @staticmethod
@@ -53,7 +54,7 @@ class Tolerances(NamedTuple):
         aim = xp.maximum(goal.aim, 1e-18)
         accept, perfect = xp.minimum(goal.accept / 2, 1e4 * aim), (PERFECT_FIT * goal.can_separate).astype(real)
         slack = clip(goal.aim**0.5, 10 * float(np.finfo(real).eps) + 1e-10, 1e-5)
-        return Tolerances(aim / 2 if method.newton else aim, accept, perfect, slack)
+        return Tolerances(aim / 2 if method.newton else aim, accept, perfect, goal.settles_scores, slack)
 
 
 class PathSettings(NamedTuple):
@@ -195,23 +196,26 @@ def _descend(
 def _optimizer(
     chosen: WorkingSet, penalty: Penalty, settings: PathSettings, method: Method
 ) -> optax.GradientTransformation:
-    def near_enough(last: ProximalState, distance: Array, find_residual: Callable[[], Array], cost: Array) -> Array:
-        tolerance, xp = (
-            select(distance > last.distance / 2, settings.tolerances.accept, settings.tolerances.aim),
-            namespace(distance),
-        )
+    def near_enough(last: ProximalState, w: Array, proposal: Proposal, grad: Array, cost: Array) -> Array:
+        (distance, xp), tolerances = (proposal.distance, namespace(w)), settings.tolerances
+        has_levelled = distance > last.distance / 2
+        tolerance = select(has_levelled, tolerances.accept, tolerances.aim)
+
+        def has_settled() -> Buffer:
+            # Newton's step is still taken, and leaves far less than itself.
+            return ~chosen.moves_a_score(w, (0.5 if method.newton else 3) * (proposal.reached(w, 1.0) - w))
 
         def is_confirmed() -> Buffer:
-            residual, bound = find_residual(), distance
+            residual, bound = penalty.steepest(w, grad), distance
             if not method.newton:
                 bound = cautious(distance, last.steps, penalty.most_gain(residual), tolerance, settings.has_backup)
             curvature = last.memory.diagonal() if method.newton else last.memory[0].spread
             behind_outlier = xp.where(curvature > _BELIEVABLE * cost, residual**2, 0).max() / (_BEHIND_OUTLIER * cost)
-            return xp.maximum(bound, behind_outlier) <= tolerance * cost
+            is_near = xp.maximum(bound, behind_outlier) <= tolerance * cost
+            is_rounding = distance <= select(has_levelled, _LEVELLED_ROUNDING, _ROUNDING) * cost
+            return cond(is_near & tolerances.settles_scores & ~is_rounding, has_settled, lambda: is_near)
 
-        return cond(distance <= tolerance * cost, is_confirmed, lambda: np.False_) | (
-            cost <= settings.tolerances.perfect
-        )
+        return cond(distance <= tolerance * cost, is_confirmed, lambda: np.False_) | (cost <= tolerances.perfect)
 
     if method.newton:
         steps = newton_method(

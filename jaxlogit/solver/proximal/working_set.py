@@ -20,6 +20,7 @@ from jaxlogit.solver.curvature.hessian import in_gram_blocks, joint_strips
 from jaxlogit.solver.objective import misfit_and_gradient
 from jaxlogit.solver.passes import compiled_on_device, summed
 from jaxlogit.solver.problem import Problem, Rows
+from jaxlogit.solver.settling import moves_a_score
 from jaxlogit.tracing import namespace
 
 
@@ -127,6 +128,9 @@ class WorkingSet(NamedTuple):
     def hessian_diagonal(self, w: Array) -> Array:
         mass, _, squares = column_sums(self.part.for_curvature, self._theta(w))
         return _gather(namespace(w).concatenate([mass, squares]).ravel(), self.places)
+
+    def moves_a_score(self, w: Array, step: Array) -> Array:
+        return moves_a_score(self.part.for_curvature, self._theta(w), self._theta(step))
 
     def balance(self, w: Array, penalty: Penalty) -> Array:
         """Shift a column's weights across the classes until a middle one is 0, where that lowers the penalty."""

@@ -10,6 +10,8 @@ from jaxlogit.solver.problem import Rows
 from jaxlogit.solver.stopping import HIDDEN
 from jaxlogit.solver.traced.task import Task
 
+_LONGEST_MOVE = 0.1  # of a score; a Newton step leaves half its square
+
 
 def may_go_on(task: Task, steps: Array, most_steps: int) -> Array:
     return task.valid & (steps < jnp.minimum(task.goal.max_steps, most_steps))
@@ -33,6 +35,6 @@ def is_proven(task: Task, curvature: Curvature, step: Array, distance: Array, co
         spans = jnp.abs(moves) if moves.ndim == 1 else jnp.ptp(moves, axis=1)
         return jnp.maximum(widest, jnp.max(jnp.where(rows.weights(spans.dtype) > 0, spans, 0)))
 
-    is_short = task.problem.fold(widen, jnp.zeros((), task.problem.rows.X.scale.dtype)) <= 0.3
+    is_short = task.problem.fold(widen, jnp.zeros((), task.problem.rows.X.scale.dtype)) <= _LONGEST_MOVE
     is_exact = curvature.hidden(leverage.white_noise(step)[0]) <= HIDDEN
     return task.valid & is_short & is_exact & (1.5 * distance <= task.goal.accept * cost)

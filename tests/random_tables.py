@@ -1,0 +1,145 @@
+"""Seeded tables like those that people hold, fitted by each of the solver's routes.
+
+Lower thresholds make small tables take the routes of large ones.
+
+python tests/random_tables.py ROUTE FIRST LAST prints each seed in that range whose fit is at fault.
+"""
+
+import sys
+import warnings
+from contextlib import ExitStack
+from functools import cache, partial
+from unittest.mock import patch
+
+import jax
+import numpy as np
+import scipy.sparse
+from random_problems import judge, report
+
+import jaxlogit as jl
+from jaxlogit.solver import plan
+
+KINDS = "timestamps", "balances", "missing code", "polynomial", "nested", "empty cell", "rare", "income", "total"
+COLUMNS = 12
+
+
+def draw(seed, n=None):
+    """X, y, options and the kinds of columns. Each kind replaces three ordinary columns."""
+    rng = np.random.default_rng(seed)
+
+    def pick(*values):
+        return values[rng.integers(len(values))]
+
+    n, K = n or pick(400, 3000), pick(2, 2, 3)
+    X, weight = rng.standard_normal((n, COLUMNS)), np.ones(n)
+    effects = X.copy()  # what the labels depend on
+    kinds, ruled_out = rng.choice(KINDS, pick(1, 1, 2, 3), replace=False).tolist(), np.zeros(n, bool)
+    for at, kind in zip(range(0, COLUMNS, 3), kinds, strict=False):
+        part = slice(at, at + 3)
+        (a, b, c), level = X[:, part].T.copy(), rng.integers(4, size=n)
+        if kind == "timestamps":
+            start, duration = 1.7e9 + 3e7 * rng.random(n), rng.exponential(pick(600, 1e5), n)
+            X[:, part], effects[:, at] = np.c_[start, start + duration, c], duration / duration.mean()
+        elif kind == "balances":
+            before = np.round(rng.lognormal(pick(7, 12), 1.5, n), 2)
+            X[:, part] = np.c_[before, before + np.round(30 * a, 2), c]
+        elif kind == "missing code":
+            missing = rng.random(n) < pick(0.02, 0.3, 0.7)
+            X[:, part] = np.c_[np.where(missing, pick(-999, -9_999_999), a), missing ^ pick(False, True), c]
+        elif kind == "polynomial":
+            value = np.round(pick(45, 2005) + 9 * a)
+            X[:, part], effects[:, at + 1] = np.c_[value, value**2, pick(c, value**3)], a**2
+        elif kind == "nested":
+            X[:, part] = effects[:, part] = np.c_[level == 0, level == 1, level < 2]
+        elif kind == "empty cell":
+            X[:, part] = effects[:, part] = np.eye(4)[level][:, 1:]
+            ruled_out |= level == pick(0, 1)
+        elif kind == "rare":
+            X[:, at] = rare = np.isin(np.arange(n), rng.integers(n, size=pick(2, 10)))
+            weight[rare], ruled_out = pick(1, 1e-3), ruled_out | (rare & pick(False, True))
+        elif kind == "income":
+            X[:, at] = np.round(np.exp(10 + 1.5 * a))
+        elif kind == "total":
+            X[:, at + 2] = a + b
+    scores = effects @ rng.standard_normal((COLUMNS, K)) * pick(0.2, 0.5, 1.5) + rng.gumbel(size=(n, K))
+    scores[ruled_out, 0] = -np.inf
+    y = scores.argmax(axis=1)
+    y[np.flatnonzero(~ruled_out)[:K]] = range(K)
+    options = {"alpha": pick(0.0, 0.0, 1e-4, 0.01, 1.0, 10.0), "l1_ratio": pick(0, 0, 0, 1), "sample_weight": weight}
+    return X.astype(pick(np.float32, np.float64)), y, options, kinds
+
+
+def _only(form):
+    """Plan as if nothing richer than that form of curvature fitted in memory, or as if only a sample of rows paid."""
+    planned = plan._method
+
+    def method(own, shape):
+        found = planned(own, shape)
+        if form is plan.Form.JOINT:
+            return found._replace(sample=min(6 * shape.size, shape.rows), price=3) if own is form else found
+        allowed = own in (form, plan.Form.DIAGONAL) or (shape.scores == 1 and form is not plan.Form.DIAGONAL)
+        return found if allowed else None
+
+    return {"jaxlogit.solver.plan._method": method}
+
+
+@cache
+def _traced(K, l1_ratio, is_batched):
+    def fit(X, y, alpha, sample_weight):
+        return jl.fit(X, y, alpha=alpha, l1_ratio=l1_ratio, sample_weight=sample_weight, n_classes=K)
+
+    def first_of_two(X, y, alpha, sample_weight):
+        fits = jax.vmap(partial(fit, X, y, alpha))(sample_weight * np.array([[1], [2]]))
+        return jax.tree.map(lambda leaf: leaf[0], fits)
+
+    return jax.jit(first_of_two if is_batched else fit)
+
+
+def fit_traced(X, y, l1_ratio, is_batched=False, **options):
+    with jax.enable_x64(X.dtype == np.float64):
+        return jax.device_get(_traced(int(y.max()) + 1, l1_ratio, is_batched)(X, y, **options))
+
+
+def fit_streamed(X, y, sample_weight, **options):
+    return jl.fit_stream([(X, y, sample_weight)], **options)
+
+
+LARGE = {"jaxlogit.preparation.placement.SMALL": 0}
+ROUTES = {
+    "plain": (jl.fit, {}),
+    "float32 products": (jl.fit, LARGE),
+    "sampled": (jl.fit, LARGE | _only(plan.Form.JOINT)),
+    "many classes": (jl.fit, LARGE | _only(plan.Form.PER_CLASS)),
+    "many columns": (jl.fit, LARGE | _only(plan.Form.DIAGONAL)),
+    "sparse": (lambda X, y, **options: jl.fit(scipy.sparse.csr_array(X), y, **options), LARGE),
+    "streamed": (fit_streamed, {"jaxlogit.streaming.reservoir.MOST_ROWS": 256}),
+    "traced": (fit_traced, {}),
+    "batched": (partial(fit_traced, is_batched=True), {}),
+}
+
+
+def fault(seed, route="plain", n=None):
+    """What is wrong with that route's fit, or None; and how the fit ended. A traced fit may fail, if it says so."""
+    (X, y, options, kinds), (fit_by_route, patches) = draw(seed, n), ROUTES[route]
+    description = (
+        f"{X.shape} {X.dtype}, {y.max() + 1} classes, {kinds}, alpha {options['alpha']}, L1 {options['l1_ratio']}"
+    )
+    with ExitStack() as stack, warnings.catch_warnings(action="ignore", category=UserWarning):
+        for name, value in patches.items():
+            stack.enter_context(patch(name, value))
+        try:
+            fit = fit_by_route(X, y, **options)
+        except jl.ConvergenceError as error:
+            return f"{error.fit.status} after {error.fit.steps} steps: {description}", error.fit.status
+    status, is_narrow = jl.Status(int(fit.status)), X.dtype == np.float32
+    if fit.aliased is None and status not in (jl.Status.CONVERGED, jl.Status.SEPARATED):
+        return None, status
+    is_rounded_sum = is_narrow and "total" in kinds
+    found = judge(
+        fit, X, y, options, 1e-6 if is_narrow else 1e-8, 2e-7 if is_rounded_sum else 1e-11, not is_rounded_sum
+    )
+    return found and f"{found}: {description}", status
+
+
+if __name__ == "__main__":
+    report(partial(fault, route=sys.argv[1]), range(*map(int, sys.argv[2:])))
