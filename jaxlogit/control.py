@@ -52,3 +52,10 @@ def put(array: Any, index: Any, values: Any) -> Any:
         return array.at[index].set(values)
     array[index] = values
     return array
+
+
+def largest(values: Any, count: int) -> Any:
+    """Give the positions of that many of the largest values."""
+    if isinstance(values, np.ndarray):
+        return np.sort(np.argpartition(-values, count - 1)[:count])
+    return jax.lax.top_k(values.astype(np.float32), count)[1]  # float32 has the fast kernel

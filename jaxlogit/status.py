@@ -43,7 +43,7 @@ _MESSAGES = {
     Status.SEPARATED: "the classes are separated, so the fit diverges and no finite optimum exists; set alpha",
     Status.NOT_SEPARABLE: "the classes are not linearly separable, so the perceptron cannot settle; use jl.fit",
     Status.INVALID_INPUT: "the input is invalid; look for NaN, infinity, negative weights, and labels beyond n_classes",
-    Status.ROUNDED: "float64 blurs the scores, as a column is far from 0 for its spread; subtract its mean",
+    Status.ROUNDED: "rounding blurs the scores, as a column is far from 0 for its spread; subtract its mean",
 }
 
 

@@ -178,7 +178,7 @@ def fault(seed, narrow=False):
     return found and f"{found}: {description}", fit.status
 
 
-def judge(fit, X, y, options, tolerance, resolution=1e-9, is_tame=True):
+def judge(fit, X, y, options, tolerance, resolution=1e-9, is_tame=True, cost_rounding=0):
     """What is wrong with the parameters that a fit returned, with its cost or with its status; or None."""
     objective, status = Objective(X, y, len(fit.classes), **options), jl.Status(int(fit.status))
     coef = np.asarray(fit.coef).reshape(X.shape[1], -1).astype(np.longdouble)
@@ -191,7 +191,7 @@ def judge(fit, X, y, options, tolerance, resolution=1e-9, is_tame=True):
             break
         least, best = lower, theta
     allowed = tolerance * least + 1e-9 * objective.weight.mean() * (not fit.converged)
-    if cost - least > allowed or abs(fit.cost - cost) > allowed:
+    if cost - least > allowed or abs(fit.cost - cost) > allowed + cost_rounding * cost:
         return f"{status}, {cost / least - 1:.0e} above {least:.3g}, off by {fit.cost / cost - 1:.0e}"
     can_tell = (is_tame or (objective.l1 + objective.l2)[1:].all()) and X.size < 10**5
     if can_tell and objective.is_separated() == fit.converged:

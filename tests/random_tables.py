@@ -135,9 +135,9 @@ def fault(seed, route="plain", n=None):
     if fit.aliased is None and status not in (jl.Status.CONVERGED, jl.Status.SEPARATED):
         return None, status
     is_rounded_sum = is_narrow and "total" in kinds
-    found = judge(
-        fit, X, y, options, 1e-6 if is_narrow else 1e-8, 2e-7 if is_rounded_sum else 1e-11, not is_rounded_sum
-    )
+    tolerance, resolution = 1e-6 if is_narrow else 1e-8, 2e-7 if is_rounded_sum else 1e-11
+    cost_rounding = 1e-4 if is_narrow and fit.aliased is None else 0  # a traced cost is a sum in float32
+    found = judge(fit, X, y, options, tolerance, resolution, not is_rounded_sum, cost_rounding)
     return found and f"{found}: {description}", status
 
 

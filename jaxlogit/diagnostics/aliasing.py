@@ -12,6 +12,8 @@ from jaxlogit.preparation.scaling import Scaling, spread_rows
 _ALIASED = 1e-10  # the part of a column that earlier ones do not explain; below this, float64 cannot fit it
 _NEARLY = 1e-4  # the same, below which a float64 Hessian has too few digits to spare
 _COARSE = 0.01  # of its spread: a column that its dtype rounds by more than this is taken as it stands
+_ROW_MARGIN = 30  # times its entries' rounding, which is what a few operations in float32 can leave in a row
+_SMALL_COUNT = 1024  # a float32 that is whole and no larger is taken to be exact
 _MOST_EXAMINED = 1000  # columns, before a fit that has not yet given cause
 _PANEL = 64  # columns at a time, so that most of the work is matrix products
 
@@ -53,7 +55,8 @@ def find_aliasing(data: Data, scaling: Scaling) -> Aliasing | None:
     while data.X.can_write(len(rows), len(free)):
         terms = data.peers.concatenate(_terms(part, units, rows))[:, 1 + len(columns) - len(free) :]
         errors = np.minimum(_rounding(data) * _norms(terms + shift), _COARSE * _norms(terms))
-        is_kept, combinations = _independent_columns(terms, errors)
+        by_entry = _entry_rounding(data, terms, shift, np.concatenate([[1], scaling.scale])[free])
+        is_kept, combinations = _independent_columns(terms, errors, by_entry)
         noise = (_ALIASED * _norms(terms) + errors)[~is_kept] + errors[is_kept] @ np.abs(combinations)
         found = Aliasing(free[~is_kept], free[is_kept], combinations)
         # A rare column looks aliased in a sample. Add the rows that prove otherwise, until none is left.
@@ -93,6 +96,29 @@ def _rounding(data: Data) -> float:
     return 1.2e-7 if data.X.dtype == np.float32 else 2.3e-16
 
 
+def _entry_rounding(data: Data, terms: np.ndarray, shift: np.ndarray, scale: np.ndarray) -> np.ndarray | None:
+    """Give each entry's rounding, if X is narrower than float64. Dummies and small counts have none."""
+    if data.X.dtype != np.float32:
+        return None
+    raw = (terms + shift) / scale
+    return _rounding(data) * np.abs(terms + shift) * ((np.abs(raw) > _SMALL_COUNT) | (raw != np.rint(raw)))
+
+
+def _exceeds_rounding(terms: np.ndarray, rounding: np.ndarray, combination: np.ndarray) -> bool:
+    """Tell whether the others leave more of the last column than the rounding of each row could.
+
+    A missing-value code makes a column's rounding huge as a whole, but not in the rows that hold its values.
+    """
+    null = np.append(-combination, 1)
+    allowed = rounding @ np.abs(null) + _ALIASED * np.sqrt(np.mean(terms[:, -1] ** 2)) / _ROW_MARGIN
+    if np.mean((terms @ null / allowed) ** 2) <= _ROW_MARGIN**2:
+        return False
+    weighted = terms / allowed[:, None]  # the rows with the most rounding may have spoilt the combination
+    weighted[:, :-1] /= _norms(weighted[:, :-1])
+    rest = weighted[:, -1] - weighted[:, :-1] @ np.linalg.lstsq(weighted[:, :-1], weighted[:, -1], rcond=1e-15)[0]
+    return bool(np.mean(rest**2) > _ROW_MARGIN**2)
+
+
 def aliasing_in_gram(gram: np.ndarray, free: np.ndarray) -> Aliasing:
     """For `free` terms whose rows cannot be written out. It tells them apart only to 1e-6."""
     floor = 1e-12 * np.diagonal(gram) + 1e-200
@@ -110,13 +136,19 @@ def _norms(columns: np.ndarray) -> np.ndarray:
     return np.linalg.norm(columns, axis=0)
 
 
-def _independent_columns(terms: np.ndarray, errors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Gram–Schmidt in the given order, which pivoted QR would not respect. `errors` bounds each column's rounding."""
+def _independent_columns(
+    terms: np.ndarray, errors: np.ndarray, by_entry: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Gram–Schmidt in the given order, which pivoted QR would not respect.
+
+    `errors` bounds each column's rounding, and `by_entry` each entry's.
+    """
     from scipy.linalg import solve_triangular
 
     is_kept, basis, rank = np.zeros(terms.shape[1], bool), np.empty((min(terms.shape), len(terms))), 0
 
-    noise = _ALIASED * _norms(terms) + errors
+    noise = (floor := _ALIASED * _norms(terms)) + errors
+    least = noise if by_entry is None else floor
 
     def combine(columns: np.ndarray) -> np.ndarray:
         return solve_triangular(basis[:rank] @ terms[:, is_kept], basis[:rank] @ columns)
@@ -124,7 +156,11 @@ def _independent_columns(terms: np.ndarray, errors: np.ndarray) -> tuple[np.ndar
     def is_new(column: int, rest: float) -> bool:
         # A sum of columns inherits their rounding. Working out how much is dear, so it is done only in close cases.
         close = rank > 0 and rest < 100 * errors[is_kept].sum()
-        return rest > noise[column] + (errors[is_kept] @ np.abs(combine(terms[:, column])) if close else 0)
+        combination = combine(terms[:, column]) if close or (rank > 0 and rest <= noise[column]) else np.zeros(rank)
+        if rest > noise[column] + errors[is_kept] @ np.abs(combination):
+            return True
+        used = np.append(np.flatnonzero(is_kept), column)
+        return by_entry is not None and rank > 0 and _exceeds_rounding(terms[:, used], by_entry[:, used], combination)
 
     def without(columns: np.ndarray, directions: np.ndarray) -> np.ndarray:
         for _ in range(2):  # once is not enough in floating point
@@ -135,9 +171,10 @@ def _independent_columns(terms: np.ndarray, errors: np.ndarray) -> tuple[np.ndar
         if rank == len(basis):
             break
         panel, rank_before = without(terms[:, start : start + _PANEL], basis[:rank]), rank
-        for at in np.flatnonzero(_norms(panel) > noise[start : start + _PANEL]):
+        for at in np.flatnonzero(_norms(panel) > least[start : start + _PANEL]):
             rest = without(panel[:, at], basis[rank_before:rank])
-            if rank < len(basis) and is_new(int(start + at), size := float(np.linalg.norm(rest))):
+            size = float(np.linalg.norm(rest))
+            if rank < len(basis) and size > least[start + at] and is_new(int(start + at), size):
                 is_kept[start + at], basis[rank], rank = True, rest / size, rank + 1
     return is_kept, combine(terms[:, ~is_kept])
 

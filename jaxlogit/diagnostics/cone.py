@@ -100,8 +100,9 @@ def _null_space(likelihood: Likelihood, impossible: np.ndarray) -> np.ndarray:
     gram = likelihood.terms.joint_gram(score_curvature(even[likelihood.others]))
     # By the rows that count here, so that an outlier among the others hides no column; but rounding is not blown up.
     scale = np.maximum(np.diagonal(gram), 1e-5 * np.tile(likelihood.terms.squares(), len(likelihood.others))) ** -0.5
-    upper, order, rank, _ = lapack.dpstrf(scale[:, None] * gram * scale, tol=1e-13)
-    rank *= np.diagonal(gram).dot(scale**2) > 1e-13  # LAPACK always takes its first pivot
+    rounding = 1e-14 * max(len(gram), 10)  # of a pivot, to which every column adds
+    upper, order, rank, _ = lapack.dpstrf(scale[:, None] * gram * scale, tol=rounding)
+    rank *= np.diagonal(gram).dot(scale**2) > rounding  # LAPACK always takes its first pivot
     span = np.empty((len(gram), len(gram) - rank))
     span[order - 1] = np.vstack([-solve_triangular(upper[:rank, :rank], upper[:rank, rank:]), np.eye(span.shape[1])])
     span = scale[:, None] * np.where(np.abs(span) > _NEGLIGIBLE, span, 0)

@@ -48,7 +48,7 @@ class _Attempt:
         data, unit, (null, ceiling) = self.data, self.scaling.unit, null_model(self.data)
         polish = is_small(data) and self.tol <= data.tolerance
         goal = Goal.of(self.tol, data.tolerance, self.dtype, polish, self.max_steps, data.can_separate, np.float64)
-        goal = goal._replace(ceiling=np.float64(ceiling / unit))
+        goal = goal._replace(ceiling=np.float64(ceiling / unit), stop_if_hidden=np.bool_(self.dtype is np.float32))
         return Strategy(
             self.problem, goal, self.cache.pad(null), lambda steps, _, cost: announce(int(steps), unit * cost)
         )

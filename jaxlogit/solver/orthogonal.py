@@ -4,8 +4,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxlogit.design import matmul
 from jaxlogit.linalg import triangular_solve
 from jaxlogit.solver.problem import Problem, Rows
+
+_SIGNIFICANT = 25  # the square of a score statistic that rounding noise all but never reaches
+_REFINEMENTS = 4  # of a projection, each of which gains a few digits
 
 
 def orthogonal_basis(problem: Problem, cost: Array) -> Array:
@@ -23,9 +27,37 @@ def independent_basis(problem: Problem, cost: Array) -> tuple[Array, Array]:
     return _inverse(jnp.where(aliased[None], 0, triangle), aliased), aliased
 
 
+def aliased_terms_matter(problem: Problem, theta: Array, cost: Array, basis: Array, aliased: Array) -> Array:
+    """Tell whether what the other terms leave of an aliased one is more than rounding, by a score test.
+
+    In float32 a missing-value code beside its flag looks aliased, although the rest of it is a whole predictor.
+    """
+    dtype, curvature = problem.dtype, _typical_curvature(problem, cost)
+
+    def refine(_: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        def sums(rows: Rows) -> tuple[Array, Array, Array]:
+            offset = jnp.zeros((len(rows.y), *theta.shape[1:]), dtype) if rows.offset is None else rows.offset
+            slopes = jax.grad(lambda offset: problem.misfit(theta, rows._replace(offset=offset)))(offset)
+            slopes, rests = (
+                slopes.reshape(len(slopes), -1).astype(dtype),
+                matmul(terms := problem.terms(rows), carry[0]),
+            )
+            overlap = matmul(terms.T, (curvature * rows.weights(dtype))[:, None] * rests)
+            return overlap, matmul(rests.T, slopes), matmul(rests.T**2, slopes**2)
+
+        overlap, score, variance = problem.total(sums, (basis, *[theta.reshape(len(theta), -1).astype(dtype)] * 2))
+        correction = matmul(basis, matmul(basis.T, jnp.where(aliased[:, None], 0, overlap)))
+        return carry[0] - correction, jnp.any((score**2 > _SIGNIFICANT * variance) & (variance > 0))
+
+    return jax.lax.fori_loop(0, _REFINEMENTS, refine, (jnp.diag(aliased.astype(dtype)), jnp.bool_(False)))[1]
+
+
+def _typical_curvature(problem: Problem, cost: Array) -> Array:
+    return jnp.clip(cost / problem.across(jnp.sum(problem.weights())), 1e-30, 0.25).astype(problem.dtype)
+
+
 def _triangle(problem: Problem, cost: Array) -> Array:
-    dtype = problem.rows.X.scale.dtype
-    curvature = jnp.clip(cost / problem.across(jnp.sum(problem.weights())), 1e-30, 0.25).astype(dtype)
+    dtype, curvature = problem.dtype, _typical_curvature(problem, cost)
 
     def add(triangle: Array, rows: Rows, _: Array) -> Array:
         terms = jnp.sqrt(curvature * rows.weights(dtype))[:, None] * problem.terms(rows)

@@ -9,7 +9,7 @@ import optax
 
 from jaxlogit.control import cond, select, while_loop
 from jaxlogit.design import Buffer, Dense
-from jaxlogit.optim import Penalty, newton, with_line_search
+from jaxlogit.optim import newton, with_line_search
 from jaxlogit.optim.lbfgs import scale_by_lbfgs
 from jaxlogit.optim.line_search import WithGradient
 from jaxlogit.optim.loop import History, Iterate, Loop
@@ -101,7 +101,8 @@ class Solver:
                 self.problem, theta, start.value, self.method, survey, self.basis, rough
             )
         loop = self._loop(expansions, self._optimizer(curvature, theta), theta)
-        played = descend(loop, curvature, start, goal, self.method, last.unsettled, self._most_gain, self.report)
+        most_gain = partial(self._most_gain, curvature)
+        played = descend(loop, curvature, start, goal, self.method, last.unsettled, most_gain, self.report)
         routine = last._replace(distance=played.end_distance, unsettled=np.False_, stalls=np.int32(0))
         return cond(
             self.method.is_newton and is_routine(played, goal),
@@ -149,19 +150,14 @@ class Solver:
         variances, cost = (probes * probes).mean(axis=0), played.end.value
         return (played.end_distance <= 1e-18 * cost) & (variances.max() < 1e6) & (variances.min() * cost > 1e-6)
 
-    def _most_gain(self, grad: Buffer) -> Buffer:
-        """Bound the gain along the directions that a diagonal is blind to, by the penalty. Other forms see them."""
-        if self.method.form is not Form.DIAGONAL:
-            return grad.dtype.type(0)
-        bound = Penalty(l2=self.problem.ridge[1:, None]).most_gain(grad.reshape(len(grad), -1)[1:])
-        return select(self.goal.can_separate, grad.dtype.type(0), bound)
+    def _most_gain(self, curvature: Curvature, grad: Buffer) -> Buffer:
+        zero = grad.dtype.type(0)
+        return select(self.goal.can_separate, zero, curvature.most_gain(grad)) if curvature.most_gain else zero
 
     def _is_proven(self, end: Iterate, curvature: Curvature) -> Buffer:
-        if self.method.form is not Form.DIAGONAL:
+        if curvature.most_gain is None:
             return np.True_
-        is_bounded = cond(
-            curvature.is_floor, lambda: np.True_, lambda: self._most_gain(end.grad) <= self.goal.accept * end.value
-        )
+        is_bounded = curvature.is_floor | (curvature.most_gain(end.grad) <= self.goal.accept * end.value)
         return ~self.goal.can_separate & is_bounded
 
     def _expansions(self, theta: Buffer) -> Expansions | None:

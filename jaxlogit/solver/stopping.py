@@ -41,7 +41,7 @@ class Goal(NamedTuple):
         xp, is_coarse = namespace(tol, max_steps, can_separate), np.dtype(dtype) == np.float32
         aim = (1e-13 if is_coarse else 1e-21) if polish else tol / 2
         tolerances = (xp.asarray(number, real)[()] for number in (aim, tol, promised / 4 if is_coarse else 1e-11))
-        flags = np.True_ & can_separate, np.True_, np.True_ & (tol <= promised)
+        flags = np.True_ & can_separate, np.False_, np.True_ & (tol <= promised)
         return Goal(*tolerances, xp.asarray(max_steps, np.int32)[()], *flags)  # type: ignore[call-arg]
 
     def is_perfect(self, iterate: Iterate) -> Array:

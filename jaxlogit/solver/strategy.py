@@ -62,7 +62,8 @@ class Strategy:
         problem, left = self.pose(method.form), self.goal.max_steps - last.steps
         if most_steps := most_steps or (method.form is Form.JOINT and plan.JOINT_STEPS):
             left = select(is_last, left, xp.minimum(left, most_steps))
-        solver = Solver(problem, self.goal._replace(max_steps=left, stop_if_hidden=~is_last), basis, method)
+        goal = self.goal._replace(max_steps=left, stop_if_hidden=self.goal.stop_if_hidden | ~is_last)
+        solver = Solver(problem, goal, basis, method)
         new = self._from_sensible_start(replace(solver, report=self.report), last, probes)
 
         is_blind = method.form is not Form.JOINT and (new.status == Status.CONVERGED) & self.goal.can_separate
@@ -71,9 +72,10 @@ class Strategy:
         is_doubtful = (is_hidden | ~new.is_proven) & ~new.is_perfect
         # If the columns are orthogonal, it is the curvature that vanished.
         has_vanished = is_last & (basis is not None) & is_hidden & self.goal.can_separate
+        is_blurred = is_hidden & (method.form is Form.DIAGONAL and problem.dtype == np.float32)
         status = first_that_holds(
             (~xp.isfinite(new.value), Status.INVALID_INPUT),
-            (has_stopped & is_doubtful & ~is_last, Status.STALLED),
+            (has_stopped & is_doubtful & (~is_last | is_blurred), Status.STALLED),
             (overlooked.any() | (has_stopped & has_vanished), Status.SEPARATED),
         )
 

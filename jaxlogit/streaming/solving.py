@@ -27,7 +27,7 @@ from jaxlogit.solver.plan import NEWTON, Form, Method, Stage
 from jaxlogit.solver.problem import Problem
 from jaxlogit.solver.proximal import plan as proximal_plan
 from jaxlogit.solver.solution import Solution
-from jaxlogit.solver.stopping import Goal
+from jaxlogit.solver.stopping import HIDDEN, Goal
 from jaxlogit.solver.strategy import Strategy
 from jaxlogit.status import Status
 from jaxlogit.streaming.passes import Stream
@@ -144,6 +144,10 @@ class StreamSolver:
                 True,
                 basis,
             )
+            # Dense columns have been made far from collinear, so a direction without curvature has run away.
+            if data.can_separate and solution.hidden > HIDDEN and not isinstance(data.X, SparseFeatures):
+                is_at_limit = solution.status == Status.CONVERGED
+                solution = solution._replace(status=Status.SEPARATED if is_at_limit else solution.status)
         if solution.status == Status.INVALID_INPUT:
             data.refuse_overflow()
         return default.to_answer(data, scaling, solution, aliasing)

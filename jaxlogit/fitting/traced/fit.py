@@ -12,6 +12,7 @@ from jax import Array
 from jaxlogit.fitting import custom, default
 from jaxlogit.fitting.proximal import centred_coef
 from jaxlogit.fitting.result import Fit
+from jaxlogit.fitting.traced.intercept import intercept_for
 from jaxlogit.fitting.traced.posing import pose
 from jaxlogit.fitting.traced.reading import Given, Setting, prepare, read_traced
 from jaxlogit.inputs.data import Data
@@ -73,7 +74,7 @@ def fit_arrays(given: Given, setting: Setting) -> Outcome:
     """By the default solver."""
     task, data, scaling = pose(given, setting)
     found = attach_derivatives(find_optimum(task, setting.layout), task, setting.layout)
-    return _in_callers_units(found, data, scaling, setting)
+    return _in_callers_units(found, data, scaling, given, setting)
 
 
 def _with_optimizer(given: Given, setting: Setting, run: custom.Run) -> Outcome:
@@ -98,26 +99,28 @@ def _with_optimizer(given: Given, setting: Setting, run: custom.Run) -> Outcome:
     found = jax.lax.stop_gradient(
         best._replace(theta=theta, value=value, steps=end.steps, status=status, history=history)
     )
-    return _in_callers_units(attach_derivatives(found, task, setting.layout), data, scaling, setting)
+    return _in_callers_units(attach_derivatives(found, task, setting.layout), data, scaling, given, setting)
 
 
-def _in_callers_units(found: Solution, data: Data, scaling: Scaling, setting: Setting) -> Outcome:
+def _in_callers_units(found: Solution, data: Data, scaling: Scaling, given: Given, setting: Setting) -> Outcome:
     theta = found.theta if setting.layout.plans else centred(found.theta)
     coef, level = (theta[1:].T * scaling.scale).T + 0.0, theta[0]  # adding 0 turns -0.0 into 0.0
     if setting.layout.plans and coef.ndim == 2:
         coef, level = centred_coef(coef, data.penalty), level - level.mean()
-    intercept = level - scaling.shift(coef)
-    history = jax.tree.map(lambda series: jax.lax.stop_gradient(scaling.unit * series), found.history)
-    numbers = (
-        Params(coef, centred(intercept[None])[0]),
-        level - (intercept.mean() if coef.ndim == 2 else 0),
-        scaling.unit * found.value,
+    intercept, error = intercept_for(level, coef.astype(setting.dtype), scaling.centre, given.centre_error)
+    # Weights that cancel each other lose digits too. An error of e in the scores can add e² / 2 of the cost.
+    error += np.finfo(setting.dtype).eps / 4 * jnp.linalg.norm(jax.lax.stop_gradient(theta))
+    is_rounded = (found.status == Status.CONVERGED) & (
+        error**2 > jnp.maximum(given.tol, 1e-8 if setting.dtype == np.float64 else 1e-6)
     )
+    status = jnp.where(is_rounded, jnp.int32(Status.ROUNDED), found.status)
+    history = jax.tree.map(lambda series: jax.lax.stop_gradient(scaling.unit * series), found.history)
+    if coef.ndim == 2:
+        level -= (level - scaling.shift(coef)).mean()
+    numbers = Params(coef, intercept), level, scaling.unit * found.value
     blank = jnp.where(found.status == Status.INVALID_INPUT, jnp.nan, 0)  # added, so that derivatives pass it by
     params, level, cost = jax.tree.map(lambda array: (array + blank).astype(setting.dtype), numbers)
-    return Outcome(
-        params, level, cost, found.steps, found.status, found.aliased[1:], optax.tree.cast(history, setting.dtype)
-    )
+    return Outcome(params, level, cost, found.steps, status, found.aliased[1:], optax.tree.cast(history, setting.dtype))
 
 
 def _anchor(given: Given, setting: Setting, data: Data) -> tuple[float, ...] | None:

@@ -1,5 +1,6 @@
 """The arguments of a traced fit. Those that are concrete are checked as ever, and the others by their shape."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -8,6 +9,7 @@ import numpy as np
 
 from jaxlogit.design import Buffer, Design, padded
 from jaxlogit.inputs.data import Data
+from jaxlogit.inputs.features import read_features
 from jaxlogit.inputs.reading import read_data, read_init
 from jaxlogit.inputs.regularization import Regularization
 from jaxlogit.model import Params
@@ -34,6 +36,7 @@ class Given(NamedTuple):
     tol: Buffer
     max_steps: Buffer
     usual_weight: Buffer | None = None  # what the lanes' weights vary around
+    centre_error: Buffer | None = None  # what the host's centres lose, where 64-bit types are off
 
 
 class Setting(NamedTuple):
@@ -78,10 +81,14 @@ def prepare(
     """For that many `rows`, of which the last then need weights of 0."""
     shape = padded_shape(data)._replace(rows=rows or data.X.shape[0], terms=data.theta_shape[0])
     dtype = _working_dtype(data.X.dtype if rows is None else np.dtype(np.float64))
-    X = traced.get("X", data.X.accelerated)
+    X, centre_error = traced.get("X", data.X.accelerated), None
+    if "X" not in traced and X is not None and X.dtype.itemsize > dtype.itemsize:  # centre it before it is narrowed
+        X, data = None, replace(data, X=read_features(np.asarray(X)))
     if X is None:
         scaling = robust_scaling(data)
         X = design(data, scaling, dtype, shape), scaling
+        with np.errstate(all="ignore"):
+            centre_error = scaling.centre - scaling.centre.astype(jax.dtypes.canonicalize_dtype(np.float64))
     classes, columns = data.labels.classes, (data.labels.targets, data.weight, data.offset)
     y, weight, offset = (None if column is None else padded(column, shape.rows) for column in columns)
     is_coded = "y" in traced and classes.dtype.kind in "biuf" and not np.array_equal(classes, np.arange(len(classes)))
@@ -96,6 +103,7 @@ def prepare(
         init,
         np.float64((1e-6 if dtype == np.float32 else 1e-8) if tol is None else tol),
         np.int32(max_steps),
+        centre_error=centre_error,
     )
     plans = (
         () if data.penalty.is_smooth else plan.ladder(shape, data.penalty.l1_ratio > 0, lambda s: block_rows(s, data))

@@ -32,7 +32,7 @@ def measure(
     If `alike`, the first class's block stands for all of them.
     """
     if form is Form.DIAGONAL:
-        return diagonal(problem, theta)
+        return diagonal(problem, theta, with_block=True)
     if form is Form.ROW_SPACE:
         return row_space(problem, theta)
     if form is Form.PER_CLASS:

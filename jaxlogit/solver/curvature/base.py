@@ -22,6 +22,7 @@ class Curvature(NamedTuple):
     hidden: Callable[[Array], Array] = lambda noise: noise.dtype.type(0)
     precondition: Callable[[Array], Array] | None = None  # where something other than W Wᵀ makes better steps
     is_floor: Buffer = np.False_  # whether no direction can have less curvature than this, at any theta
+    most_gain: Callable[[Array], Array] | None = None  # from the gradient, along directions that it is blind to
 
     def solve(self, grad: Array) -> Array:
         return self.precondition(grad) if self.precondition else self.unwhiten(self.whiten(grad)[None])[0]

@@ -1,20 +1,28 @@
 """The Hessian's diagonal, for columns centred on each class's curvature, and perhaps turned to their principal axes."""
 
+from functools import partial
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxlogit.control import put
-from jaxlogit.design import Dense, matmul
+from jaxlogit.control import cond, largest, put
+from jaxlogit.design import Buffer, Dense, matmul
+from jaxlogit.optim import Penalty
 from jaxlogit.solver.curvature.base import Curvature, inverse_root, least_damping
+from jaxlogit.solver.curvature.cholesky import factorize_blocks, from_factors
 from jaxlogit.solver.curvature.hessian import in_gram_blocks, pooled_block
 from jaxlogit.solver.passes import compiled_on_device, summed, to_host
 from jaxlogit.solver.problem import Problem, Rows
-from jaxlogit.tracing import namespace
+from jaxlogit.tracing import is_traced, namespace
+
+_UNHELD = 1e7  # times its penalty: a column with more curvature can hide a flat direction, as two timestamps do
+_BLOCK_WIDTH = 32  # such columns
 
 
-def diagonal(problem: Problem, theta: Array) -> Curvature:
-    """It takes one pass, and no more memory than theta."""
+def diagonal(problem: Problem, theta: Array, with_block: bool = False) -> Curvature:
+    """It takes one pass, and no more memory than theta. `with_block` adds all the curvature among a few columns."""
     mass, mean, spread = column_moments(problem, theta)
     ridge, xp = problem.ridge[1:, None], namespace(theta)
     # With more columns than rows, most directions have the penalty's curvature alone, so that measures the distance.
@@ -28,9 +36,72 @@ def diagonal(problem: Problem, theta: Array) -> Curvature:
     # directions, and that level would only hold back the columns in small units. That shows only after a step.
     is_determined = (xp.sum(-xp.expm1(-log_ratios)) < 4 * xp.sum(mass)) & xp.any(theta[1:] != 0)
     level = xp.where(is_determined & ~wide, xp.minimum(level, ridge + spread * columns_per_row), level)
-    steps = _from_moments(theta, mass, mean, xp.where(wide, xp.maximum(level, spread + 5 * ridge), spread + level))
-    distances = _from_moments(theta, mass, mean, xp.where(wide, ridge, spread + ridge))
-    return distances._replace(precondition=steps.solve, is_floor=xp.all(wide) & xp.all(mass > 0))
+    both = xp.where(wide, xp.maximum(level, spread + 5 * ridge), spread + level), xp.where(wide, ridge, spread + ridge)
+    is_floor, ratios = xp.all(wide) & xp.all(mass > 0), spread.max(axis=1) / (ridge[:, 0] + 1e-30)
+    # Where most columns are such, the diagonal is only a first try.
+    n_unheld = xp.sum(ratios > _UNHELD)
+    has_block = with_block and (n_unheld > 1) & (n_unheld <= max(len(ratios) // 2, _BLOCK_WIDTH))
+    if not (is_traced(has_block) or has_block):
+        steps, distances = (_from_moments(theta, mass, mean, entries) for entries in both)
+        return distances._replace(precondition=steps.solve, is_floor=is_floor, most_gain=partial(_most_gain, ridge))
+    columns = largest(xp.minimum(ratios, 1e38), min(_BLOCK_WIDTH, len(ratios)))
+    block = _block(problem, theta, columns, mean[columns], has_block)
+    steps, distances = (
+        _joined(
+            _from_moments(theta, mass, mean, put(entries, columns, xp.where(has_block, 1, entries[columns]))),
+            block,
+            1 + columns,
+        )
+        for entries in both
+    )
+    most_gain = partial(_most_gain, put(ridge.copy(), columns, xp.where(has_block, 0, ridge[columns])))
+    return distances._replace(precondition=steps.solve, is_floor=is_floor & ~has_block, most_gain=most_gain)
+
+
+def _most_gain(ridge: Array, grad: Array) -> Array:
+    """Bound by the penalty what its columns could gain, even if the loss were flat."""
+    return Penalty(l2=ridge).most_gain(grad.reshape(len(grad), -1)[1:])
+
+
+def _block(problem: Problem, theta: Array, columns: Array, mean: Array, is_wanted: Buffer) -> Curvature:
+    """Give each class's curvature among those columns about their means, or the identity unless it `is_wanted`."""
+    xp, dtype, n_scores = namespace(theta), problem.dtype, mean.shape[1]
+
+    def measure() -> Array:
+        return (
+            _centred_grams(problem, theta, columns, mean.astype(dtype))
+            + xp.diag(problem.ridge[1 + columns]).astype(dtype)[None]
+        )
+
+    blocks = cond(is_wanted, measure, lambda: xp.tile(xp.eye(len(columns), dtype=dtype), (n_scores, 1, 1)))
+    return from_factors(factorize_blocks(lambda at: blocks[at], n_scores, theta.dtype.type(0), np.False_))
+
+
+@summed
+def _centred_grams(problem: Problem, theta: Array, columns: Array, mean: Array) -> Array:
+    def grams(rows: Rows) -> Array:
+        X, roots = rows.X.columns(columns).standardized(), jnp.sqrt(problem.curvature(theta, rows).diagonal)
+
+        def gram(of_class: tuple[Array, Array]) -> Array:
+            terms = of_class[0][:, None] * (X - of_class[1][None])
+            return matmul(terms.T, terms)
+
+        return jax.lax.map(gram, (roots.T, mean.T))
+
+    return problem.total(grams, jnp.zeros((mean.shape[1], len(columns), len(columns)), problem.dtype))
+
+
+def _joined(rest: Curvature, block: Curvature, terms: Array) -> Curvature:
+    """`rest` has a curvature of 1 for those terms, and `block` has theirs."""
+
+    def unwhiten(white: Array) -> Array:
+        return rest.unwhiten(put(white.copy(), np.s_[:, terms], block.unwhiten(white[:, terms])))
+
+    def whiten(grad: Array) -> Array:
+        white = rest.whiten(grad)
+        return put(white, terms, block.whiten(white[terms]))
+
+    return Curvature(unwhiten, whiten, lambda noise: block.hidden(noise[terms]))
 
 
 def shared_axes(problem: Problem, theta: Array) -> Curvature:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxlogit.control import put
+from jaxlogit.control import largest, put
 from jaxlogit.design import Dense, aligned_zeros, gram_strips, symmetric, take
 from jaxlogit.optim import Penalty
 from jaxlogit.optim.line_search import WithGradient
@@ -62,7 +62,7 @@ class WorkingSet(NamedTuple):
         """The terms that are not 0, and those nearest to leaving it. With a `block`, their columns are copied out."""
         n_scores, xp = theta.size // len(theta), namespace(theta)
         priority = xp.where(theta.ravel() != 0, np.inf, xp.minimum(priority, 1e38))
-        picked, intercepts = _largest(priority[n_scores:], size - n_scores), xp.arange(n_scores, dtype=np.int32)
+        picked, intercepts = largest(priority[n_scores:], size - n_scores), xp.arange(n_scores, dtype=np.int32)
         terms = xp.concatenate([intercepts, n_scores + picked])
         if block is None:
             return WorkingSet(problem, theta.shape, terms, problem, theta.shape, terms)
@@ -178,12 +178,6 @@ def _term_strips(problem: Problem, theta: Array, column: Array, kind: Array, *, 
 
     like = jax.eval_shape(gram_strips, jax.ShapeDtypeStruct((1, len(column)), problem.dtype))
     return in_gram_blocks(problem, len(column)).total(grams, [like] * (own + (theta.ndim == 2)))
-
-
-def _largest(values: Array, count: int) -> Array:
-    if isinstance(values, np.ndarray):
-        return np.sort(np.argpartition(-values, count - 1)[:count])
-    return jax.lax.top_k(values.astype(np.float32), count)[1]  # float32 has the fast kernel
 
 
 def _columns(problem: Problem, index: Array) -> Dense:

@@ -41,6 +41,9 @@ def fit_nonsmooth(task: Task, found: Solution, layout: Layout) -> Solution:
     if layout.may_be_free and layout.may_be_bounded:
         unbounded = is_unbounded(found.theta, lower[:, 0], upper[:, 0])
         separated |= _diagnose(task, layout, free & unbounded).status == Status.SEPARATED
+    if layout.may_be_free:  # the terms that were left out may have mattered
+        is_lossy = found.aliased.any() & (diagnosis.status == Status.STALLED) & (found.status == Status.CONVERGED)
+        found = found._replace(status=jnp.where(is_lossy, jnp.int32(Status.STALLED), found.status))
     stopped = (found.status == Status.CONVERGED) | (found.status == Status.STALLED)
     return found._replace(status=jnp.where(separated & stopped, jnp.int32(Status.SEPARATED), found.status))
 

@@ -8,11 +8,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxlogit.solver import plan
-from jaxlogit.solver.orthogonal import independent_basis
+from jaxlogit.solver.orthogonal import aliased_terms_matter, independent_basis
 from jaxlogit.solver.plan import Method, Stage
 from jaxlogit.solver.solution import Solution
 from jaxlogit.solver.strategy import Strategy
 from jaxlogit.solver.traced.task import Layout, Task
+from jaxlogit.status import Status
 
 
 class _Care(IntEnum):
@@ -53,6 +54,10 @@ def _with_care(task: Task, method: Method, first: _Care, so_far: Solution) -> So
         last = last._replace(theta=jnp.where(is_news, task.null, last.theta), aliased=aliased)
         strategy = Strategy(lambda _: task.problem.without(aliased), task.goal._replace(ceiling=None), task.null)
         found = strategy.run([Stage(method)], last, is_last, basis=jnp.where(is_last, basis, identity))
+        if task.problem.dtype == jnp.float32:
+            test = partial(aliased_terms_matter, task.problem, found.theta, last.value, basis, aliased)
+            is_lossy = jax.lax.cond(aliased.any() & (found.status == Status.CONVERGED), test, lambda: False)
+            found = found._replace(status=jnp.where(is_lossy, jnp.int32(Status.STALLED), found.status))
         return found, jnp.where(is_last, len(_Care), care + 1)
 
     def going(carry: tuple[Solution, Array]) -> Array:
