@@ -135,10 +135,10 @@ def hessian_product(problem: Problem, theta: Array) -> Callable[[Array], Array]:
     def quadratic(step: Array, rows: Rows) -> Array:
         moves, mass = scores(problem.params(step), rows.X).T, jnp.asarray(rows.offset).T
         if theta.ndim == 2:  # only scores relative to the others count
-            total = jnp.sum(mass, axis=0, keepdims=True)
-            moves -= jax.lax.stop_gradient(
-                jnp.sum(mass * moves, axis=0, keepdims=True) / jnp.where(total > 0, total, 1)
-            )
+            # The likeliest class's move goes first: were its probability near 1, the mean would cancel it.
+            is_top, total = jnp.arange(len(mass))[:, None] == jnp.argmax(mass, axis=0)[None], jnp.sum(mass, axis=0)
+            moves -= jax.lax.stop_gradient(jnp.sum(jnp.where(is_top, moves, 0), axis=0))[None]
+            moves -= jax.lax.stop_gradient(jnp.sum(mass * moves, axis=0) / jnp.where(total > 0, total, 1))[None]
         return jnp.sum(rows.weights(mass.dtype) * jnp.sum(jnp.atleast_2d(mass * moves**2), axis=0)) / 2
 
     # Riding in the place of the offsets, the masses are cut into the same blocks as X.

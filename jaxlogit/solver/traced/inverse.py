@@ -14,7 +14,7 @@ from jaxlogit.solver import plan
 from jaxlogit.solver.curvature.cholesky import Factors, factorize, from_factors
 from jaxlogit.solver.curvature.hessian import hessian_product
 from jaxlogit.solver.leverage import Survey
-from jaxlogit.solver.plan import Method, Stage
+from jaxlogit.solver.plan import Form, Method, Stage
 from jaxlogit.solver.problem import Problem, centred
 from jaxlogit.solver.proximal import plan as proximal_plan
 from jaxlogit.solver.proximal.working_set import WorkingSet
@@ -25,6 +25,7 @@ from jaxlogit.solver.traced.lanes import Lanes, any_batched, with_batch_rule
 from jaxlogit.solver.traced.task import Layout
 
 _MOST_ITERATIONS = 5000  # the same budget as a fit's
+_WORST_ERROR = 1e-3  # relative, past which a derivative is NaN
 
 LinearMap = Callable[[Array], Array]
 
@@ -74,7 +75,10 @@ def _solve(point: Point, right: Array, layout: Layout, stages: list[Stage] | Non
     by_misfit = hessian_product(point.problem, point.theta)
     if point.kinks is None:
         stages = stages or plan.stages(layout.shape)
-        tries = [(partial(_smooth_preconditioner, method), steps) for method, steps in stages]
+        tries = [
+            (partial(_smooth_preconditioner, method), plan.JOINT_STEPS if method.form is Form.JOINT else steps)
+            for method, steps in stages
+        ]
     else:
         tries = [(partial(_nonsmooth_preconditioner, layout.plans[0].method), None)]
 
@@ -93,7 +97,10 @@ def _solve(point: Point, right: Array, layout: Layout, stages: list[Stage] | Non
             return unsolved(at) & (at.iterations < most)
 
         end = conjugate_gradients(times, residual, going, lambda vector: point.confine(precondition(vector)))
-        return solution + end.solution, end.residual, gain + end.gain, unsolved(end), jnp.bool_(False)
+        # Rounding can take the iteration's own residual to 0 and leave the true one behind.
+        residual, gain_now = residual - times(end.solution), gain + end.gain
+        is_wrong = ~(jnp.sum(residual * point.confine(precondition(residual))) <= _WORST_ERROR**2 * 2 * gain_now)
+        return solution + end.solution, residual, gain_now, unsolved(end) | is_wrong, jnp.bool_(False)
 
     # Squares of a tiny or a huge right side would leave the range of float32.
     size = jnp.max(jnp.abs(right := point.confine(right)))
