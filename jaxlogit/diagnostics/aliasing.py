@@ -13,7 +13,7 @@ _ALIASED = 1e-10  # the part of a column that earlier ones do not explain; below
 _NEARLY = 1e-4  # the same, below which a float64 Hessian has too few digits to spare
 _COARSE = 0.01  # of its spread: a column that its dtype rounds by more than this is taken as it stands
 _ROW_MARGIN = 30  # times its entries' rounding, which is what a few operations in float32 can leave in a row
-_SMALL_COUNT = 1024  # a float32 that is whole and no larger is taken to be exact
+_LARGEST_EXACT = 2**23  # from here on, every float32 is whole
 _MOST_EXAMINED = 1000  # columns, before a fit that has not yet given cause
 _PANEL = 64  # columns at a time, so that most of the work is matrix products
 
@@ -48,14 +48,12 @@ def find_aliasing(data: Data, scaling: Scaling) -> Aliasing | None:
     """Among the terms that no penalty pins down, those that earlier ones explain. None if sparse X has too many."""
     n = data.X.shape[0]
     free = np.flatnonzero(scaling.ridge(data) <= 1e-14 * data.n_rows)
-    shift = np.concatenate([[0], scaling.centre * scaling.scale])[free]
     rows = spread_rows(data, 2 * len(free) + 256)
     columns = free[free > 0] - 1
     part, units = data.of(columns), scaling.of(columns)
     while data.X.can_write(len(rows), len(free)):
         terms = data.peers.concatenate(_terms(part, units, rows))[:, 1 + len(columns) - len(free) :]
-        errors = np.minimum(_rounding(data) * _norms(terms + shift), _COARSE * _norms(terms))
-        by_entry = _entry_rounding(data, terms, shift, np.concatenate([[1], scaling.scale])[free])
+        errors, by_entry = _rounding(data, terms, scaling, free)
         is_kept, combinations = _independent_columns(terms, errors, by_entry)
         noise = (_ALIASED * _norms(terms) + errors)[~is_kept] + errors[is_kept] @ np.abs(combinations)
         found = Aliasing(free[~is_kept], free[is_kept], combinations)
@@ -70,13 +68,14 @@ def find_aliasing(data: Data, scaling: Scaling) -> Aliasing | None:
 
 
 def near_combinations(data: Data, scaling: Scaling) -> tuple[np.ndarray, np.ndarray]:
-    """The terms that earlier ones all but explain; and for each, the weights that give its rest, at a size of 1."""
+    """Find the terms that earlier ones all but explain, and the weights that give each one's residual at unit size."""
     terms = data.peers.concatenate(_terms(data, scaling, spread_rows(data, 2 * data.theta_shape[0] + 64)))
     is_kept, combinations = _independent_columns(terms, _NEARLY * _norms(terms))
     weights = np.eye(len(is_kept))[:, ~is_kept]
     weights[is_kept] = -combinations
-    rests, shift = _norms(terms @ weights), np.concatenate([[0], scaling.centre * scaling.scale])
-    is_real = rests > (_ALIASED * _norms(terms) + _rounding(data) * _norms(terms + shift)) @ np.abs(weights)
+    rests, is_real = _norms(terms @ weights), np.zeros(0, bool)
+    if len(rests):
+        is_real = _independent_columns(terms, *_rounding(data, terms, scaling, slice(None)))[0][~is_kept]
     return np.flatnonzero(~is_kept)[is_real], weights[:, is_real] * len(terms) ** 0.5 / rests[is_real]
 
 
@@ -91,17 +90,16 @@ def is_nearly_collinear(data: Data, scaling: Scaling) -> bool:
     return len(near_combinations(part, units)[0]) > 0
 
 
-def _rounding(data: Data) -> float:
-    """What a column's own dtype rounds away cannot tell it apart from the others."""
-    return 1.2e-7 if data.X.dtype == np.float32 else 2.3e-16
-
-
-def _entry_rounding(data: Data, terms: np.ndarray, shift: np.ndarray, scale: np.ndarray) -> np.ndarray | None:
-    """Give each entry's rounding, if X is narrower than float64. Dummies and small counts have none."""
-    if data.X.dtype != np.float32:
-        return None
-    raw = (terms + shift) / scale
-    return _rounding(data) * np.abs(terms + shift) * ((np.abs(raw) > _SMALL_COUNT) | (raw != np.rint(raw)))
+def _rounding(
+    data: Data, terms: np.ndarray, scaling: Scaling, which: np.ndarray | slice
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """Bound what X's dtype has rounded away in each of those terms and, if it is float32, in each entry."""
+    scale, centre = np.concatenate([[1], scaling.scale])[which], np.concatenate([[0], scaling.centre])[which]
+    sizes, is_narrow = np.abs(terms + centre * scale), data.X.dtype == np.float32
+    raw = sizes / np.where(scale > 0, scale, 1)
+    is_exact = np.all((raw < _LARGEST_EXACT) & (raw == np.rint(raw)), axis=0)  # dummies, counts and years
+    by_entry = (6e-8 * ~is_exact if is_narrow else 2.3e-16) * sizes
+    return np.minimum(_norms(by_entry), _COARSE * _norms(terms)), by_entry if is_narrow else None
 
 
 def _exceeds_rounding(terms: np.ndarray, rounding: np.ndarray, combination: np.ndarray) -> bool:

@@ -26,6 +26,7 @@ from jaxlogit.solver.strategy import Strategy
 from jaxlogit.status import Status
 
 MAX_STEPS = 5000
+_MOST_NARROW_WEIGHT = 1e3  # larger weights on standardised columns cancel each other, and float32 blurs what is left
 _CHEAP = 3  # passes for a Hessian
 
 
@@ -59,6 +60,8 @@ class _Attempt:
             return solution.steps < self.max_steps
         if solution.status == Status.SEPARATED and solution.is_perfect:
             return False
+        if self.dtype is np.float32 and np.abs(solution.theta).max() > _MOST_NARROW_WEIGHT:
+            return True
         return solution.status in (Status.STALLED, Status.INVALID_INPUT) or solution.hidden > HIDDEN
 
 

@@ -121,7 +121,7 @@ class Solver:
             audit=partial(self._audit, played, measured, probes) if self.certify else None,
             is_rough=rough,
             is_sure=curvature.is_floor | is_at_rest,
-            moves_a_score=partial(self._moves_a_score, played.end, curvature, is_at_rest) if self.certify else None,
+            moves_a_score=partial(self._moves_a_score, played, curvature, is_at_rest) if self.certify else None,
             is_finest=self.problem.dtype == np.float64,
         )
         verdict = judge(last, played, goal, evidence)._replace(is_proven=self._is_proven(played.end, curvature))
@@ -133,10 +133,12 @@ class Solver:
         per_class = form is not Form.JOINT and start.params.ndim == 2
         return to_host(leverage.audit(measured, start.params, end.params, probes, distance, slack, per_class=per_class))
 
-    def _moves_a_score(self, end: Iterate, curvature: Curvature, is_at_rest: Buffer) -> Buffer:
+    def _moves_a_score(self, played: Round, curvature: Curvature, is_at_rest: Buffer) -> Buffer:
         def check() -> Buffer:
+            start, end, *_ = played
+            drift = centred(end.params - start.params) if self.method.is_full and not self.method.is_newton else None
             step = curvature.solve(end.grad) * (caution(end.step) ** 0.5).astype(end.grad.dtype)
-            return moves_a_score(self.problem.for_curvature, end.params, step)
+            return moves_a_score(self.problem.for_curvature, end.params, step, drift)
 
         return cond(is_at_rest, lambda: np.False_, check)
 

@@ -202,8 +202,10 @@ def _optimizer(
         tolerance = select(has_levelled, tolerances.accept, tolerances.aim)
 
         def has_settled() -> Buffer:
-            # Newton's step is still taken, and leaves far less than itself.
-            return ~chosen.moves_a_score(w, (0.5 if method.newton else 3) * (proposal.reached(w, 1.0) - w))
+            # An exact Newton step is still taken, and leaves far less than itself. Any other may fall short.
+            return ~chosen.moves_a_score(
+                w, (0.5 if method.newton and not method.price else 3) * (proposal.reached(w, 1.0) - w)
+            )
 
         def is_confirmed() -> Buffer:
             residual, bound = penalty.steepest(w, grad), distance
