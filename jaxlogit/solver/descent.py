@@ -78,7 +78,7 @@ def descend(
     # L-BFGS starts afresh: what it learnt was a correction to the old curvature.
     fresh, first = start._replace(state=loop.optimizer.init(start.params)), distance_of(start)
     end, progress = loop.run(fresh, _Progress(unfinished(start, first), first, first, np.int32(0)), observe)
-    return Round(start, end._replace(state=None), first, progress.distance)
+    return Round(start, end._replace(state=None), first, progress.distance, end.state.inner)
 
 
 def cautious(decrement: Array, steps: Array, most_gain: Array, aim: Buffer, must_prove: Buffer | bool = False) -> Array:

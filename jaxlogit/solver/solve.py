@@ -9,7 +9,7 @@ import optax
 
 from jaxlogit.control import cond, select, while_loop
 from jaxlogit.design import Buffer, Dense
-from jaxlogit.optim import newton, with_line_search
+from jaxlogit.optim import with_line_search
 from jaxlogit.optim.lbfgs import scale_by_lbfgs
 from jaxlogit.optim.line_search import WithGradient
 from jaxlogit.optim.loop import History, Iterate, Loop
@@ -100,7 +100,7 @@ class Solver:
             curvature, measured = survey_curvature(
                 self.problem, theta, start.value, self.method, survey, self.basis, rough
             )
-        loop = self._loop(expansions, self._optimizer(curvature, theta), theta)
+        loop = self._loop(expansions, with_line_search(self._direction(curvature, theta)), theta)
         most_gain = partial(self._most_gain, curvature)
         played = descend(loop, curvature, start, goal, self.method, last.unsettled, most_gain, self.report)
         routine = last._replace(distance=played.end_distance, unsettled=np.False_, stalls=np.int32(0))
@@ -128,17 +128,18 @@ class Solver:
         return SolverState(played.end, verdict, leverage.Survey(probes, theta, goal.can_separate))
 
     def _audit(self, played: Round, measured: Problem, probes: Buffer) -> leverage.Doubt:
-        (start, end, _, distance), form = played, self.method.form
+        (start, end, _, distance, _), form = played, self.method.form
         slack = self.goal.accept * end.value / (distance + np.finfo(distance.dtype).tiny)
         per_class = form is not Form.JOINT and start.params.ndim == 2
         return to_host(leverage.audit(measured, start.params, end.params, probes, distance, slack, per_class=per_class))
 
     def _moves_a_score(self, played: Round, curvature: Curvature, is_at_rest: Buffer) -> Buffer:
+        """Try the step that would come next, with a margin. L-BFGS has learnt where the curvature has faded."""
+        theta, _, grad, _, steps, _ = played.end
+
         def check() -> Buffer:
-            start, end, *_ = played
-            drift = centred(end.params - start.params) if self.method.is_full and not self.method.is_newton else None
-            step = curvature.solve(end.grad) * (caution(end.step) ** 0.5).astype(end.grad.dtype)
-            return moves_a_score(self.problem.for_curvature, end.params, step, drift)
+            step = self._direction(curvature, theta).update(grad, played.memory, theta)[0]
+            return moves_a_score(self.problem.for_curvature, theta, step * (caution(steps) ** 0.5).astype(step.dtype))
 
         return cond(is_at_rest, lambda: np.False_, check)
 
@@ -188,14 +189,14 @@ class Solver:
         by_tiles = partial(cost_and_gradient, self.problem, centre=self._is_centred(theta))
         return Loop(WithGradient(expansions.value_and_grad if expansions else by_tiles), optimizer, summarize)
 
-    def _optimizer(self, curvature: Curvature, theta: Buffer) -> optax.GradientTransformation:
+    def _direction(self, curvature: Curvature, theta: Buffer) -> optax.GradientTransformation:
         def precondition(grad: Buffer) -> Buffer:
             return centred(curvature.solve(grad)) if self._is_centred(theta) else curvature.solve(grad)
 
         if self.method.is_newton:
-            return newton(precondition)
+            return optax.stateless(lambda grad, _: precondition(grad))
         memory = 12 if theta.size < 2**18 else 6  # each remembered step takes two arrays of that size
-        return with_line_search(scale_by_lbfgs(precondition, memory, self.problem.dtype))
+        return scale_by_lbfgs(precondition, memory, self.problem.dtype)
 
 
 def survey_curvature(

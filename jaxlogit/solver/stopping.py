@@ -55,6 +55,7 @@ class Round(NamedTuple):
     end: Iterate
     start_distance: Array
     end_distance: Array
+    memory: Any  # the state of the transformation that gave the directions
 
 
 class Verdict(NamedTuple):
@@ -86,17 +87,15 @@ def first_verdict(start: Iterate, goal: Goal) -> Verdict:
 
 def is_routine(played: Round, goal: Goal) -> Buffer:
     """Tell whether a Newton step was so ordinary that no verdict could end the fit, or change its next step."""
-    start, end, start_distance, distance = played
+    start, end, start_distance, distance, _ = played
     has_gained = (start.value - end.value > goal.accept * end.value) | (distance < start_distance / 2)
     is_short = (distance > goal.aim * end.value) & (start_distance > goal.limit * end.value) & ~goal.is_perfect(end)
     return has_gained & is_short & (end.step < goal.max_steps) & (end.step < _STEPS_BEFORE_HIDDEN - 1)
 
 
 def judge(last: Verdict, played: Round, goal: Goal, evidence: Evidence) -> Verdict:
-    (start, end, start_distance, distance), (hidden, audit, is_rough, is_sure, moves_a_score, is_finest) = (
-        played,
-        evidence,
-    )
+    start, end, start_distance, distance, _ = played
+    hidden, audit, is_rough, is_sure, moves_a_score, is_finest = evidence
     idle = (start.value - end.value <= goal.accept * end.value) & ~(distance < last.distance / 2)
     spent = end.step >= goal.max_steps
     near = (distance <= goal.accept * end.value) & (np.True_ ^ is_rough)
