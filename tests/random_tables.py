@@ -136,8 +136,11 @@ def fault(seed, route="plain", n=None):
         return None, status
     is_rounded_sum = is_narrow and "total" in kinds
     tolerance, resolution = 1e-6 if is_narrow else 1e-8, 2e-7 if is_rounded_sum else 1e-11
-    cost_rounding = 1e-4 if is_narrow and fit.aliased is None else 0  # a traced cost is a sum in float32
-    found = judge(fit, X, y, options, tolerance, resolution, not is_rounded_sum, cost_rounding)
+    # In so few rows, the rounding of float32 scores does not average out of the reported cost.
+    cost_rounding = 1e-4 if is_narrow and route != "plain" else 0
+    # A diagonal cannot see partial separation along a combination of columns, as docs/fitting.md says.
+    can_tell = not is_rounded_sum and (route, "empty cell" in kinds) != ("many columns", True)
+    found = judge(fit, X, y, options, tolerance, resolution, can_tell, cost_rounding)
     return found and f"{found}: {description}", status
 
 

@@ -34,13 +34,13 @@ def sparse(n, p):
 TRACED_FIT = jax.jit(lambda X, y: jl.fit(X, y, alpha=1.0).coef)
 COMMON_CALLS = {
     "small": (lambda: jl.fit(*simulate(500, 10), alpha=1.0), 1, 43),
-    "five classes": (lambda: jl.fit(*simulate(2000, 20, 5), alpha=1.0), 3, 85),
-    "tall": (lambda: jl.fit(*simulate(300_000, 50), alpha=1.0), 4, 58),
-    "sparse": (lambda: jl.fit(*sparse(3000, 5000), alpha=1.0), 3, 44),
+    "five classes": (lambda: jl.fit(*simulate(2000, 20, 5), alpha=1.0), 4, 95),
+    "tall": (lambda: jl.fit(*simulate(300_000, 50), alpha=1.0), 5, 68),
+    "sparse": (lambda: jl.fit(*sparse(3000, 5000), alpha=1.0), 4, 52),
     "lasso": (lambda: jl.fit(*simulate(500, 10), alpha=5.0, l1_ratio=1.0), 3, 33),
     "table": (lambda: jl.infer(*simulate(500, 10)), 2, 44),
     "wide path": (lambda: jl.fit_path(*simulate(100, 3000), l1_ratio=1.0, n_alphas=20), 4, 500),
-    "jit": (lambda: TRACED_FIT(*simulate(500, 10)), 1, 205),
+    "jit": (lambda: TRACED_FIT(*simulate(500, 10)), 1, 245),
 }
 
 

@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 import pytest
 import random_problems
+import random_tables
 from oracle import simulate
 
 import jaxlogit as jl
@@ -17,6 +18,34 @@ def faults(seeds, narrow=True):
 
 def test_no_fit_claims_an_optimum_falsely_or_misses_one():
     assert faults([*range(69), *range(70, 120), 433, 918, 1159, 1727, 1996, 4454]) == []
+
+
+ONCE_WRONG = {
+    "plain": [650],
+    "float32 products": [40, 165, 179, 518, 704, 884],
+    "sampled": [100, 579],
+    "many classes": [40],
+    "many columns": [74, 94, 371],
+    "sparse": [50, 90],
+    "streamed": [9, 57, 153, 265],
+    "traced": [22, 39],
+    "batched": [39],
+}
+
+
+@pytest.mark.parametrize("route", random_tables.ROUTES)
+def test_every_route_reaches_the_scores_of_the_optimum_on_ordinary_tables(route):
+    seeds = [*range(1 if route in ("traced", "batched") else 8), *ONCE_WRONG[route]]
+    assert [found for seed in seeds if (found := random_tables.fault(seed, route)[0])] == []
+
+
+def test_the_judge_sees_a_score_that_is_off_at_no_visible_cost():
+    X, y = simulate(2000, 4)
+    X[:, 3], y[:5], options = np.arange(2000) < 5, 0, {"alpha": 1e-6, "l1_ratio": 0}
+    fit = jl.fit(X, y, **options)
+    assert random_problems.judge(fit, X, y, options, 1e-8) is None
+    fit.coef[3] += 0.1
+    assert "a score is off" in random_problems.judge(fit, X, y, options, 1e-8)
 
 
 @pytest.mark.parametrize("l1_ratio", [0, 1])

@@ -114,8 +114,8 @@ def judge(last: Verdict, played: Round, goal: Goal, evidence: Evidence) -> Verdi
     stalled = last.stalls + select(doubt.faded > _DOUBTFUL, np.int32(1), np.int32(_FADING_ROUNDS // _IDLE_ROUNDS))
     stalls = select(idle, stalled, np.int32(0))
     blind = goal.stop_if_hidden & (hidden > HIDDEN) & (last.hidden > HIDDEN) & (end.step >= _STEPS_BEFORE_HIDDEN)
-    # What steps in float64 no longer reduce is rounding.
-    is_checked = proven & finished & goal.settles_scores & ~(idle & is_finest)
+    # What a further round in float64 has failed to reduce is rounding.
+    is_checked = proven & finished & goal.settles_scores & ~(last.unsettled & idle & is_finest)
     is_moving = np.False_ if moves_a_score is None else cond(is_checked, moves_a_score, lambda: np.False_)
     status = first_that_holds(
         (~(abs(end.value) < np.inf), Status.INVALID_INPUT),

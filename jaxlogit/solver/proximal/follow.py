@@ -27,6 +27,7 @@ _BELIEVABLE = 30  # times the cost: more curvature in a standardised column come
 _BEHIND_OUTLIER = 1e-3  # so such a column is judged as if it had only this much
 _FADED = 0.3  # of a term's curvature, since the Hessian was measured
 _ROUNDING, _LEVELLED_ROUNDING = 1e-17, 1e-13  # of the cost: a distance that tells nothing, or once steps barely cut it
+_MOST_HELD_BACK = 100  # times: how much longer a step may have been without damping
 _MEMORY = 8  # steps that L-BFGS keeps
 _MOST_CHOICES = 12  # of a working set for one alpha, after which it is taken to be too small
 
@@ -202,10 +203,11 @@ def _optimizer(
         tolerance = select(has_levelled, tolerances.accept, tolerances.aim)
 
         def has_settled() -> Buffer:
-            # An exact Newton step is still taken, and leaves far less than itself. Any other may fall short.
-            return ~chosen.moves_a_score(
-                w, (0.5 if method.newton and not method.price else 3) * (proposal.reached(w, 1.0) - w)
-            )
+            # An exact Newton step is still taken, and leaves far less than itself. Any other may fall short, and so
+            # may one that damping has held back, which shows as a distance beyond its gain.
+            step, margin = proposal.reached(w, 1.0) - w, 0.5 if method.newton and not method.price else 3
+            gain = abs((grad * step + penalty.changes(w, w + step)).sum()) / 2
+            return ~chosen.moves_a_score(w, margin * clip(distance / (gain + 1e-30), 1, _MOST_HELD_BACK) * step)
 
         def is_confirmed() -> Buffer:
             residual, bound = penalty.steepest(w, grad), distance

@@ -1,0 +1,90 @@
+"""Ordinary data on which a small distance in cost once hid a wrong fit, or a wrong derivative."""
+
+import jax
+import numpy as np
+import pytest
+import scipy.sparse as sp
+from numpy.testing import assert_allclose
+from oracle import objective, simulate
+from scipy.optimize import brentq
+from scipy.special import expit
+
+import jaxlogit as jl
+
+
+def test_a_rare_dummy_among_a_million_rows():
+    X, y = simulate(1_000_000, 12)
+    X[:, 11], y[:100] = np.arange(len(X)) < 100, 0
+    fit = jl.fit(X.astype(np.float32), y, alpha=1e-4)
+    others = X[:100, :11] @ fit.coef[:11] + fit.intercept
+    assert_allclose(fit.coef[11], brentq(lambda w: expit(others + w).sum() + 1e-4 * w, -30, 0), atol=0.01)
+
+
+def timestamps(n, rng):
+    start, duration = 1.7e9 + 3e7 * rng.random(n), rng.exponential(600, n)
+    return np.c_[start, start + duration], duration / 600 - 1 + rng.logistic(size=n)
+
+
+@pytest.mark.parametrize("alpha", [1.0, 10.0])
+def test_two_timestamps_beside_a_factor_with_thousands_of_levels(alpha):
+    rng, n = np.random.default_rng(0), 30_000
+    (times, latent), level = timestamps(n, rng), rng.integers(4249, size=n)
+    dummies, y = sp.csr_array((np.ones(n), (np.arange(n), level))), rng.normal(size=4249)[level] / 2 + latent > 0
+    tame = sp.hstack([dummies, np.c_[times[:, 0] - 1.7e9, np.diff(times)]], "csr")  # the penalty on these is negligible
+    fit, easy = jl.fit(X := sp.hstack([dummies, times], "csr"), y, alpha=alpha), jl.fit(tame, y, alpha=alpha)
+    assert fit.converged
+    assert_allclose(fit.scores(X), easy.scores(tame), atol=0.01)
+
+
+@pytest.mark.parametrize(("share", "is_flipped"), [(0.02, False), (0.3, False), (0.3, True), (0.7, False)])
+def test_a_missing_value_code_beside_its_flag_in_float32(share, is_flipped):
+    X, y = simulate(5000, 4)
+    X, missing = X.astype(np.float32), np.random.default_rng(1).random(5000) < share
+    X[:, 1], X[missing, 0] = missing ^ is_flipped, 0
+    slope = jl.fit(X, y).coef[0]
+    X[missing, 0] = -9_999_999
+    fit, traced = jl.fit(X, y), jax.jit(jl.fit)(X, y)
+    assert fit.converged and fit.aliased == () and abs(slope) > 0.1
+    assert_allclose([fit.coef[0], traced.coef[0] if traced.converged else slope], slope, rtol=1e-3)
+
+
+@pytest.mark.parametrize("is_closed_over", [False, True])
+def test_a_traced_float32_fit_is_judged_by_the_intercept_that_it_returns(is_closed_over):
+    def traced(X, y):
+        return jax.jit(lambda y: jl.fit(X, y))(y) if is_closed_over else jax.jit(jl.fit)(X, y)
+
+    X, latent = timestamps(5000, rng := np.random.default_rng(1))
+    X, y = X if is_closed_over else X.astype(np.float32).astype(float), 1 * (latent > 0)
+    fit = jax.tree.map(lambda leaf: np.asarray(leaf, float), traced(X, y))
+    assert fit.converged and objective(fit, X, y) < jl.fit(X, y).cost * (1 + 1e-6)
+    year = rng.integers(1990, 2021, 5000).astype(float)
+    X, y = np.c_[year, year**2], 1 * (((year - 2005) / 2) ** 2 - 3 + rng.logistic(size=5000) > 0)
+    assert traced(X, y).status == jl.Status.ROUNDED  # an intercept of a million has steps of 1 / 16
+
+
+def test_an_empty_cell_at_the_base_level_of_a_factor_with_forty_classes():
+    rng, n = np.random.default_rng(0), 20_000
+    level = rng.integers(4, size=n)
+    X = np.c_[rng.normal(size=(n, 27)), np.eye(4)[level][:, 1:]]
+    y = (X @ rng.normal(size=(30, 40)) * 0.2 + rng.gumbel(size=(n, 40))).argmax(axis=1)
+    y[(level == 0) & (y == 0)] = 1
+    with pytest.warns(jl.SeparationWarning):
+        assert set(jl.fit(X, y).separating) == {27, 28, 29}
+
+
+def test_the_float32_gradient_of_a_weakly_penalised_few_shot_head():
+    y, (support, query) = np.arange(15) % 5, 10 * np.random.default_rng(0).normal(size=(2, 15, 256)).astype(np.float32)
+    support[3] *= 60
+
+    def loss(coef, intercept):
+        return float(objective(jl.Params(coef, intercept), query.astype(float), y))
+
+    def plain(alpha, shift):
+        return loss(*jl.fit(support + shift, y, alpha=alpha).params)
+
+    gradient = jax.jit(jax.grad(lambda S, alpha: jl.cross_entropy(jl.fit(S, y, alpha=alpha).params, query, y)))
+    step = 1e-3 * np.random.default_rng(1).normal(size=support.shape)
+    for alpha in 1e-4, 1e-3, 0.1:
+        assert_allclose(
+            np.sum(gradient(support, alpha) * step), (plain(alpha, step) - plain(alpha, -step)) / 2, rtol=1e-3
+        )
