@@ -122,7 +122,8 @@ def test_concrete_data_keep_their_labels_names_and_digits():
     assert_allclose(fits.predict_proba(frame.iloc[:, ::-1])[1, 0], exact.predict_proba(frame), atol=1e-5)
     assert np.array_equal(one.predict(frame), exact.predict(frame))
     assert one.history.cost[one.steps] == one.cost < one.history.cost[0] and np.isnan(one.history.cost[-1])
-    assert "2 x 2 logistic regressions on 150 rows: 4 CONVERGED" in str(fits) and "time" in str(one)
+    assert np.spacing(abs(np.float32(one.intercept))) > 0.1  # so `params` alone are no optimum
+    assert "2 x 2 logistic regressions on 150 rows: 4 ROUNDED" in str(fits) and "time" in str(one)
 
 
 def test_an_optimizer_of_ones_own_and_labels_that_are_not_positions():

@@ -22,6 +22,7 @@ class Data:
     fit_intercept: bool
     device: Any  # where results go, if X is a JAX array
     peers: Peers = ALONE  # the processes with other rows. The totals of the labels are of all
+    has_optimum: bool = False  # whether the exact check has ruled separation out
 
     def at(self, alpha: float) -> "Data":
         return replace(self, penalty=self.penalty._replace(alpha=float(alpha)))
@@ -86,7 +87,8 @@ class Data:
     @property
     def can_separate(self) -> Any:
         """Whether some direction escapes the penalty: a free column, or the intercept of a class without rows."""
-        return self.penalty.is_unpenalised.any() | (self.fit_intercept & ~self.labels.totals.all())
+        is_free = self.penalty.is_unpenalised.any() | (self.fit_intercept & ~self.labels.totals.all())
+        return is_free & (not self.has_optimum)
 
     @property
     def tolerance(self) -> float:
