@@ -87,3 +87,12 @@ def test_the_float32_gradient_of_a_weakly_penalised_few_shot_head():
         found = np.asarray(gradient(support, alpha), float)
         step = found / np.linalg.norm(found) / 2
         assert_allclose(np.sum(found * step), (plain(alpha, step) - plain(alpha, -step)) / 2, rtol=1e-3)
+
+
+@pytest.mark.parametrize("columns", [12, 60, 140])
+def test_a_rare_dummy_in_a_batch_of_fits(columns):
+    X, y = simulate(20_000, columns)
+    X[:, -1], y[:10], alphas = np.arange(len(X)) < 10, 0, np.array([1e-4, 0.03])
+    fits = jax.jit(jax.vmap(lambda X, alpha: jl.fit(X, y, alpha=alpha), (None, 0)))(X, alphas)
+    assert fits.converged.all()
+    assert_allclose(fits.coef[:, -1], [jl.fit(X, y, alpha=alpha).coef[-1] for alpha in alphas], atol=0.01)

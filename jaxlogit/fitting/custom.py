@@ -49,8 +49,8 @@ def fit_with_optimizer(data: Data, init: Params | None, run: Run) -> Answer:
     dtype = np.float32 if data.tolerance > 1e-8 and not is_small(data) else np.float64
     problem = DesignCache(data, scaling, pad_rows=run.batch_size is None, pad_columns=False).problem(data, dtype)
     theta = np.zeros(data.theta_shape) if init is None else scaling.to_theta(init)
-    walls = None if data.penalty.is_smooth else kinks(data)
-    inputs = problem, scaling, Params(theta[1:], theta[0]), walls, tol or None, run.max_steps
+    nonsmooth = None if data.penalty.is_smooth else nonsmooth_penalty(data)
+    inputs = problem, scaling, Params(theta[1:], theta[0]), nonsmooth, tol or None, run.max_steps
     static = {"optimizer": run.optimizer, "history_length": run.history_length, "batch_size": run.batch_size}
     outcome = _descend_in_turns(data, Turns(_step_time(data, run.batch_size)), *inputs, run.seed, **static)
     del problem, inputs
@@ -73,7 +73,7 @@ def _step_time(data: Data, batch_size: int | None) -> float:
     return 5 * shape.pass_time + 2e4 * (shape.rows / batch_size if batch_size else 1)
 
 
-def kinks(data: Data) -> Penalty:
+def nonsmooth_penalty(data: Data) -> Penalty:
     """The L1 term and the bounds, in the shape of the weights."""
     alpha, l1_ratio, factors, lower, upper = data.penalty
     xp, shape = namespace(factors), (len(factors), *data.labels.score_shape)
@@ -117,7 +117,7 @@ def descend(
     problem: Problem,
     scaling: Scaling,
     params: Params,
-    kinks: Penalty | None,
+    nonsmooth_penalty: Penalty | None,
     tol: Array | None,
     max_steps: Array,
     seed: Any,
@@ -139,8 +139,8 @@ def descend(
 
     if batch_size:
         optimizer = by_epoch(optimizer, batch_cost, problem.capacity, min(batch_size, problem.capacity), seed)
-    if kinks is not None:
-        optimizer = within_orthant(optimizer, Params(kinks, Penalty()))
+    if nonsmooth_penalty is not None:
+        optimizer = within_orthant(optimizer, Params(nonsmooth_penalty, Penalty()))
     return converge(cost, optimizer, params, tol, max_steps, history_length)
 
 

@@ -76,7 +76,7 @@ def fit_default(
 ) -> Answer:
     """Fit a smooth cost. Call it with 64-bit types enabled.
 
-    Methods that an easier fit has outlasted, by the steps that it `spent`, are left out.
+    `spent` is how many steps an easier fit took, as along a path. Methods with a smaller budget than that are skipped.
     """
     shape, dtype = planned_shape(data), np.float32 if float32_suffices(data, tol) else np.float64
     attempt = _Attempt(data, cache, cache.scaling, dtype, data.tolerance if tol is None else tol, max_steps)

@@ -48,7 +48,7 @@ def descend(
     def distance_of(iterate: Iterate) -> Array:
         decrement = curvature.decrement(iterate.grad)
         return cond(
-            curvature.is_floor,
+            curvature.is_lower_bound,
             lambda: decrement,
             lambda: cautious(decrement, iterate.step, most_gain(iterate.grad), goal.aim),
         )
@@ -102,7 +102,7 @@ def caution(steps: Array) -> Array:
 def _has_dated(curvature: Curvature, start: Iterate, iterate: Iterate) -> Array:
     # The fall in cost is about the mean square change in the scores, which is what dates the curvature.
     # Under a floor the steps go by the penalty, which does not date, so only a great fall matters.
-    return start.value - iterate.value > select(curvature.is_floor, 4, 0.01) * iterate.value
+    return start.value - iterate.value > select(curvature.is_lower_bound, 4, 0.01) * iterate.value
 
 
 def _shortest_round(method: Method, curvature: Curvature, start: Iterate, iterate: Iterate) -> Array:

@@ -1,8 +1,8 @@
 """Which rows the curvature rests on: the ones to sample, and the ones whose change would make it wrong.
 
 A probe is a random step with covariance H⁻¹. The mean square of what the probes do to a row's score estimates
-xᵀH⁻¹x, the row's looseness; that times the row's curvature is its leverage, its share of H. Leverages add up to the
-number of parameters, and rows that alone determine some direction have at least 1 between them.
+xᵀH⁻¹x, the variance of that score. That times the row's curvature is its leverage, its share of H. Leverages add up
+to the number of parameters, and rows that alone determine some direction have at least 1 between them.
 """
 
 import math
@@ -27,7 +27,7 @@ _FADED = 0.4  # of a row's curvature; one Newton step along a separating directi
 _MOST_SLACK = 100  # how much further it may fall, if the distance is that far under what is asked
 _UNSETTLED = 0.05  # the square of how far a row's score could still move
 _OUTLYING = 1e-5  # the same, if the row were scaled so that its largest value is 1
-_UNHEARD = 1e11  # a looseness, at that scale: float64 sums of a million rows err by about a tenth of its inverse
+_BELOW_ROUNDING = 1e11  # a variance, at that scale: float64 sums of a million rows err by a tenth of its inverse
 _MANY_CLASSES = 5  # with fewer, a product for each probe is the slower way
 
 
@@ -58,18 +58,18 @@ class Survey(NamedTuple):
 def _statistics(
     problem: Problem, rows: Rows, theta: Array, other: Array, probes: Array, audited: Buffer, *, per_class: bool
 ) -> Array:
-    """Stack the curvatures at theta and at another point, the looseness and, if `audited`, the largest x².
+    """Stack the curvatures at theta and at another point, the scores' variance and, if `audited`, the largest x².
 
     The shape is (4, scores, rows).
     """
     (curvatures, p), (others, _) = problem.curvature(theta, rows), problem.curvature(other, rows)
     counts = rows.weights(curvatures.dtype)[:, None] > 0
-    looseness = jnp.where(counts, _looseness(problem, probes, rows, p, per_class), 0)
+    variance = jnp.where(counts, _score_variances(problem, probes, rows, p, per_class), 0)
     largest = cond(
         audited, rows.X.largest_squares, lambda: jnp.zeros(len(rows.y), curvatures.dtype)
     )  # it takes as long as the rest
     largest = jnp.broadcast_to(jnp.where(counts, largest[:, None], 0), curvatures.shape)
-    return jnp.stack([part.T.astype(curvatures.dtype) for part in (curvatures, others, looseness, largest)])
+    return jnp.stack([part.T.astype(curvatures.dtype) for part in (curvatures, others, variance, largest)])
 
 
 @compiled_on_device
@@ -115,16 +115,16 @@ def sample_for_each_class(
 
 def _importance(statistics: Buffer, survey: Survey) -> Buffer:
     """Give the rows' leverages, steadied."""
-    (curvatures, earlier, looseness, _), xp = statistics, namespace(statistics)
-    leverage = curvatures * looseness
-    # The estimates are noisy, so no row is taken to be much less loose than the typical one near it.
+    (curvatures, earlier, variance, _), xp = statistics, namespace(statistics)
+    leverage = curvatures * variance
+    # The estimates are noisy, so no row is taken to be much less variable than the typical one near it.
     typical = xp.minimum(leverage, 0.1).sum(axis=1) / (curvatures.sum(axis=1) + 1e-30)
     # A row that carried a direction by itself still does, however little curvature it has left.
-    before = select(survey.may_fade, earlier * looseness, leverage)
+    before = select(survey.may_fade, earlier * variance, leverage)
     return xp.minimum(xp.maximum(leverage + curvatures * (typical[:, None] / 2), before * (before > 0.1)), 1)
 
 
-class Doubt(NamedTuple):
+class UnstableLeverage(NamedTuple):
     """This is the total leverage of the rows that make a small Newton decrement no proof of a small distance."""
 
     faded: Array  # their curvature has fallen since it was measured
@@ -136,30 +136,30 @@ class Doubt(NamedTuple):
 @compiled_on_device
 def audit(
     problem: Problem, measured_at: Array, theta: Array, probes: Array, distance: Array, slack: Array, *, per_class: bool
-) -> Doubt:
+) -> UnstableLeverage:
     """If the other rows determine every direction, a finite optimum exists and the decrement is the distance to it.
 
     A distance that is `slack` times smaller than it has to be leaves room for the curvature to have fallen as much.
     """
     slack, xp = clip(slack, 1, _MOST_SLACK).astype(problem.dtype), namespace(theta)
 
-    def doubt(statistics: Buffer) -> Doubt:
-        then, now, looseness, largest = statistics
-        reach = looseness * (2 * distance).astype(then.dtype)
+    def doubt(statistics: Buffer) -> UnstableLeverage:
+        then, now, variance, largest = statistics
+        reach = variance * (2 * distance).astype(then.dtype)
         outlying = (reach > _UNSETTLED) & (reach < _OUTLYING * largest)
         # Such a row's pull is lost in the rounding of the others' sum, so a small gradient says nothing of it.
-        unheard = looseness > _UNHEARD * xp.maximum(largest, 1)
-        unsettled = (reach > _UNSETTLED) | unheard
-        unproven = (slack * now < _FADED * then) | (slack**2 * reach > _UNSETTLED) | unheard
-        leverage, kinds = xp.where(then > 0, then * looseness, 0), (now < _FADED * then, unsettled, outlying, unproven)
-        return Doubt(*(xp.where(kind, leverage, 0).sum().astype(distance.dtype) for kind in kinds))
+        below_rounding = variance > _BELOW_ROUNDING * xp.maximum(largest, 1)
+        unsettled = (reach > _UNSETTLED) | below_rounding
+        unproven = (slack * now < _FADED * then) | (slack**2 * reach > _UNSETTLED) | below_rounding
+        leverage, kinds = xp.where(then > 0, then * variance, 0), (now < _FADED * then, unsettled, outlying, unproven)
+        return UnstableLeverage(*(xp.where(kind, leverage, 0).sum().astype(distance.dtype) for kind in kinds))
 
     return _statistics.total(
-        doubt, Doubt(*[distance] * 4), problem, measured_at, theta, probes, np.True_, per_class=per_class
+        doubt, UnstableLeverage(*[distance] * 4), problem, measured_at, theta, probes, np.True_, per_class=per_class
     )
 
 
-def _looseness(problem: Problem, probes: Array, rows: Rows, p: Array | None, per_class: bool) -> Array:
+def _score_variances(problem: Problem, probes: Array, rows: Rows, p: Array | None, per_class: bool) -> Array:
     n_scores = math.prod(probes.shape[2:])
 
     def squares(probes: Array) -> Array:

@@ -102,56 +102,56 @@ class Solver:
             )
         loop = self._loop(expansions, with_line_search(self._direction(curvature, theta)), theta)
         most_gain = partial(self._most_gain, curvature)
-        played = descend(loop, curvature, start, goal, self.method, last.unsettled, most_gain, self.report)
-        routine = last._replace(distance=played.end_distance, unsettled=np.False_, stalls=np.int32(0))
+        this_round = descend(loop, curvature, start, goal, self.method, last.unsettled, most_gain, self.report)
+        routine = last._replace(distance=this_round.end_distance, unsettled=np.False_, stalls=np.int32(0))
         return cond(
-            self.method.is_newton and is_routine(played, goal),
-            lambda: SolverState(played.end, routine, survey),
-            lambda: self._conclude(last, played, curvature, measured, rough),
+            self.method.is_newton and is_routine(this_round, goal),
+            lambda: SolverState(this_round.end, routine, survey),
+            lambda: self._conclude(last, this_round, curvature, measured, rough),
         )
 
     def _conclude(
-        self, last: Verdict, played: Round, curvature: Curvature, measured: Problem, rough: Buffer | bool
+        self, last: Verdict, this_round: Round, curvature: Curvature, measured: Problem, rough: Buffer | bool
     ) -> SolverState:
-        theta, goal = played.start.params, self.goal
+        theta, goal = this_round.start.params, self.goal
         probes = leverage.make_probes(curvature, theta)
-        is_at_rest = self._is_at_rest(played, probes)
+        is_at_rest = self._is_at_rest(this_round, probes)
         evidence = Evidence(
             hidden=curvature.hidden(leverage.white_noise(theta)[0]) if self.certify else last.hidden,
-            audit=partial(self._audit, played, measured, probes) if self.certify else None,
+            audit=partial(self._audit, this_round, measured, probes) if self.certify else None,
             is_rough=rough,
-            is_sure=curvature.is_floor | is_at_rest,
-            moves_a_score=partial(self._moves_a_score, played, curvature, is_at_rest) if self.certify else None,
+            is_sure=curvature.is_lower_bound | is_at_rest,
+            moves_a_score=partial(self._moves_a_score, this_round, curvature, is_at_rest) if self.certify else None,
             is_finest=self.problem.dtype == np.float64,
         )
-        verdict = judge(last, played, goal, evidence)._replace(is_proven=self._is_proven(played.end, curvature))
-        return SolverState(played.end, verdict, leverage.Survey(probes, theta, goal.can_separate))
+        verdict = judge(last, this_round, goal, evidence)._replace(is_proven=self._is_proven(this_round.end, curvature))
+        return SolverState(this_round.end, verdict, leverage.Survey(probes, theta, goal.can_separate))
 
-    def _audit(self, played: Round, measured: Problem, probes: Buffer) -> leverage.Doubt:
-        (start, end, _, distance, _), form = played, self.method.form
+    def _audit(self, this_round: Round, measured: Problem, probes: Buffer) -> leverage.UnstableLeverage:
+        (start, end, _, distance, _), form = this_round, self.method.form
         slack = self.goal.accept * end.value / (distance + np.finfo(distance.dtype).tiny)
         per_class = form is not Form.JOINT and start.params.ndim == 2
         return to_host(leverage.audit(measured, start.params, end.params, probes, distance, slack, per_class=per_class))
 
-    def _moves_a_score(self, played: Round, curvature: Curvature, is_at_rest: Buffer) -> Buffer:
+    def _moves_a_score(self, this_round: Round, curvature: Curvature, is_at_rest: Buffer) -> Buffer:
         """Try the step that would come next, with a margin. L-BFGS has learnt where the curvature has faded."""
-        theta, _, grad, _, steps, _ = played.end
+        theta, _, grad, _, steps, _ = this_round.end
 
         def check() -> Buffer:
-            step = self._direction(curvature, theta).update(grad, played.memory, theta)[0]
+            step = self._direction(curvature, theta).update(grad, this_round.memory, theta)[0]
             return moves_a_score(self.problem.for_curvature, theta, step * (caution(steps) ** 0.5).astype(step.dtype))
 
         return cond(is_at_rest, lambda: np.False_, check)
 
-    def _is_at_rest(self, played: Round, probes: Buffer) -> Buffer:
+    def _is_at_rest(self, this_round: Round, probes: Buffer) -> Buffer:
         """Tell whether the gradient has vanished on ordinary curvature, which needs no audit.
 
         Under separation the curvature vanishes with the gradient, and beside an outlier it is huge.
         """
         if not self.method.is_newton or self.basis is not None:
             return np.False_
-        variances, cost = (probes * probes).mean(axis=0), played.end.value
-        return (played.end_distance <= 1e-18 * cost) & (variances.max() < 1e6) & (variances.min() * cost > 1e-6)
+        variances, cost = (probes * probes).mean(axis=0), this_round.end.value
+        return (this_round.end_distance <= 1e-18 * cost) & (variances.max() < 1e6) & (variances.min() * cost > 1e-6)
 
     def _most_gain(self, curvature: Curvature, grad: Buffer) -> Buffer:
         zero = grad.dtype.type(0)
@@ -160,7 +160,7 @@ class Solver:
     def _is_proven(self, end: Iterate, curvature: Curvature) -> Buffer:
         if curvature.most_gain is None:
             return np.True_
-        is_bounded = curvature.is_floor | (curvature.most_gain(end.grad) <= self.goal.accept * end.value)
+        is_bounded = curvature.is_lower_bound | (curvature.most_gain(end.grad) <= self.goal.accept * end.value)
         return ~self.goal.can_separate & is_bounded
 
     def _expansions(self, theta: Buffer) -> Expansions | None:

@@ -9,7 +9,7 @@ from jax import Array
 from jaxlogit.control import cond, select
 from jaxlogit.design import Buffer
 from jaxlogit.optim.loop import Iterate
-from jaxlogit.solver.leverage import Doubt
+from jaxlogit.solver.leverage import UnstableLeverage
 from jaxlogit.status import Status, first_that_holds
 from jaxlogit.tracing import namespace
 
@@ -72,7 +72,7 @@ class Evidence(NamedTuple):
     """This is what a round's verdict needs to know of its curvature."""
 
     hidden: Buffer
-    audit: Callable[[], Doubt] | None  # without one, a small distance is taken on trust
+    audit: Callable[[], UnstableLeverage] | None  # without one, a small distance is taken on trust
     is_rough: Buffer | bool  # one block stood in for all classes, so that no distance is trusted
     is_sure: Buffer | bool  # the curvature cannot fade, and needs no audit
     moves_a_score: Callable[[], Buffer] | None  # whether the next step would
@@ -85,22 +85,22 @@ def first_verdict(start: Iterate, goal: Goal) -> Verdict:
     return Verdict(status, zero + np.inf, zero + np.inf, zero, np.False_, np.int32(0), np.True_)
 
 
-def is_routine(played: Round, goal: Goal) -> Buffer:
+def is_routine(this_round: Round, goal: Goal) -> Buffer:
     """Tell whether a Newton step was so ordinary that no verdict could end the fit, or change its next step."""
-    start, end, start_distance, distance, _ = played
+    start, end, start_distance, distance, _ = this_round
     has_gained = (start.value - end.value > goal.accept * end.value) | (distance < start_distance / 2)
     is_short = (distance > goal.aim * end.value) & (start_distance > goal.limit * end.value) & ~goal.is_perfect(end)
     return has_gained & is_short & (end.step < goal.max_steps) & (end.step < _STEPS_BEFORE_HIDDEN - 1)
 
 
-def judge(last: Verdict, played: Round, goal: Goal, evidence: Evidence) -> Verdict:
-    start, end, start_distance, distance, _ = played
+def judge(last: Verdict, this_round: Round, goal: Goal, evidence: Evidence) -> Verdict:
+    start, end, start_distance, distance, _ = this_round
     hidden, audit, is_rough, is_sure, moves_a_score, is_finest = evidence
     idle = (start.value - end.value <= goal.accept * end.value) & ~(distance < last.distance / 2)
     spent = end.step >= goal.max_steps
     near = (distance <= goal.accept * end.value) & (np.True_ ^ is_rough)
     finished = (distance <= goal.aim * end.value) | idle | spent
-    no_doubt = Doubt(*[distance.dtype.type(0)] * len(Doubt._fields))
+    no_doubt = UnstableLeverage(*[distance.dtype.type(0)] * len(UnstableLeverage._fields))
     is_due = (near | idle) & (np.True_ ^ is_sure)
     doubt = no_doubt if audit is None else cond(is_due, audit, lambda: no_doubt)
 

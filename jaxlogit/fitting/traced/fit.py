@@ -84,8 +84,10 @@ def _with_optimizer(given: Given, setting: Setting, run: custom.Run) -> Outcome:
         start = jax.tree.map(
             lambda zeros, init: zeros + jnp.reshape(init, zeros.shape if init.ndim else ()), start, given.init
         )
-    kinks = custom.kinks(data) if setting.layout.plans else None
-    inputs = jax.lax.stop_gradient((task.problem, scaling, start, kinks, given.tol, given.max_steps * task.valid))
+    nonsmooth_penalty = custom.nonsmooth_penalty(data) if setting.layout.plans else None
+    inputs = jax.lax.stop_gradient(
+        (task.problem, scaling, start, nonsmooth_penalty, given.tol, given.max_steps * task.valid)
+    )
     end = custom.descend(*inputs, run.seed, run.optimizer, run.history_length, run.batch_size).run()
     theta = jax.lax.stop_gradient(scaling.to_theta(end.params._replace(intercept=data.fit_intercept * end.params[1])))
     # The loop's test is blind to separation and can miss a very flat direction, so the default solver checks it.

@@ -38,10 +38,10 @@ def pose(given: Given, setting: Setting) -> tuple[Task, Data, Scaling]:
     ridge = jnp.minimum(scaling.ridge(data), 1e30)  # for a column in minute units, which then has no effect either way
     rows, n_rows = Rows(X, data.labels.targets, weight, data.offset), jnp.int32(data.X.shape[0])
     problem = Problem(rows, n_rows, ridge, jnp.array(data.fit_intercept, real), scaling[:2], setting.block)
-    kinks = None
+    nonsmooth_penalty = None
     if setting.layout.plans:
-        kinks = scaling.unit_penalty(data).times(data.penalty.alpha)
-        kinks = kinks._replace(l2=jnp.minimum(kinks.l2, 1e30))
+        nonsmooth_penalty = scaling.unit_penalty(data).times(data.penalty.alpha)
+        nonsmooth_penalty = nonsmooth_penalty._replace(l2=jnp.minimum(nonsmooth_penalty.l2, 1e30))
     (null, ceiling), start = null_model(data), None
     if given.init is not None:
         coef, intercept = jax.lax.stop_gradient(given.init)
@@ -54,7 +54,11 @@ def pose(given: Given, setting: Setting) -> tuple[Task, Data, Scaling]:
     goal = Goal.of(given.tol, 1e-6, setting.dtype, setting.polish, given.max_steps, data.can_separate, real)
     if start is None and plan.pilot_rows(setting.layout.shape):  # a pilot may miss an outlier
         goal = goal._replace(ceiling=jax.lax.stop_gradient(ceiling / scaling.unit).astype(real))
-    return Task(problem, kinks, null, start, data.labels.totals, goal, valid, given.usual_weight), data, scaling
+    return (
+        Task(problem, nonsmooth_penalty, null, start, data.labels.totals, goal, valid, given.usual_weight),
+        data,
+        scaling,
+    )
 
 
 def _shaped(given: Given, setting: Setting, real: Any) -> Data:

@@ -33,7 +33,7 @@ class Features:
 
     @property
     def accelerated(self) -> jax.Array | None:
-        """That table itself."""
+        """This is the JAX array, if a fit can use it in place."""
         return None
 
     def name(self, column: int | np.integer) -> Hashable:

@@ -33,7 +33,8 @@ class Composite(NamedTuple):
     def total(self, params: Any, smooth_value: Array) -> Array:
         if self.penalties is None:
             return smooth_value
-        return smooth_value + sum(jax.tree.leaves(self._map(Penalty.value, params))).astype(smooth_value.dtype)
+        values = jax.tree.leaves(self._map(Penalty.value, params))
+        return sum((value.astype(smooth_value.dtype) for value in values), smooth_value)
 
     def residual(self, params: Any, grad: Any) -> Any:
         """Give the shortest subgradient of the total, from the smooth cost's gradient."""

@@ -30,7 +30,7 @@ class Proposal(NamedTuple):
     distance: Array  # estimated cost above the optimum
     best: Array  # the answer, should no more steps be taken
 
-    def reached(self, w: Array, size: Array) -> Array:
+    def reached(self, w: Array, size: Array | float) -> Array:
         return clip(w + size * self.step, self.lower, self.upper)
 
 

@@ -21,7 +21,7 @@ class Curvature(NamedTuple):
     whiten: Callable[[Array], Array]  # Wᵀ
     hidden: Callable[[Array], Array] = lambda noise: noise.dtype.type(0)
     precondition: Callable[[Array], Array] | None = None  # where something other than W Wᵀ makes better steps
-    is_floor: Buffer = np.False_  # whether no direction can have less curvature than this, at any theta
+    is_lower_bound: Buffer = np.False_  # whether no direction can have less curvature than this, at any theta
     most_gain: Callable[[Array], Array] | None = None  # from the gradient, along directions that it is blind to
 
     def solve(self, grad: Array) -> Array:

@@ -37,13 +37,15 @@ def diagonal(problem: Problem, theta: Array, with_block: bool = False) -> Curvat
     is_determined = (xp.sum(-xp.expm1(-log_ratios)) < 4 * xp.sum(mass)) & xp.any(theta[1:] != 0)
     level = xp.where(is_determined & ~wide, xp.minimum(level, ridge + spread * columns_per_row), level)
     both = xp.where(wide, xp.maximum(level, spread + 5 * ridge), spread + level), xp.where(wide, ridge, spread + ridge)
-    is_floor, ratios = xp.all(wide) & xp.all(mass > 0), spread.max(axis=1) / (ridge[:, 0] + 1e-30)
+    is_lower_bound, ratios = xp.all(wide) & xp.all(mass > 0), spread.max(axis=1) / (ridge[:, 0] + 1e-30)
     # Where most columns are such, the diagonal is only a first try.
     n_unheld = xp.sum(ratios > _UNHELD)
     has_block = with_block and (n_unheld > 1) & (n_unheld <= max(len(ratios) // 2, _BLOCK_WIDTH))
     if not (is_traced(has_block) or has_block):
         steps, distances = (_from_moments(theta, mass, mean, entries) for entries in both)
-        return distances._replace(precondition=steps.solve, is_floor=is_floor, most_gain=partial(_most_gain, ridge))
+        return distances._replace(
+            precondition=steps.solve, is_lower_bound=is_lower_bound, most_gain=partial(_most_gain, ridge)
+        )
     columns = largest(xp.minimum(ratios, 1e38), min(_BLOCK_WIDTH, len(ratios)))
     block = _block(problem, theta, columns, mean[columns], has_block)
     steps, distances = (
@@ -55,7 +57,7 @@ def diagonal(problem: Problem, theta: Array, with_block: bool = False) -> Curvat
         for entries in both
     )
     most_gain = partial(_most_gain, put(ridge.copy(), columns, xp.where(has_block, 0, ridge[columns])))
-    return distances._replace(precondition=steps.solve, is_floor=is_floor & ~has_block, most_gain=most_gain)
+    return distances._replace(precondition=steps.solve, is_lower_bound=is_lower_bound & ~has_block, most_gain=most_gain)
 
 
 def _most_gain(ridge: Array, grad: Array) -> Array:

@@ -28,7 +28,7 @@ def attach_derivatives(found: Solution, task: Task, layout: Layout) -> Solution:
     # An aliased term is held by its penalty: taking its column out would give each lane of a `vmap` its own X.
     problem = replace(task.problem, ridge=jnp.where(found.aliased, 1e15, task.problem.ridge))
     theta = jnp.where(found.status == Status.INVALID_INPUT, 0, found.theta)
-    point = Point(problem, task.kinks, theta, found.value, _free(found, task), found.probes, aim)
+    point = Point(problem, task.nonsmooth_penalty, theta, found.value, _free(found, task), found.probes, aim)
     theta, value = _optimum(layout, point, found.status == Status.CONVERGED)
     return found._replace(theta=theta, value=value)
 
@@ -44,7 +44,7 @@ def active_set(table: Buffer, penalty: Penalty) -> Buffer:
 
 def _free(found: Solution, task: Task) -> Array:
     table = found.theta.reshape(len(found.theta), -1)
-    free = jnp.ones(table.shape, bool) if task.kinks is None else active_set(table, task.kinks)
+    free = jnp.ones(table.shape, bool) if task.nonsmooth_penalty is None else active_set(table, task.nonsmooth_penalty)
     return (free & ~found.aliased[:, None]).reshape(found.theta.shape)
 
 
@@ -84,9 +84,12 @@ def _optimum_jvp(layout: Layout, primals: tuple[Point, Array], tangents: tuple[P
 
 
 def _following_bounds(point: Point, theta: Array) -> Array:
-    if point.kinks is None:
+    if point.nonsmooth_penalty is None:
         return theta
-    lower, upper = point.kinks.lower.reshape(theta.shape), point.kinks.upper.reshape(theta.shape)
+    lower, upper = (
+        point.nonsmooth_penalty.lower.reshape(theta.shape),
+        point.nonsmooth_penalty.upper.reshape(theta.shape),
+    )
     return jnp.where(theta == lower, lower, jnp.where(theta == upper, upper, theta))
 
 

@@ -34,7 +34,7 @@ class Point(NamedTuple):
     """Where the Hessian is taken."""
 
     problem: Problem
-    kinks: Penalty | None
+    nonsmooth_penalty: Penalty | None
     theta: Array
     value: Array
     free: Array  # shaped like theta
@@ -43,10 +43,14 @@ class Point(NamedTuple):
 
     def confine(self, vector: Array) -> Array:
         """To the directions in which the optimum can move."""
-        return jnp.where(self.free, centred(vector) if self.kinks is None else vector, 0)
+        return jnp.where(self.free, centred(vector) if self.nonsmooth_penalty is None else vector, 0)
 
     def penalty(self, theta: Array) -> Array:
-        return self.problem.penalty(centred(theta)) if self.kinks is None else self.kinks.value(theta.ravel())
+        return (
+            self.problem.penalty(centred(theta))
+            if self.nonsmooth_penalty is None
+            else self.nonsmooth_penalty.value(theta.ravel())
+        )
 
 
 def solve_at(point: Point, right: Array, layout: Layout) -> Array:
@@ -73,7 +77,7 @@ def solve_at(point: Point, right: Array, layout: Layout) -> Array:
 
 def _solve(point: Point, right: Array, layout: Layout, stages: list[Stage] | None = None) -> Array:
     by_misfit = hessian_product(point.problem, point.theta)
-    if point.kinks is None:
+    if point.nonsmooth_penalty is None:
         stages = stages or plan.stages(layout.shape)
         tries = [
             (partial(_smooth_preconditioner, method), plan.JOINT_STEPS if method.form is Form.JOINT else steps)
@@ -119,8 +123,8 @@ def _smooth_preconditioner(method: Method, point: Point) -> LinearMap:
 
 def _nonsmooth_preconditioner(method: proximal_plan.Method, point: Point) -> LinearMap:
     """The Hessian of as many free terms as a working set holds, and the diagonal for any others."""
-    assert point.kinks is not None
-    problem, theta, free, ridge = point.problem, point.theta, point.free.ravel(), point.kinks.l2
+    assert point.nonsmooth_penalty is not None
+    problem, theta, free, ridge = point.problem, point.theta, point.free.ravel(), point.nonsmooth_penalty.l2
     whole = WorkingSet.everything(problem, theta.shape)
     measure, on_free = whole.preconditioner(ridge)
     if not method.newton:

@@ -21,8 +21,8 @@ from jaxlogit.status import Status, first_that_holds
 
 @partial(jax.jit, static_argnames="layout")
 def fit_nonsmooth(task: Task, found: Solution, layout: Layout) -> Solution:
-    assert task.kinks is not None
-    l1, l2, lower, upper = (side.reshape(len(task.null), -1) for side in task.kinks)
+    assert task.nonsmooth_penalty is not None
+    l1, l2, lower, upper = (side.reshape(len(task.null), -1) for side in task.nonsmooth_penalty)
     free = (l1[:, 0] == 0) & (l2[:, 0] == 0)
     separated = (task.problem.constant > 0) & jnp.any(task.totals == 0)
     if layout.may_be_free:
@@ -33,10 +33,12 @@ def fit_nonsmooth(task: Task, found: Solution, layout: Layout) -> Solution:
         # With no penalty and no bounds at all, that fit is the answer.
         is_whole = jnp.all(is_plain[1:]) & (layout.history_length == 0)
         found = optax.tree.where(is_whole, diagnosis._replace(history=found.history), found)
-    kinks = task.kinks._replace(lower=lower.ravel(), upper=upper.ravel())
+    nonsmooth_penalty = task.nonsmooth_penalty._replace(lower=lower.ravel(), upper=upper.ravel())
     found = found._replace(theta=jnp.clip(found.theta.reshape(lower.shape), lower, upper).reshape(found.theta.shape))
     for plan in layout.plans:
-        stage = partial(_stage, task, kinks, plan if plan is not layout.plans[-1] else plan._replace(patience=None))
+        stage = partial(
+            _stage, task, nonsmooth_penalty, plan if plan is not layout.plans[-1] else plan._replace(patience=None)
+        )
         found = jax.lax.cond(found.is_unfinished, stage, lambda found: found, found)
     if layout.may_be_free and layout.may_be_bounded:
         unbounded = is_unbounded(found.theta, lower[:, 0], upper[:, 0])
@@ -59,12 +61,12 @@ def is_unbounded(coef: Buffer, lower: Buffer, upper: Buffer) -> Buffer:
 def _diagnose(task: Task, layout: Layout, free: Array) -> Solution:
     """Only the free terms can be aliased or can separate the classes, so a smooth fit to them alone tells."""
     problem = replace(task.problem, ridge=jnp.zeros_like(task.problem.ridge).at[0].set(1 - task.problem.constant))
-    part = task._replace(problem=problem.without(~free.at[0].set(True)), kinks=None, start=None)
+    part = task._replace(problem=problem.without(~free.at[0].set(True)), nonsmooth_penalty=None, start=None)
     blank, smooth = part.unstarted(), Layout(layout.shape, layout.on_cpu)
     return jax.lax.cond(free[1:].any(), lambda: fit_smooth(part, blank, smooth), lambda: blank)
 
 
-def _stage(task: Task, kinks: Penalty, plan: Plan, last: Solution) -> Solution:
+def _stage(task: Task, nonsmooth_penalty: Penalty, plan: Plan, last: Solution) -> Solution:
     problem, goal, method = task.problem, task.goal, plan.method
     most_steps = jnp.minimum(goal.max_steps, last.steps + (plan.patience or goal.max_steps))
     tight, loose = Tolerances.of(goal, method), Tolerances.of(goal._replace(aim=goal.accept / 2), method)
@@ -75,12 +77,12 @@ def _stage(task: Task, kinks: Penalty, plan: Plan, last: Solution) -> Solution:
         # If rounding stops the first try short of its aim, the promised accuracy will do.
         tolerances = optax.tree.where(tries == 0, tight, loose)
         settings = PathSettings(
-            kinks, one, jnp.int32(1), tolerances, most_steps, no_pause, jnp.bool_(bool(plan.patience))
+            nonsmooth_penalty, one, jnp.int32(1), tolerances, most_steps, no_pause, jnp.bool_(bool(plan.patience))
         )
         position = Position(last.theta, *flat_misfit_and_gradient(problem, last.theta), last.steps, last.history)
         state = blank_state(problem, last.theta, settings, method) if method.size is None else None
         path = follow(problem, position, state, settings, method)
-        return _outcome(path, kinks, last), tries + 1
+        return _outcome(path, nonsmooth_penalty, last), tries + 1
 
     def going(carry: tuple[Solution, Array]) -> Array:
         return (carry[1] == 0) | ((carry[1] == 1) & (carry[0].status == Status.STALLED))
@@ -88,12 +90,12 @@ def _stage(task: Task, kinks: Penalty, plan: Plan, last: Solution) -> Solution:
     return jax.lax.while_loop(going, attempt, (last, jnp.int32(0)))[0]
 
 
-def _outcome(path: PathState, kinks: Penalty, last: Solution) -> Solution:
+def _outcome(path: PathState, nonsmooth_penalty: Penalty, last: Solution) -> Solution:
     points, position, done = path.points, path.position, path.points.count > 0
     best = points.values[0]
     if points.terms is not None:
         best = jnp.zeros(last.theta.size, best.dtype).at[points.terms[0]].set(best)
-    value = position.misfit + kinks.value(position.theta.ravel())
+    value = position.misfit + nonsmooth_penalty.value(position.theta.ravel())
     status = first_that_holds(
         (~jnp.isfinite(value), Status.INVALID_INPUT),
         (done, Status.CONVERGED),

@@ -21,7 +21,7 @@ def find_optimum(task: Task, layout: Layout) -> Solution:
 
 def fit_alone(task: Task, so_far: Solution | None = None, *, layout: Layout) -> Solution:
     so_far = task.unstarted(layout.history_length) if so_far is None else so_far
-    return (fit_smooth if task.kinks is None else fit_nonsmooth)(task, so_far, layout)
+    return (fit_smooth if task.nonsmooth_penalty is None else fit_nonsmooth)(task, so_far, layout)
 
 
 def _fit_lanes(layout: Layout, lanes: Lanes) -> Solution:

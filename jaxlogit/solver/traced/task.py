@@ -15,7 +15,7 @@ class Task(NamedTuple):
     """One fit. Under `vmap`, any of its arrays may differ between the lanes."""
 
     problem: Problem
-    kinks: Penalty | None  # with L1 or bounds, the whole penalty for each term, in place of the problem's ridge
+    nonsmooth_penalty: Penalty | None  # with L1 or bounds, the whole penalty, in place of the problem's ridge
     null: Buffer  # theta with no weights
     start: Buffer | None
     totals: Buffer  # the weight of each class

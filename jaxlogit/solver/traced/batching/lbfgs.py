@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxlogit.design import Dense, lane_matmul, matmul
-from jaxlogit.optim import preconditioned_lbfgs
+from jaxlogit.optim import with_line_search
+from jaxlogit.optim.lbfgs import scale_by_lbfgs
 from jaxlogit.optim.loop import Iterate, Loop
 from jaxlogit.solver import leverage
 from jaxlogit.solver.curvature import Curvature, measure
@@ -18,6 +19,7 @@ from jaxlogit.solver.descent import caution
 from jaxlogit.solver.plan import Form
 from jaxlogit.solver.problem import Problem, Rows
 from jaxlogit.solver.sampling import Sample
+from jaxlogit.solver.settling import moves_a_score
 from jaxlogit.solver.solution import Solution
 from jaxlogit.solver.traced.batching.proof import is_done, is_proven, may_go_on
 from jaxlogit.solver.traced.lanes import with_batch_rule
@@ -25,6 +27,7 @@ from jaxlogit.solver.traced.task import Task
 from jaxlogit.status import Status
 
 _MOST_STEPS = 60  # a lane that needs more does not hold up the others
+_MARGIN = 3  # by which its next step may fall short of the optimum
 
 
 class Axes(NamedTuple):
@@ -76,15 +79,18 @@ def by_lbfgs(axes: Axes, task: Task) -> Solution:
         stops = is_done(task, distance, last.distance, aim, iterate.value) & ~is_nearly_bounded
         return _Watch(may_go_on(task, iterate.step, _MOST_STEPS) & ~stops & (iterate.state.step_size > 0), distance)
 
-    loop = Loop(problem.cost, preconditioned_lbfgs(curvature.solve, memory=8))
+    direction = scale_by_lbfgs(curvature.solve, memory=8, memory_dtype=None)
+    loop = Loop(problem.cost, with_line_search(direction))
     end, _ = loop.run(loop.start(blank.theta), _Watch(may_go_on(task, blank.steps, 1), blank.value), observe)
+    next_step = direction.update(end.grad, end.state.inner, end.params)[0]
+    is_moving = task.goal.settles_scores & moves_a_score(problem, end.params, _MARGIN * next_step)
     end, rows = end._replace(state=None), problem.rows.take(axes.witnesses)
     if is_wide:  # such a Hessian is formed no sooner for many lanes at once, and one at a time it stays in the cache
         rows = rows._replace(X=Dense(*rows.X))
     few = task._replace(problem=replace(problem, rows=rows, n_rows=jnp.int32(n_witnesses), block=n_witnesses))
     proven = with_batch_rule(_unless_proven)((few, end, _is_bounded(task, end))) if is_wide else _is_witnessed(few, end)
     status, probes = (
-        jnp.where(proven, jnp.int32(Status.CONVERGED), blank.status),
+        jnp.where(proven & ~is_moving, jnp.int32(Status.CONVERGED), blank.status),
         leverage.make_probes(curvature, end.params),
     )
     return blank._replace(theta=end.params, value=end.value, steps=end.step, status=status, probes=probes)
