@@ -40,7 +40,7 @@ def test_raw_powers_of_a_year():
     assert_allclose(fit.predict_proba(raw), jl.fit(tame, y).predict_proba(tame), atol=1e-5)
 
 
-@pytest.mark.parametrize("size", [1e6, 1e12])
+@pytest.mark.parametrize("size", [1e6, 1e12, 1e22])
 def test_one_huge_value_does_not_freeze_its_column(size):
     X, y = simulate()
     clean = jl.fit(X[1:], y[1:])

@@ -77,3 +77,11 @@ def test_rows_whose_scores_overflow_have_the_limits_of_their_probabilities(class
     fit, directions = jl.fit(rows / 1000, labels), np.random.default_rng(0).choice([-1.0, 1.0], (20, 4))
     found = fit.predict_proba(convert(directions * (1e38 if convert is jnp.asarray else 1e308)))
     assert_allclose(found, fit.predict_proba(directions * 1e6), atol=1e-30)
+
+
+@pytest.mark.parametrize("alpha", [0.0, 1.0])
+def test_a_value_too_extreme_to_fit_past_is_neither_an_optimum_nor_separation(alpha):
+    rows = X.copy()
+    rows[0, 1] = 1e100
+    with pytest.raises(jl.ConvergenceError, match="rescale extreme values"):
+        jl.fit(rows, Y, alpha=alpha)

@@ -27,6 +27,7 @@ _FADED = 0.4  # of a row's curvature; one Newton step along a separating directi
 _MOST_SLACK = 100  # how much further it may fall, if the distance is that far under what is asked
 _UNSETTLED = 0.05  # the square of how far a row's score could still move
 _OUTLYING = 1e-5  # the same, if the row were scaled so that its largest value is 1
+_EXTREME = 1e36  # the square of a standardised value
 _BELOW_ROUNDING = 1e11  # a variance, at that scale: float64 sums of a million rows err by a tenth of its inverse
 _MANY_CLASSES = 5  # with fewer, a product for each probe is the slower way
 
@@ -131,6 +132,7 @@ class UnstableLeverage(NamedTuple):
     unsettled: Array  # the optimum could be so far off, in their scores, that it would fall
     outlying: Array  # unsettled by a huge value in the row, and not by coefficients that are free to run away
     unproven: Array  # faded or unsettled, if the curvature is allowed to have fallen further by the slack
+    extreme: Array  # outlying so far that float64 cannot tell it from separation, as with a fill value of 1e30
 
 
 @compiled_on_device
@@ -151,11 +153,21 @@ def audit(
         below_rounding = variance > _BELOW_ROUNDING * xp.maximum(largest, 1)
         unsettled = (reach > _UNSETTLED) | below_rounding
         unproven = (slack * now < _FADED * then) | (slack**2 * reach > _UNSETTLED) | below_rounding
-        leverage, kinds = xp.where(then > 0, then * variance, 0), (now < _FADED * then, unsettled, outlying, unproven)
+        leverage, kinds = (
+            xp.where(then > 0, then * variance, 0),
+            (now < _FADED * then, unsettled, outlying, unproven, outlying & (largest > _EXTREME)),
+        )
         return UnstableLeverage(*(xp.where(kind, leverage, 0).sum().astype(distance.dtype) for kind in kinds))
 
     return _statistics.total(
-        doubt, UnstableLeverage(*[distance] * 4), problem, measured_at, theta, probes, np.True_, per_class=per_class
+        doubt,
+        UnstableLeverage(*[distance] * len(UnstableLeverage._fields)),
+        problem,
+        measured_at,
+        theta,
+        probes,
+        np.True_,
+        per_class=per_class,
     )
 
 
@@ -173,4 +185,4 @@ def _score_variances(problem: Problem, probes: Array, rows: Rows, p: Array | Non
         total = squares(probes)
     else:  # the scores of all probes at once would outgrow the block of X, and the cache
         total = jax.lax.scan(lambda total, one: (total + squares(one[None]), None), jnp.zeros_like(p.T), probes)[0]
-    return jnp.minimum(total / len(probes), 1e30).T
+    return jnp.minimum(total / len(probes), float(jnp.finfo(total.dtype).max) ** 0.8).T

@@ -110,7 +110,7 @@ def judge(last: Verdict, this_round: Round, goal: Goal, evidence: Evidence) -> V
     proven = near & ((doubt.faded + open_leverage <= _DOUBTFUL) | (doubt.unproven <= _DOUBTFUL))
     # An outlier can hide a lower cost until its curvature has faded, so wait for that while float64 can tell.
     limit = select(doubt.outlying > _DOUBTFUL, 1e-20, goal.limit)
-    at_limit = goal.can_separate & unsettled & (start_distance <= limit * end.value)
+    at_limit = goal.can_separate & unsettled & (doubt.extreme <= _DOUBTFUL) & (start_distance <= limit * end.value)
     stalled = last.stalls + select(doubt.faded > _DOUBTFUL, np.int32(1), np.int32(_FADING_ROUNDS // _IDLE_ROUNDS))
     stalls = select(idle, stalled, np.int32(0))
     blind = goal.stop_if_hidden & (hidden > HIDDEN) & (last.hidden > HIDDEN) & (end.step >= _STEPS_BEFORE_HIDDEN)
