@@ -207,6 +207,9 @@ def test_a_penalty_spares_the_intercept_and_compiles_once(compilations):
     [
         (optax.lbfgs(), jl.optim.Penalty(1.0), "more than gradients"),
         (jl.optim.orthant_lbfgs(jl.optim.Penalty(1.0)), jl.optim.Penalty(1.0), "penalty of its own"),
+        (optax.sgd(0.1), jl.optim.Penalty(lower=1.0, upper=0.0), "lower at most upper"),
+        (optax.sgd(0.1), jl.optim.Penalty(l1=np.nan, lower=None), "finite"),
+        (jl.optim.proximal_newton(jl.optim.Penalty(-0.5), jax.hessian(without_intercept)), None, "not negative"),
         (optax.sgd(0.1), 1.0, "must be a jl.optim.Penalty"),
         (optax.sgd(0.1), jl.optim.Penalty(np.ones(3)), r"shape \(3,\)"),
     ],

@@ -23,7 +23,7 @@ from jaxlogit.optim import Penalty, within_orthant
 from jaxlogit.optim.converge import converge, whole_cost
 from jaxlogit.optim.implicit import differentiably
 from jaxlogit.optim.loop import History, Job, trimmed
-from jaxlogit.optim.proximal.composite import penalties_in
+from jaxlogit.optim.proximal.composite import Composite, penalties_in
 from jaxlogit.status import ConvergenceWarning, Status
 from jaxlogit.tracing import is_tracing
 
@@ -87,8 +87,7 @@ def minimize(
         run = partial(_job, params, args, penalty, budget, cost_fn=cost_fn, optimizer=optimizer, **options)
         if tol == 0:  # what was asked for is the steps, and not a minimum
             return Minimum(*run().run())
-        start = _typed(params)
-        whole = whole_cost(lambda params: cost_fn(params, *args), _penalised(optimizer, penalty, start), start)
+        whole = _whole(lambda params: cost_fn(params, *args), optimizer, penalty, params)
         return Minimum(*differentiably(lambda: run().run(), whole))
     on_host = not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(params))
     with jax.enable_x64(True) if on_host else nullcontext(), step_counter(progress, "jl.minimize"):
@@ -98,6 +97,8 @@ def minimize(
             job = in_turns(partial(_job, cost_fn=cost_fn, optimizer=optimizer, **options))
         outcome = job(None, Turns(np.inf), params, args, penalty, budget)
         end = jax.device_get(outcome.params) if on_host else outcome.params
+        if outcome.status == Status.INVALID_INPUT and not _whole(cost_fn, optimizer, penalty, params).is_valid(params):
+            raise ValueError("A penalty needs l1 and l2 that are finite and not negative, and lower at most upper.")
     status, steps = Status(int(outcome.status)), int(outcome.steps)
     if status is Status.INVALID_INPUT:
         raise ValueError(
@@ -130,6 +131,10 @@ def _job(
     return converge(lambda params: cost_fn(params, *args), optimizer, params, tol or None, max_steps, history_length)
 
 
+def _whole(cost: Callable[..., Array], optimizer: optax.GradientTransformation, penalty: Any, params: Any) -> Composite:
+    return whole_cost(cost, _penalised(optimizer, penalty, start := _typed(params)), start)
+
+
 def _penalised(optimizer: optax.GradientTransformation, penalty: Any, params: Any) -> optax.GradientTransformation:
     if penalty is None:
         return optimizer
@@ -137,7 +142,9 @@ def _penalised(optimizer: optax.GradientTransformation, penalty: Any, params: An
     def for_array(w: Array, own: Penalty) -> Penalty:
         if not isinstance(own, Penalty):
             raise ValueError("penalty must be a jl.optim.Penalty, or a pytree like params with one for each array.")
-        sides = [jnp.asarray(side, w.dtype) for side in own]
+        sides = [
+            jnp.asarray(usual if side is None else side, w.dtype) for side, usual in zip(own, Penalty(), strict=True)
+        ]
         if shapes := [side.shape for side in sides if side.shape not in ((), w.shape)]:
             raise ValueError(f"penalty has a field of shape {shapes[0]}; expected one number, or {w.shape}.")
         return Penalty(*(jnp.broadcast_to(side, w.shape) for side in sides))

@@ -64,7 +64,7 @@ def converge(
 
     def begin() -> tuple[Iterate, _Watch]:
         start, deadline = loop.start(whole.clipped(params), history_length), jnp.asarray(max_steps, jnp.int32)
-        first = judged(start).value
+        first = jnp.where(whole.is_valid(params), judged(start).value, jnp.nan)
         going, unknown = jnp.isfinite(first) & (deadline > 0), first + jnp.inf
         return start, _Watch(going, start.params, unknown, jnp.int32(1), deadline, jnp.bool_(False), first)
 

@@ -36,6 +36,13 @@ class Composite(NamedTuple):
         values = jax.tree.leaves(self._map(Penalty.value, params))
         return sum((value.astype(smooth_value.dtype) for value in values), smooth_value)
 
+    def is_valid(self, params: Any) -> Array:
+        def check(penalty: Penalty, _: Array) -> Array:
+            l1, l2, lower, upper = map(jnp.asarray, penalty)
+            return jnp.all((l1 >= 0) & (l2 >= 0) & (l1 + l2 < jnp.inf)) & jnp.all(lower <= upper)
+
+        return jnp.all(jnp.array([] if self.penalties is None else jax.tree.leaves(self._map(check, params)), bool))
+
     def residual(self, params: Any, grad: Any) -> Any:
         """Give the shortest subgradient of the total, from the smooth cost's gradient."""
         return grad if self.penalties is None else self._map(Penalty.steepest, params, grad)

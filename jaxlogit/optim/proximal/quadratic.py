@@ -62,7 +62,7 @@ def minimize_quadratic(
         return Progress(w, now, gain, ((curvature + penalty.l2) * xp.maximum(beyond_rounding, 0) ** 2).sum())
 
     def unfinished(at: Progress) -> Array:
-        return at.left > ACCURACY * at.gain + negligible
+        return at.left > ACCURACY * abs(at.gain) + negligible
 
     def may_hide_a_gain(at: Progress) -> Array:
         """Sweeps cannot see along a flat direction, as between nearly collinear columns. In float32 they never can."""
