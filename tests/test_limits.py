@@ -20,7 +20,7 @@ FRAME = pd.DataFrame(X, columns=list("abcd")).assign(y=Y)
 TOO_LARGE = {
     "1,000,000 classes": lambda: jl.fit(X, Y, n_classes=10**6),
     "2,000,000,000 classes": lambda: jl.fit_stream([(X, Y)], n_classes=2 * 10**9),
-    "copy of 1,000,000,000 x 10,000,000": lambda: jl.fit(np.broadcast_to(1.0, (10**9, 10**7)), Y),
+    "copy of 10,000,000 x 10,000,000": lambda: jl.fit(np.broadcast_to(1.0, (10**7, 10**7)), np.tile(Y == 1, 25_000)),
     "10,000,000,000 rows": lambda: jl.fit(sp.coo_array((10**10, 5)), np.broadcast_to(0, 10**10)),
     "4e.19 observations": lambda: jl.bootstrap(X, Y, sample_weight=np.full(400, 1e17), weight_kind="frequency"),
     "400 x 400 x 400 columns": lambda: logit("y ~ C(a):C(b):C(c)", FRAME),

@@ -37,7 +37,9 @@ def read_data(
     require_unforked()
     features = read_features(X)
     n, p = features.shape
-    _require_fitting_size(features, is_traced(X))
+    if n == 0:
+        raise ValueError("X has no rows. A fit needs rows of at least two classes.")
+    require_few_rows(n)
     fit_intercept = read_flag(fit_intercept, "fit_intercept")
     require_same_row_order(X, y=y, sample_weight=sample_weight, offset=offset)
     peers = features.spread.peers if features.spread else ALONE
@@ -51,6 +53,7 @@ def read_data(
     if peers.are_several:
         labels = _among_peers(labels, declared_order(y, labels, classes is not None or n_classes is not None), peers)
     require_few_parameters(p, labels)
+    _require_room_for_copy(features, is_traced(X))
     penalty = read_regularization(features, alpha, l1_ratio, penalty_factor, bounds)
     with peers.together():
         offset = None if offset is None else read_floats(offset, "offset", (n, *labels.score_shape))
@@ -60,12 +63,9 @@ def read_data(
     return Data(features, labels, weight, offset, penalty, fit_intercept, device, peers)
 
 
-def _require_fitting_size(X: Features, is_traced: bool) -> None:
+def _require_room_for_copy(X: Features, is_traced: bool) -> None:
     """A view, such as a broadcast or a mapped file, can be far larger than the memory."""
     n, p = X.shape
-    if n == 0:
-        raise ValueError("X has no rows. A fit needs rows of at least two classes.")
-    require_few_rows(n)
     if not (is_traced or X.spread or isinstance(X, SparseFeatures)):
         purpose = f"A fit's copy of {n:,} x {p:,} values"
         require_memory(n * p * min(X.dtype.itemsize, 4), purpose, "Use jl.fit_stream, or a sparse X.")
