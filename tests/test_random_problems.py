@@ -27,7 +27,7 @@ ONCE_WRONG = {
     "many classes": [40],
     "many columns": [74, 94, 371],
     "sparse": [50, 90],
-    "streamed": [9, 57, 153, 265],
+    "streamed": [9, 57, 153, 265, 2400],
     "traced": [22, 39],
     "batched": [39],
 }

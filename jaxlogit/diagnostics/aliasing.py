@@ -67,9 +67,9 @@ def find_aliasing(data: Data, scaling: Scaling) -> Aliasing | None:
     return aliasing_in_gram(read_terms(part, np.arange(part.X.shape[1]), units).gram(part.weights()), free)
 
 
-def near_combinations(data: Data, scaling: Scaling) -> tuple[np.ndarray, np.ndarray]:
+def near_combinations(data: Data, scaling: Scaling, n_rows: int) -> tuple[np.ndarray, np.ndarray]:
     """Find the terms that earlier ones all but explain, and the weights that give each one's residual at unit size."""
-    terms = data.peers.concatenate(_terms(data, scaling, spread_rows(data, 2 * data.theta_shape[0] + 64)))
+    terms = data.peers.concatenate(_terms(data, scaling, spread_rows(data, n_rows)))
     is_kept, combinations = _independent_columns(terms, _NEARLY * _norms(terms))
     weights = np.eye(len(is_kept))[:, ~is_kept]
     weights[is_kept] = -combinations
@@ -87,7 +87,7 @@ def is_nearly_collinear(data: Data, scaling: Scaling) -> bool:
     if not 0 < len(weak) <= min(data.n_counted_rows / 2, _MOST_EXAMINED):
         return False
     part, units = data.of(weak), scaling.of(weak)
-    return len(near_combinations(part, units)[0]) > 0
+    return len(near_combinations(part, units, 2 * len(weak) + 66)[0]) > 0
 
 
 def _rounding(

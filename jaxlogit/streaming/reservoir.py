@@ -65,14 +65,16 @@ class Reservoir:
         return _boosts(block.X, *self.units)
 
     def add(self, block: Block, boosts: np.ndarray) -> None:
-        n, boosts = block.n_rows, np.fmax(np.fmin(boosts, 1e12), 1)
+        n, extra = block.n_rows, np.fmax(np.fmin(boosts[: block.n_rows], len(block.y)), 1) - 1
+        # Outliers that are common, as a missing-value code is, must leave room for the other rows.
+        boosts = 1 + extra * min(1, len(block.y) / (extra.sum() + 1))
         code, weight, stratum = block.y[:n], block.weight[:n], _strata(block.y[:n])
         self.n_rows += n
         self.n_entries += code.size + (2 * block.X.nnz if hasattr(block.X, "nnz") else n * block.X.shape[1])
         size = max(min(MOST_ROWS, _MOST_ENTRIES * self.n_rows // self.n_entries), 16)
         self._count(stratum, weight, size)
         with np.errstate(all="ignore"):
-            luck = self.random.random(n) / (weight * boosts[:n])
+            luck = self.random.random(n) / (weight * boosts)
         kept = np.flatnonzero(luck < self.rates.take(stratum))
         self.parts.append(_Rows(*(array[kept] for array in (block.X, code, weight, boosts, luck))))
         self.n_held += len(kept)

@@ -234,7 +234,7 @@ def _basis(sample: Data, scaling: Scaling) -> np.ndarray | None:
     """Swap each nearly collinear column for what the others leave of it, so that the Hessian keeps its digits."""
     if isinstance(sample.X, SparseFeatures):
         return None
-    terms, rests = near_combinations(sample, scaling)
+    terms, rests = near_combinations(sample, scaling, sample.X.shape[0])  # a few would miss a rare code
     matrix = np.eye(sample.theta_shape[0])
     matrix[:, terms] = rests
     return matrix if len(terms) else None
