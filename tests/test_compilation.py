@@ -39,7 +39,7 @@ COMMON_CALLS = {
     "sparse": (lambda: jl.fit(*sparse(3000, 5000), alpha=1.0), 4, 52),
     "lasso": (lambda: jl.fit(*simulate(500, 10), alpha=5.0, l1_ratio=1.0), 3, 33),
     "table": (lambda: jl.infer(*simulate(500, 10)), 2, 44),
-    "wide path": (lambda: jl.fit_path(*simulate(100, 3000), l1_ratio=1.0, n_alphas=20), 4, 500),
+    "wide path": (lambda: jl.fit_path(*simulate(100, 3000), l1_ratio=1.0, n_alphas=20), 4, 530),
     "jit": (lambda: TRACED_FIT(*simulate(500, 10)), 1, 245),
 }
 

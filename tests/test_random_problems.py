@@ -22,7 +22,7 @@ def test_no_fit_claims_an_optimum_falsely_or_misses_one():
 
 ONCE_WRONG = {
     "plain": [650],
-    "float32 products": [40, 165, 179, 518, 704, 884],
+    "float32 products": [40, 165, 179, 518, 704, 884, 2484],
     "sampled": [100, 579],
     "many classes": [40],
     "many columns": [74, 94, 371],

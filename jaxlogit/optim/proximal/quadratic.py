@@ -21,6 +21,7 @@ from jaxlogit.tracing import clip, namespace
 
 ACCURACY = 1e-5  # of the gain: the error that is left then hardly slows Newton's method
 _MOST_NEWTON_STEPS = 30  # a rough minimum still leads downhill, and the next step goes on from it
+_MOST_ENTRIES = 8  # Newton steps, after which a pull that is left is taken for rounding
 _BLOCKED = 0.01  # of a Newton step
 _LAST_STEPS = 1e-6  # of the cost: a step that gains less may be taken for proof of the optimum
 _HARMLESS = 1e-3  # of its L1 strength: a weight with less of a pull gains little, however flat the way
@@ -69,8 +70,15 @@ def minimize_quadratic(
         outweighs_l1 = abs(penalty.steepest(at.w, at.grad)) > _HARMLESS * penalty.l1
         return (at.gain <= _LAST_STEPS * cost) & outweighs_l1.any()
 
+    def entering(at: Progress) -> Array:
+        """Give the pull on each weight that rests at a kink or a bound, where it could lead along a flat direction."""
+        pull = abs(penalty.steepest(at.w, at.grad))
+        rests = ((at.w == 0) & (penalty.l1 > 0)) | (at.w <= penalty.lower) | (at.w >= penalty.upper)
+        return xp.where(rests & (pull > _HARMLESS * penalty.l1) & (at.gain <= _LAST_STEPS * cost), pull, 0)
+
     def going(last: _Search) -> Array:
         is_unchecked = (last.newton_steps == 0) & (start.dtype == np.float32 or may_hide_a_gain(last.at))
+        is_unchecked |= entering(last.at).any() & (last.newton_steps < _MOST_ENTRIES)
         return (unfinished(last.at) | is_unchecked) & (last.newton_steps < _MOST_NEWTON_STEPS)
 
     def improve(last: _Search) -> _Search:
@@ -79,7 +87,8 @@ def minimize_quadratic(
             return balance(w), now, _BRISK * last.at.left
 
         def by_newton() -> tuple[Array, Array, Array]:
-            w, now, length = _newton_step(hessian, last.at.w, last.at.grad, penalty)
+            pull = entering(last.at) * ~unfinished(last.at)  # of several, some would be turned back and block the step
+            w, now, length = _newton_step(hessian, last.at.w, last.at.grad, penalty, (pull == pull.max()) & (pull > 0))
             # A sweep would bring back the weight that has just blocked a step, to block the next one too.
             return w, now, select(length < _BLOCKED, -unknown, unknown)
 
@@ -92,11 +101,14 @@ def minimize_quadratic(
     return while_loop(going, improve, first).at
 
 
-def _newton_step(hessian: Array, w: Array, grad: Array, penalty: Penalty) -> tuple[Array, Array, Array]:
-    """On the weights that are at no kink or bound. Any that would cross one stop there. Also gives the length."""
+def _newton_step(hessian: Array, w: Array, grad: Array, penalty: Penalty, enters: Array) -> tuple[Array, Array, Array]:
+    """Move the weights that are at no kink or bound, and any that `enters`. Give too the length of the step.
+
+    A weight that would cross a kink or a bound stops there.
+    """
     steepest, xp = penalty.steepest(w, grad), namespace(w)
     lower, upper, _ = penalty.face(w, steepest)
-    step = _solve_free(hessian, penalty.l2 + 0 * w, -steepest, (lower < w) & (w < upper))
+    step = _solve_free(hessian, penalty.l2 + 0 * w, -steepest, ((lower < w) & (w < upper)) | enters)
     # As far as the first crossing the cost is sure to fall. Longer steps often do better, and settle many at once.
     safe = xp.where(step != 0, (xp.where(step < 0, lower, upper) - w) / step * (1 + 1e-14), 1).min(initial=1)
     lengths = safe[None, None] ** np.array([[1], [2 / 3], [1 / 3], [0]], w.dtype)
