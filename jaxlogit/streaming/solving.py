@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -73,24 +74,25 @@ class StreamSolver:
 
     def _solve_nonsmooth(self, start: Params, max_steps: int, is_steady: bool) -> Answer:
         """The fits that diagnose the unpenalised columns take passes too, so their steps come out of the budget."""
-        data, checks, own_steps = self.data, list[Answer](), list[int]()
+        data, checks = self.data, list[Answer]()
 
         def spent() -> int:
             return sum(check.steps for check in checks)
 
-        def fit_columns(data: Data, columns: np.ndarray) -> Answer:
-            checks.append(self._fit_columns(data, columns, max_steps - spent() - sum(own_steps)))
+        def fit_columns(data: Data, columns: np.ndarray, taken: int = 0) -> Answer:
+            checks.append(self._fit_columns(data, columns, max_steps - spent() - taken))
             return checks[-1]
 
-        diagnose = partial(proximal.diagnose, fit_columns=fit_columns)
-        diagnosis = diagnose(data)
+        def diagnose(data: Data, unbounded: np.ndarray) -> Any:
+            return proximal.diagnose(data, unbounded, partial(fit_columns, taken=driver.steps))
+
+        diagnosis = proximal.diagnose(data, fit_columns=fit_columns)
         driver = _ProximalDriver(self, diagnosis.without_aliased(data), start, max_steps - spent(), is_steady)
 
         def keep(*_: object) -> None:
             latest = driver.latest(data.penalty.alpha, Status.MAX_STEPS)
             self.keep(proximal.in_callers_units(latest, driver.data, self.scaling).answer(0, data.X.shape[1]))
 
-        driver.own_steps = own_steps
         keep()
         with listening(keep):
             (segment,) = proximal.segments(driver, np.array([data.penalty.alpha]), diagnosis, diagnose)
@@ -213,7 +215,7 @@ class _StreamCache(DesignCache):
 class _ProximalDriver(ProximalDriver):
     """No working set could be held in memory, so all terms take part, and Python takes one step in each turn."""
 
-    own_steps: list[int]  # of each alpha that is done
+    steps = 0  # at the alphas that are done
 
     def __init__(self, solver: StreamSolver, data: Data, start: Params, max_steps: int, is_steady: bool) -> None:
         self.is_large = solver.is_large
@@ -222,7 +224,7 @@ class _ProximalDriver(ProximalDriver):
 
     def advance(self, alphas: np.ndarray) -> Optima:
         optima = super().advance(alphas)
-        self.own_steps += optima.steps.tolist()
+        self.steps += int(optima.steps.sum())
         return optima
 
     def choose_plan(self, alpha: float, n_alphas: int) -> proximal_plan.Plan:
