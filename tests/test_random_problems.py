@@ -64,6 +64,13 @@ def test_the_known_failure():
     assert faults([69]) == []
 
 
+def test_a_history_changes_nothing_on_the_way_to_a_distant_optimum():
+    X, y, options, *_ = random_problems.draw(4454, narrow=True)
+    fit = jl.fit(X, y, history=True, **options)
+    assert random_problems.judge(fit, X, y, options, 1e-8) is None
+    assert len(fit.history.cost) == fit.steps + 1 and np.isclose(fit.history.cost[-1], fit.cost)
+
+
 def test_the_problems_that_once_went_wrong():
     assert faults([42, 77, 623], narrow=False) == []
 

@@ -4,6 +4,7 @@ import warnings
 from dataclasses import replace
 from typing import Any
 
+import jax
 import numpy as np
 import optax
 
@@ -123,7 +124,7 @@ def fit_data(data: Data, init: Any, run: custom.Run, firth: bool = False) -> Fit
             answer = custom.fit_with_optimizer(data, init, run)
     if answer.status is Status.SEPARATED and run.optimizer is None and (tol or 0) <= data.tolerance:
         answer = confirm_separation(data, answer)  # it needs the cost at its infimum
-        if answer.status is Status.CONVERGED and not run.history_length:
+        if answer.status is Status.CONVERGED:
             answer = _settled(data, answer, tol, budget)
     result = to_fit(answer, data)
     if answer.unconfirmed:
@@ -138,10 +139,13 @@ def fit_data(data: Data, init: Any, run: custom.Run, firth: bool = False) -> Fit
 def _settled(data: Data, answer: Answer, tol: float | None, budget: int) -> Answer:
     """What passed for separation was a distant optimum. Its cost has been reached, but perhaps not its scores."""
     with in_float64():
-        further = fit_any(replace(data, has_optimum=True), answer.params, tol, budget - answer.steps)
+        further = fit_any(
+            replace(data, has_optimum=True), answer.params, tol, budget - answer.steps, bool(answer.history)
+        )
     if further.status is not Status.CONVERGED or further.cost > answer.cost:
         return answer  # float64 can tell no more
-    return further._replace(steps=answer.steps + further.steps, aliased=answer.aliased)
+    history = jax.tree.map(lambda old, new: np.concatenate([old, new[1:]]), answer.history, further.history)
+    return further._replace(steps=answer.steps + further.steps, history=history, aliased=answer.aliased)
 
 
 def report_trouble(
