@@ -6,11 +6,12 @@ from types import ModuleType
 from jaxlogit import analytic, optim
 from jaxlogit.costs import cost, cross_entropy, likelihood, log_likelihood
 from jaxlogit.fitting.fit import fit
-from jaxlogit.fitting.minimize import Minimum, minimize
+from jaxlogit.fitting.minimize import minimize
 from jaxlogit.fitting.perceptron import Perceptron, fit_perceptron
 from jaxlogit.fitting.result import Fit
 from jaxlogit.inputs.devices.shard_rows import shard_rows
 from jaxlogit.model import Params, predict, predict_proba, scores, sigmoid
+from jaxlogit.optim.converge import Minimum
 from jaxlogit.optim.loop import History
 from jaxlogit.selection.cross_validation import cross_validate
 from jaxlogit.selection.path import fit_path

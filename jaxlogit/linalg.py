@@ -52,6 +52,10 @@ class Triangle(NamedTuple):
             return product(self.inverse, right, transpose=False)
         return triangular_solve(self.upper.mT, right, transpose_a=True)
 
+    def divide(self, right: Buffer) -> Buffer:
+        """Compute (L Lᵀ)⁻¹ right, for a matrix or a vector."""
+        return self.solve_transposed(self.solve(right)) if right.ndim > 1 else self.divide(right[:, None])[:, 0]
+
 
 def cholesky(matrix: Buffer) -> Triangle:
     """The factor is NaN if the matrix is not positive definite."""

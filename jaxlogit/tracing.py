@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
-from jaxlogit.forking import require_unforked
+from jaxlogit.threads import require_unforked
 
 _NUMPY_TYPES = np.ndarray, np.generic
 with jax.core.eval_context():

@@ -9,6 +9,7 @@ from jax import Array
 from jaxlogit import losses
 from jaxlogit.costs import cross_entropy, targets
 from jaxlogit.design import Buffer, matmul
+from jaxlogit.linalg import cholesky
 from jaxlogit.losses import row_curvature
 from jaxlogit.model import Params, scores
 from jaxlogit.solver.curvature.hessian import pairs
@@ -88,14 +89,10 @@ class Model(NamedTuple):
 
 @jax.custom_jvp
 def _log_determinant(matrix: Array) -> Array:
-    return 2 * jnp.sum(jnp.log(jnp.diagonal(jnp.linalg.cholesky(matrix))))
+    return 2 * jnp.sum(jnp.log(cholesky(matrix).pivots))
 
 
 @_log_determinant.defjvp
 def _log_determinant_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     # The trace of I⁻¹ dI, which takes a fraction of the time of differentiating the factorisation.
-    return _log_determinant(primals[0]), jnp.sum(solve(primals[0], jnp.eye(len(primals[0]))) * tangents[0])
-
-
-def solve(matrix: Array, right: Array) -> Array:
-    return jax.scipy.linalg.cho_solve((jnp.linalg.cholesky(matrix), True), right)
+    return _log_determinant(primals[0]), jnp.sum(cholesky(primals[0]).divide(jnp.eye(len(primals[0]))) * tangents[0])

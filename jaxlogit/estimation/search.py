@@ -95,8 +95,8 @@ class Search:
         plain = self.descend(null, free, firth=False, budget=_PLAIN_STEPS).phi
         found = _ranked([*found, *(self.descend(null + share * (plain - null), free) for share in _SHARES)])
         explored: list[float] = []
-        while fresh := [best for best in found[:breadth] if not np.isclose(best.value, explored, 0, SAME_COST).any()]:
-            explored.append(float(fresh[0].value))
+        while fresh := [best for best in found[:breadth] if not np.isclose(best.cost, explored, 0, SAME_COST).any()]:
+            explored.append(float(fresh[0].cost))
             found = _ranked([*found, *(self.descend(start, free) for start in self._neighbours(fresh[0].phi, free))])
             if not fresh[0].gain <= SAME_COST:
                 break
@@ -134,5 +134,5 @@ class Search:
 
 def _ranked(found: list[Scored]) -> list[Scored]:
     """Each optimum is listed once, and a descent that failed only if all did."""
-    ranked = sorted((own for own in found if own.gain <= SAME_COST), key=lambda own: float(own.value)) or found[:1]
-    return [own for at, own in enumerate(ranked) if not at or own.value > ranked[at - 1].value + SAME_COST]
+    ranked = sorted((own for own in found if own.gain <= SAME_COST), key=lambda own: float(own.cost)) or found[:1]
+    return [own for at, own in enumerate(ranked) if not at or own.cost > ranked[at - 1].cost + SAME_COST]

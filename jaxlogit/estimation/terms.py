@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxlogit.estimation.in_place import InPlace
-from jaxlogit.inputs.chunks import chunks
 from jaxlogit.inputs.data import Data
 from jaxlogit.inputs.features import DeviceFeatures, SparseFeatures
 from jaxlogit.linalg import inverse_factor
 from jaxlogit.preparation.scaling import Scaling, robust_scaling
+from jaxlogit.threads import chunks
 
 MOST_COEFFICIENTS = 6000  # their Hessian takes 288 MB
 WELL_CONDITIONED = 1e-6  # the least share of a column that the earlier ones do not explain, squared

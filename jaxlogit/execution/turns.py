@@ -57,7 +57,7 @@ def in_turns(build: Callable[..., Job]) -> Callable[..., Any]:
         carry = compiled_begin(args, tuple(options.items()))
         while True:
             carry, result = compiled_turn(carry, turns.start(), args, tuple(options.items()))
-            if not turns.paused(result.steps, result.value):
+            if not turns.paused(result.steps, result.cost):
                 return result
 
     return run

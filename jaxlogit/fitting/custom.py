@@ -11,7 +11,6 @@ from jax import Array
 from jaxlogit.execution.turns import Turns, in_turns
 from jaxlogit.fitting import default
 from jaxlogit.fitting.dispatch import fit_any
-from jaxlogit.fitting.proximal import centred_coef
 from jaxlogit.inputs.data import Data
 from jaxlogit.model import Params
 from jaxlogit.optim import Penalty, within_orthant
@@ -61,7 +60,7 @@ def fit_with_optimizer(data: Data, init: Params | None, run: Run) -> Answer:
     coef, intercept = end.coef, data.fit_intercept * end.intercept
     params = Params(coef, intercept)
     if coef.ndim == 2:
-        params = Params(centred_coef(coef, data.penalty), intercept - intercept.mean())
+        params = Params(data.penalty.centred(coef), intercept - intercept.mean())
     saved_by_centring = penalty_value(data, coef) - penalty_value(data, params.coef) if coef.ndim == 2 else 0
     answer = Answer(params, float(value - saved_by_centring), int(steps), Status(int(status)), trimmed(record, steps))
     return _confirmed(answer, data, tol) if answer.status is Status.CONVERGED else answer

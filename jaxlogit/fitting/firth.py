@@ -29,9 +29,7 @@ def fit_firth(data: Data, tol: float | None, max_steps: int, reference: int = 0)
     phi = found.phi.reshape(len(likelihood.others), -1)
     # In the caller's units the information differs by a constant factor.
     rows = np.concatenate([np.zeros(int(data.fit_intercept), np.intp), 1 + kept])
-    cost = float(found.value) + len(phi) * float(
-        np.linalg.slogdet(likelihood.terms.to_raw[rows] @ np.eye(len(rows)))[1]
-    )
+    cost = float(found.cost) + len(phi) * float(np.linalg.slogdet(likelihood.terms.to_raw[rows] @ np.eye(len(rows)))[1])
     return Answer(
         likelihood.to_params(phi), cost, int(found.steps), status_of(found, tol, max_steps), None, aliased
     ), plain

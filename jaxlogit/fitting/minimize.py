@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,40 +16,19 @@ from jaxlogit.execution.progress import step_counter
 from jaxlogit.execution.turns import Turns, in_turns
 from jaxlogit.fitting.closures import ClosedStep, close
 from jaxlogit.fitting.custom import MAX_STEPS, require_first_order
-from jaxlogit.forking import require_unforked
 from jaxlogit.inputs.arrays import read_count, read_floats
 from jaxlogit.model import Params
 from jaxlogit.optim import Penalty, within_orthant
-from jaxlogit.optim.converge import converge, whole_cost
+from jaxlogit.optim.converge import Minimum, converge, whole_cost
 from jaxlogit.optim.implicit import differentiably
-from jaxlogit.optim.loop import History, Job, trimmed
+from jaxlogit.optim.loop import Job, trimmed
 from jaxlogit.optim.proximal.composite import Composite, penalties_in
 from jaxlogit.status import ConvergenceWarning, Status
+from jaxlogit.threads import require_unforked
 from jaxlogit.tracing import is_tracing
 
 _MOST_KEPT = 8  # compiled loops, each of a few MB
 _MOST_RECORDED_STEPS = 10**7  # 160 MB, set aside before the first step
-
-
-class Minimum(NamedTuple):
-    """The result of `jl.minimize`. `params` is shaped like the start, and `converged` tells whether it is an optimum.
-
-    Under `jit` or `vmap` every field is an array, and NaN pads the history.
-
-    >>> result = jl.minimize(lambda w: 1 + jnp.sum(w**2), jnp.ones(2), optax.sgd(0.5))
-    >>> result.params.tolist(), result.cost, result.converged
-    ([0.0, 0.0], 1.0, True)
-    """
-
-    params: Any
-    cost: Any
-    steps: Any
-    status: Any
-    history: History | None
-
-    @property
-    def converged(self) -> Any:
-        return self.status == Status.CONVERGED
 
 
 def minimize(
@@ -86,9 +65,9 @@ def minimize(
     if is_tracing():
         run = partial(_job, params, args, penalty, budget, cost_fn=cost_fn, optimizer=optimizer, **options)
         if tol == 0:  # what was asked for is the steps, and not a minimum
-            return Minimum(*run().run())
+            return run().run()
         whole = _whole(lambda params: cost_fn(params, *args), optimizer, penalty, params)
-        return Minimum(*differentiably(lambda: run().run(), whole))
+        return differentiably(lambda: run().run(), whole)
     on_host = not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(params))
     with jax.enable_x64(True) if on_host else nullcontext(), step_counter(progress, "jl.minimize"):
         if closed := close(cost_fn, optimizer, jax.eval_shape(_typed, params), args):
@@ -102,11 +81,11 @@ def minimize(
     status, steps = Status(int(outcome.status)), int(outcome.steps)
     if status is Status.INVALID_INPUT:
         raise ValueError(
-            f"cost_fn is {outcome.value} at the given params. Look for NaN, infinity and labels out of range."
+            f"cost_fn is {outcome.cost} at the given params. Look for NaN, infinity and labels out of range."
         )
     if falls_short(status, tol):
         warnings.warn(f"jl.minimize stopped after {steps:,} steps: {status.message}.", ConvergenceWarning, stacklevel=2)
-    return Minimum(end, float(outcome.value), steps, status, trimmed(jax.device_get(outcome.history), steps))
+    return Minimum(end, float(outcome.cost), steps, status, trimmed(jax.device_get(outcome.history), steps))
 
 
 @lru_cache(_MOST_KEPT)

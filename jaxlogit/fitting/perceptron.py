@@ -20,7 +20,7 @@ from jaxlogit.inputs.arrays import read_count
 from jaxlogit.inputs.data import Data
 from jaxlogit.inputs.reading import read_data
 from jaxlogit.model import predict
-from jaxlogit.optim.converge import Outcome
+from jaxlogit.optim.converge import Minimum
 from jaxlogit.optim.loop import Iterate, Job, Loop
 from jaxlogit.optim.minibatch import by_epoch
 from jaxlogit.preparation.answers import Answer
@@ -114,7 +114,7 @@ def _train(data: Data, max_passes: int, seed: int) -> Answer:
     require_writable_rows(data, batch_size, "Use jl.fit.")
     turns = Turns(10 * cache.shape.pass_time + 1e7)
     best = jax.device_get(_train_in_turns(data, turns, problem, theta, max_passes, seed, batch_size=batch_size))
-    return Answer(cache.scaling.to_params(best.params), float(best.value), int(best.steps), Status(best.status), None)
+    return Answer(cache.scaling.to_params(best.params), float(best.cost), int(best.steps), Status(best.status), None)
 
 
 class _Pocket(NamedTuple):
@@ -142,9 +142,9 @@ def _job(problem: Problem, theta: Array, max_passes: Array, seed: Array, batch_s
         start = loop.start(theta)
         return start, _Pocket(start.value > 0, theta, start.value)
 
-    def result(carry: tuple[Iterate, _Pocket]) -> Outcome:
+    def result(carry: tuple[Iterate, _Pocket]) -> Minimum:
         end, (_, best, fewest) = carry
-        return Outcome(best, fewest, end.step, jnp.where(fewest > 0, Status.MAX_STEPS, Status.CONVERGED), None)
+        return Minimum(best, fewest, end.step, jnp.where(fewest > 0, Status.MAX_STEPS, Status.CONVERGED), None)
 
     optimizer = by_epoch(optax.sgd(1.0), batch_cost, problem.capacity, batch_size, seed)
     loop = Loop(lambda theta: mistakes(jax.lax.stop_gradient(theta)), optimizer)

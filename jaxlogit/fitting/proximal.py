@@ -7,20 +7,16 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxlogit.design import Buffer
 from jaxlogit.fitting import default
-from jaxlogit.fitting.proximal_driver import Optima, ProximalDriver
+from jaxlogit.fitting.proximal_driver import ProximalDriver
 from jaxlogit.inputs.data import Data
-from jaxlogit.inputs.regularization import Regularization
 from jaxlogit.model import Params
 from jaxlogit.optim.loop import trimmed
 from jaxlogit.preparation.answers import Answer, PathSegment
 from jaxlogit.preparation.placement import DesignCache, float32_suffices, is_small
-from jaxlogit.preparation.scaling import Scaling
 from jaxlogit.solver.proximal import plan
 from jaxlogit.solver.traced.nonsmooth import is_unbounded
 from jaxlogit.status import Status
-from jaxlogit.tracing import namespace
 
 _HEAD_STEPS = 25  # on an eighth of the rows, they take as long as three on all
 _MOST_POLISHED_PATH = 2**15  # entries of X times classes, up to which a path's extra steps cost next to nothing
@@ -55,9 +51,8 @@ def _head_start(data: Data, cache: DesignCache) -> Params | None:
         return None
     # Its optimum is itself off by about (parameters / rows) of the cost, so there is no use in getting much nearer.
     driver = ProximalDriver(data, cache, None, cache.shape.size / rows, _HEAD_STEPS, polish=False, head=rows)
-    while not (optima := driver.advance(np.array([share * data.penalty.alpha]))).status:
-        pass
-    return in_callers_units(optima, data, cache.scaling).answer(0, data.X.shape[1]).params
+    (segment,) = driver.follow(np.array([share * data.penalty.alpha]))
+    return segment.answer(0, data.X.shape[1]).params
 
 
 def follow_path(
@@ -107,13 +102,9 @@ def diagnose(
 def segments(
     driver: ProximalDriver, alphas: np.ndarray, diagnosis: _Diagnosis, diagnose: Callable[..., _Diagnosis] = diagnose
 ) -> Iterator[PathSegment]:
-    data, done = driver.data, 0
-    while done < len(alphas):
-        optima = driver.advance(alphas[done:])
-        if not optima.status:
-            continue
-        done += len(optima.status)
-        segment, separating = in_callers_units(optima, data, driver.cache.scaling), diagnosis.separating
+    data = driver.data
+    for segment in driver.follow(alphas):
+        separating = diagnosis.separating
         if separating is None and (data.penalty.is_unpenalised & data.penalty.is_bounded).any():
             # A column that is bounded only on the side that it has moved away from can separate the classes too.
             coef = segment.answer(-1, data.X.shape[1]).params.coef
@@ -122,36 +113,3 @@ def segments(
             stopped = Status.CONVERGED, Status.STALLED, Status.ROUNDED
             segment = segment._replace(status=[Status.SEPARATED if s in stopped else s for s in segment.status])
         yield segment._replace(aliased=diagnosis.aliased, separating=separating)
-
-
-def in_callers_units(optima: Optima, data: Data, scaling: Scaling) -> PathSegment:
-    n_points, n_scores = len(optima.status), int(np.prod(data.labels.score_shape))
-    if optima.terms is None:
-        columns, theta = np.arange(data.X.shape[1]), optima.values.reshape(n_points, -1, n_scores)
-        theta = theta[:, : 1 + len(columns)]
-    else:
-        used = (optima.values != 0) | (optima.terms < n_scores)
-        rows, position = np.unique(optima.terms[used] // n_scores, return_inverse=True)
-        columns, theta = rows[1:] - 1, np.zeros((n_points, len(rows), n_scores))
-        theta[np.nonzero(used)[0], position, optima.terms[used] % n_scores] = optima.values[used]
-    penalty, scaling = data.penalty.of(columns), scaling.of(columns)
-    coef = theta[:, 1:] * scaling.scale[:, None]
-    intercept = theta[:, 0] - scaling.shift(coef.transpose(1, 2, 0))
-    endings = zip(optima.status, scaling.blurs(coef, data.tolerance), strict=True)
-    status = [Status.ROUNDED if blurred and ending is Status.CONVERGED else ending for ending, blurred in endings]
-    if n_scores > 1:
-        coef, intercept = centred_coef(coef, penalty), intercept - intercept.mean(axis=1, keepdims=True)
-    coef = np.clip(coef, penalty.lower[:, None], penalty.upper[:, None]) + 0.0  # adding 0 turns -0.0 into 0.0
-    if n_scores == 1:
-        coef, intercept = coef[..., 0], intercept[..., 0]
-    return PathSegment(columns, coef, intercept, scaling.unit * optima.cost, optima.steps, status)
-
-
-def centred_coef(coef: Buffer, penalty: Regularization) -> Buffer:
-    """Remove what shift across classes, the last axis, the penalty and the bounds leave free."""
-    xp, by_mean = namespace(coef), penalty.is_unpenalised | (penalty.l1_ratio == 0)
-    # A median of a whole path takes a sort, so the host works it out only for the lasso.
-    median = xp.median(coef, axis=-1) if xp is not np or penalty.l1_ratio == 1 else 0
-    shift = xp.where(by_mean, coef.mean(axis=-1), xp.where(penalty.l1_ratio == 1, median, 0))
-    least, most = coef.max(axis=-1) - penalty.upper, coef.min(axis=-1) - penalty.lower
-    return coef - xp.where(shift < least, least, xp.where(shift > most, most, shift))[..., None]

@@ -1,7 +1,9 @@
 """Driving the proximal solver from the host: the size of its working set, its method and its precision."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -14,6 +16,7 @@ from jaxlogit.inputs.data import Data
 from jaxlogit.model import Params
 from jaxlogit.optim import Penalty
 from jaxlogit.optim.loop import History
+from jaxlogit.preparation.answers import PathSegment
 from jaxlogit.preparation.null_model import null_model
 from jaxlogit.preparation.placement import DesignCache, block_rows, float32_suffices
 from jaxlogit.solver.passes import to_host
@@ -29,18 +32,8 @@ _MOST_POINTS = 32  # in one turn
 _NEWTON_STEPS_IN_FLOAT32 = 80  # more mean that rounding is in the way
 
 
-class Optima(NamedTuple):
-    """Successive points of a path, in the solver's units."""
-
-    terms: np.ndarray | None  # (points, size), or None for all in order
-    values: np.ndarray
-    cost: np.ndarray
-    steps: np.ndarray
-    status: list[Status]
-
-
 class ProximalDriver:
-    """Keeps its place between calls. Make it and call it with 64-bit types enabled.
+    """It keeps its place between alphas. Make it and call it with 64-bit types enabled.
 
     With a `head` it fits only that many rows, from the first, and compiles nothing new for them.
     """
@@ -63,6 +56,7 @@ class ProximalDriver:
         self.dtype = dtype or (np.float32 if is_coarse else np.float64)
         self.problem, self.unit = self._pose(), _padded(cache.scaling.unit_penalty(data), cache.shape.size)
         self.wanted, self.insist, self.steps_before = 0, False, 0
+        self.steps = 0  # at the alphas that are done
         self.plan: plan.Plan | None = None
         self.state: Any = None
         self.position: Position
@@ -78,8 +72,22 @@ class ProximalDriver:
     def record_history(self) -> None:
         self.position = self.position._replace(history=History(*np.full((2, self.max_steps + 2), np.nan)))
 
-    def advance(self, alphas: np.ndarray) -> Optima:
-        """Work for one turn, and return the optima for as many of the descending alphas as that took: perhaps none."""
+    def follow(self, alphas: np.ndarray) -> Iterator[PathSegment]:
+        """Give the answers for the descending alphas, as many at a time as a turn takes."""
+        while len(alphas):
+            points, halt = self._turn(alphas)
+            if count := int(points.count):
+                yield self._segment(points, Status.CONVERGED)
+            if halt == Halt.CROWDED:
+                self.wanted, self.plan = points.values.shape[1], None
+            elif halt != Halt.PAUSED and not self._try_harder():
+                last = self.latest(alphas[count], Status.STALLED if halt == Halt.STUCK else Status.MAX_STEPS)
+                self.steps += int(self.position.steps)
+                self.position, self.plan, count = self.position._replace(steps=np.int32(0)), None, count + 1
+                yield last
+            alphas = alphas[count:]
+
+    def _turn(self, alphas: np.ndarray) -> tuple[Points, int]:
         if self.plan is None:
             self.plan = self.choose_plan(alphas[0], len(alphas))
             self.state, self.steps_before = None, int(self.position.steps)
@@ -91,24 +99,43 @@ class ProximalDriver:
             self.state = start(self.problem, self.position.theta, settings, method)
         position = self.position._replace(history=jax.tree.map(np.copy, self.position.history))
         path = run(self.problem, position, self.state, settings, method)
-        before, halt = int(self.position.steps), int(path.halt)
+        before, points = int(self.position.steps), to_host(path.points)
         self.position, self.state = to_host(path.position), path.state
-        optima = _converged(path.points)
-        cost = optima.cost[-1] if optima.status else float(np.asarray(path.points.cost)[0])
-        announce(int(optima.steps.sum()) + int(path.position.steps) - before, self.cache.scaling.unit * cost)
-        if optima.status:
+        self.steps += (finished := int(points.steps[: points.count].sum()))
+        cost = self.cache.scaling.unit * float(points.cost[max(points.count - 1, 0)])
+        announce(finished + int(self.position.steps) - before, cost)
+        if points.count:
             self.steps_before = 0
-        if halt == Halt.CROWDED:
-            self.wanted, self.plan = method.size or 0, None
-        elif halt != Halt.PAUSED and not self._try_harder():
-            optima = self._give_up(optima, alphas[len(optima.status)], halt)
-        return optima
+        return points, int(path.halt)
 
-    def latest(self, alpha: float, status: Status) -> Optima:
-        """Give the present iterate as one point."""
+    def latest(self, alpha: float, status: Status) -> PathSegment:
+        """Give the present iterate as an answer."""
         theta, misfit, _, steps, _ = self.position
         cost = misfit + self.unit.times(alpha).value(theta.ravel())
-        return Optima(None, theta.reshape(1, -1), np.array([cost]), np.array([steps]), [status])
+        return self._segment(Points(1, None, theta.reshape(1, -1), np.array([cost]), np.array([steps])), status)
+
+    def _segment(self, points: Points, status: Status) -> PathSegment:
+        """Put the points into the caller's units."""
+        (terms, values, cost, steps), data = jax.tree.map(lambda rows: rows[: points.count], points[1:]), self.data
+        n_scores = math.prod(data.labels.score_shape)
+        if terms is None:
+            columns = np.arange(data.X.shape[1])
+            theta = values.reshape(len(values), -1, n_scores)[:, : 1 + len(columns)]
+        else:
+            used = (values != 0) | (terms < n_scores)
+            rows, position = np.unique(terms[used] // n_scores, return_inverse=True)
+            columns, theta = rows[1:] - 1, np.zeros((len(values), len(rows), n_scores))
+            theta[np.nonzero(used)[0], position, terms[used] % n_scores] = values[used]
+        penalty, scaling = data.penalty.of(columns), self.cache.scaling.of(columns)
+        coef, intercept = scaling.unscaled(theta)
+        is_rounded = scaling.blurs(coef, data.tolerance) & (status is Status.CONVERGED)
+        if n_scores > 1:
+            coef, intercept = penalty.centred(coef), intercept - intercept.mean(axis=1, keepdims=True)
+        coef = np.clip(coef, penalty.lower[:, None], penalty.upper[:, None]) + 0.0  # adding 0 turns -0.0 into 0.0
+        if n_scores == 1:
+            coef, intercept = coef[..., 0], intercept[..., 0]
+        endings = [Status.ROUNDED if rounded else status for rounded in is_rounded]
+        return PathSegment(columns, coef, intercept, scaling.unit * cost, steps, endings)
 
     def _pose(self) -> Problem:
         problem = self.cache.problem(self.data, self.dtype)
@@ -170,24 +197,7 @@ class ProximalDriver:
         self.problem = self._pose()
         self._move_to(np.asarray(self.position.theta), self.position.steps, self.position.history)
 
-    def _give_up(self, optima: Optima, alpha: float, halt: int) -> Optima:
-        """Add the last iterate as one more point."""
-        last = self.latest(alpha, Status.STALLED if halt == Halt.STUCK else Status.MAX_STEPS)
-        values = optima.values
-        if optima.terms is not None:
-            values = np.zeros((len(optima.status), last.values.size))
-            np.put_along_axis(values, optima.terms, optima.values, axis=1)
-        self.position, self.plan = self.position._replace(steps=np.int32(0)), None
-        costs, counts = np.append(optima.cost, last.cost), np.append(optima.steps, last.steps)
-        return Optima(None, np.vstack([values, last.values]), costs, counts, optima.status + last.status)
-
 
 def _padded(penalty: Penalty, size: int) -> Penalty:
     """The terms of padding are bounded at 0."""
     return Penalty(*(np.concatenate([side, np.zeros(size - len(side))]) for side in penalty))
-
-
-def _converged(points: Points) -> Optima:
-    count = int(points.count)
-    terms, values, cost, steps = jax.tree.map(lambda rows: np.asarray(rows)[:count], points[1:])
-    return Optima(terms, values, cost, steps, [Status.CONVERGED] * count)

@@ -7,10 +7,10 @@ import numpy as np
 from jaxlogit.costs import ROW_SUM_TOLERANCE
 from jaxlogit.design import Buffer
 from jaxlogit.inputs.arrays import holds_numbers, is_numeric, read_count, read_floats, to_numpy
-from jaxlogit.inputs.chunks import CHUNK_ENTRIES, chunks, map_chunks
 from jaxlogit.inputs.features import listing
 from jaxlogit.inputs.frames import declared_levels, read_frame
 from jaxlogit.inputs.limits import MOST_PARAMETERS, MOST_SPARE_CLASSES
+from jaxlogit.threads import CHUNK_ENTRIES, chunks, map_chunks
 from jaxlogit.tracing import is_traced
 
 _MANY_CLASSES = 50  # past this, a label that most rows have to themselves is taken for an identifier

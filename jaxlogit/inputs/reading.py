@@ -6,7 +6,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxlogit.forking import require_unforked
 from jaxlogit.inputs.arrays import read_flag, read_floats
 from jaxlogit.inputs.census import NO_WEIGHT, Census, declared_order
 from jaxlogit.inputs.data import Data
@@ -16,6 +15,7 @@ from jaxlogit.inputs.labels import Labels, read_ids, read_labels
 from jaxlogit.inputs.limits import MOST_PARAMETERS, require_few_rows, require_memory
 from jaxlogit.inputs.regularization import read_regularization
 from jaxlogit.model import Params
+from jaxlogit.threads import require_unforked
 from jaxlogit.tracing import is_traced
 
 

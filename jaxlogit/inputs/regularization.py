@@ -4,8 +4,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxlogit.design import Buffer
 from jaxlogit.inputs.arrays import as_numbers, read_floats, to_numpy
 from jaxlogit.inputs.features import Features, listing
+from jaxlogit.tracing import namespace
 
 
 class Regularization(NamedTuple):
@@ -37,6 +39,15 @@ class Regularization(NamedTuple):
     @property
     def nearest_zero(self) -> np.ndarray:
         return np.clip(0.0, self.lower, self.upper)
+
+    def centred(self, coef: Buffer) -> Buffer:
+        """Remove what shift across classes, the last axis, the penalty and the bounds leave free."""
+        xp, by_mean = namespace(coef), self.is_unpenalised | (self.l1_ratio == 0)
+        # A median of a whole path takes a sort, so the host works it out only for the lasso.
+        median = xp.median(coef, axis=-1) if xp is not np or self.l1_ratio == 1 else 0
+        shift = xp.where(by_mean, coef.mean(axis=-1), xp.where(self.l1_ratio == 1, median, 0))
+        least, most = coef.max(axis=-1) - self.upper, coef.min(axis=-1) - self.lower
+        return coef - xp.where(shift < least, least, xp.where(shift > most, most, shift))[..., None]
 
     def without_bounds(self) -> "Regularization":
         return self._replace(lower=np.full_like(self.factors, -np.inf), upper=np.full_like(self.factors, np.inf))

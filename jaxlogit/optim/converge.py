@@ -17,12 +17,25 @@ from jaxlogit.status import Status, first_that_holds
 _POLISH = 1e-6  # within the tolerance, go on for this much of it or for as many steps again: coefficients lag the cost
 
 
-class Outcome(NamedTuple):
+class Minimum(NamedTuple):
+    """The result of `jl.minimize`. `params` is shaped like the start, and `converged` tells whether it is an optimum.
+
+    Under `jit` or `vmap` every field is an array, and NaN pads the history.
+
+    >>> result = jl.minimize(lambda w: 1 + jnp.sum(w**2), jnp.ones(2), optax.sgd(0.5))
+    >>> result.params.tolist(), result.cost, result.converged
+    ([0.0, 0.0], 1.0, True)
+    """
+
     params: Any
-    value: Array
-    steps: Array
-    status: Array
+    cost: Any
+    steps: Any
+    status: Any
     history: History | None
+
+    @property
+    def converged(self) -> Any:
+        return self.status == Status.CONVERGED
 
 
 class _Watch(NamedTuple):
@@ -49,7 +62,7 @@ def converge(
     max_steps: ArrayLike,
     history_length: int,
 ) -> Job:
-    """Step until the Newton decrement is under `tol` times the cost. The `Outcome` is the best iterate after the start.
+    """Step until the Newton decrement is under `tol` times the cost. The `Minimum` is the best iterate after the start.
 
     Without a `tol` it takes all the steps, and compiles no test. The optimizer sees the smooth `cost` alone, and
     everything else here is of the whole cost.
@@ -96,14 +109,14 @@ def converge(
         going = finite & (iterate.step < deadline) & ~(near & (distance <= _POLISH * allowed))
         return _Watch(going, best_params, best_value, next_check, deadline, watch.converged | near, watch.first_value)
 
-    def result(carry: tuple[Iterate, _Watch]) -> Outcome:
+    def result(carry: tuple[Iterate, _Watch]) -> Minimum:
         outcome = _outcome(judged(carry[0]), carry[1])
         return outcome._replace(params=whole.clipped(outcome.params))
 
     return Job(begin, lambda carry, pause_at: loop.run(carry[0], carry[1], observe, pause_at), result)
 
 
-def _outcome(end: Iterate, watch: _Watch) -> Outcome:
+def _outcome(end: Iterate, watch: _Watch) -> Minimum:
     first = watch.first_value
     status = first_that_holds(
         (~jnp.isfinite(first), Status.INVALID_INPUT),
@@ -112,7 +125,7 @@ def _outcome(end: Iterate, watch: _Watch) -> Outcome:
         (jnp.bool_(True), Status.MAX_STEPS),
     )
     value = jnp.where(jnp.isfinite(watch.best_value), watch.best_value, first)
-    return Outcome(watch.best_params, value, end.step, status, end.history)
+    return Minimum(watch.best_params, value, end.step, status, end.history)
 
 
 def _rounding(value: Array) -> Array:

@@ -9,21 +9,21 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from jaxlogit.optim.conjugate import Progress, conjugate_gradients
-from jaxlogit.optim.converge import Outcome
+from jaxlogit.optim.converge import Minimum
 from jaxlogit.optim.proximal.composite import Composite
 from jaxlogit.status import Status
 
 _MOST_ITERATIONS = 5000
 
 
-def differentiably(run: Callable[[], Outcome], whole: Composite) -> Outcome:
-    """Run it, and let its parameters and value vary with whatever the cost closes over. No step is differentiated.
+def differentiably(run: Callable[[], Minimum], whole: Composite) -> Minimum:
+    """Run it, and let its parameters and cost vary with whatever the cost closes over. No step is differentiated.
 
     The derivatives are NaN if it has not converged, or if H is too near to singular for the dtype.
     """
     traced, shapes = jax.make_jaxpr(run, return_shape=True)()
     leaves = jax.core.eval_jaxpr(traced.jaxpr, jax.lax.stop_gradient(traced.consts))
-    end: Outcome = jax.tree.unflatten(jax.tree.structure(shapes), leaves)
+    end: Minimum = jax.tree.unflatten(jax.tree.structure(shapes), leaves)
     (point, unravel), converged = ravel_pytree(end.params), end.status == Status.CONVERGED
     face = whole.on_face(end.params, optax.tree.zeros_like(end.params))
 
@@ -39,7 +39,7 @@ def differentiably(run: Callable[[], Outcome], whole: Composite) -> Outcome:
         return jax.lax.custom_linear_solve(times, right, solve, symmetric=True)
 
     params = unravel(jax.lax.custom_root(conditions, point, lambda _, point: point, tangent_solve))
-    return end._replace(params=params, value=_with_derivatives_of(end.value, face.cost(params)))
+    return end._replace(params=params, cost=_with_derivatives_of(end.cost, face.cost(params)))
 
 
 @jax.custom_jvp

@@ -41,7 +41,7 @@ class Watch(Protocol):
 
 
 class Job(NamedTuple):
-    """A run of steps that can pause after any of them, and lose nothing. Its result has `steps` and a `value`."""
+    """A run of steps that can pause after any of them, and lose nothing. Its result has `steps` and a `cost`."""
 
     begin: Callable[[], Any]
     advance: Callable[[Any, Array | None], Any]  # to the end, or up to the given step

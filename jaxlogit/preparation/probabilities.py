@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxlogit.inputs.chunks import CHUNK_ENTRIES, chunks, map_chunks
+from jaxlogit.threads import CHUNK_ENTRIES, chunks, map_chunks
 
 _SHORT_ROW = 32  # classes: NumPy reduces along so short an axis slowly
 

@@ -66,10 +66,14 @@ class Scaling(NamedTuple):
         coef = (params.coef.T / xp.where(self.scale > 0, self.scale, np.inf)).T
         return xp.concatenate([(params.intercept + self.shift(params.coef))[None], coef])
 
-    def to_params(self, theta: Buffer) -> Params:
-        theta = centred(theta)
-        coef = (theta[1:].T * self.scale).T
-        return Params(coef + 0.0, theta[0] - self.shift(coef))  # adding 0 turns -0.0 into 0.0
+    def unscaled(self, tables: np.ndarray) -> Params:
+        """Undo the standardising of thetas that are stacked as (..., 1 + p, scores)."""
+        coef = tables[..., 1:, :] * self.scale[:, None] + 0.0  # adding 0 turns -0.0 into 0.0
+        return Params(coef, tables[..., 0, :] - np.einsum("p,...pk->...k", self.centre, coef))
+
+    def to_params(self, theta: np.ndarray) -> Params:
+        coef, intercept = self.unscaled(centred(theta).reshape(len(theta), -1))
+        return Params(coef, intercept) if theta.ndim == 2 else Params(coef[:, 0], intercept[0])
 
 
 def converged_or_rounded(params: Params, scaling: Scaling, tol: float) -> Status:

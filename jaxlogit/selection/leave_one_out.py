@@ -9,8 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxlogit.fitting.proximal import centred_coef
-from jaxlogit.inputs.chunks import chunks
 from jaxlogit.inputs.data import Data
 from jaxlogit.linalg import inverse_factor
 from jaxlogit.model import Params
@@ -19,6 +17,7 @@ from jaxlogit.preparation.evaluation import host_scores, score_gradient
 from jaxlogit.preparation.probabilities import log_probabilities, score_curvature
 from jaxlogit.preparation.scaling import no_scaling, robust_scaling
 from jaxlogit.solver.traced.implicit import active_set
+from jaxlogit.threads import chunks
 from jaxlogit.tracing import in_float64
 
 MOST_TERMS = 5000  # their Hessian takes 200 MB
@@ -69,24 +68,23 @@ class LeaveOneOut:
         by_class = np.split(self.unwhiten, np.cumsum(self.free.sum(axis=1))[:-1])
         for rows, terms, curvature in self._blocks():
             white = np.stack([terms[:, free] @ part for free, part in zip(self.free, by_class, strict=True)], axis=1)
-            looseness, lost = white @ white.mT, weight[rows, None, None]
-            share, pull = lost * curvature @ looseness, lost * self.by_score[rows, :, None]
+            covariance, lost = white @ white.mT, weight[rows, None, None]
+            share, pull = lost * curvature @ covariance, lost * self.by_score[rows, :, None]
             if not linear:  # a row that alone determines a direction has a share of 1, to within rounding
                 rest = (1 + 1e-10) * np.eye(len(self.free)) - share
                 pull = pull / rest if len(self.free) == 1 else np.linalg.solve(rest, pull)
             steps = np.sum(white * pull, axis=1) if with_steps else np.zeros(0)
-            yield Omissions(rows, self.scores[rows] + (looseness @ pull)[..., 0], np.einsum("nkk->n", share), steps)
+            yield Omissions(rows, self.scores[rows] + (covariance @ pull)[..., 0], np.einsum("nkk->n", share), steps)
 
     def moves(self, steps: np.ndarray) -> Params:
         """Those steps as changes in the parameters, along a first axis."""
         theta = np.zeros((len(steps), *self.free.shape))
         theta[:, self.free] = steps @ self.unwhiten.T
         coef = np.zeros((len(steps), self.data.X.shape[1], len(self.free)))
-        coef[:, self.columns] = (theta[..., 1:] * self.scaling.scale).mT
-        intercept = theta[..., 0] - (theta[..., 1:] * self.scaling.scale) @ self.scaling.centre
+        coef[:, self.columns], intercept = self.scaling.unscaled(theta.mT)
         if len(self.free) == 1:
             return Params(coef[..., 0], intercept[:, 0])
-        coef = centred_coef(self.params.coef + coef, self.data.penalty) - self.params.coef
+        coef = self.data.penalty.centred(self.params.coef + coef) - self.params.coef
         return Params(coef, intercept - intercept.mean(axis=1, keepdims=True))
 
     def _hessian(self) -> np.ndarray:

@@ -5,9 +5,7 @@ called. Otherwise it runs on each tile of rows in turn, or on every device at on
 """
 
 import inspect
-import os
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, reduce, wraps
 from typing import Any, NamedTuple
 
@@ -18,12 +16,12 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxlogit.design import Buffer, Dense
 from jaxlogit.solver.problem import Problem, Rows, Streamed
 from jaxlogit.solver.sampling import Sample
+from jaxlogit.threads import map_in_threads
 from jaxlogit.tracing import in_float64, is_tracing
 
 _MOST_PROGRAMS = 128  # pairs of a function and a width, each of up to about 10 MB
 # Tuning a Triton kernel for each product makes a GPU's first call ten times slower, and later calls no faster.
 _COMPILER_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
-_THREAD_POOL = ThreadPoolExecutor(min(os.cpu_count() or 1, 16))  # more threads would only wait for the memory
 
 
 class ByRow(NamedTuple):
@@ -92,7 +90,7 @@ def _on_tiles(
         return map(finish, map(to_host, problem.read(lambda tile: program(tile, *arrays, **static))))
     if len(problem.tiles) == 1:
         return [run(problem.tiles[0])]
-    return _THREAD_POOL.map(in_float64()(run), problem.tiles)  # JAX's settings are each thread's own
+    return map_in_threads(in_float64()(run), problem.tiles)  # JAX's settings are each thread's own
 
 
 def _add(parts: Iterable[Any]) -> Any:

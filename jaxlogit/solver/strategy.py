@@ -30,6 +30,7 @@ class Strategy:
     goal: Goal
     null: Buffer  # theta with no weights
     report: Report = lambda steps, theta, cost: None
+    is_orthogonal: bool = False  # whether the columns are known to be far from collinear, with or without a basis
 
     def start(self, shape: Shape, class_totals: Buffer, blank: Solution) -> tuple[Solution, Buffer | None]:
         """Move to a pilot's fit where that pays, and give the probes that guide the first sample of rows."""
@@ -71,7 +72,7 @@ class Strategy:
         has_stopped, is_hidden = new.status != Status.MAX_STEPS, new.hidden > HIDDEN
         is_doubtful = (is_hidden | ~new.is_proven) & ~new.is_perfect
         # If the columns are orthogonal, it is the curvature that vanished.
-        has_vanished = is_last & (basis is not None) & is_hidden & self.goal.can_separate
+        has_vanished = is_last & (self.is_orthogonal or basis is not None) & is_hidden & self.goal.can_separate
         is_blurred = is_hidden & (method.form is Form.DIAGONAL and problem.dtype == np.float32)
         status = first_that_holds(
             (~xp.isfinite(new.value), Status.INVALID_INPUT),

@@ -9,7 +9,6 @@ from jaxlogit.diagnostics.cone import Cone
 from jaxlogit.estimation.in_place import InPlace
 from jaxlogit.estimation.reference import Likelihood
 from jaxlogit.estimation.terms import Terms
-from jaxlogit.fitting.minimize import Minimum
 from jaxlogit.fitting.perceptron import Perceptron
 from jaxlogit.fitting.result import Fit
 from jaxlogit.inputs.data import Data
@@ -17,6 +16,7 @@ from jaxlogit.inputs.features import Features
 from jaxlogit.inputs.labels import Labels
 from jaxlogit.inputs.regularization import read_regularization
 from jaxlogit.model import Params
+from jaxlogit.optim.converge import Minimum
 from jaxlogit.optim.loop import History
 from jaxlogit.selection.results import CrossValidation, Path
 from jaxlogit.stats.bootstrap_result import Bootstrap

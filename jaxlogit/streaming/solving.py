@@ -12,7 +12,7 @@ from jaxlogit.diagnostics.aliasing import Aliasing, aliasing_in_gram, near_combi
 from jaxlogit.execution.progress import listening
 from jaxlogit.fitting import default, proximal
 from jaxlogit.fitting.dispatch import fit_any
-from jaxlogit.fitting.proximal_driver import Optima, ProximalDriver
+from jaxlogit.fitting.proximal_driver import ProximalDriver
 from jaxlogit.inputs.data import Data
 from jaxlogit.inputs.features import SparseFeatures
 from jaxlogit.linalg import inverse_factor
@@ -28,7 +28,7 @@ from jaxlogit.solver.plan import NEWTON, Form, Method, Stage
 from jaxlogit.solver.problem import Problem
 from jaxlogit.solver.proximal import plan as proximal_plan
 from jaxlogit.solver.solution import Solution
-from jaxlogit.solver.stopping import HIDDEN, Goal
+from jaxlogit.solver.stopping import Goal
 from jaxlogit.solver.strategy import Strategy
 from jaxlogit.status import Status
 from jaxlogit.streaming.passes import Stream
@@ -90,8 +90,7 @@ class StreamSolver:
         driver = _ProximalDriver(self, diagnosis.without_aliased(data), start, max_steps - spent(), is_steady)
 
         def keep(*_: object) -> None:
-            latest = driver.latest(data.penalty.alpha, Status.MAX_STEPS)
-            self.keep(proximal.in_callers_units(latest, driver.data, self.scaling).answer(0, data.X.shape[1]))
+            self.keep(driver.latest(data.penalty.alpha, Status.MAX_STEPS).answer(0, data.X.shape[1]))
 
         keep()
         with listening(keep):
@@ -126,7 +125,10 @@ class StreamSolver:
             goal = Goal.of(self.tol, data.tolerance, dtype, False, max_steps, data.can_separate, np.float64)
             highest = np.float64(ceiling / scaling.unit)
             goal = goal._replace(limit=np.clip(_NOTHING / highest, 1e-13, self.tol / 4), ceiling=highest)
-            return Strategy(lambda _: problem, goal, null, report).run([stage], so_far, is_last, basis=basis)
+            is_orthogonal = not isinstance(data.X, SparseFeatures)  # nearly enough, by `_basis`
+            return Strategy(lambda _: problem, goal, null, report, is_orthogonal).run(
+                [stage], so_far, is_last, basis=basis
+            )
 
         solution, aliasing = Solution.unstarted(scaling.to_theta(start)), None
         if is_steady:
@@ -146,10 +148,6 @@ class StreamSolver:
                 True,
                 basis,
             )
-            # Dense columns have been made far from collinear, so a direction without curvature has run away.
-            if data.can_separate and solution.hidden > HIDDEN and not isinstance(data.X, SparseFeatures):
-                is_at_limit = solution.status == Status.CONVERGED
-                solution = solution._replace(status=Status.SEPARATED if is_at_limit else solution.status)
         if solution.status == Status.INVALID_INPUT:
             data.refuse_overflow()
         return default.to_answer(data, scaling, solution, aliasing)
@@ -158,7 +156,10 @@ class StreamSolver:
         """A column that is rare in the stream looks aliased in the sample, so this takes a pass."""
         free = np.flatnonzero(scaling.ridge(data) == 0)
         gram: Buffer = weighted_gram(self.problem(data, scaling, np.float64, trusts_sample=False), basis)
-        return aliasing_in_gram(gram[np.ix_(free, free)], free)
+        found = aliasing_in_gram(gram[np.ix_(free, free)], free)
+        if basis is None:
+            return found
+        return found._replace(combinations=basis[np.ix_(found.kept, found.kept)] @ found.combinations)
 
     def _fit_columns(self, data: Data, columns: np.ndarray, max_steps: int) -> Answer:
         """If the sample's fit to those columns has an optimum and no aliased column, so has the whole's."""
@@ -215,17 +216,10 @@ class _StreamCache(DesignCache):
 class _ProximalDriver(ProximalDriver):
     """No working set could be held in memory, so all terms take part, and Python takes one step in each turn."""
 
-    steps = 0  # at the alphas that are done
-
     def __init__(self, solver: StreamSolver, data: Data, start: Params, max_steps: int, is_steady: bool) -> None:
         self.is_large = solver.is_large
         dtype = solver.dtype if is_steady or solver.is_large else np.float64
         super().__init__(data, _StreamCache(solver, is_steady), start, solver.tol, max_steps, polish=False, dtype=dtype)
-
-    def advance(self, alphas: np.ndarray) -> Optima:
-        optima = super().advance(alphas)
-        self.steps += int(optima.steps.sum())
-        return optima
 
     def choose_plan(self, alpha: float, n_alphas: int) -> proximal_plan.Plan:
         method = proximal_plan.Method(not self.is_large, None, None, _DIAGONAL.price)

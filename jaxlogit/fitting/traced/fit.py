@@ -10,7 +10,6 @@ import optax
 from jax import Array
 
 from jaxlogit.fitting import custom, default
-from jaxlogit.fitting.proximal import centred_coef
 from jaxlogit.fitting.result import Fit
 from jaxlogit.fitting.traced.intercept import intercept_for
 from jaxlogit.fitting.traced.posing import pose
@@ -93,7 +92,7 @@ def _with_optimizer(given: Given, setting: Setting, run: custom.Run) -> Outcome:
     # The loop's test is blind to separation and can miss a very flat direction, so the default solver checks it.
     goal = task.goal._replace(max_steps=jnp.int32(default.MAX_STEPS))
     best = find_optimum(task._replace(start=theta, goal=goal, valid=end.status == Status.CONVERGED), setting.layout)
-    value = end.value / scaling.unit
+    value = end.cost / scaling.unit
     is_short = (best.status == Status.CONVERGED) & (value - best.value > 2 * given.tol * best.value)
     status = jnp.where(end.status == Status.CONVERGED, jnp.where(is_short, Status.STALLED, best.status), end.status)
     status = jnp.where(task.valid, status, Status.INVALID_INPUT).astype(jnp.int32)
@@ -108,7 +107,7 @@ def _in_callers_units(found: Solution, data: Data, scaling: Scaling, given: Give
     theta = found.theta if setting.layout.plans else centred(found.theta)
     coef, level = (theta[1:].T * scaling.scale).T + 0.0, theta[0]  # adding 0 turns -0.0 into 0.0
     if setting.layout.plans and coef.ndim == 2:
-        coef, level = centred_coef(coef, data.penalty), level - level.mean()
+        coef, level = data.penalty.centred(coef), level - level.mean()
     intercept, error = intercept_for(level, coef.astype(setting.dtype), scaling.centre, given.centre_error)
     # Weights that cancel each other lose digits too. An error of e in the scores can add e² / 2 of the cost.
     error += np.finfo(setting.dtype).eps / 4 * jnp.linalg.norm(jax.lax.stop_gradient(theta))

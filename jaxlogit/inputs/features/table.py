@@ -7,8 +7,8 @@ from typing import Any, NoReturn
 import jax
 import numpy as np
 
-from jaxlogit.inputs.chunks import CHUNK_ENTRIES, chunks, map_chunks
 from jaxlogit.inputs.devices.spread import Spread
+from jaxlogit.threads import CHUNK_ENTRIES, chunks, map_chunks
 
 
 @dataclass(frozen=True)

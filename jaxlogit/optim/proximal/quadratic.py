@@ -131,7 +131,7 @@ def _solve_free(hessian: Array, ridge: Array, right: Array, free: Array) -> Arra
         )
         system = xp.where(used[:, None] & used[None], take(take(hessian, index).T, index), 0)
         factor = cholesky((system + xp.diag(xp.where(used, own, 1))).T)
-        solution = factor.solve_transposed(factor.solve(xp.where(used, part, 0)[:, None]))[:, 0].astype(right.dtype)
+        solution = factor.divide(xp.where(used, part, 0)).astype(right.dtype)
         return put(xp.zeros_like(right), index, xp.where(xp.isfinite(solution), solution, 0))
 
     if xp is np:

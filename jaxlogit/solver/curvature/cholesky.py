@@ -90,7 +90,7 @@ def from_factors(factors: Factors) -> Curvature:
         """This is a power iteration on damping · (H + damping)⁻¹."""
 
         def iterate(last: tuple[Buffer, Buffer, Buffer]) -> tuple[Buffer, Buffer, Buffer]:
-            vector = damping[..., None, None] * triangle.solve_transposed(triangle.solve(last[0] / last[1]))
+            vector = damping[..., None, None] * triangle.divide(last[0] / last[1])
             return vector, (vector * vector).sum() ** 0.5, last[2] + 1
 
         first = to_blocks(noise[None]), scale.dtype.type(noise.size**0.5), np.int32(0)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxlogit.design import dot, gram_strips, matmul, symmetric
-from jaxlogit.linalg import triangular_solve
+from jaxlogit.linalg import cholesky, triangular_solve
 from jaxlogit.solver.curvature.base import Curvature, inverse_root
 from jaxlogit.solver.passes import compiled_on_device, to_host
 from jaxlogit.solver.problem import Problem
@@ -40,7 +40,7 @@ def _factorize(problem: Problem, theta: Array) -> _Factors:
     scale = inverse_root(problem.ridge + floor)[:, None]
     terms, roots = terms * scale.T, jnp.sqrt(curvatures.T)[:, :, None]
     identity = jnp.eye(len(terms), dtype=theta.dtype)[None]
-    lower = jnp.linalg.cholesky(identity + roots * symmetric(gram_strips(terms.T))[None] * roots.mT)
+    lower = cholesky(identity + roots * symmetric(gram_strips(terms.T))[None] * roots.mT).upper.mT  # type: ignore[union-attr]
     return _Factors(terms, scale, roots, lower, lower + identity)
 
 

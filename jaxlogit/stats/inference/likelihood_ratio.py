@@ -7,21 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from jaxlogit.estimation.profile import AT_ZERO, Points, profile
 from jaxlogit.estimation.reference import Likelihood
-from jaxlogit.estimation.scoring import Scored
+from jaxlogit.estimation.scoring import AT_ZERO, Scored, profile
 from jaxlogit.estimation.search import SAME_COST, Search
 from jaxlogit.execution.compiling import compiled
 from jaxlogit.execution.progress import progress_bar
 from jaxlogit.fitting import default
 from jaxlogit.fitting.dispatch import fit_any
 from jaxlogit.fitting.firth import status_of
-from jaxlogit.inputs.chunks import chunks
 from jaxlogit.inputs.data import Data
 from jaxlogit.inputs.features import read_features
 from jaxlogit.inputs.regularization import read_regularization
 from jaxlogit.stats.inference.optimum import Optimum
 from jaxlogit.status import ConvergenceError, ConvergenceWarning, Status
+from jaxlogit.threads import chunks
 from jaxlogit.tracing import in_float64
 
 _CHUNK_ENTRIES = 2**21  # held for all the ends that are sought at once
@@ -42,7 +41,7 @@ class Profiles:
 
         both, rise = np.concatenate([-_dense(contrasts), _dense(contrasts)]), chdtri(1, 1 - level) / 2
         with progress_bar(None, len(both), "profiles") as count:
-            ends = self._points(self.phi, both, rise, count).value
+            ends = self._points(self.phi, both, rise, count)[0]
         if not self.is_regular:
             ends = self._outermost(ends, both, rise)
         if n_lost := np.isnan(ends).sum():
@@ -53,7 +52,7 @@ class Profiles:
     def rises(self, contrasts: Any) -> np.ndarray:
         """What it costs to hold each contrast at 0 in turn."""
         contrasts = _dense(contrasts)
-        rises = self._points(self.phi, contrasts, AT_ZERO).rise if self.is_regular else np.full(len(contrasts), np.nan)
+        rises = self._points(self.phi, contrasts, AT_ZERO)[1] if self.is_regular else np.full(len(contrasts), np.nan)
         for at in np.flatnonzero(np.isnan(rises)):
             rises[at] = self.joint_rise(contrasts[[at]])
         return rises
@@ -62,10 +61,10 @@ class Profiles:
         """What it costs to hold them all at 0, under the whole model's penalty (Heinze and Schemper, 2002)."""
         held = self._constrained(_dense(contrasts), 0.0)
         _require_success(status_of(held, None, default.MAX_STEPS))
-        return float(held.value - self._optima[0].value)
+        return float(held.cost - self._optima[0].cost)
 
-    def _points(self, start: np.ndarray, contrasts: np.ndarray, rise: float, count: Any = None) -> Points:
-        """`profile` is called on chunks of the contrasts, all padded to one size."""
+    def _points(self, start: np.ndarray, contrasts: np.ndarray, rise: float, count: Any = None) -> np.ndarray:
+        """Stack the values and the rises from `profile`, which takes chunks of the contrasts, padded to one size."""
         (n, d), m, parts = self.model.terms.shape, len(self.optimum.phi), [np.zeros((2, 0))]
         per_point = n * m**2 * (4 if self.model.suits_pairs else d) + (m * d) ** 2
         shape = max(min(_CHUNK_ENTRIES // per_point, m * d), 1), m * d
@@ -78,22 +77,22 @@ class Profiles:
                 parts.append(np.array(found)[:, : len(part)])
                 if count:
                     count(len(part))
-        return Points(*np.concatenate(parts, axis=1))
+        return np.concatenate(parts, axis=1)
 
     def _outermost(self, ends: np.ndarray, contrasts: np.ndarray, rise: float) -> np.ndarray:
         """Each local optimum under the limit has ends of its own, beside those of the table's."""
-        others = (other for other in self._optima[1:] if other.value < self._optima[0].value + rise)
-        found = np.array([ends, *(self._points(other.phi, contrasts, rise).value for other in others)])
+        others = (other for other in self._optima[1:] if other.cost < self._optima[0].cost + rise)
+        found = np.array([ends, *(self._points(other.phi, contrasts, rise)[0] for other in others)])
         return np.array([self._end(*pair, rise) for pair in zip(contrasts[:, None], found.T, strict=True)])
 
     def _end(self, contrast: np.ndarray, found: np.ndarray, rise: float) -> float:
         """The end is the greatest value that is not rejected. It never passes a 0 that is, so that the test agrees."""
-        limit, inside, wall = self._optima[0].value + rise, float(contrast[0] @ self.phi), np.inf
+        limit, inside, wall = self._optima[0].cost + rise, float(contrast[0] @ self.phi), np.inf
         if inside < 0:
-            inside, wall = (0.0, wall) if self._constrained(contrast, 0.0).value <= limit else (inside, 0.0)
+            inside, wall = (0.0, wall) if self._constrained(contrast, 0.0).cost <= limit else (inside, 0.0)
         end = np.max(found, where=(found >= inside) & (found < wall), initial=inside)
-        while (point := self._constrained(contrast, end)).value < limit - SAME_COST:
-            further = self._points(point.phi, contrast, rise).value[0]
+        while (point := self._constrained(contrast, end)).cost < limit - SAME_COST:
+            further = self._points(point.phi, contrast, rise)[0, 0]
             if not end < further < wall:
                 return self._bracketed(contrast, limit, end, wall)
             end = further
@@ -104,7 +103,7 @@ class Profiles:
         from scipy.optimize import brentq
 
         def excess(value: float) -> float:
-            return float(np.nan_to_num(self._constrained(contrast, value).value - limit, nan=1.0, posinf=1.0))
+            return float(np.nan_to_num(self._constrained(contrast, value).cost - limit, nan=1.0, posinf=1.0))
 
         step = np.linalg.norm(contrast @ self.optimum.root)
         while excess(outside := min(inside + step, wall)) < 0:
@@ -118,7 +117,7 @@ class Profiles:
     def _optima(self) -> list[Scored]:
         """Of the local optima, the table's own comes first."""
         first, found = self.search.descend(self.phi), [] if self.is_regular else self.search.optima()
-        return [first, *(other for other in found if abs(other.value - first.value) > SAME_COST)]
+        return [first, *(other for other in found if abs(other.cost - first.cost) > SAME_COST)]
 
 
 def _dense(matrix: Any) -> np.ndarray:
