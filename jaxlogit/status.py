@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxlogit.control import select
+from jaxlogit.tracing import select
 
 
 class Status(IntEnum):

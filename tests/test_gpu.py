@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 from oracle import objective, simulate
 
 import jaxlogit as jl
-from jaxlogit.fitting.traced import reading as traced_reading
+from jaxlogit.fitting.traced import posing
 from jaxlogit.inputs import arrays
 from jaxlogit.inputs.features import read_features, reading
 from jaxlogit.optim.proximal import sweeps
@@ -27,7 +27,7 @@ def card(request):
         pytest.skip("needs a GPU")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(reading, "_stays_in_place", lambda X: True)
-        patch.setattr(traced_reading, "platform", lambda data: "gpu")
+        patch.setattr(posing, "platform", lambda data: "gpu")
         patch.setattr(sweeps, "_in_turn", sweeps._at_once)
         patch.setitem(arrays._DLPACK_PLATFORMS, 1, "cpu")
         jax.clear_caches()

@@ -8,7 +8,7 @@ import pytest
 from oracle import simulate
 
 import jaxlogit as jl
-from jaxlogit.execution import progress, turns
+from jaxlogit.execution import jobs, progress
 
 X, Y = simulate(150, 4)
 SGD = optax.sgd(0.01)
@@ -22,7 +22,7 @@ RUNS = {
 def test_pauses_change_nothing(name, monkeypatch, capsys):
     whole = RUNS[name]()
     assert capsys.readouterr().err == ""
-    monkeypatch.setattr(turns, "TURN", 0)
+    monkeypatch.setattr(jobs, "TURN", 0)
     paused = RUNS[name](progress=True)
     np.testing.assert_array_equal(paused.history, whole.history)
     np.testing.assert_array_equal(paused.coef, whole.coef)

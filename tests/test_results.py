@@ -9,7 +9,7 @@ from oracle import simulate
 from scipy.special import expit, softmax
 
 import jaxlogit as jl
-from jaxlogit.preparation.probabilities import to_probabilities
+from jaxlogit.preparation.evaluation import to_probabilities
 
 ARRAY, Y = simulate(150, 4)
 X = pd.DataFrame(ARRAY, columns=["age", "dose", "pulse", "weight"])
@@ -39,7 +39,7 @@ def test_extras_are_not_imported_and_say_how_to_install_them():
     program = """
 import sys
 import jaxlogit as jl
-from jaxlogit.preparation.probabilities import to_probabilities
+from jaxlogit.preparation.evaluation import to_probabilities
 print(sorted({"sklearn", "formulaic", "matplotlib", "pandas"} & set(sys.modules)))
 sys.modules.update(sklearn=None, formulaic=None, matplotlib=None)
 for name in "sklearn", "formula", "plot":

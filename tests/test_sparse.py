@@ -128,7 +128,7 @@ def test_products_that_are_taken_in_groups(x64):
 
 
 def test_nested_factors_with_more_levels_than_can_be_written_out(monkeypatch):
-    monkeypatch.setattr("jaxlogit.inputs.features.sparse._MOST_WRITTEN", 0)
+    monkeypatch.setattr("jaxlogit.inputs.features.table._MOST_WRITTEN", 0)
     rows, rng = np.arange(4000), np.random.default_rng(0)
     store, share = rows // 10, (rows // 10 % 7 + 1) / 10
     dummies = [sp.eye_array(400, format="csr")[level][:, 1:size] for level, size in ((store % 3, 3), (store, 400))]

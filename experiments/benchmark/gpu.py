@@ -29,7 +29,7 @@ from experiments.benchmark.race import ACCURACY, race
 from experiments.benchmark.solvers import SOLVERS, Result
 from jaxlogit.inputs.reading import read_data
 from jaxlogit.preparation.placement import DesignCache
-from jaxlogit.solver.objective import misfit_and_gradient
+from jaxlogit.solver.passes import misfit_and_gradient
 
 HAS_CARD = jax.default_backend() == "gpu"
 DEVICE = "cuda" if HAS_CARD else "cpu"

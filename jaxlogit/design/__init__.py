@@ -1,11 +1,20 @@
 """X as a linear map. Every product with X is made here, so this package owns matmul precision."""
 
-from jaxlogit.design.buffers import Buffer, aligned_zeros, padded
-from jaxlogit.design.chunks import pack, summed_in_own_type
 from jaxlogit.design.dense import Dense, Shared
-from jaxlogit.design.kernels import dot, dot_from_left, gram_strips, lane_matmul, matmul, symmetric, take
+from jaxlogit.design.kernels import (
+    Buffer,
+    aligned_zeros,
+    dot,
+    dot_from_left,
+    gram_strips,
+    lane_matmul,
+    matmul,
+    padded,
+    symmetric,
+    take,
+)
 from jaxlogit.design.products import Design, Matrix, product
-from jaxlogit.design.sparse import Sparse
+from jaxlogit.design.sparse import Sparse, pack, summed_in_own_type
 
 __all__ = [
     "Buffer",

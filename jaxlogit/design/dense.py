@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlogit.design.buffers import Buffer
-from jaxlogit.design.kernels import block_matmul, dot, lane_matmul, matmul
+from jaxlogit.design.kernels import Buffer, block_matmul, dot, lane_matmul, matmul
 
 _SHORT_ROW = 128  # a CPU multiplies and sums such rows up to three times slower than its matrix kernel takes them
 

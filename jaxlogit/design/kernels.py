@@ -1,5 +1,6 @@
-"""Matrix products at full precision: by default a GPU would round float32 operands to TF32."""
+"""Arrays that JAX can share, and matrix products at full precision: by default a GPU would round them to TF32."""
 
+import math
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -11,12 +12,28 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 from jax.lax import optimization_barrier
 
-from jaxlogit.design.buffers import Buffer
 from jaxlogit.tracing import namespace
 
+Buffer = Any  # an array that crosses `jit`: JAX's inside, and often NumPy's outside
+
+_ALIGNMENT = 64  # the CPU backend shares a buffer that starts on such a boundary, and copies any other slowly
 _STRIP = 192  # narrower products lose more in efficiency than symmetry saves
 _MOST_STRIPS = 6  # each is a kernel to compile, and six skip five sixths of what symmetry can
 _NARROW = 64  # columns, up to which transposing the scores would take longer than the slower product
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    buffer = np.zeros(size + _ALIGNMENT, np.uint8)
+    start = -buffer.ctypes.data % _ALIGNMENT
+    return buffer[start : start + size].view(dtype).reshape(shape)
+
+
+def padded(column: np.ndarray, capacity: int) -> np.ndarray:
+    """Lengthen it with copies of its first row, which unlike zeros is sure to be a valid label."""
+    longer = aligned_zeros((capacity, *column.shape[1:]), column.dtype)
+    longer[: len(column)], longer[len(column) :] = column, column[0]
+    return longer
 
 
 def matmul(left: Buffer, right: Buffer) -> Buffer:

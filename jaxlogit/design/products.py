@@ -4,10 +4,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxlogit.design.chunks import pack, summed_in_own_type
 from jaxlogit.design.dense import Dense
 from jaxlogit.design.kernels import matmul
-from jaxlogit.design.sparse import Sparse
+from jaxlogit.design.sparse import Sparse, pack, summed_in_own_type
 
 Design = Dense | Sparse
 Matrix = ArrayLike | Design  # or a SciPy sparse matrix

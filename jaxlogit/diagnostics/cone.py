@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxlogit.estimation.reference import Likelihood
-from jaxlogit.preparation.probabilities import score_curvature
+from jaxlogit.preparation.evaluation import score_curvature
 
 MOST_ENTRIES = 250_000  # of the linear program, after equal rows are merged
 _MOST_WALL_ENTRIES = 2**25  # before that

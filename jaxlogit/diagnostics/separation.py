@@ -1,17 +1,18 @@
-"""Checking a solver's verdict of separation."""
+"""Checking a solver's verdict of separation, and naming the columns that are involved."""
 
 from contextlib import suppress
 
 import numpy as np
 
+from jaxlogit.diagnostics.aliasing import Aliasing
 from jaxlogit.diagnostics.cone import MOST_SUSPECT, Cone, TooLarge, find_cone, suspect_below
 from jaxlogit.estimation.reference import MOST_COEFFICIENTS, MOST_MODEL_ENTRIES, Likelihood, read_likelihood
 from jaxlogit.inputs.data import Data
 from jaxlogit.inputs.features import SparseFeatures
 from jaxlogit.preparation.answers import Answer
-from jaxlogit.preparation.evaluation import host_scores
-from jaxlogit.preparation.probabilities import log_probabilities
-from jaxlogit.solver.stopping import PERFECT_FIT
+from jaxlogit.preparation.evaluation import host_scores, log_probabilities
+from jaxlogit.solver.convergence import PERFECT_FIT, Solution
+from jaxlogit.solver.problem import centred
 from jaxlogit.status import Status
 
 
@@ -70,3 +71,20 @@ def _cone(data: Data, answer: Answer) -> tuple[Likelihood, Cone | None]:
     if cone is None and suspect_below(likelihood, logs) > MOST_SUSPECT:
         raise TooLarge
     return likelihood, cone
+
+
+def runaway_columns(solution: Solution, aliasing: Aliasing | None) -> np.ndarray:
+    """The columns whose coefficients the cost no longer holds in place, the most prominent first."""
+    perfect = solution.is_perfect
+    directions = np.array([centred(direction) for direction in ([solution.theta] if perfect else solution.probes)])
+    directions = np.moveaxis(directions.reshape(*directions.shape[:2], -1), 1, 0)
+    if aliasing is not None and not perfect:
+        directions = aliasing.sparsest(directions)
+    size = np.mean(directions**2, axis=1).max(axis=1)
+    named = (
+        size > 0
+        if perfect
+        else (size * min(solution.probed_distance, 1e-8 * solution.value) > 0.05) | (size > 1e-2 * size.max())
+    )
+    order = np.argsort(-size[1:], kind="stable")
+    return order[named[1:][order]]

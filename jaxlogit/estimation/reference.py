@@ -13,9 +13,8 @@ from jaxlogit.inputs.data import Data
 from jaxlogit.inputs.features import Features
 from jaxlogit.model import Params
 from jaxlogit.preparation.answers import stacked
-from jaxlogit.preparation.evaluation import score_gradient
+from jaxlogit.preparation.evaluation import log_probabilities, score_curvature, score_gradient
 from jaxlogit.preparation.placement import rounded_up
-from jaxlogit.preparation.probabilities import log_probabilities, score_curvature
 from jaxlogit.tracing import in_float64
 
 MOST_MODEL_ENTRIES = 2**26  # rows times terms times the square of the classes less one

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxlogit.control import select
 from jaxlogit.design import Buffer
 from jaxlogit.estimation.model import Model
 from jaxlogit.linalg import cholesky
 from jaxlogit.optim.loop import Job
+from jaxlogit.tracing import select
 
 _ARMIJO = 0.2  # far above the usual, as beside an outlier Firth's cost has twice the curvature that the step assumes
 _MOST_ROUNDING = 1e-3  # in the cost; past it a point has too little curvature to be an optimum

@@ -11,11 +11,10 @@ import numpy as np
 
 from jaxlogit.estimation.reference import Likelihood
 from jaxlogit.estimation.scoring import Scored, score, scoring_job
-from jaxlogit.execution.compiling import compiled
-from jaxlogit.execution.turns import Turns, in_turns
+from jaxlogit.execution.jobs import Turns, compiled, in_turns
 from jaxlogit.linalg import inverse_factor
 from jaxlogit.model import Params
-from jaxlogit.preparation.null_model import null_model
+from jaxlogit.preparation.evaluation import null_model
 from jaxlogit.tracing import in_float64
 
 JOB = "Firth's fit"

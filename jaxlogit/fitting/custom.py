@@ -8,7 +8,7 @@ import numpy as np
 import optax
 from jax import Array
 
-from jaxlogit.execution.turns import Turns, in_turns
+from jaxlogit.execution.jobs import Turns, in_turns
 from jaxlogit.fitting import default
 from jaxlogit.fitting.dispatch import fit_any
 from jaxlogit.inputs.data import Data
@@ -21,8 +21,7 @@ from jaxlogit.preparation.answers import Answer
 from jaxlogit.preparation.evaluation import penalty_value
 from jaxlogit.preparation.placement import DesignCache, is_small, padded_shape, require_writable_rows
 from jaxlogit.preparation.scaling import Scaling, no_scaling
-from jaxlogit.solver.problem import Problem
-from jaxlogit.solver.sampling import Sample
+from jaxlogit.solver.problem import Problem, Sample
 from jaxlogit.status import Status
 from jaxlogit.tracing import in_float64, namespace
 

@@ -6,22 +6,21 @@ import jax
 import numpy as np
 
 from jaxlogit.diagnostics.aliasing import Aliasing, find_aliasing
-from jaxlogit.diagnostics.runaway import runaway_columns
-from jaxlogit.execution.compiling import compiled
+from jaxlogit.diagnostics.separation import runaway_columns
+from jaxlogit.execution.jobs import compiled
 from jaxlogit.execution.progress import announce
 from jaxlogit.inputs.data import Data
 from jaxlogit.model import Params
 from jaxlogit.optim.loop import trimmed
 from jaxlogit.preparation.answers import Answer
-from jaxlogit.preparation.null_model import null_model
+from jaxlogit.preparation.evaluation import null_model
 from jaxlogit.preparation.placement import DesignCache, float32_suffices, is_small, planned_shape
 from jaxlogit.preparation.scaling import Scaling, converged_or_rounded
 from jaxlogit.solver import plan
+from jaxlogit.solver.convergence import HIDDEN, Goal, Solution
 from jaxlogit.solver.orthogonal import orthogonal_basis
 from jaxlogit.solver.plan import Form, Stage
 from jaxlogit.solver.problem import Problem
-from jaxlogit.solver.solution import Solution
-from jaxlogit.solver.stopping import HIDDEN, Goal
 from jaxlogit.solver.strategy import Strategy
 from jaxlogit.status import Status
 

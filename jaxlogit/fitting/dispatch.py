@@ -8,8 +8,8 @@ from jaxlogit.inputs.data import Data
 from jaxlogit.model import Params
 from jaxlogit.preparation.answers import Answer, PathSegment
 from jaxlogit.preparation.evaluation import exact_cost
-from jaxlogit.preparation.narrowing import Narrowing
 from jaxlogit.preparation.placement import DesignCache
+from jaxlogit.preparation.reduction import Narrowing
 
 
 def fit_any(data: Data, init: Params | None, tol: float | None, max_steps: int, history: bool = False) -> Answer:

@@ -12,8 +12,8 @@ import numpy as np
 import optax
 from jax import Array
 
+from jaxlogit.execution.jobs import Turns, in_turns
 from jaxlogit.execution.progress import step_counter
-from jaxlogit.execution.turns import Turns, in_turns
 from jaxlogit.fitting.closures import ClosedStep, close
 from jaxlogit.fitting.custom import MAX_STEPS, require_first_order
 from jaxlogit.inputs.arrays import read_count, read_floats
@@ -22,7 +22,7 @@ from jaxlogit.optim import Penalty, within_orthant
 from jaxlogit.optim.converge import Minimum, converge, whole_cost
 from jaxlogit.optim.implicit import differentiably
 from jaxlogit.optim.loop import Job, trimmed
-from jaxlogit.optim.proximal.composite import Composite, penalties_in
+from jaxlogit.optim.proximal.penalty import Composite, penalties_in
 from jaxlogit.status import ConvergenceWarning, Status
 from jaxlogit.threads import require_unforked
 from jaxlogit.tracing import is_tracing

@@ -11,11 +11,11 @@ import optax
 from jax import Array
 
 from jaxlogit.costs import perceptron_cost
+from jaxlogit.execution.jobs import Turns, in_turns
 from jaxlogit.execution.progress import step_counter
-from jaxlogit.execution.turns import Turns, in_turns
 from jaxlogit.fitting import default
-from jaxlogit.fitting.classifier import Classifier, classifier_fields
 from jaxlogit.fitting.fit import require_concrete
+from jaxlogit.fitting.result import Classifier, classifier_fields
 from jaxlogit.inputs.arrays import read_count
 from jaxlogit.inputs.data import Data
 from jaxlogit.inputs.reading import read_data
@@ -25,8 +25,7 @@ from jaxlogit.optim.loop import Iterate, Job, Loop
 from jaxlogit.optim.minibatch import by_epoch
 from jaxlogit.preparation.answers import Answer
 from jaxlogit.preparation.placement import DesignCache, require_writable_rows
-from jaxlogit.solver.problem import Problem, Rows
-from jaxlogit.solver.sampling import Sample
+from jaxlogit.solver.problem import Problem, Rows, Sample
 from jaxlogit.status import ConvergenceWarning, Status
 from jaxlogit.tracing import in_float64
 

@@ -1,25 +1,209 @@
-"""Fits and paths with L1 or bounds, in the caller's units."""
+"""Fits and paths with L1 or bounds. The host chooses the working set's size, the method and the precision."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from jaxlogit.diagnostics.aliasing import is_nearly_collinear
+from jaxlogit.execution.jobs import TURN, compiled
+from jaxlogit.execution.progress import announce
 from jaxlogit.fitting import default
-from jaxlogit.fitting.proximal_driver import ProximalDriver
 from jaxlogit.inputs.data import Data
 from jaxlogit.model import Params
-from jaxlogit.optim.loop import trimmed
+from jaxlogit.optim import Penalty
+from jaxlogit.optim.loop import History, trimmed
 from jaxlogit.preparation.answers import Answer, PathSegment
-from jaxlogit.preparation.placement import DesignCache, float32_suffices, is_small
+from jaxlogit.preparation.evaluation import null_model
+from jaxlogit.preparation.placement import DesignCache, block_rows, float32_suffices, is_small
+from jaxlogit.solver.convergence import Goal
+from jaxlogit.solver.passes import to_host
+from jaxlogit.solver.problem import Problem
 from jaxlogit.solver.proximal import plan
-from jaxlogit.solver.traced.nonsmooth import is_unbounded
+from jaxlogit.solver.proximal.follow import Halt, PathSettings, Points, Position, Tolerances, blank_state, follow
+from jaxlogit.solver.proximal.working_set import entry_alphas, flat_misfit_and_gradient
+from jaxlogit.solver.traced.optimum import is_unbounded
 from jaxlogit.status import Status
 
+_LEAST_TURN = 40  # steps: a working set is chosen afresh after each turn
+_MOST_POINTS = 32  # in one turn
+_NEWTON_STEPS_IN_FLOAT32 = 80  # more mean that rounding is in the way
 _HEAD_STEPS = 25  # on an eighth of the rows, they take as long as three on all
 _MOST_POLISHED_PATH = 2**15  # entries of X times classes, up to which a path's extra steps cost next to nothing
+
+
+class ProximalDriver:
+    """It keeps its place between alphas. Make it and call it with 64-bit types enabled.
+
+    With a `head` it fits only that many rows, from the first, and compiles nothing new for them.
+    """
+
+    def __init__(
+        self,
+        data: Data,
+        cache: DesignCache,
+        init: Params | None,
+        tol: float | None,
+        max_steps: int,
+        polish: bool,
+        head: int | None = None,
+        dtype: type | None = None,
+    ) -> None:
+        self.data, self.cache, self.max_steps, self.head = data, cache, max_steps, head
+        self.tol = data.tolerance if tol is None else tol
+        self.polish = polish and self.tol <= data.tolerance
+        is_coarse = not dtype and float32_suffices(data, tol, polish) and not is_nearly_collinear(data, cache.scaling)
+        self.dtype = dtype or (np.float32 if is_coarse else np.float64)
+        self.problem, self.unit = self._pose(), _padded(cache.scaling.unit_penalty(data), cache.shape.size)
+        self.wanted, self.insist, self.steps_before = 0, False, 0
+        self.steps = 0  # at the alphas that are done
+        self.plan: plan.Plan | None = None
+        self.state: Any = None
+        self.position: Position
+        null, ceiling = null_model(data)
+        self._move_to(null if init is None else cache.scaling.to_theta(init))
+        if init is not None and not self.position.misfit <= ceiling / cache.scaling.unit:
+            self._move_to(null)
+        if not np.isfinite(self.position.grad).all() and self.dtype is np.float32:
+            self._widen()
+        if not (np.isfinite(self.position.grad).all() and np.isfinite(self.position.misfit)):
+            data.refuse_overflow()
+
+    def record_history(self) -> None:
+        self.position = self.position._replace(history=History(*np.full((2, self.max_steps + 2), np.nan)))
+
+    def follow(self, alphas: np.ndarray) -> Iterator[PathSegment]:
+        """Give the answers for the descending alphas, as many at a time as a turn takes."""
+        while len(alphas):
+            points, halt = self._turn(alphas)
+            if count := int(points.count):
+                yield self._segment(points, Status.CONVERGED)
+            if halt == Halt.CROWDED:
+                self.wanted, self.plan = points.values.shape[1], None
+            elif halt != Halt.PAUSED and not self._try_harder():
+                last = self.latest(alphas[count], Status.STALLED if halt == Halt.STUCK else Status.MAX_STEPS)
+                self.steps += int(self.position.steps)
+                self.position, self.plan, count = self.position._replace(steps=np.int32(0)), None, count + 1
+                yield last
+            alphas = alphas[count:]
+
+    def _turn(self, alphas: np.ndarray) -> tuple[Points, int]:
+        if self.plan is None:
+            self.plan = self.choose_plan(alphas[0], len(alphas))
+            self.state, self.steps_before = None, int(self.position.steps)
+        method, settings = self.plan.method, self._settings(alphas, self.plan)
+        start, run = blank_state, follow
+        if not self.plan.in_python:
+            start, run = (compiled(function, self.data, "method") for function in (start, run))
+        if method.size is None and self.state is None:
+            self.state = start(self.problem, self.position.theta, settings, method)
+        position = self.position._replace(history=jax.tree.map(np.copy, self.position.history))
+        path = run(self.problem, position, self.state, settings, method)
+        before, points = int(self.position.steps), to_host(path.points)
+        self.position, self.state = to_host(path.position), path.state
+        self.steps += (finished := int(points.steps[: points.count].sum()))
+        cost = self.cache.scaling.unit * float(points.cost[max(points.count - 1, 0)])
+        announce(finished + int(self.position.steps) - before, cost)
+        if points.count:
+            self.steps_before = 0
+        return points, int(path.halt)
+
+    def latest(self, alpha: float, status: Status) -> PathSegment:
+        """Give the present iterate as an answer."""
+        theta, misfit, _, steps, _ = self.position
+        cost = misfit + self.unit.times(alpha).value(theta.ravel())
+        return self._segment(Points(1, None, theta.reshape(1, -1), np.array([cost]), np.array([steps])), status)
+
+    def _segment(self, points: Points, status: Status) -> PathSegment:
+        """Put the points into the caller's units."""
+        (terms, values, cost, steps), data = jax.tree.map(lambda rows: rows[: points.count], points[1:]), self.data
+        n_scores = math.prod(data.labels.score_shape)
+        if terms is None:
+            columns = np.arange(data.X.shape[1])
+            theta = values.reshape(len(values), -1, n_scores)[:, : 1 + len(columns)]
+        else:
+            used = (values != 0) | (terms < n_scores)
+            rows, position = np.unique(terms[used] // n_scores, return_inverse=True)
+            columns, theta = rows[1:] - 1, np.zeros((len(values), len(rows), n_scores))
+            theta[np.nonzero(used)[0], position, terms[used] % n_scores] = values[used]
+        penalty, scaling = data.penalty.of(columns), self.cache.scaling.of(columns)
+        coef, intercept = scaling.unscaled(theta)
+        is_rounded = scaling.blurs(coef, data.tolerance) & (status is Status.CONVERGED)
+        if n_scores > 1:
+            coef, intercept = penalty.centred(coef), intercept - intercept.mean(axis=1, keepdims=True)
+        coef = np.clip(coef, penalty.lower[:, None], penalty.upper[:, None]) + 0.0  # adding 0 turns -0.0 into 0.0
+        if n_scores == 1:
+            coef, intercept = coef[..., 0], intercept[..., 0]
+        endings = [Status.ROUNDED if rounded else status for rounded in is_rounded]
+        return PathSegment(columns, coef, intercept, scaling.unit * cost, steps, endings)
+
+    def _pose(self) -> Problem:
+        problem = self.cache.problem(self.data, self.dtype)
+        return problem if self.head is None else replace(problem, n_rows=np.int32(self.head))
+
+    def _move_to(self, theta: np.ndarray, steps: Any = 0, history: History | None = None) -> None:
+        theta = self.cache.pad(theta)
+        theta = np.clip(theta, self.unit.lower.reshape(theta.shape), self.unit.upper.reshape(theta.shape))
+        misfit, grad = flat_misfit_and_gradient(self.problem, theta)
+        self.position = Position(theta, misfit, grad, np.int32(steps), history)
+
+    def choose_plan(self, alpha: float, n_alphas: int) -> plan.Plan:
+        active = np.asarray(self.position.theta).ravel() != 0
+        n_active, shape = int(active.sum()), self.cache.shape
+        entering = int(np.sum(~active & (entry_alphas(self.unit, self.position.grad) > alpha)))
+        # Correlated terms crowd each other out, and the lasso keeps fewer terms than there are rows.
+        most = self.data.n_counted_rows // 2 if self.data.penalty.l1_ratio == 1 else shape.size
+        self.wanted = max(self.wanted, n_active + 1, min(n_active + entering // 2, most))
+        if self.data.penalty.l1_ratio == 0 or alpha == 0:
+            self.wanted = shape.size
+        chosen = plan.plan(shape, self.wanted, lambda part: block_rows(part, self.data), self.insist)
+        return chosen._replace(in_python=self.problem.tile is not None and plan.suits_python(chosen, shape, n_alphas))
+
+    def _settings(self, alphas: np.ndarray, current: plan.Plan) -> PathSettings:
+        padded = np.zeros(max(min(_MOST_POINTS, 2**20 // (current.method.size or len(self.unit.l1))), 1))
+        count = min(len(alphas), len(padded))
+        padded[:count] = alphas[:count]
+        in_float32 = current.method.newton and self.dtype is np.float32
+        patience = _NEWTON_STEPS_IN_FLOAT32 + current.method.price if in_float32 else current.patience
+        least_turn = 1 if current.method.size is None else 4 if current.method.newton else _LEAST_TURN
+        goal = Goal.of(self.tol, self.data.tolerance, np.float64, self.polish, 0, self.data.can_separate, np.float64)
+        return PathSettings(
+            self.unit,
+            padded,
+            np.int32(count),
+            Tolerances.of(goal, current.method),
+            max_steps=np.int32(min(self.max_steps, self.steps_before + (patience or self.max_steps))),
+            allowance=np.int32(max(1e9 * TURN / current.step_time, least_turn)),
+            has_backup=np.bool_(current.patience),
+        )
+
+    def _try_harder(self) -> bool:
+        assert self.plan is not None
+        if self.position.steps >= self.max_steps:
+            return False
+        if self.plan.patience:
+            self.insist = True
+        elif self.dtype is np.float32:
+            self._widen()
+        elif self.polish:
+            self.polish = False
+        else:
+            return False
+        self.plan = None
+        return True
+
+    def _widen(self) -> None:
+        self.dtype = np.float64
+        self.problem = self._pose()
+        self._move_to(np.asarray(self.position.theta), self.position.steps, self.position.history)
+
+
+def _padded(penalty: Penalty, size: int) -> Penalty:
+    """The terms of padding are bounded at 0."""
+    return Penalty(*(np.concatenate([side, np.zeros(size - len(side))]) for side in penalty))
 
 
 def fit_proximal(

@@ -1,22 +1,194 @@
-"""What a fit returns."""
+"""The results of fits: parameters that predict for the caller's kind of data."""
 
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxlogit import model
-from jaxlogit.fitting.classifier import Classifier, classifier_fields
-from jaxlogit.fitting.summaries import tally
+from jaxlogit.inputs.arrays import on_device, read_floats
 from jaxlogit.inputs.data import Data
-from jaxlogit.inputs.features import listing
+from jaxlogit.inputs.features import Features, SparseFeatures, listing, read_features
+from jaxlogit.inputs.reading import require_same_row_order
+from jaxlogit.model import Params
 from jaxlogit.optim.loop import History
 from jaxlogit.preparation.answers import Answer
-from jaxlogit.preparation.probabilities import to_probabilities
+from jaxlogit.preparation.evaluation import to_probabilities
 from jaxlogit.status import Status
 from jaxlogit.tracing import is_traced
+
+_SHOWN_TERMS = 12
+_SHOWN_CLASSES = 6
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Classifier:
+    """Parameters, with what is needed to apply them to the caller's kind of data."""
+
+    params: Params
+    classes: np.ndarray
+    feature_names: tuple[Hashable, ...] | None
+    has_offset: bool
+    steps: Any
+    status: Any
+    _anchor: tuple[float, ...] | None = field(default=None, kw_only=True)  # a point amid the rows,
+    _level: Any = field(default=None, kw_only=True)  # and the scores there, from which float32 can get the others
+
+    @property
+    def coef(self) -> Any:
+        return self.params.coef
+
+    @property
+    def intercept(self) -> Any:
+        return self.params.intercept
+
+    @property
+    def converged(self) -> Any:
+        """Whether `status` is `CONVERGED`."""
+        return self.status == Status.CONVERGED
+
+    @property
+    def terms(self) -> tuple[Hashable, ...]:
+        """Names for the intercept and then each column."""
+        n_columns = self.coef.shape[len(self._lanes)]
+        return "(intercept)" if "intercept" in (self.feature_names or ()) else "intercept", *(
+            self.feature_names or (f"x{column}" for column in range(n_columns))
+        )
+
+    @property
+    def _lanes(self) -> tuple[int, ...]:
+        """The leading axes that `vmap` has added."""
+        return np.shape(self.status)
+
+    def scores(self, X: Any, *, offset: Any = None) -> Any:
+        """x·w + b + offset for each row: (n,), or (n, K). A dataframe's columns are matched by name."""
+        X = on_device(X)
+        if self.has_offset and offset is None:
+            raise ValueError("The fit had an offset, so prediction needs offset= too. Pass offset=0 for none.")
+        if isinstance(X, jax.core.Tracer):
+            return self._by_lane(X, offset)
+        features, offset = self.read_rows(X, offset)
+        if self._lanes or self._anchor or is_traced((self.params, offset)):
+            if not isinstance(X, jax.Array):
+                features.require_finite()
+                X = (
+                    features.by_row
+                    if isinstance(features, SparseFeatures)
+                    else features.rows(slice(0, features.shape[0]))
+                )
+            return self._by_lane(X, offset)
+        if isinstance(X, jax.Array):
+            s: Any = _scores_in_place(self.params, X, features, offset)
+        else:
+            s = features.product(np.asarray(self.coef, np.float64))
+            s += np.asarray(self.intercept) if offset is None else np.asarray(self.intercept) + offset
+        with np.errstate(all="ignore"):
+            if np.isfinite(float(s.sum())):
+                return s
+        features.require_finite()
+        return _without_overflow(s, self.params, features)
+
+    def read_rows(self, X: Any, offset: Any) -> tuple[Features, np.ndarray | None]:
+        """New rows and their offset, checked against the fit."""
+        require_same_row_order(X, offset=offset)
+        features = read_features(X, self.feature_names)
+        if features.shape[1] != (n_columns := self.coef.shape[len(self._lanes)]):
+            raise ValueError(f"X has {features.shape[1]} columns, but the fit had {n_columns}.")
+        if offset is not None and not is_traced(offset):
+            own = features.spread.own(offset) if features.spread else offset
+            offset = read_floats(own, "offset", (features.shape[0], *self.coef.shape[len(self._lanes) + 1 :]))
+        return features, offset
+
+    def _by_lane(self, X: Any, offset: Any) -> jax.Array:
+        params = self.params
+        if self._anchor and not hasattr(X, "tocsr"):
+            X, params = X - np.array([self._anchor]), Params(self.coef, self._level)
+        function: Any = partial(model.scores, X=X, offset=offset)
+        for _ in self._lanes:
+            function = jax.vmap(function)
+        return function(params)
+
+    def predict(self, X: Any, *, offset: Any = None) -> Any:
+        """The label of each row, one of `classes`: shape (n,)."""
+        s = self.scores(X, offset=offset)
+        index = (s >= 0).astype(np.int32) if len(self.classes) == 2 else s.argmax(axis=-1)
+        if isinstance(s, jax.Array) and self.classes.dtype.kind in "biuf":
+            labels = jnp.asarray(self.classes)
+            if isinstance(s, jax.core.Tracer) or np.array_equal(labels, self.classes):  # 32 bits may not hold them
+                return _labelled(labels, index)
+        if is_traced(s):
+            raise ValueError("Labels that are no numbers cannot be traced. Use predict_proba, or predict afterwards.")
+        return self.classes[np.asarray(index)]
+
+    def describe_classes(self) -> str:
+        """The line of a summary that names them, and the event."""
+        event = f" (the event is {listing(self.classes[1:])})" if len(self.classes) == 2 else ""
+        return f"classes: {listing(self.classes)}{event}"
+
+    def _summary(self, headline: str, *notes: str) -> str:
+        lines = [headline, *notes, self.describe_classes()]
+        coef = np.asarray(self.coef).reshape(len(self.coef), np.size(self.intercept))
+        shown = np.flatnonzero(coef.any(axis=1)) if len(coef) > _SHOWN_TERMS else np.arange(len(coef))
+        n_used, shown = len(shown), shown[:_SHOWN_TERMS]
+        names = [str(self.feature_names[column]) if self.feature_names else f"x{column}" for column in shown]
+        table = [["", *map(str, self.classes[:_SHOWN_CLASSES])]] if self.coef.ndim == 2 else []
+        for name, row in zip(["intercept", *names], [np.ravel(self.intercept), *coef[shown]], strict=True):
+            table.append([name, *(f"{value:.6g}" for value in row[:_SHOWN_CLASSES])])
+        lines += aligned(table)
+        if len(coef) > _SHOWN_TERMS or len(self.classes) > _SHOWN_CLASSES:
+            used = f", and {n_used:,} columns are not 0" if n_used < len(coef) else ""
+            lines.append(f"  ... coef has shape {self.coef.shape}{used}")
+        return "\n".join(lines)
+
+
+_device_scores = jax.jit(model.scores)
+
+
+def _without_overflow(scores: Any, params: Params, features: Features) -> Any:
+    """Scores beyond the dtype's range are shrunk to lie within it. That keeps their signs, and their order in a row."""
+    mended, most = np.array(scores, np.float64), float(np.finfo(scores.dtype).max) / 4
+    table, coef = mended.reshape(len(mended), -1), np.asarray(params.coef, np.float64)
+    rows = np.flatnonzero(~np.isfinite(table).all(axis=1))
+    if not (len(rows) and np.isfinite(coef).all()):
+        return scores
+    coef = coef.reshape(len(coef), -1) / np.abs(coef).max(initial=1)
+    for part, X in features.take(rows).blocks(len(rows)):
+        shrunk = (X * 2.0**-64) @ coef
+        table[rows[part]] = most * (shrunk / np.abs(shrunk).max(axis=1, keepdims=True, initial=1e-300))
+    return jax.device_put(mended.astype(scores.dtype), scores.sharding) if isinstance(scores, jax.Array) else mended
+
+
+def _labelled(labels: jax.Array, index: Any) -> jax.Array:
+    """`labels[index]`, which a sharded index would need to be told how to shard."""
+    sharding = jax.typeof(index).sharding
+    return labels.at[index].get(out_sharding=sharding if any(sharding.spec) else None)
+
+
+def _scores_in_place(params: Params, X: jax.Array, features: Features, offset: np.ndarray | None) -> jax.Array:
+    if not (isinstance(params.coef, jax.Array) and params.coef.sharding.device_set == X.sharding.device_set):
+        params = jax.device_get(params)  # the fit was made elsewhere
+    dtype = jax.dtypes.canonicalize_dtype(np.float64)
+    with jax.enable_x64(True) if X.dtype.itemsize == 8 else nullcontext():
+        placed = features.spread.place(offset) if features.spread and offset is not None else offset
+        s = _device_scores(params, X, offset=placed)
+        return s.astype(dtype) if s.dtype.itemsize > dtype.itemsize else s
+
+
+def classifier_fields(answer: Answer, data: Data) -> dict[str, Any]:
+    """Call it outside the 64-bit scope, so that JAX results get the caller's float type."""
+    return {
+        "params": data.deliver(answer.params),
+        "classes": data.labels.classes.copy(),
+        "feature_names": data.X.names,
+        "has_offset": data.offset is not None,
+        "steps": answer.steps,
+        "status": answer.status,
+    }
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -105,3 +277,15 @@ def to_fit(answer: Answer, data: Data) -> Fit:
         aliased=names(answer.aliased),
         separating=names(answer.separating),
     )
+
+
+def aligned(table: list[list[str]]) -> list[str]:
+    """Indented lines, with the first column to the left and the others to the right."""
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return ["  ".join(["", row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in table]
+
+
+def tally(statuses: Any) -> str:
+    """How many fits ended in each way."""
+    found, counts = np.unique(statuses, return_counts=True)
+    return ", ".join(f"{count:,} {Status(status).name}" for status, count in zip(found, counts, strict=True))

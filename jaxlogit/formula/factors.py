@@ -19,8 +19,8 @@ from formulaic.utils.stateful_transforms import stateful_eval
 from jaxlogit.formula import expressions
 from jaxlogit.formula.side import Side
 from jaxlogit.formula.variables import Variable, as_pandas, on_rows, require_levels
+from jaxlogit.inputs.arrays import require_memory
 from jaxlogit.inputs.frames import Frame, Kind
-from jaxlogit.inputs.limits import require_memory
 
 MOST_TERM_COLUMNS = 20_000  # or as many as there are rows
 

@@ -12,9 +12,9 @@ from formulaic.parser.types import Factor, Term
 from jaxlogit.formula.factors import MOST_TERM_COLUMNS, Evaluator, is_categorical, n_columns, unwrapped
 from jaxlogit.formula.syntax import without_colour
 from jaxlogit.formula.variables import require_levels
+from jaxlogit.inputs.arrays import require_memory
 from jaxlogit.inputs.features import Features, read_features
-from jaxlogit.inputs.features.sparse import read_sparse
-from jaxlogit.inputs.limits import require_memory
+from jaxlogit.inputs.features.table import read_sparse
 
 _SPARSE_ROWS = 1000  # from here on, columns are built sparse
 _SPARSE_SHARE = 0.1  # and stay so, if no more than this much of them is filled

@@ -1,4 +1,4 @@
-"""Any array-like as a NumPy array, with errors that name the argument."""
+"""Any array-like as a NumPy array, with errors that name the argument; and the limits of size."""
 
 import sys
 from contextlib import nullcontext
@@ -15,6 +15,10 @@ from jaxlogit.tracing import in_float64
 
 _DLPACK_PLATFORMS = {2: "gpu", 10: "gpu"}  # CUDA and ROCm
 _GPU_ALIGNMENT = 16  # bytes, which XLA needs of every argument, and a slice such as X[801:] may lack
+MOST_PARAMETERS = 2**25  # the solver keeps about forty float64 arrays of that size
+MOST_ROWS = 2**31 - 1  # in one process, which counts them in 32 bits
+MOST_SPARE_CLASSES = 2**14  # past this, there must be as many rows as classes
+MOST_COUNT = 2**53  # of observations, past which float64 skips whole numbers
 
 
 def on_device(values: Any) -> Any:
@@ -121,3 +125,16 @@ def read_flag(value: Any, name: str) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise ValueError(f"{name} must be True or False, but is {value!r}.")
     return bool(value)
+
+
+def require_few_rows(n_rows: int) -> None:
+    if n_rows > MOST_ROWS:
+        raise ValueError(f"X has {n_rows:,} rows, and the limit is {MOST_ROWS:,}. Use jl.fit_stream, or a sample.")
+
+
+def require_memory(n_bytes: int, purpose: str, remedy: str) -> None:
+    """Ask the system for that much. It refuses what it could never supply, and pages that are not touched are free."""
+    try:
+        np.empty(n_bytes, np.uint8)
+    except (MemoryError, ValueError):
+        raise ValueError(f"{purpose} needs {n_bytes / 1e9:,.1f} GB, which is more than there is. {remedy}") from None

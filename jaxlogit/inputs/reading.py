@@ -6,14 +6,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxlogit.inputs.arrays import read_flag, read_floats
-from jaxlogit.inputs.census import NO_WEIGHT, Census, declared_order
-from jaxlogit.inputs.data import Data
-from jaxlogit.inputs.devices.peers import ALONE, Peers
+from jaxlogit.inputs.arrays import MOST_PARAMETERS, read_flag, read_floats, require_few_rows, require_memory
+from jaxlogit.inputs.data import Data, read_regularization
+from jaxlogit.inputs.devices.spread import ALONE, Peers
 from jaxlogit.inputs.features import Features, SparseFeatures, read_features
-from jaxlogit.inputs.labels import Labels, read_ids, read_labels
-from jaxlogit.inputs.limits import MOST_PARAMETERS, require_few_rows, require_memory
-from jaxlogit.inputs.regularization import read_regularization
+from jaxlogit.inputs.labels import NO_WEIGHT, Census, Labels, declared_order, read_ids, read_labels
 from jaxlogit.model import Params
 from jaxlogit.threads import require_unforked
 from jaxlogit.tracing import is_traced

@@ -1,11 +1,14 @@
-"""Conjugate gradients, which solve H x = b from products with H alone."""
+"""Conjugate gradients, which solve H x = b from products with H alone, and so give any cost's Newton decrement."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.flatten_util import ravel_pytree
+
+_MOST_ITERATIONS = 200  # each takes two gradients, so this bounds the price of a test
 
 
 class Progress(NamedTuple):
@@ -43,3 +46,29 @@ def conjugate_gradients(
     left = jnp.sum(right * steepest)
     first = Progress(jnp.zeros_like(right), zero, jnp.int32(0), right, left, left)
     return jax.lax.while_loop(lambda carry: going(carry[0]), iterate, (first, steepest, zero))[0]
+
+
+class Decrement(NamedTuple):
+    value: Array
+    iterations: Array
+
+
+def decrement(cost: Callable[[Any], Array], params: Any, grad: Any, enough: Array, wanted: Array) -> Decrement:
+    """gᵀ H⁻¹ g / 2 by conjugate gradients, which approach it from below and so can stop once it passes `enough`.
+
+    Where `wanted` is false no work is done, under `vmap` too.
+    """
+    (point, unravel), flat_grad = ravel_pytree(params), ravel_pytree(grad)[0]
+    gradient = jax.grad(lambda vector: cost(unravel(vector)))
+    eps = jnp.finfo(point.dtype).eps
+    most = min(_MOST_ITERATIONS, 5 + 3 * point.size)
+
+    def going(at: Progress) -> Array:
+        return wanted & (at.gain <= enough) & (at.iterations < most) & ~(at.left <= eps**2 * at.first_left)
+
+    def times(direction: Array) -> Array:
+        return jax.jvp(gradient, (point,), (direction,))[1]
+
+    # Along a direction that the cost ignores, such as a softmax's shift, rounding would promise an endless gain.
+    end = conjugate_gradients(times, flat_grad, going, damping=float(eps) ** 1.1)
+    return Decrement(end.gain.astype(enough.dtype), end.iterations)

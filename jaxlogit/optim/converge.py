@@ -9,9 +9,9 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxlogit.optim.decrement import decrement
+from jaxlogit.optim.conjugate import decrement
 from jaxlogit.optim.loop import History, Iterate, Job, Loop, summary
-from jaxlogit.optim.proximal.composite import Composite, penalties_in
+from jaxlogit.optim.proximal.penalty import Composite, penalties_in
 from jaxlogit.status import Status, first_that_holds
 
 _POLISH = 1e-6  # within the tolerance, go on for this much of it or for as many steps again: coefficients lag the cost

@@ -10,7 +10,7 @@ from jax.flatten_util import ravel_pytree
 
 from jaxlogit.optim.conjugate import Progress, conjugate_gradients
 from jaxlogit.optim.converge import Minimum
-from jaxlogit.optim.proximal.composite import Composite
+from jaxlogit.optim.proximal.penalty import Composite
 from jaxlogit.status import Status
 
 _MOST_ITERATIONS = 5000

@@ -9,8 +9,7 @@ import numpy as np
 import optax
 from jax import Array
 
-from jaxlogit.control import select, while_loop
-from jaxlogit.tracing import namespace
+from jaxlogit.tracing import namespace, select, while_loop
 
 ARMIJO = 0.1  # the usual 1e-4 would let a step run thousands of times too far where the cost levels out
 _FLATTENED = 0.9  # a step is long enough once the slope is down to this fraction

@@ -7,9 +7,8 @@ import numpy as np
 import optax
 from jax import Array
 
-from jaxlogit.control import put, while_loop
 from jaxlogit.optim.line_search import SearchState, apply_updates, value_and_grad
-from jaxlogit.tracing import namespace
+from jaxlogit.tracing import namespace, put, while_loop
 
 
 class History(NamedTuple):

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxlogit.fitting.classifier import Classifier
+from jaxlogit.fitting.result import Classifier
 from jaxlogit.inputs.labels import read_labels
 from jaxlogit.inputs.reading import require_same_row_order
 from jaxlogit.stats.inference.estimates import Estimates

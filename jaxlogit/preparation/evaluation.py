@@ -1,4 +1,4 @@
-"""The cost of given parameters in float64, on the data as the caller holds them."""
+"""Scores, probabilities and costs in float64, on the data as the caller holds them."""
 
 import math
 
@@ -8,11 +8,14 @@ import numpy as np
 from jax import Array
 
 from jaxlogit.costs import cross_entropy
-from jaxlogit.design import padded
+from jaxlogit.design import Buffer, padded
 from jaxlogit.inputs.data import Data
 from jaxlogit.model import Params
 from jaxlogit.penalties import elastic_net
+from jaxlogit.threads import CHUNK_ENTRIES, chunks, map_chunks
+from jaxlogit.tracing import namespace
 
+_SHORT_ROW = 32  # classes: NumPy reduces along so short an axis slowly
 _CHUNK_SCORES = 2**16  # stays in a core's cache
 
 
@@ -63,3 +66,56 @@ def _cost_of_scores(scores: Array, y: Array, weight: Array) -> Array:
 
 
 _score_gradient = jax.jit(jax.grad(_cost_of_scores))
+
+
+def null_model(data: Data) -> tuple[Buffer, Buffer]:
+    """No weights and the intercept that gives each class its share; and a generous bound on the cost of that."""
+    totals, xp = data.labels.totals, namespace(data.labels.totals)
+    odds = xp.where(totals > 0, totals, 1e-3 * xp.where(totals > 0, totals, np.inf).min())
+    odds = odds if data.fit_intercept else xp.ones_like(odds)
+    logs = xp.log(odds / odds.sum())
+    intercept, cost = logs - logs.mean() if data.labels.score_shape else logs[1] - logs[0], -xp.sum(totals * logs)
+    if data.offset is not None:
+        share = (xp.ones(len(data.offset), logs.dtype) if data.weight is None else data.weight) / totals.sum()
+        intercept = intercept - data.fit_intercept * data.peers.sum(
+            (data.offset.T * share[(None,) * intercept.ndim]).sum(-1)
+        )
+        rest = abs(data.offset + intercept[None]).reshape(len(data.offset), -1).max(axis=1)
+        cost += 2 * totals.sum() * data.peers.sum(xp.sum(share * rest))
+    return xp.concatenate([intercept[None], xp.zeros((data.X.shape[1], *intercept.shape), logs.dtype)]), 2 * cost
+
+
+def to_probabilities(scores: np.ndarray) -> np.ndarray:
+    """Overwrite scores (n,) with the event's probability, or (n, K) with each class's."""
+
+    def sigmoid(rows: slice) -> None:
+        with np.errstate(over="ignore"):
+            np.reciprocal(1 + np.exp(-scores[rows]), out=scores[rows])
+
+    def softmax(rows: slice) -> None:
+        by_class = scores[rows].T.copy() if scores.shape[1] <= _SHORT_ROW else scores[rows].T
+        with np.errstate(over="ignore"):
+            by_class -= by_class.max(axis=0)
+        np.exp(by_class, out=by_class)
+        np.divide(by_class, by_class.sum(axis=0), out=scores[rows].T)
+
+    size = max(CHUNK_ENTRIES // 2 // scores[:1].size, 1) if scores.size else 1
+    map_chunks(sigmoid if scores.ndim == 1 else softmax, chunks(0, len(scores), size))
+    return scores
+
+
+def log_probabilities(scores: np.ndarray) -> np.ndarray:
+    """Of each class, from one score or K. The classes are along the first axis."""
+    if len(scores) == 1:
+        return np.minimum(np.concatenate([-scores, scores]), 0) - np.log1p(np.exp(-np.abs(scores)))
+    from scipy.special import log_softmax
+
+    return log_softmax(scores, axis=0)
+
+
+def score_curvature(logs: np.ndarray) -> np.ndarray:
+    """The Hessian of each row's loss in the scores of some classes, (m, m, n), from their log-probabilities."""
+    p = np.exp(logs)
+    curvature = -p[:, None] * p
+    curvature[np.diag_indices(len(p))] = -p * np.expm1(logs)
+    return curvature

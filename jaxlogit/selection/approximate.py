@@ -5,10 +5,9 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from jaxlogit.inputs.data import Data
-from jaxlogit.inputs.weight_kinds import by_outcome, observation_weights
+from jaxlogit.inputs.data import Data, by_outcome, observation_weights
 from jaxlogit.preparation.answers import Answer, PathSegment
-from jaxlogit.preparation.probabilities import log_probabilities
+from jaxlogit.preparation.evaluation import log_probabilities
 from jaxlogit.selection.leave_one_out import MOST_TERMS, LeaveOneOut, TooManyTerms
 from jaxlogit.selection.scoring import Metric
 from jaxlogit.status import Status

@@ -8,16 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxlogit.execution.jobs import Count, run_in_threads
 from jaxlogit.execution.progress import progress_bar
-from jaxlogit.execution.thread_pool import Count, run_in_threads
 from jaxlogit.fitting import default
 from jaxlogit.fitting.fit import require_concrete
 from jaxlogit.fitting.minimize import read_budget
-from jaxlogit.inputs.data import Data
+from jaxlogit.inputs.data import Data, read_l1_ratio, read_weight_kind
 from jaxlogit.inputs.features import listing
 from jaxlogit.inputs.reading import read_data
-from jaxlogit.inputs.regularization import read_l1_ratio
-from jaxlogit.inputs.weight_kinds import read_weight_kind
 from jaxlogit.selection.approximate import Approximation
 from jaxlogit.selection.folds import Split, read_splits
 from jaxlogit.selection.grid import Grid, read_grid

@@ -11,8 +11,7 @@ from jaxlogit.fitting.dispatch import fit_any
 from jaxlogit.inputs.arrays import read_count, read_floats, to_numpy
 from jaxlogit.inputs.data import Data
 from jaxlogit.model import Params
-from jaxlogit.preparation.evaluation import host_scores, score_gradient
-from jaxlogit.preparation.null_model import null_model
+from jaxlogit.preparation.evaluation import host_scores, null_model, score_gradient
 from jaxlogit.tracing import in_float64
 
 MOST_WEIGHTS = 2**28  # in all of a path's points together: 2 GB

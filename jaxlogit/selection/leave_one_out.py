@@ -13,8 +13,7 @@ from jaxlogit.inputs.data import Data
 from jaxlogit.linalg import inverse_factor
 from jaxlogit.model import Params
 from jaxlogit.preparation.answers import Answer, stacked
-from jaxlogit.preparation.evaluation import host_scores, score_gradient
-from jaxlogit.preparation.probabilities import log_probabilities, score_curvature
+from jaxlogit.preparation.evaluation import host_scores, log_probabilities, score_curvature, score_gradient
 from jaxlogit.preparation.scaling import no_scaling, robust_scaling
 from jaxlogit.solver.traced.implicit import active_set
 from jaxlogit.threads import chunks

@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxlogit.fitting.result import Fit
-from jaxlogit.fitting.summaries import aligned
+from jaxlogit.fitting.result import Fit, aligned
 from jaxlogit.inputs.features import listing
 from jaxlogit.model import Params
 from jaxlogit.status import Status

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxlogit.inputs.data import Data
 from jaxlogit.preparation.answers import PathSegment
-from jaxlogit.preparation.probabilities import log_probabilities
+from jaxlogit.preparation.evaluation import log_probabilities
 
 _MOST_SCORES = 2**22  # held at once
 

@@ -10,7 +10,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from jaxlogit.inputs.data import Data
 from jaxlogit.model import Params
-from jaxlogit.preparation.probabilities import log_probabilities, to_probabilities
+from jaxlogit.preparation.evaluation import log_probabilities, to_probabilities
 from jaxlogit.sklearn.validation import read_X
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxlogit.execution.jobs import Count, run_in_threads
 from jaxlogit.execution.progress import progress_bar
-from jaxlogit.execution.thread_pool import Count, run_in_threads
 from jaxlogit.inputs.data import Data
 from jaxlogit.selection.folds import Split
 from jaxlogit.selection.grid import Grid

@@ -10,14 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxlogit.control import select
 from jaxlogit.design import Buffer, matmul
 from jaxlogit.optim.line_search import ARMIJO
-from jaxlogit.solver.curvature.base import least_damping
+from jaxlogit.solver.curvature.factors import least_damping
 from jaxlogit.solver.curvature.hessian import joint_gram, joint_roots, with_penalty
-from jaxlogit.solver.objective import misfit_and_gradient, penalised
-from jaxlogit.solver.passes import run_once, summed
+from jaxlogit.solver.passes import misfit_and_gradient, penalised, run_once, summed
 from jaxlogit.solver.problem import Problem, Rows
+from jaxlogit.tracing import select
 
 _MOST_STEPS = 12  # more are needed only under separation or beside an outlier, which deserve a verdict at each
 _ROUNDING = 1e-14  # of the cost

@@ -14,14 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxlogit.control import cond, map_stacked, select
 from jaxlogit.design import Buffer
 from jaxlogit.model import scores
 from jaxlogit.solver.curvature import Curvature
 from jaxlogit.solver.passes import RowStatistics, compiled_on_device
-from jaxlogit.solver.problem import Problem, Rows
-from jaxlogit.solver.sampling import Sample, draw
-from jaxlogit.tracing import clip, namespace
+from jaxlogit.solver.problem import Problem, Rows, Sample, draw
+from jaxlogit.tracing import clip, cond, map_stacked, namespace, select
 
 _FADED = 0.4  # of a row's curvature; one Newton step along a separating direction leaves 1 / e
 _MOST_SLACK = 100  # how much further it may fall, if the distance is that far under what is asked

@@ -1,4 +1,4 @@
-"""Compiled passes over the rows, which are most of what a plain fit compiles.
+"""Compiled passes over the rows, which are most of what a plain fit compiles. The first is the cost and its gradient.
 
 A pass is a pure function of a `Problem` and arrays; its keyword arguments are static. Under a trace it is simply
 called. Otherwise it runs on each tile of rows in turn, or on every device at once, and gives NumPy arrays.
@@ -14,8 +14,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxlogit.design import Buffer, Dense
-from jaxlogit.solver.problem import Problem, Rows, Streamed
-from jaxlogit.solver.sampling import Sample
+from jaxlogit.solver.problem import Problem, Rows, Sample, Streamed, centred
 from jaxlogit.threads import map_in_threads
 from jaxlogit.tracing import in_float64, is_tracing
 
@@ -162,3 +161,24 @@ def _on_each_device(function: Callable[..., Any], static: tuple[str, ...], rows:
         return layout[0].unflatten([a if b is None else b for a, b in zip(shared, own, strict=True)])
 
     return mapped
+
+
+def cost_and_gradient(problem: Problem, theta: Buffer, centre: bool) -> tuple[Buffer, Buffer]:
+    """Evaluate `problem.cost`. If `centre`, rounding leaves the gradient no part along a shift across classes."""
+    return penalised(problem, theta, *misfit_and_gradient(problem, theta, centre))
+
+
+def penalised(problem: Problem, theta: Buffer, misfit: Buffer, grad: Buffer) -> tuple[Buffer, Buffer]:
+    """Add the ridge to the misfit and to its gradient."""
+    pull = problem.ridge.reshape(-1, *[1] * (theta.ndim - 1)) * (weights := centred(theta))
+    return misfit + (pull * weights).sum() / 2, grad + pull
+
+
+def misfit_and_gradient(problem: Problem, theta: Buffer, centre: bool) -> tuple[Buffer, Buffer]:
+    """Evaluate the cross-entropy alone."""
+    value, grad = _misfit_and_gradient(problem, problem.params(centred(theta) if centre else theta))
+    by_term = problem.by_term(grad)
+    return value, centred(by_term) if centre else by_term
+
+
+_misfit_and_gradient = summed(Problem.misfit_and_gradient)

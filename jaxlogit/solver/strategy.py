@@ -1,25 +1,24 @@
-"""Running the planned methods of a smooth fit in turn, on one budget of steps, in a plain call or under a trace."""
+"""Running the planned methods of a smooth fit in turn, from a pilot's start, in a plain call or under a trace."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import jax
 import numpy as np
 
-from jaxlogit.control import cond, select, while_loop
 from jaxlogit.design import Buffer
 from jaxlogit.solver import plan
-from jaxlogit.solver.descent import Report
-from jaxlogit.solver.pilot import pilot
+from jaxlogit.solver.convergence import HIDDEN, Goal, Solution, overlooked_separation
+from jaxlogit.solver.passes import ByRow, compiled_on_device, to_host
 from jaxlogit.solver.plan import Form, Shape, Stage
-from jaxlogit.solver.problem import Problem
-from jaxlogit.solver.separation import overlooked_separation
-from jaxlogit.solver.solution import Solution
-from jaxlogit.solver.solve import Solver
-from jaxlogit.solver.stopping import HIDDEN, Goal
+from jaxlogit.solver.problem import Problem, Rows, draw
+from jaxlogit.solver.solve import Report, Solver
 from jaxlogit.status import RUNNING, Status, first_that_holds
-from jaxlogit.tracing import namespace
+from jaxlogit.tracing import cond, namespace, select, while_loop
+
+_MOST_PILOT_STEPS = 30  # a sample that needs more is no guide to the whole
 
 
 @dataclass(frozen=True)
@@ -104,3 +103,35 @@ class Strategy:
             return new, carry[1] + select(has_failed, np.int32(1), np.int32(2))
 
         return while_loop(lambda carry: carry[1] < 2, attempt, (last, np.int32(0)))[0]
+
+
+def pilot(problem: Problem, theta: Buffer, class_totals: Buffer, size: int) -> tuple[Buffer, Buffer]:
+    """Find where the full fit should start, and the probes that guide its first sample."""
+    drawn, ridge = _draw_rows(problem, class_totals, size=size)
+    X: Any = problem.rows.X
+    values, *columns = drawn.arrays
+    part = replace(problem, rows=Rows(X._replace(values=values), *columns), ridge=to_host(ridge))
+    part = part.with_row_count(min(size, part.capacity))
+    # Its optimum is itself off by about (parameters / rows) of the cost, so there is no use in getting much nearer.
+    rough, no = theta.dtype.type(theta.size / size), np.False_
+    method = plan.stages(plan.Shape(size, len(theta), theta.size // len(theta)))[0].method
+    goal = Goal(rough, rough, rough, np.int32(_MOST_PILOT_STEPS), no, no, no)
+    solution = Solver(part, goal, None, method, certify=False).solve(theta)
+    return solution.theta, solution.probes
+
+
+@compiled_on_device
+def _draw_rows(problem: Problem, class_totals: Buffer, *, size: int) -> tuple[ByRow, Buffer]:
+    """Give the sample's rows, and the ridge that suits it."""
+    y, dtype, xp = problem.rows.y, problem.dtype, namespace(problem.rows.y)
+    # Rare classes hold more information per row, so they are drawn more often and weighted down to match.
+    rarity = (xp.where(class_totals > 0, class_totals / class_totals.sum(), 1) ** -0.5).astype(dtype)
+    if y.ndim == 2:
+        importance = xp.sum(y.astype(dtype) * rarity[None], axis=1)
+    else:
+        importance = rarity[0] + y.astype(dtype) * (rarity[1] - rarity[0]) if len(rarity) == 2 else rarity[y]
+    rows: Any = problem.gathered(draw(importance * problem.weights(dtype), problem.share(size)))
+    # A sample separates where the whole does not. A penalty worth a fraction of one of its rows keeps it finite.
+    lightest = problem.across(xp.min(xp.where(rows.weight > 0, rows.weight, np.inf)), jax.lax.pmin)
+    is_column = np.arange(len(problem.ridge)) > 0
+    return ByRow((rows.X.values, *rows[1:])), problem.ridge + xp.where(is_column, 0.1 * lightest, 0)

@@ -10,9 +10,8 @@ import numpy as np
 from jaxlogit.diagnostics.separation import unsigned_terms
 from jaxlogit.execution.progress import progress_bar
 from jaxlogit.inputs.arrays import read_count
-from jaxlogit.inputs.data import Data
+from jaxlogit.inputs.data import Data, by_outcome, observation_weights
 from jaxlogit.inputs.reading import read_row_ids
-from jaxlogit.inputs.weight_kinds import by_outcome, observation_weights
 from jaxlogit.model import Params
 from jaxlogit.preparation.answers import Answer, stacked
 from jaxlogit.selection.grid import MOST_WEIGHTS

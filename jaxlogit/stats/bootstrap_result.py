@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxlogit.fitting.result import Fit
-from jaxlogit.fitting.summaries import aligned, tally
+from jaxlogit.fitting.result import Fit, aligned, tally
 from jaxlogit.inputs.features import listing
 from jaxlogit.stats import intervals
 from jaxlogit.stats.resamples import Scheme

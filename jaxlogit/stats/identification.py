@@ -6,8 +6,7 @@ from jaxlogit.diagnostics.aliasing import find_aliasing
 from jaxlogit.inputs.data import Data
 from jaxlogit.model import Params
 from jaxlogit.preparation.answers import Answer, stacked
-from jaxlogit.preparation.evaluation import host_scores
-from jaxlogit.preparation.probabilities import log_probabilities
+from jaxlogit.preparation.evaluation import host_scores, log_probabilities
 from jaxlogit.preparation.scaling import robust_scaling
 from jaxlogit.status import Status
 

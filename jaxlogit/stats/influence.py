@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxlogit.fitting.result import Fit
-from jaxlogit.fitting.summaries import aligned
-from jaxlogit.inputs.weight_kinds import observation_weights
+from jaxlogit.fitting.result import Fit, aligned
+from jaxlogit.inputs.data import observation_weights
 from jaxlogit.model import Params
-from jaxlogit.preparation.probabilities import log_probabilities
+from jaxlogit.preparation.evaluation import log_probabilities
 from jaxlogit.selection.grid import MOST_WEIGHTS
 from jaxlogit.selection.leave_one_out import LeaveOneOut, Omissions
 from jaxlogit.stats.study import Rotated, read_study

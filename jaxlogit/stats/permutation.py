@@ -8,13 +8,11 @@ from typing import Any
 import numpy as np
 
 from jaxlogit.execution.progress import progress_bar
-from jaxlogit.fitting.result import Fit
-from jaxlogit.fitting.summaries import tally
+from jaxlogit.fitting.result import Fit, tally
 from jaxlogit.inputs.arrays import read_count
-from jaxlogit.inputs.data import Data
+from jaxlogit.inputs.data import Data, by_outcome
 from jaxlogit.inputs.reading import read_row_ids
-from jaxlogit.inputs.weight_kinds import by_outcome
-from jaxlogit.preparation.rotation import rotate
+from jaxlogit.preparation.reduction import rotate
 from jaxlogit.stats.refits import Refitter, Variants
 from jaxlogit.stats.study import read_study
 from jaxlogit.status import ConvergenceWarning, Status

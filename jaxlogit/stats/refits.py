@@ -11,17 +11,16 @@ import jax
 import numpy as np
 
 from jaxlogit.design import Buffer, aligned_zeros
-from jaxlogit.execution.compiling import compiled
-from jaxlogit.execution.thread_pool import N_THREADS, Count, run_in_threads
+from jaxlogit.execution.jobs import N_THREADS, Count, compiled, run_in_threads
 from jaxlogit.fitting.dispatch import fit_cached
 from jaxlogit.fitting.traced.fit import Outcome, fit_arrays
-from jaxlogit.fitting.traced.reading import Given, Setting, prepare
+from jaxlogit.fitting.traced.posing import Given, Setting, prepare
 from jaxlogit.inputs.arrays import read_count
 from jaxlogit.inputs.data import Data
 from jaxlogit.model import Params
 from jaxlogit.preparation.answers import Answer
 from jaxlogit.preparation.placement import DesignCache, is_small, rounded_up
-from jaxlogit.solver.traced.batching.batch_plan import batch_plan
+from jaxlogit.solver.traced.batching import batch_plan
 from jaxlogit.status import Status
 from jaxlogit.tracing import in_float64
 

@@ -13,13 +13,12 @@ from jaxlogit.fitting.dispatch import fit_any
 from jaxlogit.fitting.fit import report_trouble, require_concrete
 from jaxlogit.fitting.minimize import read_budget
 from jaxlogit.fitting.result import Fit, to_fit
-from jaxlogit.inputs.data import Data
+from jaxlogit.inputs.data import Data, read_weight_kind
 from jaxlogit.inputs.features import listing
 from jaxlogit.inputs.reading import read_data
-from jaxlogit.inputs.weight_kinds import read_weight_kind
 from jaxlogit.model import Params
 from jaxlogit.preparation.answers import Answer
-from jaxlogit.preparation.rotation import rotate, turned_back
+from jaxlogit.preparation.reduction import rotate, turned_back
 from jaxlogit.tracing import in_float64
 
 _OPTIONS = [*list(inspect.signature(read_data).parameters)[2:], "tol", "max_steps"]

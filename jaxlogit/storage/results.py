@@ -6,15 +6,13 @@ from typing import Any
 import numpy as np
 
 from jaxlogit.diagnostics.cone import Cone
-from jaxlogit.estimation.in_place import InPlace
 from jaxlogit.estimation.reference import Likelihood
-from jaxlogit.estimation.terms import Terms
+from jaxlogit.estimation.terms import InPlace, Terms
 from jaxlogit.fitting.perceptron import Perceptron
 from jaxlogit.fitting.result import Fit
-from jaxlogit.inputs.data import Data
+from jaxlogit.inputs.data import Data, read_regularization
 from jaxlogit.inputs.features import Features
 from jaxlogit.inputs.labels import Labels
-from jaxlogit.inputs.regularization import read_regularization
 from jaxlogit.model import Params
 from jaxlogit.optim.converge import Minimum
 from jaxlogit.optim.loop import History

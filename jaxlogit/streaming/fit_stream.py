@@ -11,8 +11,8 @@ from jaxlogit.fitting.fit import fit_data, report_trouble, require_concrete
 from jaxlogit.fitting.minimize import read_budget
 from jaxlogit.fitting.result import Fit, to_fit
 from jaxlogit.inputs.arrays import read_flag
+from jaxlogit.inputs.data import read_regularization
 from jaxlogit.inputs.reading import read_init
-from jaxlogit.inputs.regularization import read_regularization
 from jaxlogit.preparation.answers import Answer
 from jaxlogit.streaming.passes import Stream, survey
 from jaxlogit.streaming.solving import StreamSolver

@@ -12,12 +12,10 @@ import numpy as np
 
 from jaxlogit.design import Dense
 from jaxlogit.design.dense import centres_last
-from jaxlogit.inputs.census import Census
-from jaxlogit.inputs.data import Data
+from jaxlogit.inputs.data import Data, Regularization
 from jaxlogit.inputs.features import read_features
-from jaxlogit.inputs.labels import Labels, require_few_classes
+from jaxlogit.inputs.labels import Census, Labels, require_few_classes
 from jaxlogit.inputs.reading import require_few_parameters
-from jaxlogit.inputs.regularization import Regularization
 from jaxlogit.preparation.placement import block_rows, design
 from jaxlogit.preparation.scaling import Scaling
 from jaxlogit.solver.plan import Shape

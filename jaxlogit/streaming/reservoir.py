@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxlogit.inputs.census import Census
-from jaxlogit.inputs.labels import Labels
+from jaxlogit.inputs.labels import Census, Labels
 from jaxlogit.preparation.scaling import SAMPLE_ROWS, evenly_spread, rough_units
 from jaxlogit.streaming.blocks import Block
 from jaxlogit.streaming.source import Piece

@@ -12,23 +12,21 @@ from jaxlogit.diagnostics.aliasing import Aliasing, aliasing_in_gram, near_combi
 from jaxlogit.execution.progress import listening
 from jaxlogit.fitting import default, proximal
 from jaxlogit.fitting.dispatch import fit_any
-from jaxlogit.fitting.proximal_driver import ProximalDriver
+from jaxlogit.fitting.proximal import ProximalDriver
 from jaxlogit.inputs.data import Data
 from jaxlogit.inputs.features import SparseFeatures
 from jaxlogit.linalg import inverse_factor
 from jaxlogit.model import Params
 from jaxlogit.preparation.answers import Answer
-from jaxlogit.preparation.evaluation import exact_cost
-from jaxlogit.preparation.null_model import null_model
+from jaxlogit.preparation.evaluation import exact_cost, null_model
 from jaxlogit.preparation.placement import DesignCache
 from jaxlogit.preparation.scaling import Scaling, power_of_two, robust_scaling
+from jaxlogit.solver.convergence import Goal, Solution
 from jaxlogit.solver.curvature.hessian import joint_hessian, weighted_gram
 from jaxlogit.solver.passes import to_host
 from jaxlogit.solver.plan import NEWTON, Form, Method, Stage
 from jaxlogit.solver.problem import Problem
 from jaxlogit.solver.proximal import plan as proximal_plan
-from jaxlogit.solver.solution import Solution
-from jaxlogit.solver.stopping import Goal
 from jaxlogit.solver.strategy import Strategy
 from jaxlogit.status import Status
 from jaxlogit.streaming.passes import Stream

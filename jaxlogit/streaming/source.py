@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxlogit.inputs.census import declared_order
 from jaxlogit.inputs.features import Features, SparseFeatures, read_features
-from jaxlogit.inputs.labels import Labels, read_labels
+from jaxlogit.inputs.labels import Labels, declared_order, read_labels
 from jaxlogit.inputs.reading import read_weight, require_same_row_order
 
 _PIECE_ROWS = 2**16  # so that a huge batch is converted a part at a time

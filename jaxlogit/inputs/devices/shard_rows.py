@@ -9,8 +9,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxlogit.design import aligned_zeros
 from jaxlogit.extras import require
 from jaxlogit.inputs.arrays import to_numpy
-from jaxlogit.inputs.devices.peers import Peers
-from jaxlogit.inputs.devices.spread import Spread
+from jaxlogit.inputs.devices.spread import Peers, Spread
 from jaxlogit.inputs.features import SparseFeatures, read_features
 from jaxlogit.inputs.frames import declared_levels, read_frame
 from jaxlogit.inputs.reading import read_weight, require_same_row_order

@@ -2,7 +2,6 @@
 
 from jaxlogit.inputs.features.device import DeviceFeatures
 from jaxlogit.inputs.features.reading import read_features
-from jaxlogit.inputs.features.sparse import SparseFeatures
-from jaxlogit.inputs.features.table import Features, listing
+from jaxlogit.inputs.features.table import Features, SparseFeatures, listing
 
 __all__ = ["DeviceFeatures", "Features", "SparseFeatures", "listing", "read_features"]

@@ -10,8 +10,7 @@ import numpy as np
 
 from jaxlogit.inputs.arrays import as_numbers, is_numeric, on_device, reads_as_number, to_numpy
 from jaxlogit.inputs.features.device import DeviceFeatures
-from jaxlogit.inputs.features.sparse import read_sparse
-from jaxlogit.inputs.features.table import Features, listing
+from jaxlogit.inputs.features.table import Features, listing, read_sparse
 from jaxlogit.inputs.frames import Frame, Kind, read_frame
 
 _FRAME_CHUNK_ENTRIES = 2**21  # slicing a dataframe has a high fixed cost

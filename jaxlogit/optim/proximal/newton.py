@@ -8,12 +8,11 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxlogit.control import select
 from jaxlogit.design import dot
 from jaxlogit.optim.proximal.penalty import Penalty
 from jaxlogit.optim.proximal.quadratic import ACCURACY, minimize_quadratic
 from jaxlogit.optim.proximal.stepping import Method, Proposal, public_steps
-from jaxlogit.tracing import namespace
+from jaxlogit.tracing import namespace, select
 
 _UNSEEN = 1e3  # how much more there may be to gain where damping held the step back
 

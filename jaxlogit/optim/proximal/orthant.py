@@ -9,10 +9,9 @@ import numpy as np
 import optax
 from jax import Array
 
-from jaxlogit.optim.proximal.composite import PenalisedState
-from jaxlogit.optim.proximal.penalty import Penalty
+from jaxlogit.optim.lbfgs import Secants
+from jaxlogit.optim.proximal.penalty import PenalisedState, Penalty
 from jaxlogit.optim.proximal.stepping import Method, Proposal, public_steps
-from jaxlogit.optim.secants import Secants
 from jaxlogit.tracing import namespace
 
 _PRICE = 2  # of measuring a diagonal, in steps

@@ -9,12 +9,10 @@ import numpy as np
 import optax
 from jax import Array
 
-from jaxlogit.control import cond, select, while_loop
 from jaxlogit.design import Buffer
 from jaxlogit.optim.line_search import ARMIJO, MOST_TRIALS, ROUNDING, SearchState, value_and_grad
-from jaxlogit.optim.proximal.composite import PenalisedState
-from jaxlogit.optim.proximal.penalty import Penalty
-from jaxlogit.tracing import clip, namespace
+from jaxlogit.optim.proximal.penalty import PenalisedState, Penalty
+from jaxlogit.tracing import clip, cond, namespace, select, while_loop
 
 _DATING = 1e-5  # a step that gains this much of the cost changes the scores enough to date the curvature
 _FAR_TOO_SHORT, _LONGEST = 8, 1e4  # factors: under the first, another trial saves too few steps

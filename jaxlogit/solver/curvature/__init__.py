@@ -2,15 +2,13 @@
 
 from jax import Array
 
-from jaxlogit.solver.curvature.base import Curvature
-from jaxlogit.solver.curvature.cholesky import Factors, factorize, factorize_blocks, from_factors
 from jaxlogit.solver.curvature.diagonal import diagonal, shared_axes
+from jaxlogit.solver.curvature.factors import Curvature, Factors, factorize, factorize_blocks, from_factors
 from jaxlogit.solver.curvature.hessian import class_blocks, joint_hessian
 from jaxlogit.solver.curvature.row_space import row_space
 from jaxlogit.solver.passes import compiled_on_device
 from jaxlogit.solver.plan import Form
-from jaxlogit.solver.problem import Problem
-from jaxlogit.solver.sampling import Sample
+from jaxlogit.solver.problem import Problem, Sample
 
 __all__ = ["Curvature", "diagonal", "measure"]
 

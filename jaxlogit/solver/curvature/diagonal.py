@@ -7,15 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxlogit.control import cond, largest, put
 from jaxlogit.design import Buffer, Dense, matmul
 from jaxlogit.optim import Penalty
-from jaxlogit.solver.curvature.base import Curvature, inverse_root, least_damping
-from jaxlogit.solver.curvature.cholesky import factorize_blocks, from_factors
+from jaxlogit.solver.curvature.factors import Curvature, factorize_blocks, from_factors, inverse_root, least_damping
 from jaxlogit.solver.curvature.hessian import in_gram_blocks, pooled_block
 from jaxlogit.solver.passes import compiled_on_device, summed, to_host
 from jaxlogit.solver.problem import Problem, Rows
-from jaxlogit.tracing import is_traced, namespace
+from jaxlogit.tracing import cond, is_traced, largest, namespace, put
 
 _UNHELD = 1e7  # times its penalty: a column with more curvature can hide a flat direction, as two timestamps do
 _BLOCK_WIDTH = 32  # such columns

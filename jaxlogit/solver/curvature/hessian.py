@@ -13,8 +13,7 @@ from jaxlogit.design import Shared, Sparse, gram_strips, matmul, symmetric
 from jaxlogit.model import scores
 from jaxlogit.solver.passes import compiled_on_device, summed
 from jaxlogit.solver.plan import Shape, has_short_rows
-from jaxlogit.solver.problem import LEAST_GRAM_ROWS, Problem, Rows
-from jaxlogit.solver.sampling import Sample
+from jaxlogit.solver.problem import LEAST_GRAM_ROWS, Problem, Rows, Sample
 from jaxlogit.tracing import namespace
 
 MOST_PAIRED_TERMS = 128  # past this, writing out the pairs takes longer than it saves

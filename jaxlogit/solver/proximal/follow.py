@@ -8,20 +8,19 @@ import numpy as np
 import optax
 from jax import Array
 
-from jaxlogit.control import cond, put, select, while_loop
 from jaxlogit.design import Buffer
 from jaxlogit.optim import Penalty
 from jaxlogit.optim.loop import History, Iterate, Loop
 from jaxlogit.optim.proximal.newton import newton_method
 from jaxlogit.optim.proximal.orthant import orthant_method
 from jaxlogit.optim.proximal.stepping import Proposal, ProximalState, proximal_steps
-from jaxlogit.solver.descent import cautious
+from jaxlogit.solver.convergence import PERFECT_FIT, Goal
 from jaxlogit.solver.problem import Problem
 from jaxlogit.solver.proximal.plan import FULL, Method
 from jaxlogit.solver.proximal.working_set import WorkingSet, entry_alphas
-from jaxlogit.solver.stopping import PERFECT_FIT, Goal
+from jaxlogit.solver.solve import cautious
 from jaxlogit.status import RUNNING, first_that_holds
-from jaxlogit.tracing import clip, namespace
+from jaxlogit.tracing import clip, cond, namespace, put, select, while_loop
 
 _BELIEVABLE = 30  # times the cost: more curvature in a standardised column comes from an outlier, and can fade,
 _BEHIND_OUTLIER = 1e-3  # so such a column is judged as if it had only this much

@@ -9,19 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxlogit.control import largest, put
 from jaxlogit.design import Dense, aligned_zeros, gram_strips, symmetric, take
 from jaxlogit.optim import Penalty
 from jaxlogit.optim.line_search import WithGradient
 from jaxlogit.optim.proximal.orthant import Preconditioner
-from jaxlogit.solver.curvature.base import inverse_root
+from jaxlogit.solver.convergence import moves_a_score
 from jaxlogit.solver.curvature.diagonal import centred_diagonal, column_sums, moments_from_sums
+from jaxlogit.solver.curvature.factors import inverse_root
 from jaxlogit.solver.curvature.hessian import in_gram_blocks, joint_strips
-from jaxlogit.solver.objective import misfit_and_gradient
-from jaxlogit.solver.passes import compiled_on_device, summed
+from jaxlogit.solver.passes import compiled_on_device, misfit_and_gradient, summed
 from jaxlogit.solver.problem import Problem, Rows
-from jaxlogit.solver.settling import moves_a_score
-from jaxlogit.tracing import namespace
+from jaxlogit.tracing import largest, namespace, put
 
 
 def entry_alphas(unit: Penalty, grad: Array) -> Array:

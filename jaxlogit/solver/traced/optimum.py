@@ -1,17 +1,27 @@
-"""The optimum of a task, and how `vmap` finds many."""
+"""The optimum of a traced fit. No host is there to choose, so its fallbacks come in a fixed order."""
 
 from dataclasses import replace
+from enum import IntEnum
 from functools import partial
 
 import jax
 import jax.numpy as jnp
+import optax
+from jax import Array
 
-from jaxlogit.solver.solution import Solution
-from jaxlogit.solver.traced.batching.batch_plan import batch_plan, fit_batch, lanes_of_whole_solver
+from jaxlogit.design import Buffer
+from jaxlogit.optim import Penalty
+from jaxlogit.solver.convergence import Solution
+from jaxlogit.solver.orthogonal import aliased_terms_matter, independent_basis
+from jaxlogit.solver.plan import Method, Stage, most_exact, stages
+from jaxlogit.solver.proximal.follow import Halt, PathSettings, PathState, Position, Tolerances, blank_state, follow
+from jaxlogit.solver.proximal.plan import Plan
+from jaxlogit.solver.proximal.working_set import flat_misfit_and_gradient
+from jaxlogit.solver.strategy import Strategy
+from jaxlogit.solver.traced.batching import batch_plan, fit_batch, lanes_of_whole_solver
 from jaxlogit.solver.traced.lanes import Lanes, any_batched, with_batch_rule
-from jaxlogit.solver.traced.nonsmooth import fit_nonsmooth
-from jaxlogit.solver.traced.smooth import fit_smooth
 from jaxlogit.solver.traced.task import Layout, Task
+from jaxlogit.status import Status, first_that_holds
 
 
 def find_optimum(task: Task, layout: Layout) -> Solution:
@@ -44,3 +54,141 @@ def _common_part(lanes: Lanes) -> Task:
         null=jnp.zeros_like(task.null),
         start=None if own.start else task.start,
     )
+
+
+class _Care(IntEnum):
+    """These are the tries of the most exact method, in order."""
+
+    PLAIN = 0
+    WITHOUT_ALIASED = 1
+    ORTHOGONAL = 2  # last, since an outlier spoils the basis
+
+
+@partial(jax.jit, static_argnames="layout")
+def fit_smooth(task: Task, so_far: Solution, layout: Layout) -> Solution:
+    planned, exact, probes = stages(layout.shape), most_exact(layout.shape), None
+    if planned[0].method.is_newton:
+        return _with_care(task, exact, _Care.PLAIN, so_far)  # so that one solver is compiled, not two
+    strategy = Strategy(lambda _: task.problem, task.goal, task.null)
+    if task.start is None:
+        so_far, probes = strategy.start(layout.shape, task.totals, so_far)
+    run = partial(strategy.run, planned, so_far, not exact.is_full, probes)
+    so_far = jax.lax.cond(so_far.is_unfinished, run, lambda: so_far)
+    if not exact.is_full:
+        return so_far
+    return jax.lax.cond(
+        so_far.is_unfinished, partial(_with_care, task, exact, _Care.WITHOUT_ALIASED, so_far), lambda: so_far
+    )
+
+
+def _with_care(task: Task, method: Method, first: _Care, so_far: Solution) -> Solution:
+    identity = jnp.eye(len(so_far.theta), dtype=task.problem.dtype)
+
+    def attempt(carry: tuple[Solution, Array]) -> tuple[Solution, Array]:
+        last, care = carry
+        basis, aliased = jax.lax.cond(
+            care > _Care.PLAIN, lambda: independent_basis(task.problem, last.value), lambda: (identity, last.aliased)
+        )
+        is_news = (care == _Care.WITHOUT_ALIASED) & aliased.any()
+        is_last = (care > _Care.PLAIN) & ~is_news
+        last = last._replace(theta=jnp.where(is_news, task.null, last.theta), aliased=aliased)
+        strategy = Strategy(lambda _: task.problem.without(aliased), task.goal._replace(ceiling=None), task.null)
+        found = strategy.run([Stage(method)], last, is_last, basis=jnp.where(is_last, basis, identity))
+        if task.problem.dtype == jnp.float32:
+            test = partial(aliased_terms_matter, task.problem, found.theta, last.value, basis, aliased)
+            is_lossy = jax.lax.cond(aliased.any() & (found.status == Status.CONVERGED), test, lambda: False)
+            found = found._replace(status=jnp.where(is_lossy, jnp.int32(Status.STALLED), found.status))
+        return found, jnp.where(is_last, len(_Care), care + 1)
+
+    def going(carry: tuple[Solution, Array]) -> Array:
+        last, care = carry
+        return last.is_unfinished & (care < len(_Care)) & ((last.steps < task.goal.max_steps) | (care == first))
+
+    return jax.lax.while_loop(going, attempt, (so_far, jnp.int32(first)))[0]
+
+
+@partial(jax.jit, static_argnames="layout")
+def fit_nonsmooth(task: Task, found: Solution, layout: Layout) -> Solution:
+    assert task.nonsmooth_penalty is not None
+    l1, l2, lower, upper = (side.reshape(len(task.null), -1) for side in task.nonsmooth_penalty)
+    free = (l1[:, 0] == 0) & (l2[:, 0] == 0)
+    separated = (task.problem.constant > 0) & jnp.any(task.totals == 0)
+    if layout.may_be_free:
+        is_plain = free & jnp.isinf(lower[:, 0]) & jnp.isinf(upper[:, 0])
+        diagnosis = _diagnose(task, layout, is_plain)
+        lower, upper = (jnp.where(diagnosis.aliased[:, None], 0, bound) for bound in (lower, upper))
+        found, separated = found._replace(aliased=diagnosis.aliased), separated | (diagnosis.status == Status.SEPARATED)
+        # With no penalty and no bounds at all, that fit is the answer.
+        is_whole = jnp.all(is_plain[1:]) & (layout.history_length == 0)
+        found = optax.tree.where(is_whole, diagnosis._replace(history=found.history), found)
+    nonsmooth_penalty = task.nonsmooth_penalty._replace(lower=lower.ravel(), upper=upper.ravel())
+    found = found._replace(theta=jnp.clip(found.theta.reshape(lower.shape), lower, upper).reshape(found.theta.shape))
+    for plan in layout.plans:
+        stage = partial(
+            _stage, task, nonsmooth_penalty, plan if plan is not layout.plans[-1] else plan._replace(patience=None)
+        )
+        found = jax.lax.cond(found.is_unfinished, stage, lambda found: found, found)
+    if layout.may_be_free and layout.may_be_bounded:
+        unbounded = is_unbounded(found.theta, lower[:, 0], upper[:, 0])
+        separated |= _diagnose(task, layout, free & unbounded).status == Status.SEPARATED
+    if layout.may_be_free:  # the terms that were left out may have mattered
+        is_lossy = found.aliased.any() & (diagnosis.status == Status.STALLED) & (found.status == Status.CONVERGED)
+        found = found._replace(status=jnp.where(is_lossy, jnp.int32(Status.STALLED), found.status))
+    stopped = (found.status == Status.CONVERGED) | (found.status == Status.STALLED)
+    return found._replace(status=jnp.where(separated & stopped, jnp.int32(Status.SEPARATED), found.status))
+
+
+def is_unbounded(coef: Buffer, lower: Buffer, upper: Buffer) -> Buffer:
+    """For each column, whether it has no bound on the side that its weights have moved to."""
+    open_below, open_above = lower == -float("inf"), upper == float("inf")
+    if coef.ndim == 2:  # a shift across classes gets any weights inside a single bound
+        return open_below | open_above
+    return (open_above & (coef > lower)) | (open_below & (coef < upper))
+
+
+def _diagnose(task: Task, layout: Layout, free: Array) -> Solution:
+    """Only the free terms can be aliased or can separate the classes, so a smooth fit to them alone tells."""
+    problem = replace(task.problem, ridge=jnp.zeros_like(task.problem.ridge).at[0].set(1 - task.problem.constant))
+    part = task._replace(problem=problem.without(~free.at[0].set(True)), nonsmooth_penalty=None, start=None)
+    blank, smooth = part.unstarted(), Layout(layout.shape, layout.on_cpu)
+    return jax.lax.cond(free[1:].any(), lambda: fit_smooth(part, blank, smooth), lambda: blank)
+
+
+def _stage(task: Task, nonsmooth_penalty: Penalty, plan: Plan, last: Solution) -> Solution:
+    problem, goal, method = task.problem, task.goal, plan.method
+    most_steps = jnp.minimum(goal.max_steps, last.steps + (plan.patience or goal.max_steps))
+    tight, loose = Tolerances.of(goal, method), Tolerances.of(goal._replace(aim=goal.accept / 2), method)
+    one, no_pause = jnp.ones(1, last.theta.dtype), jnp.int32(2**30)
+
+    def attempt(carry: tuple[Solution, Array]) -> tuple[Solution, Array]:
+        last, tries = carry
+        # If rounding stops the first try short of its aim, the promised accuracy will do.
+        tolerances = optax.tree.where(tries == 0, tight, loose)
+        settings = PathSettings(
+            nonsmooth_penalty, one, jnp.int32(1), tolerances, most_steps, no_pause, jnp.bool_(bool(plan.patience))
+        )
+        position = Position(last.theta, *flat_misfit_and_gradient(problem, last.theta), last.steps, last.history)
+        state = blank_state(problem, last.theta, settings, method) if method.size is None else None
+        path = follow(problem, position, state, settings, method)
+        return _outcome(path, nonsmooth_penalty, last), tries + 1
+
+    def going(carry: tuple[Solution, Array]) -> Array:
+        return (carry[1] == 0) | ((carry[1] == 1) & (carry[0].status == Status.STALLED))
+
+    return jax.lax.while_loop(going, attempt, (last, jnp.int32(0)))[0]
+
+
+def _outcome(path: PathState, nonsmooth_penalty: Penalty, last: Solution) -> Solution:
+    points, position, done = path.points, path.position, path.points.count > 0
+    best = points.values[0]
+    if points.terms is not None:
+        best = jnp.zeros(last.theta.size, best.dtype).at[points.terms[0]].set(best)
+    value = position.misfit + nonsmooth_penalty.value(position.theta.ravel())
+    status = first_that_holds(
+        (~jnp.isfinite(value), Status.INVALID_INPUT),
+        (done, Status.CONVERGED),
+        (path.halt == Halt.STUCK, Status.STALLED),
+        (jnp.bool_(True), Status.MAX_STEPS),
+    )
+    theta = jnp.where(done, best.reshape(last.theta.shape), position.theta)
+    return last._replace(theta=theta, value=value, steps=points.steps[0], status=status, history=position.history)

@@ -4,11 +4,10 @@ from typing import NamedTuple
 
 from jaxlogit.design import Buffer
 from jaxlogit.optim import Penalty
+from jaxlogit.solver.convergence import Goal, Solution
 from jaxlogit.solver.plan import Shape
 from jaxlogit.solver.problem import Problem
 from jaxlogit.solver.proximal.plan import Plan
-from jaxlogit.solver.solution import Solution
-from jaxlogit.solver.stopping import Goal
 
 
 class Task(NamedTuple):

@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxlogit.inputs.weight_kinds import observation_weights
-from jaxlogit.preparation.probabilities import score_curvature
+from jaxlogit.inputs.data import observation_weights
+from jaxlogit.preparation.evaluation import score_curvature
 from jaxlogit.stats.inference.optimum import Optimum
 
 _KINDS = "classical", "HC0", "HC1", "HC2", "HC3"

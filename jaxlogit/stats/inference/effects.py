@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxlogit.inputs.features import Features, SparseFeatures
-from jaxlogit.preparation.probabilities import log_probabilities, score_curvature
+from jaxlogit.preparation.evaluation import log_probabilities, score_curvature
 from jaxlogit.stats.inference.covariance import Covariance
 from jaxlogit.stats.inference.estimates import Change
 from jaxlogit.stats.inference.optimum import Optimum

@@ -10,14 +10,13 @@ import numpy as np
 from jaxlogit.estimation.reference import Likelihood
 from jaxlogit.estimation.scoring import AT_ZERO, Scored, profile
 from jaxlogit.estimation.search import SAME_COST, Search
-from jaxlogit.execution.compiling import compiled
+from jaxlogit.execution.jobs import compiled
 from jaxlogit.execution.progress import progress_bar
 from jaxlogit.fitting import default
 from jaxlogit.fitting.dispatch import fit_any
 from jaxlogit.fitting.firth import status_of
-from jaxlogit.inputs.data import Data
+from jaxlogit.inputs.data import Data, read_regularization
 from jaxlogit.inputs.features import read_features
-from jaxlogit.inputs.regularization import read_regularization
 from jaxlogit.stats.inference.optimum import Optimum
 from jaxlogit.status import ConvergenceError, ConvergenceWarning, Status
 from jaxlogit.threads import chunks

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxlogit.extras import require
-from jaxlogit.fitting.summaries import aligned
+from jaxlogit.fitting.result import aligned
 
 _SHOWN_LINES = 200
 

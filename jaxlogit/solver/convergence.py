@@ -1,17 +1,20 @@
-"""The verdict after each round: converged, separated, stuck, or none of these yet."""
+"""The verdict on a smooth fit: converged, separated, stuck, or none of these yet."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxlogit.control import cond, select
-from jaxlogit.design import Buffer
-from jaxlogit.optim.loop import Iterate
-from jaxlogit.solver.leverage import UnstableLeverage
+from jaxlogit.design import Buffer, matmul
+from jaxlogit.model import Params, scores
+from jaxlogit.optim.loop import History, Iterate, blank_history
+from jaxlogit.solver.leverage import UnstableLeverage, white_noise
+from jaxlogit.solver.passes import summed
+from jaxlogit.solver.problem import Problem, Rows
 from jaxlogit.status import Status, first_that_holds
-from jaxlogit.tracing import namespace
+from jaxlogit.tracing import cond, namespace, select, while_loop
 
 PERFECT_FIT = 1e-11  # a cost this low, with weights of about 1, means that a hyperplane separates the classes
 HIDDEN = 0.3  # where damping is this much of a direction's curvature, rounding could be all the rest
@@ -19,6 +22,8 @@ _DOUBTFUL = 0.1  # of the leverage of 1 that a direction takes, allowing for the
 _IDLE_ROUNDS = 3  # one can come from an unlucky sample
 _FADING_ROUNDS = 45  # an outlier's curvature can take dozens of rounds to fade, with no sign of progress meanwhile
 _STEPS_BEFORE_HIDDEN = 15  # a hidden direction is harmless while others dominate, and an early sample may just miss it
+SCORE_TOLERANCE = 0.01  # the promised distance of each score from the optimum's,
+_RELATIVE_TOLERANCE = 1e-3  # or this much of its size
 
 
 class Goal(NamedTuple):
@@ -125,3 +130,94 @@ def judge(last: Verdict, this_round: Round, goal: Goal, evidence: Evidence) -> V
         ((stalls >= _FADING_ROUNDS) | blind, Status.STALLED),
     )
     return Verdict(status, distance, start_distance, hidden, unsettled | is_moving, stalls, last.is_proven)
+
+
+def moves_a_score(problem: Problem, theta: Buffer, step: Buffer) -> Buffer:
+    """Tell whether that step from theta would move any row's score by more than the promise allows."""
+    both = namespace(theta).stack([theta, step], axis=1).reshape(len(theta), -1)
+    return _count_moves(problem, problem.params(both)) > np.float32(0)
+
+
+@summed
+def _count_moves(problem: Problem, both: Params) -> Array:
+    def count(rows: Rows) -> Array:
+        s, moves = scores(both, rows.X).T.reshape(2, -1, len(rows.y))
+        s = s if rows.offset is None else s + rows.offset.reshape(len(rows.y), -1).T.astype(s.dtype)
+        if len(s) > 1:  # only scores relative to the others count
+            s, moves = s - s.mean(axis=0, keepdims=True), moves - moves.mean(axis=0, keepdims=True)
+        is_far = jnp.abs(moves) > jnp.maximum(SCORE_TOLERANCE, _RELATIVE_TOLERANCE * jnp.abs(s))
+        return jnp.sum(jnp.where(is_far, rows.weights(s.dtype)[None], 0))
+
+    return problem.total(count, jnp.zeros((), problem.dtype))
+
+
+class Solution(NamedTuple):
+    theta: Buffer
+    value: Buffer
+    steps: Buffer
+    status: Buffer
+    history: History | None
+    aliased: Buffer  # (1 + p,): the terms that were left out
+    separating: Buffer  # (p,): the columns of a separation that the solver's own curvature could not see
+    probes: Buffer  # random steps with covariance H⁻¹, which tell the rows that H rests on
+    distance: Buffer  # estimated cost above the optimum
+    probed_distance: Buffer  # the same, at the point where the probes were made
+    hidden: Buffer  # near 1 if some direction has too little curvature to be seen in this precision
+    is_proven: Buffer  # if not, a richer form of curvature could find separation, or a flat way to a lower cost
+    sees_aliasing: Buffer  # whether aliased columns would have shown as hidden
+
+    @staticmethod
+    def unstarted(theta: Buffer, history_length: int = 0, is_valid: Buffer = np.True_) -> "Solution":
+        status = select(is_valid, np.int32(Status.MAX_STEPS), np.int32(Status.INVALID_INPUT))
+        zero, none = theta.dtype.type(0), namespace(theta).zeros(len(theta), bool)
+        return Solution(
+            theta=theta,
+            value=zero + np.inf,
+            steps=np.int32(0),
+            status=status,
+            history=blank_history(history_length, theta),
+            aliased=none,
+            separating=none[1:],
+            probes=white_noise(theta),
+            distance=zero + np.inf,
+            probed_distance=zero + np.inf,
+            hidden=zero,
+            is_proven=np.True_,
+            sees_aliasing=np.False_,
+        )
+
+    @property
+    def is_unfinished(self) -> Buffer:
+        return (self.status == Status.MAX_STEPS) | (self.status == Status.STALLED)
+
+    @property
+    def is_perfect(self) -> Buffer:
+        return self.value <= PERFECT_FIT
+
+
+def overlooked_separation(problem: Problem, solution: Solution) -> Buffer:
+    """Mark the columns involved, if the classes fall into groups that no row confuses, or one rules a class out."""
+    (confusion, curvature, reach), negligible = _sums(problem, solution.theta), 100 * solution.distance
+    unpenalised, used = problem.ridge[1:] == 0, reach[:, 0] > 0
+    grouped = ~_is_connected(confusion > negligible) & (unpenalised | ~used).all()
+    ruling_out = curvature.min(axis=1) <= negligible * namespace(reach).minimum(reach[:, 0], 1)
+    return unpenalised & used & (grouped | ruling_out)
+
+
+@summed
+def _sums(problem: Problem, theta: Array) -> list[Array]:
+    def sums(rows: Rows) -> list[Array]:
+        (curvatures, p), weight = problem.curvature(theta, rows), rows.weights(problem.dtype)[:, None]
+        confusion = jnp.sum(curvatures, keepdims=True) if p is None else matmul((weight * p).T, p)
+        return [confusion, rows.X.power_sums(curvatures)[1], rows.X.power_sums(weight)[1]]
+
+    table = theta.reshape(len(theta), -1)[1:]
+    return problem.total(sums, [jnp.eye(table.shape[1], dtype=theta.dtype), table, table[:, :1]])
+
+
+def _is_connected(links: Buffer) -> Buffer:
+    def double_reach(carry: tuple[Buffer, Buffer]) -> tuple[Buffer, Buffer]:
+        as_numbers = carry[0].astype(np.float32)
+        return carry[0] | (matmul(as_numbers, as_numbers) > 0), 2 * carry[1]
+
+    return while_loop(lambda carry: carry[1] < len(links), double_reach, (links, np.int32(1)))[0].all()

@@ -1,0 +1,269 @@
+"""Fitting the lanes of a `vmap` in step, so that their passes over a shared X become matrix products.
+
+A lane's answer never depends on the other lanes. One that is not proven optimal is left unfinished.
+"""
+
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from jaxlogit.design import Dense, Shared, lane_matmul, matmul
+from jaxlogit.linalg import Triangle, cholesky
+from jaxlogit.model import scores
+from jaxlogit.optim import with_line_search
+from jaxlogit.optim.lbfgs import scale_by_lbfgs
+from jaxlogit.optim.loop import Iterate, Loop
+from jaxlogit.solver import leverage, plan
+from jaxlogit.solver.convergence import HIDDEN, Solution, moves_a_score
+from jaxlogit.solver.curvature import Curvature, measure
+from jaxlogit.solver.curvature.factors import Factors, factorize_once, from_factors, inverse_root, least_damping
+from jaxlogit.solver.curvature.hessian import MOST_PAIRED_TERMS, joint_hessian
+from jaxlogit.solver.plan import Form
+from jaxlogit.solver.problem import Problem, Rows, Sample
+from jaxlogit.solver.solve import caution
+from jaxlogit.solver.traced.lanes import Lanes, any_batched, with_batch_rule
+from jaxlogit.solver.traced.task import Layout, Task
+from jaxlogit.status import Status
+
+_MOST_UNROLLED_WIDTH = 20  # past this, LAPACK's work outweighs the price of calling it for each lane
+_LONGEST_MOVE = 0.1  # of a score; a Newton step leaves half its square
+_MOST_NEWTON_STEPS = 12  # a lane that needs more does not hold up the others
+_MOST_LBFGS_STEPS = 60  # a lane that needs more does not hold up the others
+_MARGIN = 3  # by which its next step may fall short of the optimum
+# A Hessian for each lane grows with the square of the terms. Past these, the next method is the quicker.
+_MOST_NEWTON_TERMS, _MOST_NEWTON_SIZE, _MOST_SHARED_TERMS = 40, 200, 1100
+
+
+class BatchPlan(NamedTuple):
+    newton: bool  # or else L-BFGS, on curvature that the lanes share
+    lanes: int  # at once
+    block: int  # rows
+
+
+def batch_plan(layout: Layout, shares_X: bool) -> BatchPlan | None:
+    """None where fits in step would be no quicker than fits in turn."""
+    shape = layout.shape
+    is_cheap = plan.stages(shape)[0].method.is_newton
+    if shape.scores > 1:
+        use_newton = shape.size <= _MOST_NEWTON_SIZE
+    else:
+        use_newton = shape.terms <= _MOST_NEWTON_TERMS or (is_cheap and shape.rows < 8 * shape.terms)
+    use_lbfgs = shape.scores == 1 and shape.terms <= _MOST_SHARED_TERMS
+    if layout.plans or layout.history_length or shape.entries is not None:
+        return None
+    if not ((use_newton or use_lbfgs) if shares_X else is_cheap):
+        return None
+    entries = 2**17 if layout.on_cpu else 2**26  # in a block of all lanes: what the cache holds, or ample work
+    width = shape.scores**2 if shares_X else shape.size
+    lanes = min(entries // (min(shape.rows, 512) * width), 64 * entries // shape.size**2, 2**26 // shape.rows)
+    lanes = max(lanes, 2)
+    return BatchPlan(use_newton or not shares_X, lanes, max(entries // (lanes * width), 512))
+
+
+def lanes_of_whole_solver(layout: Layout) -> int:
+    """Count the lanes to run at once where `batch_plan` has no method. Each pays for every branch and a copy of X.
+
+    On a CPU that never pays. An accelerator would spend a small fit waiting for its kernels to be launched.
+    """
+    shape = layout.shape
+    if layout.on_cpu or shape.entries is not None or shape.size > _MOST_NEWTON_SIZE:
+        return 1
+    return max(2**24 // (shape.size * max(shape.rows, shape.size)), 1)
+
+
+def in_step(problem: Problem, chosen: BatchPlan, shares_X: bool) -> Problem:
+    """The problem in the form that suits `vmap`."""
+    X = Shared(*problem.rows.X) if shares_X else problem.rows.X
+    return replace(problem, rows=problem.rows._replace(X=X)).in_blocks_of(chosen.block)
+
+
+def fit_batch(lanes: Lanes, chosen: BatchPlan, typical: Task) -> Solution:
+    """`typical` is like the lanes' tasks, and sets the curvature that they share."""
+    shares_X = not any_batched(lanes.batched.problem.rows.X)
+    fit = by_newton if chosen.newton else partial(by_lbfgs, common_axes(typical))
+    return lanes.map(lambda task: fit(task._replace(problem=in_step(task.problem, chosen, shares_X))), chosen.lanes)
+
+
+class _NewtonState(NamedTuple):
+    theta: Array
+    steps: Array
+    factors: Factors  # these three are of the latest step
+    step: Array
+    distance: Array
+    going: Array
+
+
+def by_newton(task: Task) -> Solution:
+    """In full steps, which never need the cost itself. A lane that they lead astray is left at its start."""
+    problem, blank = task.problem, task.unstarted()
+    aim = jnp.maximum(task.goal.aim, 1e-10)  # the last step squares it
+
+    def factorized(theta: Array) -> Factors:
+        hessian = joint_hessian(problem, theta, None)
+        return factorize_once(
+            hessian, jnp.ones((), theta.dtype), jnp.array(least_damping(hessian.dtype), hessian.dtype), small_cholesky
+        )
+
+    def advance(last: _NewtonState) -> _NewtonState:
+        grad, factors = jax.grad(problem.cost)(last.theta), factorized(last.theta)
+        step = from_factors(factors).solve(grad)
+        distance = jnp.sum(grad * step) / 2
+        least_cost = (
+            2 * factors.scale[0, 0].astype(distance.dtype) ** -2
+        )  # twice an intercept's curvature is about that
+        going = may_go_on(task, last.steps + 1, _MOST_NEWTON_STEPS) & ~is_done(
+            task, distance, last.distance, aim, least_cost
+        )
+        return _NewtonState(last.theta - step, last.steps + 1, factors, step, distance, going)
+
+    shapes = jax.eval_shape(factorized, blank.theta)
+    first = blank.theta, blank.steps, jax.tree.map(jnp.zeros_like, shapes), blank.theta, blank.value
+    end = jax.lax.while_loop(lambda at: at.going, advance, _NewtonState(*first, may_go_on(task, blank.steps, 1)))
+    value = problem.cost(end.theta)
+    proven = is_proven(task, from_factors(end.factors), end.step, end.distance, value)
+    found = blank._replace(theta=end.theta, value=value, steps=end.steps, status=jnp.int32(Status.CONVERGED))
+    return optax.tree.where(proven, found, blank)
+
+
+class Axes(NamedTuple):
+    """Directions along which the typical Hessian and its penalty are both diagonal."""
+
+    directions: Array
+    spread: Array  # the cross-entropy's curvature along each, for a total curvature of 1
+    witnesses: Sample  # a few rows that reach every direction
+
+
+def common_axes(task: Task) -> Axes:
+    problem, theta = task.problem, task.unstarted().theta
+    mass = _total_curvature(problem, theta)
+    whitening = measure(problem, theta, mass, Form.JOINT).unwhiten(jnp.eye(len(theta), dtype=theta.dtype)).T
+    penalty_share, rotation = jnp.linalg.eigh(matmul(whitening.T * problem.ridge[None], whitening))
+    directions = matmul(whitening, rotation)
+    n_witnesses = min(max(problem.capacity // 8, 4 * len(theta)), 16 * len(theta), problem.capacity)
+    probes = matmul(leverage.white_noise(theta), directions.T)
+    rows, factor = leverage.sample_rows(problem, theta, leverage.Survey(probes, theta, False), size=n_witnesses)
+    is_new = (factor > 0) & (rows != jnp.roll(rows, 1))
+    return Axes(directions, jnp.maximum(1 - penalty_share, 1e-6) / mass, Sample(rows, is_new.astype(factor.dtype)))
+
+
+def _total_curvature(problem: Problem, theta: Array) -> Array:
+    return problem.total(lambda rows: jnp.sum(problem.curvature(theta, rows).diagonal), theta[0])
+
+
+class _Watch(NamedTuple):
+    going: Array
+    distance: Array
+
+
+def by_lbfgs(axes: Axes, task: Task) -> Solution:
+    problem, blank, n_witnesses = task.problem, task.unstarted(), len(axes.witnesses.rows)
+    mass = _total_curvature(problem, blank.theta)
+    scale = inverse_root(mass * axes.spread + matmul(problem.ridge, axes.directions**2))
+    curvature = Curvature(
+        lambda white: matmul(scale[None] * white, axes.directions.T), lambda grad: scale * matmul(grad, axes.directions)
+    )
+    # The witnesses hold only their share of the curvature, and overstate the distance to match.
+    aim = jnp.minimum(task.goal.aim, task.goal.accept * n_witnesses / problem.capacity / 4)
+    is_wide = len(blank.theta) > MOST_PAIRED_TERMS
+
+    def observe(last: _Watch, iterate: Iterate) -> _Watch:
+        distance = caution(iterate.step) * curvature.decrement(iterate.grad)
+        # A step or two more is quicker than a wide Hessian, if the penalty alone then bounds the distance.
+        shortfall = 2 * _penalty_bound(problem, iterate.grad[1:]) / (task.goal.accept * iterate.value)
+        is_nearly_bounded = is_wide & (shortfall > 1) & (shortfall < 1000) & (distance < last.distance / 2)
+        stops = is_done(task, distance, last.distance, aim, iterate.value) & ~is_nearly_bounded
+        return _Watch(
+            may_go_on(task, iterate.step, _MOST_LBFGS_STEPS) & ~stops & (iterate.state.step_size > 0), distance
+        )
+
+    direction = scale_by_lbfgs(curvature.solve, memory=8, memory_dtype=None)
+    loop = Loop(problem.cost, with_line_search(direction))
+    end, _ = loop.run(loop.start(blank.theta), _Watch(may_go_on(task, blank.steps, 1), blank.value), observe)
+    next_step = direction.update(end.grad, end.state.inner, end.params)[0]
+    is_moving = task.goal.settles_scores & moves_a_score(problem, end.params, _MARGIN * next_step)
+    end, rows = end._replace(state=None), problem.rows.take(axes.witnesses)
+    if is_wide:  # such a Hessian is formed no sooner for many lanes at once, and one at a time it stays in the cache
+        rows = rows._replace(X=Dense(*rows.X))
+    few = task._replace(problem=replace(problem, rows=rows, n_rows=jnp.int32(n_witnesses), block=n_witnesses))
+    proven = with_batch_rule(_unless_proven)((few, end, _is_bounded(task, end))) if is_wide else _is_witnessed(few, end)
+    status, probes = (
+        jnp.where(proven & ~is_moving, jnp.int32(Status.CONVERGED), blank.status),
+        leverage.make_probes(curvature, end.params),
+    )
+    return blank._replace(theta=end.params, value=end.value, steps=end.step, status=status, probes=probes)
+
+
+def _penalty_bound(problem: Problem, by_column: Array) -> Array:
+    """On the distance from the optimum, were the intercept at its best. It is of no use if a column is unpenalised."""
+    return jnp.sum(by_column**2 / problem.ridge[1:]) / 2
+
+
+def _is_bounded(task: Task, end: Iterate) -> Array:
+    """Whether the penalty's curvature, which cannot fade, proves the optimum near."""
+    problem = task.problem
+
+    def sums(rows: Rows) -> Array:
+        return lane_matmul(problem.curvature(end.params, rows).diagonal[:, 0], problem.terms(rows))
+
+    moments = problem.total(sums, end.params)
+    step = end.grad[0] / (moments[0] + problem.ridge[0])  # of the intercept
+    distance = step * end.grad[0] / 2 + _penalty_bound(problem, (end.grad - step * moments)[1:])
+    return task.valid & (jnp.abs(step) < 0.1) & (1.2 * distance <= task.goal.accept * end.value)
+
+
+def _is_witnessed(few: Task, end: Iterate) -> Array:
+    """The task has a few of the rows, and the iterate's gradient is that of all."""
+    floor = measure(few.problem, end.params, end.value, Form.JOINT)
+    return is_proven(few, floor, floor.solve(end.grad), floor.decrement(end.grad), end.value)
+
+
+def _unless_proven(lane: tuple[Task, Iterate, Array]) -> Array:
+    few, end, proven = lane
+    return jax.lax.cond(proven, lambda: proven, lambda: _is_witnessed(few, end))
+
+
+def may_go_on(task: Task, steps: Array, most_steps: int) -> Array:
+    return task.valid & (steps < jnp.minimum(task.goal.max_steps, most_steps))
+
+
+def is_done(task: Task, distance: Array, last_distance: Array, aim: Array, cost: Array) -> Array:
+    """Near enough, or as near as rounding allows, or NaN."""
+    levelled = (distance > last_distance / 2) & (distance <= task.goal.accept * cost / 1000)
+    return ~(distance > aim * cost) | levelled
+
+
+def is_proven(task: Task, curvature: Curvature, step: Array, distance: Array, cost: Array) -> Array:
+    """From a Newton step on the Hessian of some or all rows.
+
+    Changing those rows' probabilities to first order along the step cancels the gradient exactly. If they are still
+    probabilities, they are a feasible point of the dual problem: an optimum exists, and `distance` is about the gap.
+    """
+
+    def widen(widest: Array, rows: Rows, _: Array) -> Array:
+        moves = scores(task.problem.params(step), rows.X)
+        spans = jnp.abs(moves) if moves.ndim == 1 else jnp.ptp(moves, axis=1)
+        return jnp.maximum(widest, jnp.max(jnp.where(rows.weights(spans.dtype) > 0, spans, 0)))
+
+    is_short = task.problem.fold(widen, jnp.zeros((), task.problem.rows.X.scale.dtype)) <= _LONGEST_MOVE
+    is_exact = curvature.hidden(leverage.white_noise(step)[0]) <= HIDDEN
+    return task.valid & is_short & is_exact & (1.5 * distance <= task.goal.accept * cost)
+
+
+def small_cholesky(matrix: Array) -> Triangle:
+    return (with_batch_rule(cholesky, _across_lanes) if len(matrix) <= _MOST_UNROLLED_WIDTH else cholesky)(matrix)
+
+
+def _across_lanes(lanes: Lanes) -> Triangle:
+    """Column by column, with the lanes along the last axis, where they fill the vector registers."""
+    position = jnp.arange(lanes.tree.shape[-1], dtype=jnp.int32)[:, None]
+
+    def eliminate(at: Array, rest: Array) -> Array:
+        column = jnp.where(position >= at, rest[at] * jax.lax.rsqrt(rest[at, at])[None], 0)
+        return jnp.where(position[:, None] == at, column[None], rest - column[:, None] * column[None])
+
+    return Triangle(jax.lax.fori_loop(jnp.int32(0), jnp.int32(len(position)), eliminate, lanes.tree.T).T.mT)
