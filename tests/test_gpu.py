@@ -13,7 +13,7 @@ import jaxlogit as jl
 from jaxlogit.fitting.traced import posing
 from jaxlogit.inputs import arrays
 from jaxlogit.inputs.features import read_features, reading
-from jaxlogit.optim.proximal import sweeps
+from jaxlogit.optim.proximal import quadratic
 from jaxlogit.sklearn import LogisticRegressionCV
 from jaxlogit.streaming import reservoir
 
@@ -28,7 +28,7 @@ def card(request):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(reading, "_stays_in_place", lambda X: True)
         patch.setattr(posing, "platform", lambda data: "gpu")
-        patch.setattr(sweeps, "_in_turn", sweeps._at_once)
+        patch.setattr(quadratic, "_in_turn", quadratic._at_once)
         patch.setitem(arrays._DLPACK_PLATFORMS, 1, "cpu")
         jax.clear_caches()
         yield

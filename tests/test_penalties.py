@@ -13,7 +13,7 @@ from scipy.special import logit
 from sklearn.linear_model import Lasso
 
 import jaxlogit as jl
-from jaxlogit.optim.proximal import sweeps
+from jaxlogit.optim.proximal import quadratic
 
 X, y = simulate(200, 6)
 LASSO = {"alpha": 8.0, "l1_ratio": 1.0}
@@ -175,7 +175,7 @@ def test_the_transformations_work_in_a_plain_optax_loop(name, x64):
 @pytest.mark.parametrize("platform", ["cpu", "cuda"])
 def test_only_a_cpu_visits_the_weights_one_by_one(platform):
     hessian, table, w = np.eye(777, dtype=np.float32), np.ones((777, 5), np.float32), np.zeros(777, np.float32)
-    text = jax.jit(sweeps.sweep).trace(hessian, table, w, w).lower(lowering_platforms=(platform,)).as_text()
+    text = jax.jit(quadratic.sweep).trace(hessian, table, w, w).lower(lowering_platforms=(platform,)).as_text()
     assert ("dense<777>" in text) == (platform == "cpu")
 
 
@@ -184,7 +184,7 @@ def test_steps_on_all_weights_at_once_reach_the_lasso_of_a_quadratic(x64):
     hessian, pull, w = rows.T @ rows, rows.T @ np.sin(np.arange(60)), np.zeros(12)
     table, grad = np.column_stack([np.diagonal(hessian), *np.tile([[4], [0], [-np.inf], [np.inf]], 12)]), -pull
     for _ in range(60):
-        w, grad = jax.jit(sweeps._at_once)(hessian, table, w, grad)
+        w, grad = jax.jit(quadratic._at_once)(hessian, table, w, grad)
     expected = Lasso(4 / 60, fit_intercept=False, tol=1e-12, max_iter=10**5).fit(rows, np.sin(np.arange(60))).coef_
     np.testing.assert_allclose(w, expected, atol=1e-6)
     assert np.array_equal(w == 0, expected == 0) and (w == 0).any()
