@@ -132,12 +132,16 @@ class Objective:
         rows = np.linalg.qr(np.vstack([rows, np.diag(np.sqrt(self.l2.repeat(m)))]), "r")
         lower = np.where((self.l1 > 0) & (sign > 0), np.maximum(self.lower, 0), self.lower)
         upper = np.where((self.l1 > 0) & (sign < 0), np.minimum(self.upper, 0), self.upper)
-        trials = [theta]
-        for free in moving, moving & (lower < theta) & (theta < upper):
+        trials, inside = [theta], moving & (lower < theta) & (theta < upper)
+        for free in [moving, inside][: 1 + (inside != moving).any()]:
             norms, step = np.linalg.norm(rows[:, free.ravel()], axis=0) + 1e-150, np.zeros(theta.shape)
             _, sizes, axes = np.linalg.svd(rows[:, free.ravel()] / norms, full_matrices=False)
             axes = axes[sizes > resolution] / sizes[sizes > resolution, None]  # beyond that, columns count as aliased
             step[free] = -axes.T @ (axes @ (grad[free] / norms)) / norms
+            is_feasible = np.array_equal(theta + step, np.clip(theta + step, lower, upper))
+            if is_feasible and np.abs(terms @ step).max() < 0.01:  # so short a step is exact
+                trials.append(theta + step)
+                continue
             with np.errstate(all="ignore"):
                 first_wall = np.min(
                     np.where(step != 0, (np.where(step < 0, lower, upper) - theta) / step, 1), initial=1
@@ -151,7 +155,7 @@ class Objective:
         K, live = self.shares.shape[1], self.weight > 0
         free = ((self.l1 + self.l2)[:, 0] == 0) & self.terms[live].any(axis=0)
         terms, (rows, own) = self.terms[live][:, free].astype(float), np.nonzero(self.shares[live])
-        if not free.any():
+        if not free[1:].any() and (not free[0] or self.shares[live].any(axis=0).all()):
             return False
         terms /= np.abs(terms).max(axis=0)
         margins = np.einsum("rok,rj->rojk", np.eye(K)[own][:, None] - np.eye(K), terms[rows])[..., K == 2 :]

@@ -138,9 +138,7 @@ def fault(seed, route="plain", n=None):
     tolerance, resolution = 1e-6 if is_narrow else 1e-8, 2e-7 if is_rounded_sum else 1e-11
     # In so few rows, the rounding of float32 scores does not average out of the reported cost.
     cost_rounding = 1e-4 if is_narrow and route != "plain" else 0
-    # A diagonal cannot see partial separation along a combination of columns, as docs/fitting.md says.
-    can_tell = not is_rounded_sum and (route, "empty cell" in kinds) != ("many columns", True)
-    found = judge(fit, X, y, options, tolerance, resolution, can_tell, cost_rounding)
+    found = judge(fit, X, y, options, tolerance, resolution, not is_rounded_sum, cost_rounding)
     return found and f"{found}: {description}", status
 
 

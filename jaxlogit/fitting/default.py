@@ -40,9 +40,9 @@ class _Attempt:
     tol: float
     max_steps: int
 
-    def problem(self, form: Form) -> Problem:
+    def problem(self, form: Form | None) -> Problem:
         # The row space magnifies rounding in the gradient.
-        return self.cache.problem(self.data, np.float64 if form is Form.ROW_SPACE else self.dtype, self.scaling)
+        return self.cache.problem(self.data, np.float64 if form in (Form.ROW_SPACE, None) else self.dtype, self.scaling)
 
     def strategy(self) -> Strategy:
         data, unit, (null, ceiling) = self.data, self.scaling.unit, null_model(self.data)
@@ -158,7 +158,7 @@ def to_answer(data: Data, scaling: Scaling, solution: Solution, aliasing: Aliasi
 
 def _separating_columns(data: Data, solution: Solution, aliasing: Aliasing | None) -> np.ndarray | None:
     """Give None if the classes are not separated."""
-    is_converged = solution.status == Status.CONVERGED or solution.separating.any()
+    is_converged = solution.status == Status.CONVERGED
     # A perfect fit that does not converge has a penalty too weak for float64 to feel, in these columns' units.
     if not is_converged:
         return (
@@ -168,4 +168,4 @@ def _separating_columns(data: Data, solution: Solution, aliasing: Aliasing | Non
         has_empty_share = not data.labels.shares(data.weights() > 0).all()
         if data.peers.max(has_empty_share):
             return np.flatnonzero(data.penalty.is_unpenalised)  # each row's scores are free, and some share is 0
-    return np.flatnonzero(solution.separating) if solution.separating.any() else None
+    return None

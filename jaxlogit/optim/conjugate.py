@@ -5,8 +5,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
+
+from jaxlogit.tracing import namespace, select, while_loop
 
 _MOST_ITERATIONS = 200  # each takes two gradients, so this bounds the price of a test
 
@@ -33,19 +36,19 @@ def conjugate_gradients(
         last, direction, extra = carry
         bent = times(direction)
         if damping:
-            extra = jnp.where(last.iterations == 0, damping * jnp.abs(jnp.sum(direction * bent)) / last.left, extra)
+            extra = select(last.iterations == 0, damping * abs((direction * bent).sum()) / last.left, extra)
             bent = bent + extra * direction
-        length = last.left / jnp.sum(direction * bent)
+        length = last.left / (direction * bent).sum()
         residual = last.residual - length * bent
         steepest = precondition(residual)
-        left, gain = jnp.sum(residual * steepest), last.gain + jnp.abs(length * last.left / 2)
+        left, gain = (residual * steepest).sum(), last.gain + abs(length * last.left / 2)
         now = Progress(last.solution + length * direction, gain, last.iterations + 1, residual, left, last.first_left)
         return now, steepest + left / last.left * direction, extra
 
-    steepest, zero = precondition(right), jnp.zeros((), right.dtype)
-    left = jnp.sum(right * steepest)
-    first = Progress(jnp.zeros_like(right), zero, jnp.int32(0), right, left, left)
-    return jax.lax.while_loop(lambda carry: going(carry[0]), iterate, (first, steepest, zero))[0]
+    steepest, zero = precondition(right), right.dtype.type(0)
+    left = (right * steepest).sum()
+    first = Progress(namespace(right).zeros_like(right), zero, np.int32(0), right, left, left)
+    return while_loop(lambda carry: going(carry[0]), iterate, (first, steepest, zero))[0]
 
 
 class Decrement(NamedTuple):

@@ -7,14 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxlogit.design import Buffer, matmul
+from jaxlogit.design import Buffer
 from jaxlogit.model import Params, scores
 from jaxlogit.optim.loop import History, Iterate, blank_history
 from jaxlogit.solver.leverage import UnstableLeverage, white_noise
 from jaxlogit.solver.passes import summed
 from jaxlogit.solver.problem import Problem, Rows
 from jaxlogit.status import Status, first_that_holds
-from jaxlogit.tracing import cond, namespace, select, while_loop
+from jaxlogit.tracing import cond, namespace, select
 
 PERFECT_FIT = 1e-11  # a cost this low, with weights of about 1, means that a hyperplane separates the classes
 HIDDEN = 0.3  # where damping is this much of a direction's curvature, rounding could be all the rest
@@ -158,7 +158,6 @@ class Solution(NamedTuple):
     status: Buffer
     history: History | None
     aliased: Buffer  # (1 + p,): the terms that were left out
-    separating: Buffer  # (p,): the columns of a separation that the solver's own curvature could not see
     probes: Buffer  # random steps with covariance H⁻¹, which tell the rows that H rests on
     distance: Buffer  # estimated cost above the optimum
     probed_distance: Buffer  # the same, at the point where the probes were made
@@ -177,7 +176,6 @@ class Solution(NamedTuple):
             status=status,
             history=blank_history(history_length, theta),
             aliased=none,
-            separating=none[1:],
             probes=white_noise(theta),
             distance=zero + np.inf,
             probed_distance=zero + np.inf,
@@ -193,31 +191,3 @@ class Solution(NamedTuple):
     @property
     def is_perfect(self) -> Buffer:
         return self.value <= PERFECT_FIT
-
-
-def overlooked_separation(problem: Problem, solution: Solution) -> Buffer:
-    """Mark the columns involved, if the classes fall into groups that no row confuses, or one rules a class out."""
-    (confusion, curvature, reach), negligible = _sums(problem, solution.theta), 100 * solution.distance
-    unpenalised, used = problem.ridge[1:] == 0, reach[:, 0] > 0
-    grouped = ~_is_connected(confusion > negligible) & (unpenalised | ~used).all()
-    ruling_out = curvature.min(axis=1) <= negligible * namespace(reach).minimum(reach[:, 0], 1)
-    return unpenalised & used & (grouped | ruling_out)
-
-
-@summed
-def _sums(problem: Problem, theta: Array) -> list[Array]:
-    def sums(rows: Rows) -> list[Array]:
-        (curvatures, p), weight = problem.curvature(theta, rows), rows.weights(problem.dtype)[:, None]
-        confusion = jnp.sum(curvatures, keepdims=True) if p is None else matmul((weight * p).T, p)
-        return [confusion, rows.X.power_sums(curvatures)[1], rows.X.power_sums(weight)[1]]
-
-    table = theta.reshape(len(theta), -1)[1:]
-    return problem.total(sums, [jnp.eye(table.shape[1], dtype=theta.dtype), table, table[:, :1]])
-
-
-def _is_connected(links: Buffer) -> Buffer:
-    def double_reach(carry: tuple[Buffer, Buffer]) -> tuple[Buffer, Buffer]:
-        as_numbers = carry[0].astype(np.float32)
-        return carry[0] | (matmul(as_numbers, as_numbers) > 0), 2 * carry[1]
-
-    return while_loop(lambda carry: carry[1] < len(links), double_reach, (links, np.int32(1)))[0].all()

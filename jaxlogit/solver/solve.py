@@ -11,6 +11,7 @@ from jax import Array
 
 from jaxlogit.design import Buffer, Dense
 from jaxlogit.optim import with_line_search
+from jaxlogit.optim.conjugate import Progress, conjugate_gradients
 from jaxlogit.optim.lbfgs import scale_by_lbfgs
 from jaxlogit.optim.line_search import WithGradient
 from jaxlogit.optim.loop import History, Iterate, Loop
@@ -28,16 +29,19 @@ from jaxlogit.solver.convergence import (
 )
 from jaxlogit.solver.curvature import Curvature, diagonal, measure
 from jaxlogit.solver.curvature.factors import factorize, from_factors
+from jaxlogit.solver.curvature.hessian import hessian_times, random_gradient
 from jaxlogit.solver.expansions import Expansions, ShortTable
 from jaxlogit.solver.passes import cost_and_gradient, to_host
 from jaxlogit.solver.plan import Form, Method, Shape, is_short
 from jaxlogit.solver.problem import Problem, Streamed, centred
-from jaxlogit.status import RUNNING
+from jaxlogit.status import RUNNING, Status
 from jaxlogit.tracing import cond, namespace, select, while_loop
 
 Report = Callable[[Buffer, Buffer, Buffer], Any]  # takes the number of steps just taken, and theta and the cost after
 
 _MOST_UNSEEN = 1e5  # times the decrement; float32 products could not bring it down by more
+_MOST_OVERSTATED = 1e3  # times the Hessian, along some direction: more is a sign of separation
+_MOST_PROBING = 300  # passes that the search for such a direction may take
 _POLISH = 1e-9  # an aim under this is for the coefficients' sake, and the cost needs no proof so far
 _BRISK = 5.0  # the factor by which such a step cuts the distance
 _PATIENCE = 20  # steps without a new least distance, after which L-BFGS is only following rounding errors
@@ -64,6 +68,7 @@ class Solver:
     method: Method
     certify: bool = True
     report: Report = lambda steps, theta, cost: None
+    may_separate: bool = True  # if not, less is compiled under a trace
 
     def solve(self, theta: Buffer, probes: Buffer | None = None, history_length: int = 0) -> Solution:
         """Minimise `problem.cost` from theta. The `probes` of an earlier solution guide the first sample of rows."""
@@ -125,6 +130,9 @@ class Solver:
             lambda: self._conclude(last, this_round, curvature, measured, rough),
         )
 
+    def summarize(self, iterate: Iterate) -> History:
+        return History(iterate.value, self.problem.raw_gradient_norm(iterate.grad))
+
     def _conclude(
         self, last: Verdict, this_round: Round, curvature: Curvature, measured: Problem, rough: Buffer | bool
     ) -> SolverState:
@@ -139,7 +147,10 @@ class Solver:
             moves_a_score=partial(self._moves_a_score, this_round, curvature, is_at_rest) if self.certify else None,
             is_finest=self.problem.dtype == np.float64,
         )
-        verdict = judge(last, this_round, goal, evidence)._replace(is_proven=self._is_proven(this_round.end, curvature))
+        verdict = judge(last, this_round, goal, evidence)
+        is_due = self.certify and verdict.status == Status.CONVERGED
+        is_proven = cond(is_due, partial(self._is_proven, this_round.end, curvature), lambda: np.True_)
+        verdict = verdict._replace(is_proven=is_proven)
         return SolverState(this_round.end, verdict, leverage.Survey(probes, theta, goal.can_separate))
 
     def _audit(self, this_round: Round, measured: Problem, probes: Buffer) -> leverage.UnstableLeverage:
@@ -173,10 +184,31 @@ class Solver:
         return select(self.goal.can_separate, zero, curvature.most_gain(grad)) if curvature.most_gain else zero
 
     def _is_proven(self, end: Iterate, curvature: Curvature) -> Buffer:
-        if curvature.most_gain is None:
+        """Tell whether what the curvature leaves out of the Hessian can hide neither separation nor a lower cost."""
+        if curvature.most_gain:
+            is_bounded = curvature.is_lower_bound | (curvature.most_gain(end.grad) <= self.goal.accept * end.value)
+            return ~self.goal.can_separate & is_bounded
+        if self.method.form is Form.JOINT or not self.may_separate:
             return np.True_
-        is_bounded = curvature.is_lower_bound | (curvature.most_gain(end.grad) <= self.goal.accept * end.value)
-        return ~self.goal.can_separate & is_bounded
+        return cond(self.goal.can_separate, partial(self._is_faithful, end.params, curvature), lambda: np.True_)
+
+    def _is_faithful(self, theta: Buffer, curvature: Curvature) -> Buffer:
+        """Conjugate gradients from a random gradient find any direction where it far overstates the Hessian."""
+
+        def times(white: Buffer) -> Buffer:
+            return curvature.whiten(hessian_times(self.problem, theta, curvature.unwhiten(white[None])[0]))
+
+        def is_fair(at: Progress) -> Buffer:
+            return (at.solution**2).sum() <= _MOST_OVERSTATED * 2 * at.gain
+
+        def is_open(at: Progress) -> Buffer:
+            return at.left > 1e-4 / theta.size * at.first_left  # a hundredth of what one direction has
+
+        def going(at: Progress) -> Buffer:
+            return is_fair(at) & is_open(at) & (at.iterations < _MOST_PROBING)
+
+        end = conjugate_gradients(times, curvature.whiten(random_gradient(self.problem, theta)), going)
+        return is_fair(end) & ~is_open(end)
 
     def _expansions(self, theta: Buffer) -> Expansions | None:
         """A pilot has none, since it shares the programs of the fit that it starts."""
@@ -198,11 +230,8 @@ class Solver:
         return theta.ndim == 2 and self.method.form is not Form.JOINT
 
     def _loop(self, expansions: Expansions | None, optimizer: optax.GradientTransformation, theta: Buffer) -> Loop:
-        def summarize(iterate: Iterate) -> History:
-            return History(iterate.value, self.problem.raw_gradient_norm(iterate.grad))
-
         by_tiles = partial(cost_and_gradient, self.problem, centre=self._is_centred(theta))
-        return Loop(WithGradient(expansions.value_and_grad if expansions else by_tiles), optimizer, summarize)
+        return Loop(WithGradient(expansions.value_and_grad if expansions else by_tiles), optimizer, self.summarize)
 
     def _direction(self, curvature: Curvature, theta: Buffer) -> optax.GradientTransformation:
         def precondition(grad: Buffer) -> Buffer:

@@ -10,7 +10,8 @@ import numpy as np
 
 from jaxlogit.design import Buffer
 from jaxlogit.solver import plan
-from jaxlogit.solver.convergence import HIDDEN, Goal, Solution, overlooked_separation
+from jaxlogit.solver.convergence import HIDDEN, Goal, Solution
+from jaxlogit.solver.newton_cg import confirm
 from jaxlogit.solver.passes import ByRow, compiled_on_device, to_host
 from jaxlogit.solver.plan import Form, Shape, Stage
 from jaxlogit.solver.problem import Problem, Rows, draw
@@ -25,11 +26,12 @@ _MOST_PILOT_STEPS = 30  # a sample that needs more is no guide to the whole
 class Strategy:
     """An answer that a more careful method could change gets the status `STALLED`, unless its stage `is_last`."""
 
-    pose: Callable[[Form], Problem]  # in a precision that suits that form of curvature
+    pose: Callable[[Form | None], Problem]  # in a precision that suits that form of curvature, or else the finest
     goal: Goal
     null: Buffer  # theta with no weights
     report: Report = lambda steps, theta, cost: None
     is_orthogonal: bool = False  # whether the columns are known to be far from collinear, with or without a basis
+    may_separate: bool = True  # as in `Solver`
 
     def start(self, shape: Shape, class_totals: Buffer, blank: Solution) -> tuple[Solution, Buffer | None]:
         """Move to a pilot's fit where that pays, and give the probes that guide the first sample of rows."""
@@ -63,11 +65,16 @@ class Strategy:
         if most_steps := most_steps or (method.form is Form.JOINT and plan.JOINT_STEPS):
             left = select(is_last, left, xp.minimum(left, most_steps))
         goal = self.goal._replace(max_steps=left, stop_if_hidden=self.goal.stop_if_hidden | ~is_last)
-        solver = Solver(problem, goal, basis, method)
-        new = self._from_sensible_start(replace(solver, report=self.report), last, probes)
+        solver = Solver(problem, goal, basis, method, report=self.report, may_separate=self.may_separate)
+        new = self._from_sensible_start(solver, last, probes)
 
-        is_blind = method.form is not Form.JOINT and (new.status == Status.CONVERGED) & self.goal.can_separate
-        overlooked = cond(is_blind, partial(overlooked_separation, problem, new), lambda: new.separating)
+        if method.form is Form.DIAGONAL or (method.form is not Form.JOINT and self.may_separate):
+            # In float32, a direction that is hidden or a fit that has stalled gets another try in float64 first.
+            is_final = is_last & ~self.goal.stop_if_hidden
+            is_due = (is_last & ~new.is_proven & (is_final | (new.hidden <= HIDDEN))) | (
+                is_final & (new.status == Status.STALLED)
+            )
+            new = cond(is_due & ~new.is_perfect, partial(self._confirm, solver, new), lambda: new)
         has_stopped, is_hidden = new.status != Status.MAX_STEPS, new.hidden > HIDDEN
         is_doubtful = (is_hidden | ~new.is_proven) & ~new.is_perfect
         # If the columns are orthogonal, it is the curvature that vanished.
@@ -76,7 +83,7 @@ class Strategy:
         status = first_that_holds(
             (~xp.isfinite(new.value), Status.INVALID_INPUT),
             (has_stopped & is_doubtful & (~is_last | is_blurred), Status.STALLED),
-            (overlooked.any() | (has_stopped & has_vanished), Status.SEPARATED),
+            (has_stopped & has_vanished, Status.SEPARATED),
         )
 
         def join(old: Buffer, added: Buffer) -> Buffer:
@@ -87,8 +94,10 @@ class Strategy:
             status=select(status == RUNNING, new.status, status),
             history=jax.tree.map(join, last.history, new.history),
             aliased=last.aliased,
-            separating=overlooked,
         )
+
+    def _confirm(self, solver: Solver, found: Solution) -> Solution:
+        return confirm(replace(solver, problem=self.pose(None)), found)
 
     def _from_sensible_start(self, solver: Solver, last: Solution, probes: Buffer | None) -> Solution:
         """A start that costs more than the goal's ceiling, or that leads to overflow, gives way to no weights."""

@@ -119,14 +119,14 @@ class StreamSolver:
             keep(Answer(scaling.to_params(theta), scaling.unit * float(cost), taken, Status.MAX_STEPS, None))
 
         def run(stage: Stage, so_far: Solution, dtype: type, is_last: bool, basis: Buffer | None = None) -> Solution:
-            problem = self.problem(data, scaling, dtype, trusts_sample=not is_last)
+            def pose(form: Form | None) -> Problem:
+                return self.problem(data, scaling, dtype if form else np.float64, trusts_sample=not is_last)
+
             goal = Goal.of(self.tol, data.tolerance, dtype, False, max_steps, data.can_separate, np.float64)
             highest = np.float64(ceiling / scaling.unit)
             goal = goal._replace(limit=np.clip(_NOTHING / highest, 1e-13, self.tol / 4), ceiling=highest)
             is_orthogonal = not isinstance(data.X, SparseFeatures)  # nearly enough, by `_basis`
-            return Strategy(lambda _: problem, goal, null, report, is_orthogonal).run(
-                [stage], so_far, is_last, basis=basis
-            )
+            return Strategy(pose, goal, null, report, is_orthogonal).run([stage], so_far, is_last, basis=basis)
 
         solution, aliasing = Solution.unstarted(scaling.to_theta(start)), None
         if is_steady:

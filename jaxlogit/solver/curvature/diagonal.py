@@ -45,7 +45,7 @@ def diagonal(problem: Problem, theta: Array, with_block: bool = False) -> Curvat
             precondition=steps.solve, is_lower_bound=is_lower_bound, most_gain=partial(_most_gain, ridge)
         )
     columns = largest(xp.minimum(ratios, 1e38), min(_BLOCK_WIDTH, len(ratios)))
-    block = _block(problem, theta, columns, mean[columns], has_block)
+    block = _block(problem, theta, columns, mean[columns], has_block, mass.sum())
     steps, distances = (
         _joined(
             _from_moments(theta, mass, mean, put(entries, columns, xp.where(has_block, 1, entries[columns]))),
@@ -63,7 +63,7 @@ def _most_gain(ridge: Array, grad: Array) -> Array:
     return Penalty(l2=ridge).most_gain(grad.reshape(len(grad), -1)[1:])
 
 
-def _block(problem: Problem, theta: Array, columns: Array, mean: Array, is_wanted: Buffer) -> Curvature:
+def _block(problem: Problem, theta: Array, columns: Array, mean: Array, is_wanted: Buffer, mass: Array) -> Curvature:
     """Give each class's curvature among those columns about their means, or the identity unless it `is_wanted`."""
     xp, dtype, n_scores = namespace(theta), problem.dtype, mean.shape[1]
 
@@ -74,7 +74,7 @@ def _block(problem: Problem, theta: Array, columns: Array, mean: Array, is_wante
         )
 
     blocks = cond(is_wanted, measure, lambda: xp.tile(xp.eye(len(columns), dtype=dtype), (n_scores, 1, 1)))
-    return from_factors(factorize_blocks(lambda at: blocks[at], n_scores, theta.dtype.type(0), np.False_))
+    return from_factors(factorize_blocks(lambda at: blocks[at], n_scores, xp.where(is_wanted, mass, 0), np.False_))
 
 
 @summed

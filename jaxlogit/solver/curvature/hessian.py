@@ -11,9 +11,9 @@ from jax import Array
 
 from jaxlogit.design import Shared, Sparse, gram_strips, matmul, symmetric
 from jaxlogit.model import scores
-from jaxlogit.solver.passes import compiled_on_device, summed
+from jaxlogit.solver.passes import compiled_on_device, penalised, summed
 from jaxlogit.solver.plan import Shape, has_short_rows
-from jaxlogit.solver.problem import LEAST_GRAM_ROWS, Problem, Rows, Sample
+from jaxlogit.solver.problem import LEAST_GRAM_ROWS, Problem, Rows, Sample, centred
 from jaxlogit.tracing import namespace
 
 MOST_PAIRED_TERMS = 128  # past this, writing out the pairs takes longer than it saves
@@ -143,6 +143,31 @@ def hessian_product(problem: Problem, theta: Array) -> Callable[[Array], Array]:
     # Riding in the place of the offsets, the masses are cut into the same blocks as X.
     carrier = replace(problem, rows=problem.rows._replace(weight=None, offset=problem.tabulate(masses).T))
     return lambda step: carrier.total(lambda rows: jax.grad(quadratic)(step, rows), step)
+
+
+def hessian_times(problem: Problem, theta: Array, vector: Array) -> Array:
+    """Multiply by the whole cost's Hessian, in one pass."""
+    return penalised(problem, vector, 0, centred(_misfit_hessian_times(problem, theta, vector)))[1]
+
+
+@summed
+def _misfit_hessian_times(problem: Problem, theta: Array, vector: Array) -> Array:
+    return hessian_product(problem, theta)(vector)
+
+
+@summed
+def random_gradient(problem: Problem, theta: Array) -> Array:
+    """Give the gradient that random residuals would have. It has a part along every direction that moves a score."""
+
+    def of_block(rows: Rows) -> Array:
+        noise = jnp.sin(jnp.arange(len(rows.y) * theta[0].size, dtype=theta.dtype) ** 2).reshape(len(rows.y), -1)
+        sizes = rows.weights(theta.dtype) / jnp.sqrt(
+            1 + rows.X.largest_squares().astype(theta.dtype)
+        )  # of outliers too
+        residuals = (noise * sizes[:, None]).reshape(len(rows.y), *theta.shape[1:]).astype(problem.dtype)
+        return jax.grad(lambda theta: jnp.sum(scores(problem.params(centred(theta)), rows.X) * residuals))(theta)
+
+    return problem.total(of_block, theta)
 
 
 def weighted_gram(problem: Problem, basis: Array | None = None) -> Array:

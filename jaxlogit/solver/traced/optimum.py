@@ -13,7 +13,7 @@ from jaxlogit.design import Buffer
 from jaxlogit.optim import Penalty
 from jaxlogit.solver.convergence import Solution
 from jaxlogit.solver.orthogonal import aliased_terms_matter, independent_basis
-from jaxlogit.solver.plan import Method, Stage, most_exact, stages
+from jaxlogit.solver.plan import Stage, most_exact, stages
 from jaxlogit.solver.proximal.follow import Halt, PathSettings, PathState, Position, Tolerances, blank_state, follow
 from jaxlogit.solver.proximal.plan import Plan
 from jaxlogit.solver.proximal.working_set import flat_misfit_and_gradient
@@ -68,8 +68,8 @@ class _Care(IntEnum):
 def fit_smooth(task: Task, so_far: Solution, layout: Layout) -> Solution:
     planned, exact, probes = stages(layout.shape), most_exact(layout.shape), None
     if planned[0].method.is_newton:
-        return _with_care(task, exact, _Care.PLAIN, so_far)  # so that one solver is compiled, not two
-    strategy = Strategy(lambda _: task.problem, task.goal, task.null)
+        return _with_care(task, layout, _Care.PLAIN, so_far)  # so that one solver is compiled, not two
+    strategy = Strategy(lambda _: task.problem, task.goal, task.null, may_separate=layout.may_be_free)
     if task.start is None:
         so_far, probes = strategy.start(layout.shape, task.totals, so_far)
     run = partial(strategy.run, planned, so_far, not exact.is_full, probes)
@@ -77,11 +77,11 @@ def fit_smooth(task: Task, so_far: Solution, layout: Layout) -> Solution:
     if not exact.is_full:
         return so_far
     return jax.lax.cond(
-        so_far.is_unfinished, partial(_with_care, task, exact, _Care.WITHOUT_ALIASED, so_far), lambda: so_far
+        so_far.is_unfinished, partial(_with_care, task, layout, _Care.WITHOUT_ALIASED, so_far), lambda: so_far
     )
 
 
-def _with_care(task: Task, method: Method, first: _Care, so_far: Solution) -> Solution:
+def _with_care(task: Task, layout: Layout, first: _Care, so_far: Solution) -> Solution:
     identity = jnp.eye(len(so_far.theta), dtype=task.problem.dtype)
 
     def attempt(carry: tuple[Solution, Array]) -> tuple[Solution, Array]:
@@ -92,8 +92,15 @@ def _with_care(task: Task, method: Method, first: _Care, so_far: Solution) -> So
         is_news = (care == _Care.WITHOUT_ALIASED) & aliased.any()
         is_last = (care > _Care.PLAIN) & ~is_news
         last = last._replace(theta=jnp.where(is_news, task.null, last.theta), aliased=aliased)
-        strategy = Strategy(lambda _: task.problem.without(aliased), task.goal._replace(ceiling=None), task.null)
-        found = strategy.run([Stage(method)], last, is_last, basis=jnp.where(is_last, basis, identity))
+        strategy = Strategy(
+            lambda _: task.problem.without(aliased),
+            task.goal._replace(ceiling=None),
+            task.null,
+            may_separate=layout.may_be_free,
+        )
+        found = strategy.run(
+            [Stage(most_exact(layout.shape))], last, is_last, basis=jnp.where(is_last, basis, identity)
+        )
         if task.problem.dtype == jnp.float32:
             test = partial(aliased_terms_matter, task.problem, found.theta, last.value, basis, aliased)
             is_lossy = jax.lax.cond(aliased.any() & (found.status == Status.CONVERGED), test, lambda: False)
