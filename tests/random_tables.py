@@ -21,6 +21,7 @@ from jaxlogit.solver import plan
 
 KINDS = "timestamps", "balances", "missing code", "polynomial", "nested", "empty cell", "rare", "income", "total"
 COLUMNS = 12
+FIRST_BOUNDED = 3000  # seed
 
 
 def draw(seed, n=None):
@@ -66,7 +67,10 @@ def draw(seed, n=None):
     y = scores.argmax(axis=1)
     y[np.flatnonzero(~ruled_out)[:K]] = range(K)
     options = {"alpha": pick(0.0, 0.0, 1e-4, 0.01, 1.0, 10.0), "l1_ratio": pick(0, 0, 0, 1), "sample_weight": weight}
-    return X.astype(pick(np.float32, np.float64)), y, options, kinds
+    X = X.astype(pick(np.float32, np.float64))
+    if seed >= FIRST_BOUNDED and rng.random() < 0.15:
+        options["bounds"] = pick((0, None), (-0.3, 0.3), (None, np.where(np.arange(COLUMNS) % 2, np.inf, 0)))
+    return X, y, options, kinds
 
 
 def _only(form):
@@ -104,6 +108,22 @@ def fit_streamed(X, y, sample_weight, **options):
     return jl.fit_stream([(X, y, sample_weight)], **options)
 
 
+def fit_on_a_path(X, y, alpha, **options):
+    return jl.fit_path(X, y, alphas=(alpha or 1e-3) * np.array([1000, 100, 10, bool(alpha)]), **options)[-1]
+
+
+def fit_on_a_device(X, y, **options):
+    with jax.enable_x64(True):
+        return jax.device_get(jl.fit(jax.device_put(X), y, **options))
+
+
+def fit_sharded(X, y, sample_weight, **options):
+    """Over all devices. To have several on a CPU, set JAX_NUM_CPU_DEVICES."""
+    with jax.enable_x64(True):
+        X, y, sample_weight = jl.shard_rows(X, y, sample_weight=sample_weight)
+        return jax.device_get(jl.fit(X, y, sample_weight=sample_weight, **options))
+
+
 LARGE = {"jaxlogit.preparation.placement.SMALL": 0}
 ROUTES = {
     "plain": (jl.fit, {}),
@@ -111,6 +131,14 @@ ROUTES = {
     "sampled": (jl.fit, LARGE | _only(plan.Form.JOINT)),
     "many classes": (jl.fit, LARGE | _only(plan.Form.PER_CLASS)),
     "many columns": (jl.fit, LARGE | _only(plan.Form.DIAGONAL)),
+    "many terms": (
+        jl.fit,
+        LARGE
+        | {"jaxlogit.solver.proximal.plan._MOST_NEWTON_SIZE": 0, "jaxlogit.solver.proximal.plan.MOST_PATIENCE": 100},
+    ),
+    "path": (fit_on_a_path, LARGE),
+    "device": (fit_on_a_device, LARGE | {"jaxlogit.inputs.features.reading._stays_in_place": lambda X: True}),
+    "sharded": (fit_sharded, LARGE),
     "sparse": (lambda X, y, **options: jl.fit(scipy.sparse.csr_array(X), y, **options), LARGE),
     "streamed": (fit_streamed, {"jaxlogit.streaming.reservoir.MOST_ROWS": 256}),
     "traced": (fit_traced, {}),
@@ -121,9 +149,10 @@ ROUTES = {
 def fault(seed, route="plain", n=None):
     """What is wrong with that route's fit, or None; and how the fit ended. A traced fit may fail, if it says so."""
     (X, y, options, kinds), (fit_by_route, patches) = draw(seed, n), ROUTES[route]
-    description = (
-        f"{X.shape} {X.dtype}, {y.max() + 1} classes, {kinds}, alpha {options['alpha']}, L1 {options['l1_ratio']}"
-    )
+    if route in ("traced", "batched"):  # each kind of bound would compile
+        options.pop("bounds", None)
+    shown = {name: value if np.isscalar(value) else "..." for name, value in options.items() if name != "sample_weight"}
+    description = f"{X.shape} {X.dtype}, {y.max() + 1} classes, {kinds}, {shown}"
     with ExitStack() as stack, warnings.catch_warnings(action="ignore", category=UserWarning):
         for name, value in patches.items():
             stack.enter_context(patch(name, value))
@@ -137,7 +166,7 @@ def fault(seed, route="plain", n=None):
     is_rounded_sum = is_narrow and "total" in kinds
     tolerance, resolution = 1e-6 if is_narrow else 1e-8, 2e-7 if is_rounded_sum else 1e-11
     # In so few rows, the rounding of float32 scores does not average out of the reported cost.
-    cost_rounding = 1e-4 if is_narrow and route != "plain" else 0
+    cost_rounding = 1e-4 if (is_narrow and route != "plain") or route == "path" else 0
     found = judge(fit, X, y, options, tolerance, resolution, not is_rounded_sum, cost_rounding)
     return found and f"{found}: {description}", status
 

@@ -1,7 +1,11 @@
-"""Choosing between the two default solvers."""
+"""Choosing between the two default solvers, and checking their verdict."""
 
+from dataclasses import replace
+
+import jax
 import numpy as np
 
+from jaxlogit.diagnostics.separation import confirm_separation
 from jaxlogit.fitting.default import fit_default
 from jaxlogit.fitting.proximal import fit_proximal
 from jaxlogit.inputs.data import Data
@@ -10,6 +14,7 @@ from jaxlogit.preparation.answers import Answer, PathSegment
 from jaxlogit.preparation.evaluation import exact_cost
 from jaxlogit.preparation.placement import DesignCache
 from jaxlogit.preparation.reduction import Narrowing
+from jaxlogit.status import Status
 
 
 def fit_any(data: Data, init: Params | None, tol: float | None, max_steps: int, history: bool = False) -> Answer:
@@ -34,3 +39,20 @@ def fit_cached(
             f"The values in X's column {column!r} are so small that its coefficient overflows. Rescale it."
         )
     return answer
+
+
+def checked(data: Data, answer: Answer, tol: float | None, max_steps: int) -> Answer:
+    """Put a verdict of separation to the exact check, which needs the cost at its infimum.
+
+    What passed for separation may be a distant optimum, whose cost has been reached but perhaps not its scores.
+    """
+    if answer.status is not Status.SEPARATED or (tol or 0) > data.tolerance:
+        return answer
+    if (answer := confirm_separation(data, answer)).status is not Status.CONVERGED:
+        return answer
+    left, has_history = max_steps - answer.steps, answer.history is not None
+    further = fit_any(replace(data, has_optimum=True), answer.params, tol, left, has_history)
+    if further.status is not Status.CONVERGED or further.cost > answer.cost:
+        return answer  # float64 can tell no more
+    history = jax.tree.map(lambda old, new: np.concatenate([old, new[1:]]), answer.history, further.history)
+    return further._replace(steps=answer.steps + further.steps, history=history, aliased=answer.aliased)

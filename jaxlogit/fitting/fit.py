@@ -1,17 +1,14 @@
 """`jl.fit`."""
 
 import warnings
-from dataclasses import replace
 from typing import Any
 
-import jax
 import numpy as np
 import optax
 
-from jaxlogit.diagnostics.separation import confirm_separation
 from jaxlogit.execution.progress import step_counter
 from jaxlogit.fitting import custom, default
-from jaxlogit.fitting.dispatch import fit_any
+from jaxlogit.fitting.dispatch import checked, fit_any
 from jaxlogit.fitting.firth import fit_firth
 from jaxlogit.fitting.minimize import falls_short, read_budget, require_optimizer
 from jaxlogit.fitting.result import Fit, to_fit
@@ -20,7 +17,6 @@ from jaxlogit.inputs.arrays import read_count, read_flag
 from jaxlogit.inputs.data import Data
 from jaxlogit.inputs.features import listing
 from jaxlogit.inputs.reading import read_data, read_init
-from jaxlogit.preparation.answers import Answer
 from jaxlogit.preparation.scaling import robust_scaling
 from jaxlogit.status import ConvergenceError, ConvergenceWarning, SeparationWarning, Status
 from jaxlogit.tracing import in_float64, is_traced, is_tracing
@@ -122,10 +118,8 @@ def fit_data(data: Data, init: Any, run: custom.Run, firth: bool = False) -> Fit
             answer = fit_any(data, init, tol, budget, bool(run.history_length))
         else:
             answer = custom.fit_with_optimizer(data, init, run)
-    if answer.status is Status.SEPARATED and run.optimizer is None and (tol or 0) <= data.tolerance:
-        answer = confirm_separation(data, answer)  # it needs the cost at its infimum
-        if answer.status is Status.CONVERGED:
-            answer = _settled(data, answer, tol, budget)
+        if run.optimizer is None:
+            answer = checked(data, answer, tol, budget)
     result = to_fit(answer, data)
     if answer.unconfirmed:
         warnings.warn(
@@ -134,18 +128,6 @@ def fit_data(data: Data, init: Any, run: custom.Run, firth: bool = False) -> Fit
         return result
     report_trouble(result, data, tol, budget != default.MAX_STEPS and result.steps >= budget, 4, run)
     return result
-
-
-def _settled(data: Data, answer: Answer, tol: float | None, budget: int) -> Answer:
-    """What passed for separation was a distant optimum. Its cost has been reached, but perhaps not its scores."""
-    with in_float64():
-        further = fit_any(
-            replace(data, has_optimum=True), answer.params, tol, budget - answer.steps, bool(answer.history)
-        )
-    if further.status is not Status.CONVERGED or further.cost > answer.cost:
-        return answer  # float64 can tell no more
-    history = jax.tree.map(lambda old, new: np.concatenate([old, new[1:]]), answer.history, further.history)
-    return further._replace(steps=answer.steps + further.steps, history=history, aliased=answer.aliased)
 
 
 def report_trouble(

@@ -30,6 +30,8 @@ from jaxlogit.status import Status
 
 _LEAST_TURN = 40  # steps: a working set is chosen afresh after each turn
 _MOST_POINTS = 32  # in one turn
+# Times the root of the rows. Where classes all but separate, a weaker penalty's pull is lost in float32's rounding.
+_LEAST_NARROW_PENALTY = 1e-4
 _NEWTON_STEPS_IN_FLOAT32 = 80  # more mean that rounding is in the way
 _HEAD_STEPS = 25  # on an eighth of the rows, they take as long as three on all
 _MOST_POLISHED_PATH = 2**15  # entries of X times classes, up to which a path's extra steps cost next to nothing
@@ -91,6 +93,12 @@ class ProximalDriver:
             alphas = alphas[count:]
 
     def _turn(self, alphas: np.ndarray) -> tuple[Points, int]:
+        if self.dtype is np.float32:
+            strengths = alphas * (self.unit.l1 + self.unit.l2).max()
+            if len(strong := alphas[strengths >= _LEAST_NARROW_PENALTY * self.data.n_rows**0.5]):
+                alphas = strong
+            else:
+                self._widen()
         if self.plan is None:
             self.plan = self.choose_plan(alphas[0], len(alphas))
             self.state, self.steps_before = None, int(self.position.steps)
@@ -177,7 +185,6 @@ class ProximalDriver:
             Tolerances.of(goal, current.method),
             max_steps=np.int32(min(self.max_steps, self.steps_before + (patience or self.max_steps))),
             allowance=np.int32(max(1e9 * TURN / current.step_time, least_turn)),
-            has_backup=np.bool_(current.patience),
         )
 
     def _try_harder(self) -> bool:
@@ -186,6 +193,8 @@ class ProximalDriver:
             return False
         if self.plan.patience:
             self.insist = True
+            if self.dtype is np.float32 and self.choose_plan(np.inf, 1).method.is_exact:
+                self._widen()
         elif self.dtype is np.float32:
             self._widen()
         elif self.polish:
@@ -196,7 +205,7 @@ class ProximalDriver:
         return True
 
     def _widen(self) -> None:
-        self.dtype = np.float64
+        self.dtype, self.plan = np.float64, None
         self.problem = self._pose()
         self._move_to(np.asarray(self.position.theta), self.position.steps, self.position.history)
 

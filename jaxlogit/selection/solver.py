@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxlogit.execution.jobs import Count
 from jaxlogit.fitting import default
+from jaxlogit.fitting.dispatch import checked
 from jaxlogit.fitting.proximal import follow_path
 from jaxlogit.fitting.result import to_fit
 from jaxlogit.inputs.data import Data
@@ -118,5 +119,6 @@ def _one_by_one(
     spent = 0
     for alpha in alphas:
         answer = default.fit_default(data.at(alpha), cache, init, tol, max_steps, history=False, spent=spent)
+        answer = checked(data.at(alpha), answer, tol, max_steps)
         init, spent = answer.params, max(spent, answer.steps)
         yield PathSegment.of(answer)

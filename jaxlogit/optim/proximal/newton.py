@@ -57,14 +57,14 @@ def newton_method(
     def measure(_: Array, w: Array, cost: Array) -> Array:
         matrix = hessian(w)
         floor = (1e-15 * cost + 1e-30).astype(matrix.dtype)
-        return matrix + namespace(matrix).diag(_damping(matrix) * matrix.diagonal() + floor)
+        return matrix + namespace(matrix).diag(relative_damping(matrix) * matrix.diagonal() + floor)
 
     def propose(matrix: Array, w: Array, grad: Array, cost: Array) -> Proposal:
         found = minimize_quadratic(
             matrix, w, grad, penalty, cost, (np.finfo(w.dtype).eps ** 2 + negligible) * cost, balance
         )
         step = found.w - w
-        damped = _damping(matrix) * (matrix.diagonal() * step**2).sum()
+        damped = relative_damping(matrix) * (matrix.diagonal() * step**2).sum()
         distance = abs(found.gain) + found.left / ACCURACY + _UNSEEN * damped
         return Proposal(step, penalty.lower, penalty.upper, distance, found.w)
 
@@ -74,7 +74,7 @@ def newton_method(
     return Method(blank, measure, propose, learn, price, rate=0.01)
 
 
-def _damping(matrix: Array) -> float:
+def relative_damping(matrix: Array) -> float:
     """A share of the diagonal that outweighs the Hessian's rounding."""
     return 1e-5 if matrix.dtype == np.float32 else min(2e-15 * len(matrix), 1e-12)
 

@@ -1,6 +1,7 @@
 """Methods that treat the penalty as smooth within an orthant, and stop each weight at its edge."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -9,12 +10,14 @@ import numpy as np
 import optax
 from jax import Array
 
+from jaxlogit.optim.conjugate import Progress, conjugate_gradients
 from jaxlogit.optim.lbfgs import Secants
 from jaxlogit.optim.proximal.penalty import PenalisedState, Penalty
 from jaxlogit.optim.proximal.stepping import Method, Proposal, public_steps
-from jaxlogit.tracing import namespace
+from jaxlogit.tracing import clip, namespace, select
 
 _PRICE = 2  # of measuring a diagonal, in steps
+_ACCURACY, _MOST_ITERATIONS = 1e-7, 2000  # of conjugate gradients, as a relative residual
 
 
 class Preconditioner(NamedTuple):
@@ -46,7 +49,14 @@ def orthant_lbfgs(
     return public_steps(method, penalty)
 
 
-def orthant_method(penalty: Penalty, preconditioner: Preconditioner, memory: int, memory_dtype: Any) -> Method:
+def orthant_method(
+    penalty: Penalty,
+    preconditioner: Preconditioner,
+    memory: int,
+    memory_dtype: Any,
+    times: Callable[[Array, Array], Array] | None = None,
+) -> Method:
+    """Given `times(w, vector)`, which multiplies by the smooth cost's Hessian, the steps are Newton's."""
     measure, on_free = preconditioner
 
     def blank(w: Array) -> tuple[Any, Secants]:
@@ -56,6 +66,8 @@ def orthant_method(penalty: Penalty, preconditioner: Preconditioner, memory: int
     def propose(known: tuple[Any, Secants], w: Array, grad: Array, _: Array) -> Proposal:
         lower, upper, free = penalty.face(w, steepest := penalty.steepest(w, grad))
         precondition = on_free(known[0], free)
+        if times is not None:
+            return _newton_proposal(partial(times, w), precondition, penalty, w, steepest)
         step = -(free * known[1].solve(steepest, precondition))
         distance = namespace(w).maximum(-(steepest * step).sum(), (steepest * precondition(steepest)).sum()) / 2
         return Proposal(step, lower, upper, distance, w)
@@ -64,6 +76,31 @@ def orthant_method(penalty: Penalty, preconditioner: Preconditioner, memory: int
         return known[0], known[1].remember(move, change + penalty.l2 * move, keep_others=~failed)
 
     return Method(blank, lambda known, w, _: (measure(w), known[1]), propose, learn, _PRICE, rate=float("inf"))
+
+
+def _newton_proposal(
+    times: Callable[[Array], Array], precondition: Callable[[Array], Array], penalty: Penalty, w: Array, steepest: Array
+) -> Proposal:
+    """Find Newton's step on the free weights by conjugate gradients."""
+    (lower, upper, free), xp = penalty.face(w, steepest), namespace(w)
+
+    def bend(vector: Array) -> Array:
+        return free * (times(vector) + penalty.l2 * vector)
+
+    def is_unsolved(at: Progress) -> Array:
+        return at.left > _ACCURACY**2 * at.first_left
+
+    def going(at: Progress) -> Array:
+        return is_unsolved(at) & (at.iterations < min(_MOST_ITERATIONS, 50 + 10 * len(w)))
+
+    end = conjugate_gradients(bend, -steepest, going, precondition, damping=1e-14)
+    step = xp.where(xp.isfinite(end.solution), end.solution, 0)
+    # Along a flat direction the step is huge, and clipping it would wreck it. It then stops at the first kink.
+    clipped = clip(w + step, lower, upper) - w
+    reach = xp.where(clipped * step > 0, clipped / step * (1 + 1e-14), 1).min()
+    is_sound = (clipped * (steepest + bend(clipped) / 2)).sum() < 0
+    distance = end.gain * select(is_unsolved(end), 1 / _ACCURACY, 1.0)
+    return Proposal(select(is_sound, step, reach * step), lower, upper, distance, w)
 
 
 def within_orthant(optimizer: optax.GradientTransformation, penalties: Any) -> optax.GradientTransformation:

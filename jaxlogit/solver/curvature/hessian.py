@@ -147,11 +147,11 @@ def hessian_product(problem: Problem, theta: Array) -> Callable[[Array], Array]:
 
 def hessian_times(problem: Problem, theta: Array, vector: Array) -> Array:
     """Multiply by the whole cost's Hessian, in one pass."""
-    return penalised(problem, vector, 0, centred(_misfit_hessian_times(problem, theta, vector)))[1]
+    return penalised(problem, vector, 0, centred(misfit_hessian_times(problem, theta, vector)))[1]
 
 
 @summed
-def _misfit_hessian_times(problem: Problem, theta: Array, vector: Array) -> Array:
+def misfit_hessian_times(problem: Problem, theta: Array, vector: Array) -> Array:
     return hessian_product(problem, theta)(vector)
 
 

@@ -11,7 +11,7 @@ from jax import Array
 from jaxlogit.design import Buffer
 from jaxlogit.optim import Penalty
 from jaxlogit.optim.loop import History, Iterate, Loop
-from jaxlogit.optim.proximal.newton import newton_method
+from jaxlogit.optim.proximal.newton import newton_method, relative_damping
 from jaxlogit.optim.proximal.orthant import orthant_method
 from jaxlogit.optim.proximal.stepping import Proposal, ProximalState, proximal_steps
 from jaxlogit.solver.convergence import PERFECT_FIT, Goal
@@ -26,7 +26,7 @@ _BELIEVABLE = 30  # times the cost: more curvature in a standardised column come
 _BEHIND_OUTLIER = 1e-3  # so such a column is judged as if it had only this much
 _FADED = 0.3  # of a term's curvature, since the Hessian was measured
 _ROUNDING, _LEVELLED_ROUNDING = 1e-17, 1e-13  # of the cost: a distance that tells nothing, or once steps barely cut it
-_MOST_HELD_BACK = 100  # times: how much longer a step may have been without damping
+_MOST_HELD_BACK = 1e3  # times: how much longer a step may have been without damping
 _MEMORY = 8  # steps that L-BFGS keeps
 _MOST_CHOICES = 12  # of a working set for one alpha, after which it is taken to be too small
 
@@ -64,7 +64,6 @@ class PathSettings(NamedTuple):
     tolerances: Tolerances
     max_steps: Buffer  # for one alpha
     allowance: Buffer  # steps before the caller gets a turn
-    has_backup: Buffer  # whether Newton's method takes over, should L-BFGS fail to prove the optimum
 
 
 class Position(NamedTuple):
@@ -202,16 +201,19 @@ def _optimizer(
         tolerance = select(has_levelled, tolerances.accept, tolerances.aim)
 
         def has_settled() -> Buffer:
-            # An exact Newton step is still taken, and leaves far less than itself. Any other may fall short, and so
-            # may one that damping has held back, which shows as a distance beyond its gain.
-            step, margin = proposal.reached(w, 1.0) - w, 0.5 if method.newton and not method.price else 3
-            gain = abs((grad * step + penalty.changes(w, w + step)).sum()) / 2
-            return ~chosen.moves_a_score(w, margin * clip(distance / (gain + 1e-30), 1, _MOST_HELD_BACK) * step)
+            # An exact Newton step is still taken, and leaves far less than itself. Any other may fall short.
+            margin = 0.5 if method.newton and not method.price else 3
+            if (
+                method.newton
+            ):  # where classes all but separate, the curvature is about the penalty, and damping adds to it
+                damping = relative_damping(last.memory) * last.memory.diagonal().max()
+                margin *= 1 + xp.minimum(2 * damping / (penalty.l1 + penalty.l2).max(), _MOST_HELD_BACK)
+            return ~chosen.moves_a_score(w, margin * (proposal.reached(w, 1.0) - w))
 
         def is_confirmed() -> Buffer:
             residual, bound = penalty.steepest(w, grad), distance
-            if not method.newton:
-                bound = cautious(distance, last.steps, penalty.most_gain(residual), tolerance, settings.has_backup)
+            if not (method.newton or method.is_exact):
+                bound = cautious(distance, last.steps, penalty.most_gain(residual), tolerance, must_prove=True)
             curvature = last.memory.diagonal() if method.newton else last.memory[0].spread
             behind_outlier = xp.where(curvature > _BELIEVABLE * cost, residual**2, 0).max() / (_BEHIND_OUTLIER * cost)
             is_near = xp.maximum(bound, behind_outlier) <= tolerance * cost
@@ -225,7 +227,13 @@ def _optimizer(
             penalty, chosen.hessian, method.price, 1e-6 * settings.tolerances.aim, lambda w: chosen.balance(w, penalty)
         )
     else:
-        steps = orthant_method(penalty, chosen.preconditioner(penalty.l2), _MEMORY, chosen.part.dtype)
+        steps = orthant_method(
+            penalty,
+            chosen.preconditioner(penalty.l2),
+            _MEMORY,
+            chosen.part.dtype,
+            chosen.hessian_times if method.is_exact else None,
+        )
     return proximal_steps(steps, penalty, near_enough)
 
 

@@ -14,6 +14,7 @@ _MOST_NEWTON_SIZE = 4200  # its Hessian takes 140 MB
 _USUAL_SUPPORT, _AMPLE_SUPPORT = 500, 3500  # terms that are not 0
 _EVENTS_PER_TERM = 10  # the usual rule for a fit that means something
 _PYTHON_STEP_TIME = 1e6  # nanoseconds: twice what Python adds to a step
+_ITERATIONS = 200  # of conjugate gradients, for one step
 _FEW_ALPHAS = 3
 _OVERHEAD = 4e4  # nanoseconds that any step takes
 _DENSE_STEPS, _SPARSE_STEPS = 80, 8  # of L-BFGS for one alpha: sparse columns are seldom much correlated
@@ -26,6 +27,7 @@ class Method(NamedTuple):
     size: int | None  # of the working set; None for all terms
     block: int | None  # rows in a block of the set's own copy of its columns; None if it has none
     price: int  # of a Hessian, in steps
+    is_exact: bool = False  # whether conjugate gradients find Newton's step, in the place of L-BFGS's
 
 
 class Plan(NamedTuple):
@@ -37,7 +39,7 @@ class Plan(NamedTuple):
 
 
 def plan(shape: Shape, wanted: int, block: Callable[[Shape], int], insist: bool) -> Plan:
-    """For a working set with room for `wanted` terms. `insist` asks for Newton's method wherever it fits in memory."""
+    """For a working set with room for `wanted` terms. `insist` asks for Newton's method."""
     # Each size takes seconds to compile, so pass over those that would serve only briefly or save little.
     wanted = max(wanted, 2 * shape.scores, min(shape.rows * min(shape.scores, 2) // 5, 100) * (shape.entries is None))
     sizes = [size for size in _SIZES if FULL * size >= wanted] or [shape.size]
@@ -47,8 +49,11 @@ def plan(shape: Shape, wanted: int, block: Callable[[Shape], int], insist: bool)
     if shape.size <= max(1.6 * size, min(shape.rows // 8, 512)):
         size = shape.size
     *newton, orthant = _plans(shape, size, block)
+    if not newton and insist:
+        exact = orthant.method._replace(is_exact=True)
+        return Plan(exact, _ITERATIONS * orthant.step_time, _ITERATIONS * orthant.alpha_time)
     if not newton:
-        return orthant
+        return orthant._replace(patience=MOST_PATIENCE)
     if insist or newton[0].alpha_time <= orthant.alpha_time:
         return newton[0]
     return orthant._replace(patience=min(30 + int(3 * newton[0].alpha_time / orthant.step_time), MOST_PATIENCE))
@@ -65,6 +70,8 @@ def ladder(shape: Shape, has_l1: bool, block: Callable[[Shape], int]) -> tuple[P
     """Plans that are fixed beforehand, each for when the one before has run out of room or of patience."""
     first = plan(shape, min(shape.rows * shape.scores, _USUAL_SUPPORT) if has_l1 else shape.size, block, insist=False)
     last = plan(shape, shape.size, block, insist=True)
+    if last.method.is_exact:  # which needs float64, and as long again to compile
+        last = plan(shape, shape.size, block, insist=False)
     if first.method == last.method:
         return (last,)
     roomy = plan(shape, min(shape.rows * shape.scores, _AMPLE_SUPPORT), block, insist=False)

@@ -16,7 +16,7 @@ from jaxlogit.optim.proximal.orthant import Preconditioner
 from jaxlogit.solver.convergence import moves_a_score
 from jaxlogit.solver.curvature.diagonal import centred_diagonal, column_sums, moments_from_sums
 from jaxlogit.solver.curvature.factors import inverse_root
-from jaxlogit.solver.curvature.hessian import in_gram_blocks, joint_strips
+from jaxlogit.solver.curvature.hessian import in_gram_blocks, joint_strips, misfit_hessian_times
 from jaxlogit.solver.passes import compiled_on_device, misfit_and_gradient, summed
 from jaxlogit.solver.problem import Problem, Rows
 from jaxlogit.tracing import largest, namespace, put
@@ -122,6 +122,10 @@ class WorkingSet(NamedTuple):
         if self.places is None:  # a class's own block is the sum of its links to the others
             found.insert(0, xp.where(same, 0, found[0]).reshape(len(w), *theta.shape).sum(axis=2)[:, column])
         return xp.where(same, found[0], -found[1])
+
+    def hessian_times(self, w: Array, vector: Array) -> Array:
+        """Multiply by the misfit's Hessian."""
+        return _gather(misfit_hessian_times(self.part, self._theta(w), self._theta(vector)).ravel(), self.places)
 
     def hessian_diagonal(self, w: Array) -> Array:
         mass, _, squares = column_sums(self.part.for_curvature, self._theta(w))

@@ -171,9 +171,7 @@ def _stage(task: Task, nonsmooth_penalty: Penalty, plan: Plan, last: Solution) -
         last, tries = carry
         # If rounding stops the first try short of its aim, the promised accuracy will do.
         tolerances = optax.tree.where(tries == 0, tight, loose)
-        settings = PathSettings(
-            nonsmooth_penalty, one, jnp.int32(1), tolerances, most_steps, no_pause, jnp.bool_(bool(plan.patience))
-        )
+        settings = PathSettings(nonsmooth_penalty, one, jnp.int32(1), tolerances, most_steps, no_pause)
         position = Position(last.theta, *flat_misfit_and_gradient(problem, last.theta), last.steps, last.history)
         state = blank_state(problem, last.theta, settings, method) if method.size is None else None
         path = follow(problem, position, state, settings, method)
