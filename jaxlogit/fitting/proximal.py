@@ -29,6 +29,7 @@ from jaxlogit.solver.traced.optimum import is_unbounded
 from jaxlogit.status import Status
 
 _LEAST_TURN = 40  # steps: a working set is chosen afresh after each turn
+_MOST_EXACT_STEPS = 200  # by conjugate gradients, each of which takes hundreds of passes
 _MOST_POINTS = 32  # in one turn
 # Times the root of the rows. Where classes all but separate, a weaker penalty's pull is lost in float32's rounding.
 _LEAST_NARROW_PENALTY = 1e-4
@@ -176,6 +177,7 @@ class ProximalDriver:
         padded[:count] = alphas[:count]
         in_float32 = current.method.newton and self.dtype is np.float32
         patience = _NEWTON_STEPS_IN_FLOAT32 + current.method.price if in_float32 else current.patience
+        patience = _MOST_EXACT_STEPS if current.method.is_exact else patience
         least_turn = 1 if current.method.size is None else 4 if current.method.newton else _LEAST_TURN
         goal = Goal.of(self.tol, self.data.tolerance, np.float64, self.polish, 0, self.data.can_separate, np.float64)
         return PathSettings(

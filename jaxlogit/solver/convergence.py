@@ -189,5 +189,10 @@ class Solution(NamedTuple):
         return (self.status == Status.MAX_STEPS) | (self.status == Status.STALLED)
 
     @property
+    def has_ended(self) -> Buffer:
+        """Tell whether it claims the least cost, at an optimum or at a limit."""
+        return (self.status == Status.CONVERGED) | (self.status == Status.SEPARATED)
+
+    @property
     def is_perfect(self) -> Buffer:
         return self.value <= PERFECT_FIT

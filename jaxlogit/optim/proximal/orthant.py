@@ -17,6 +17,7 @@ from jaxlogit.optim.proximal.stepping import Method, Proposal, public_steps
 from jaxlogit.tracing import clip, namespace, select
 
 _PRICE = 2  # of measuring a diagonal, in steps
+_ENTRY = 1e-6  # of the entering weights' squared residual, which the others' must be under
 _ACCURACY, _MOST_ITERATIONS = 1e-7, 2000  # of conjugate gradients, as a relative residual
 
 
@@ -67,7 +68,7 @@ def orthant_method(
         lower, upper, free = penalty.face(w, steepest := penalty.steepest(w, grad))
         precondition = on_free(known[0], free)
         if times is not None:
-            return _newton_proposal(partial(times, w), precondition, penalty, w, steepest)
+            return _newton_proposal(partial(times, w), partial(on_free, known[0]), penalty, w, steepest)
         step = -(free * known[1].solve(steepest, precondition))
         distance = namespace(w).maximum(-(steepest * step).sum(), (steepest * precondition(steepest)).sum()) / 2
         return Proposal(step, lower, upper, distance, w)
@@ -79,10 +80,14 @@ def orthant_method(
 
 
 def _newton_proposal(
-    times: Callable[[Array], Array], precondition: Callable[[Array], Array], penalty: Penalty, w: Array, steepest: Array
+    times: Callable[[Array], Array], on_free: Callable[..., Any], penalty: Penalty, w: Array, steepest: Array
 ) -> Proposal:
     """Find Newton's step on the free weights by conjugate gradients."""
     (lower, upper, free), xp = penalty.face(w, steepest), namespace(w)
+    # Until the others are at their best, the step could turn an entering weight back, only for it to enter again.
+    inside = (lower < w) & (w < upper)
+    own, entering = (((part * steepest) * on_free(part)(part * steepest)).sum() for part in (inside, free & ~inside))
+    free = select(own > _ENTRY * entering, inside, free)
 
     def bend(vector: Array) -> Array:
         return free * (times(vector) + penalty.l2 * vector)
@@ -93,13 +98,13 @@ def _newton_proposal(
     def going(at: Progress) -> Array:
         return is_unsolved(at) & (at.iterations < min(_MOST_ITERATIONS, 50 + 10 * len(w)))
 
-    end = conjugate_gradients(bend, -steepest, going, precondition, damping=1e-14)
+    end = conjugate_gradients(bend, -steepest * free, going, on_free(free), damping=1e-14)
     step = xp.where(xp.isfinite(end.solution), end.solution, 0)
     # Along a flat direction the step is huge, and clipping it would wreck it. It then stops at the first kink.
     clipped = clip(w + step, lower, upper) - w
     reach = xp.where(clipped * step > 0, clipped / step * (1 + 1e-14), 1).min()
     is_sound = (clipped * (steepest + bend(clipped) / 2)).sum() < 0
-    distance = end.gain * select(is_unsolved(end), 1 / _ACCURACY, 1.0)
+    distance = end.gain * select(is_unsolved(end), 1 / _ACCURACY, 1.0) + penalty.most_gain(steepest * ~free)
     return Proposal(select(is_sound, step, reach * step), lower, upper, distance, w)
 
 

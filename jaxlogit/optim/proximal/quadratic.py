@@ -78,7 +78,8 @@ def minimize_quadratic(
         return xp.where(rests & (pull > _HARMLESS * penalty.l1) & (at.gain <= _LAST_STEPS * cost), pull, 0)
 
     def going(last: _Search) -> Array:
-        is_unchecked = (last.newton_steps == 0) & (start.dtype == np.float32 or may_hide_a_gain(last.at))
+        has_no_full_step = (last.newton_steps == 0) | (last.sweep_below < 0)  # a blocked step has seen nothing
+        is_unchecked = has_no_full_step & (start.dtype == np.float32 or may_hide_a_gain(last.at))
         is_unchecked |= entering(last.at).any() & (last.newton_steps < _MOST_ENTRIES)
         return (unfinished(last.at) | is_unchecked) & (last.newton_steps < _MOST_NEWTON_STEPS)
 

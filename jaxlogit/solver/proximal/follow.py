@@ -202,13 +202,14 @@ def _optimizer(
 
         def has_settled() -> Buffer:
             # An exact Newton step is still taken, and leaves far less than itself. Any other may fall short.
-            margin = 0.5 if method.newton and not method.price else 3
-            if (
-                method.newton
-            ):  # where classes all but separate, the curvature is about the penalty, and damping adds to it
+            step, margin = proposal.reached(w, 1.0) - w, 0.5 if method.newton and not method.price else 3
+            # So may one that damping has held back. That shows as a distance beyond its gain; or where classes all but
+            # separate, and the curvature is about the penalty, it can be foreseen.
+            held_back = distance / (abs((grad * step + penalty.changes(w, w + step)).sum()) / 2 + 1e-30)
+            if method.newton:
                 damping = relative_damping(last.memory) * last.memory.diagonal().max()
-                margin *= 1 + xp.minimum(2 * damping / (penalty.l1 + penalty.l2).max(), _MOST_HELD_BACK)
-            return ~chosen.moves_a_score(w, margin * (proposal.reached(w, 1.0) - w))
+                held_back += 2 * damping / (penalty.l1 + penalty.l2).max()
+            return ~chosen.moves_a_score(w, margin * clip(held_back, 1, _MOST_HELD_BACK) * step)
 
         def is_confirmed() -> Buffer:
             residual, bound = penalty.steepest(w, grad), distance

@@ -103,7 +103,7 @@ def _with_care(task: Task, layout: Layout, first: _Care, so_far: Solution) -> So
         )
         if task.problem.dtype == jnp.float32:
             test = partial(aliased_terms_matter, task.problem, found.theta, last.value, basis, aliased)
-            is_lossy = jax.lax.cond(aliased.any() & (found.status == Status.CONVERGED), test, lambda: False)
+            is_lossy = jax.lax.cond(aliased.any() & found.has_ended, test, lambda: False)
             found = found._replace(status=jnp.where(is_lossy, jnp.int32(Status.STALLED), found.status))
         return found, jnp.where(is_last, len(_Care), care + 1)
 
@@ -139,7 +139,7 @@ def fit_nonsmooth(task: Task, found: Solution, layout: Layout) -> Solution:
         unbounded = is_unbounded(found.theta, lower[:, 0], upper[:, 0])
         separated |= _diagnose(task, layout, free & unbounded).status == Status.SEPARATED
     if layout.may_be_free:  # the terms that were left out may have mattered
-        is_lossy = found.aliased.any() & (diagnosis.status == Status.STALLED) & (found.status == Status.CONVERGED)
+        is_lossy = found.aliased.any() & (diagnosis.status == Status.STALLED) & found.has_ended
         found = found._replace(status=jnp.where(is_lossy, jnp.int32(Status.STALLED), found.status))
     stopped = (found.status == Status.CONVERGED) | (found.status == Status.STALLED)
     return found._replace(status=jnp.where(separated & stopped, jnp.int32(Status.SEPARATED), found.status))
