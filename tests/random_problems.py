@@ -72,6 +72,14 @@ def draw(seed, narrow=False):
     return X, y, options, form, f"{n} x {p}, {K} classes, {form}, {kinds}, {shown}"
 
 
+def newton_step(root, grad, free, resolution):
+    norms, step = np.linalg.norm(root[:, free.ravel()], axis=0) + 1e-150, np.zeros(grad.shape)
+    _, sizes, axes = np.linalg.svd(root[:, free.ravel()] / norms, full_matrices=False)
+    axes = axes[sizes > resolution] / sizes[sizes > resolution, None]  # beyond that, columns count as aliased
+    step[free] = -axes.T @ (axes @ (grad[free] / norms)) / norms
+    return step
+
+
 class Objective:
     """Of the intercept stacked on the weights, (1 + p, scores), in extended precision."""
 
@@ -103,6 +111,10 @@ class Objective:
             np.r_[side * np.inf, bound * np.ones(p)][:, None] for side, bound in zip((-1, 1), sides, strict=True)
         )
 
+    def stacked(self, params):
+        coef = np.asarray(params.coef).reshape(len(self.centre), -1).astype(np.longdouble)
+        return np.vstack([np.asarray(params.intercept) + self.centre @ coef, coef])
+
     def scores(self, theta):
         """Of the rows that count, without the shift across classes."""
         s = (self.terms @ theta + self.offset)[self.weight > 0]
@@ -127,17 +139,12 @@ class Objective:
         sign = np.where(theta != 0, np.sign(theta), -np.sign(smooth))
         grad, resting = smooth + self.l1 * sign, (theta == 0) & (np.abs(smooth) <= self.l1)
         moving = ~(resting | ((theta <= self.lower) & (grad >= 0)) | ((theta >= self.upper) & (grad <= 0)))
-        roots = np.sqrt(P[:, :1] * P[:, 1:])[:, None] if m == 1 else np.sqrt(P)[:, :, None] * (np.eye(m) - P[:, None])
-        rows = np.einsum("n,nkl,nj->nkjl", self.weight**0.5, roots, terms).reshape(-1, theta.size)
-        rows = np.linalg.qr(np.vstack([rows, np.diag(np.sqrt(self.l2.repeat(m)))]), "r")
+        rows = self.hessian_root(P)
         lower = np.where((self.l1 > 0) & (sign > 0), np.maximum(self.lower, 0), self.lower)
         upper = np.where((self.l1 > 0) & (sign < 0), np.minimum(self.upper, 0), self.upper)
         trials, inside = [theta], moving & (lower < theta) & (theta < upper)
         for free in [moving, inside][: 1 + (inside != moving).any()]:
-            norms, step = np.linalg.norm(rows[:, free.ravel()], axis=0) + 1e-150, np.zeros(theta.shape)
-            _, sizes, axes = np.linalg.svd(rows[:, free.ravel()] / norms, full_matrices=False)
-            axes = axes[sizes > resolution] / sizes[sizes > resolution, None]  # beyond that, columns count as aliased
-            step[free] = -axes.T @ (axes @ (grad[free] / norms)) / norms
+            step = newton_step(rows, grad, free, resolution)
             is_feasible = np.array_equal(theta + step, np.clip(theta + step, lower, upper))
             if is_feasible and np.abs(terms @ step).max() < 0.01:  # so short a step is exact
                 trials.append(theta + step)
@@ -149,6 +156,19 @@ class Objective:
                 trials += [np.clip(theta + size * step, lower, upper) for size in (first_wall, 1e-4, 0.03, 0.3, 1, 8)]
         with np.errstate(all="ignore"):
             return min(trials, key=lambda trial: np.nan_to_num(self(trial), nan=np.inf))
+
+    def hessian_root(self, P):
+        """R with RᵀR the Hessian, from a QR of the rows."""
+        m = 1 if P.shape[1] == 2 else P.shape[1]
+        roots = np.sqrt(P[:, :1] * P[:, 1:])[:, None] if m == 1 else np.sqrt(P)[:, :, None] * (np.eye(m) - P[:, None])
+        rows = np.einsum("n,nkl,nj->nkjl", self.weight**0.5, roots, self.terms.astype(float))
+        return np.linalg.qr(np.vstack([rows.reshape(-1, m * len(self.l2)), np.diag(np.sqrt(self.l2.repeat(m)))]), "r")
+
+    def derivative(self, theta, by_weight, resolution):
+        """How an optimum moves as the rows' weights do, by the implicit function theorem."""
+        P, free = np.exp(self.logs(theta)), (theta != 0) | (self.l1 == 0)
+        pull = (self.terms.T @ (by_weight[:, None] * (P - self.shares)[:, -theta.shape[1] :])).astype(float)
+        return newton_step(self.hessian_root(P), pull, free, resolution)
 
     def is_separated(self):
         """Whether some direction that is free of the penalty and the bounds raises a margin and lowers none."""
@@ -185,10 +205,9 @@ def fault(seed, narrow=False):
 def judge(fit, X, y, options, tolerance, resolution=1e-9, is_tame=True, cost_rounding=0):
     """What is wrong with the parameters that a fit returned, with its cost or with its status; or None."""
     objective, status = Objective(X, y, len(fit.classes), **options), jl.Status(int(fit.status))
-    coef = np.asarray(fit.coef).reshape(X.shape[1], -1).astype(np.longdouble)
-    theta = returned = np.vstack([np.asarray(fit.intercept) + objective.centre @ coef, coef])
+    theta = returned = objective.stacked(fit)
     if status is jl.Status.ROUNDED:
-        return None if (np.abs(objective.centre) @ np.abs(coef)).max() > 1e12 else "wrongly ROUNDED"
+        return None if (np.abs(objective.centre) @ np.abs(theta[1:])).max() > 1e12 else "wrongly ROUNDED"
     cost = least = objective(best := theta)
     for _ in range(25 if X.size < 10**5 else 2):
         if not (lower := objective(theta := objective.improved(theta, resolution))) < least * (1 - 1e-13):

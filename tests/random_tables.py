@@ -14,13 +14,14 @@ from unittest.mock import patch
 import jax
 import numpy as np
 import scipy.sparse
-from random_problems import judge, report
+from random_problems import Objective, judge, report
 
 import jaxlogit as jl
 from jaxlogit.solver import plan
 
 KINDS = "timestamps", "balances", "missing code", "polynomial", "nested", "empty cell", "rare", "income", "total"
 COLUMNS = 12
+DERIVATIVE_TOLERANCE = 1e-2  # of the scores, relative
 FIRST_BOUNDED = 3000  # seed
 
 
@@ -104,6 +105,32 @@ def fit_traced(X, y, l1_ratio, is_batched=False, **options):
         return jax.device_get(_traced(int(y.max()) + 1, l1_ratio, is_batched)(X, y, **options))
 
 
+@cache
+def _differentiated(K, l1_ratio):
+    def coef_and_fit(X, y, alpha, sample_weight):
+        return (fit := _traced(K, l1_ratio, False)(X, y, alpha, sample_weight)).coef, fit
+
+    return jax.jit(
+        lambda X, y, alpha, weight, by_weight: jax.jvp(partial(coef_and_fit, X, y, alpha), [weight], [by_weight], True)
+    )
+
+
+def derivative_fault(X, y, options, resolution):
+    """Judge how the centred scores move as the weights do. A derivative may be NaN, but never finite and wrong."""
+    alpha, l1_ratio, weight = options.values()
+    by_weight = weight * np.random.default_rng(0).standard_normal(len(y))
+    with jax.enable_x64(X.dtype == np.float64):
+        _, found, fit = jax.device_get(_differentiated(int(y.max()) + 1, l1_ratio)(X, y, alpha, weight, by_weight))
+    if not fit.converged or np.isnan(found).any():
+        return None, jl.Status.STALLED if fit.converged else jl.Status(int(fit.status))
+    objective = Objective(X, y, len(fit.classes), **options)
+    expected = objective.derivative(objective.stacked(fit), by_weight, resolution)[1:]
+    found, expected = ((X - X.mean(axis=0, dtype=float)) @ coef.reshape(COLUMNS, -1) for coef in (found, expected))
+    found, expected = (moves - moves.mean(axis=1, keepdims=True) * (moves.shape[1] > 1) for moves in (found, expected))
+    error = np.linalg.norm(found - expected) / np.linalg.norm(expected)
+    return f"the derivative is off by {error:.0e}" if error > DERIVATIVE_TOLERANCE else None, jl.Status.CONVERGED
+
+
 def fit_streamed(X, y, sample_weight, **options):
     return jl.fit_stream([(X, y, sample_weight)], **options)
 
@@ -143,16 +170,23 @@ ROUTES = {
     "streamed": (fit_streamed, {"jaxlogit.streaming.reservoir.MOST_ROWS": 256}),
     "traced": (fit_traced, {}),
     "batched": (partial(fit_traced, is_batched=True), {}),
+    "derivative": (None, {}),
 }
 
 
 def fault(seed, route="plain", n=None):
     """What is wrong with that route's fit, or None; and how the fit ended. A traced fit may fail, if it says so."""
     (X, y, options, kinds), (fit_by_route, patches) = draw(seed, n), ROUTES[route]
-    if route in ("traced", "batched"):  # each kind of bound would compile
+    if route in ("traced", "batched", "derivative"):  # each kind of bound would compile
         options.pop("bounds", None)
     shown = {name: value if np.isscalar(value) else "..." for name, value in options.items() if name != "sample_weight"}
     description = f"{X.shape} {X.dtype}, {y.max() + 1} classes, {kinds}, {shown}"
+    is_narrow = X.dtype == np.float32
+    is_rounded_sum = is_narrow and "total" in kinds
+    tolerance, resolution = 1e-6 if is_narrow else 1e-8, 2e-7 if is_rounded_sum else 1e-11
+    if route == "derivative":
+        found, status = derivative_fault(X, y, options, resolution)
+        return found and f"{found}: {description}", status
     with ExitStack() as stack, warnings.catch_warnings(action="ignore", category=UserWarning):
         for name, value in patches.items():
             stack.enter_context(patch(name, value))
@@ -160,11 +194,9 @@ def fault(seed, route="plain", n=None):
             fit = fit_by_route(X, y, **options)
         except jl.ConvergenceError as error:
             return f"{error.fit.status} after {error.fit.steps} steps: {description}", error.fit.status
-    status, is_narrow = jl.Status(int(fit.status)), X.dtype == np.float32
+    status = jl.Status(int(fit.status))
     if fit.aliased is None and status not in (jl.Status.CONVERGED, jl.Status.SEPARATED):
         return None, status
-    is_rounded_sum = is_narrow and "total" in kinds
-    tolerance, resolution = 1e-6 if is_narrow else 1e-8, 2e-7 if is_rounded_sum else 1e-11
     # In so few rows, the rounding of float32 scores does not average out of the reported cost.
     cost_rounding = 1e-4 if (is_narrow and route != "plain") or route == "path" else 0
     found = judge(fit, X, y, options, tolerance, resolution, not is_rounded_sum, cost_rounding)

@@ -17,7 +17,7 @@ def faults(seeds, narrow=True):
 
 
 def test_no_fit_claims_an_optimum_falsely_or_misses_one():
-    assert faults([*range(69), *range(70, 120), 433, 918, 1159, 1727, 1996, 4454]) == []
+    assert faults([*range(120), 433, 918, 1159, 1727, 1996, 4454]) == []
 
 
 ONCE_WRONG = {
@@ -57,11 +57,6 @@ def test_an_intercept_that_float64_cannot_hold_is_flagged(l1_ratio):
     centred = jl.fit(X - X.mean(axis=0), y, alpha=1.0, l1_ratio=l1_ratio)
     assert fit.status is jl.Status.ROUNDED and centred.converged
     np.testing.assert_allclose(fit.coef, centred.coef, atol=1e-9)
-
-
-@pytest.mark.xfail(strict=True, reason="the limit in docs/grid.md")
-def test_the_known_failure():
-    assert faults([69]) == []
 
 
 def test_a_history_changes_nothing_on_the_way_to_a_distant_optimum():

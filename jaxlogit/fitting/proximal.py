@@ -17,11 +17,11 @@ from jaxlogit.model import Params
 from jaxlogit.optim import Penalty
 from jaxlogit.optim.loop import History, trimmed
 from jaxlogit.preparation.answers import Answer, PathSegment
-from jaxlogit.preparation.evaluation import null_model
+from jaxlogit.preparation.evaluation import host_scores, null_model
 from jaxlogit.preparation.placement import DesignCache, block_rows, float32_suffices, is_small
 from jaxlogit.solver.convergence import Goal
 from jaxlogit.solver.passes import to_host
-from jaxlogit.solver.problem import Problem
+from jaxlogit.solver.problem import Problem, Streamed
 from jaxlogit.solver.proximal import plan
 from jaxlogit.solver.proximal.follow import Halt, PathSettings, Points, Position, Tolerances, blank_state, follow
 from jaxlogit.solver.proximal.working_set import entry_alphas, flat_misfit_and_gradient
@@ -29,11 +29,12 @@ from jaxlogit.solver.traced.optimum import is_unbounded
 from jaxlogit.status import Status
 
 _LEAST_TURN = 40  # steps: a working set is chosen afresh after each turn
-_MOST_EXACT_STEPS = 200  # by conjugate gradients, each of which takes hundreds of passes
+_MOST_REFITS = 5  # of the free columns, at one alpha
 _MOST_POINTS = 32  # in one turn
 # Times the root of the rows. Where classes all but separate, a weaker penalty's pull is lost in float32's rounding.
 _LEAST_NARROW_PENALTY = 1e-4
 _NEWTON_STEPS_IN_FLOAT32 = 80  # more mean that rounding is in the way
+_NEWTON_STEPS_IN_FLOAT64 = 200  # the same, where there is a remedy, or each step takes hundreds of passes
 _HEAD_STEPS = 25  # on an eighth of the rows, they take as long as three on all
 _MOST_POLISHED_PATH = 2**15  # entries of X times classes, up to which a path's extra steps cost next to nothing
 
@@ -62,6 +63,7 @@ class ProximalDriver:
         self.dtype = dtype or (np.float32 if is_coarse else np.float64)
         self.problem, self.unit = self._pose(), _padded(cache.scaling.unit_penalty(data), cache.shape.size)
         self.wanted, self.insist, self.steps_before = 0, False, 0
+        self.refits = 0  # at this alpha
         self.steps = 0  # at the alphas that are done
         self.plan: plan.Plan | None = None
         self.state: Any = None
@@ -117,7 +119,7 @@ class ProximalDriver:
         cost = self.cache.scaling.unit * float(points.cost[max(points.count - 1, 0)])
         announce(finished + int(self.position.steps) - before, cost)
         if points.count:
-            self.steps_before = 0
+            self.steps_before = self.refits = 0
         return points, int(path.halt)
 
     def latest(self, alpha: float, status: Status) -> PathSegment:
@@ -177,14 +179,15 @@ class ProximalDriver:
         padded[:count] = alphas[:count]
         in_float32 = current.method.newton and self.dtype is np.float32
         patience = _NEWTON_STEPS_IN_FLOAT32 + current.method.price if in_float32 else current.patience
-        patience = _MOST_EXACT_STEPS if current.method.is_exact else patience
+        if current.method.is_exact or (self._may_refit and not patience):
+            patience = _NEWTON_STEPS_IN_FLOAT64
         least_turn = 1 if current.method.size is None else 4 if current.method.newton else _LEAST_TURN
         goal = Goal.of(self.tol, self.data.tolerance, np.float64, self.polish, 0, self.data.can_separate, np.float64)
         return PathSettings(
             self.unit,
             padded,
             np.int32(count),
-            Tolerances.of(goal, current.method),
+            Tolerances.of(goal._replace(settles_scores=goal.settles_scores & (not self.refits)), current.method),
             max_steps=np.int32(min(self.max_steps, self.steps_before + (patience or self.max_steps))),
             allowance=np.int32(max(1e9 * TURN / current.step_time, least_turn)),
         )
@@ -199,12 +202,39 @@ class ProximalDriver:
                 self._widen()
         elif self.dtype is np.float32:
             self._widen()
+        elif self._may_refit:
+            self._refit_free_columns()
         elif self.polish:
             self.polish = False
         else:
             return False
         self.plan = None
         return True
+
+    @property
+    def _may_refit(self) -> bool:
+        has_rows = self.head is None and not isinstance(self.problem, Streamed)
+        return has_rows and self.refits < _MOST_REFITS and bool(self.data.penalty.is_unpenalised.any())
+
+    def _refit_free_columns(self) -> None:
+        """Move towards the smooth solver's fit to the columns that nothing holds, as far as their bounds allow.
+
+        It has an orthogonal basis for columns that are nearly collinear and separate the classes. Damping hides those.
+        """
+        data, penalty = self.data, self.data.penalty
+        now = self.latest(0.0, Status.MAX_STEPS).answer(0, data.X.shape[1]).params
+        table = now.coef.reshape(len(now.coef), -1)
+        is_inside = (penalty.lower < table.min(axis=1)) & (table.max(axis=1) < penalty.upper)
+        free = penalty.is_unpenalised & (is_inside | is_unbounded(now.coef, penalty.lower, penalty.upper))
+        coef = (now.coef.T * ~free).T
+        found = fit_columns(replace(data, offset=host_scores(data, Params(coef, 0.0))), np.flatnonzero(free)).params
+        coef[free] = found.coef
+        coef = penalty.centred(coef) if coef.ndim == 2 else coef
+        start, end = (self.cache.scaling.to_theta(params) for params in (now, Params(coef, found.intercept)))
+        allowed = np.clip(coef.T, penalty.lower, penalty.upper).T - now.coef
+        share = np.min(allowed / (coef - now.coef), where=coef != now.coef, initial=1)
+        self._move_to(start + share * (end - start), self.position.steps, self.position.history)
+        self.refits, self.polish = self.refits + 1, False
 
     def _widen(self) -> None:
         self.dtype, self.plan = np.float64, None

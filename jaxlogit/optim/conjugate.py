@@ -17,7 +17,7 @@ _MOST_ITERATIONS = 200  # each takes two gradients, so this bounds the price of 
 class Progress(NamedTuple):
     solution: Array
     gain: Array  # bᵀx / 2, which approaches bᵀH⁻¹b / 2 from below
-    iterations: Array
+    iterations: Any
     residual: Array
     left: Array  # its square, as the preconditioner measures it
     first_left: Array
