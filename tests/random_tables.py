@@ -199,6 +199,8 @@ def fault(seed, route="plain", n=None):
         return None, status
     # In so few rows, the rounding of float32 scores does not average out of the reported cost.
     cost_rounding = 1e-4 if (is_narrow and route != "plain") or route == "path" else 0
+    if fit.aliased is None and status is jl.Status.SEPARATED and is_narrow:
+        tolerance = np.inf  # it has not converged, so only its status is a claim
     found = judge(fit, X, y, options, tolerance, resolution, not is_rounded_sum, cost_rounding)
     return found and f"{found}: {description}", status
 

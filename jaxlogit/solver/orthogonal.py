@@ -8,7 +8,10 @@ from jaxlogit.design import matmul
 from jaxlogit.linalg import triangular_solve
 from jaxlogit.solver.problem import Problem, Rows
 
-_SIGNIFICANT = 25  # the square of a score statistic that rounding noise all but never reaches
+_ROW_MARGIN = 100  # times the rounding of a row's values, which may be exceeded
+_RARELY = 0.01  # in this share of the rows
+_LEAST_PART = 1e-4  # of a combination of columns; less is an error in finding it
+_SMALL_COUNT = 1024
 _REFINEMENTS = 4  # of a projection, each of which gains a few digits
 
 
@@ -27,29 +30,39 @@ def independent_basis(problem: Problem, cost: Array) -> tuple[Array, Array]:
     return _inverse(jnp.where(aliased[None], 0, triangle), aliased), aliased
 
 
-def aliased_terms_matter(problem: Problem, theta: Array, cost: Array, basis: Array, aliased: Array) -> Array:
-    """Tell whether what the other terms leave of an aliased one is more than rounding, by a score test.
+def aliased_terms_matter(problem: Problem, cost: Array, basis: Array, aliased: Array) -> Array:
+    """Tell whether an aliased term is more than a sum of the others, to within the rounding of each row's own values.
 
     In float32 a missing-value code beside its flag looks aliased, although the rest of it is a whole predictor.
     """
-    dtype, curvature = problem.dtype, _typical_curvature(problem, cost)
+    dtype, curvature, eps = problem.dtype, _typical_curvature(problem, cost), float(jnp.finfo(problem.dtype).eps)
 
-    def refine(_: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        def sums(rows: Rows) -> tuple[Array, Array, Array]:
-            offset = jnp.zeros((len(rows.y), *theta.shape[1:]), dtype) if rows.offset is None else rows.offset
-            slopes = jax.grad(lambda offset: problem.misfit(theta, rows._replace(offset=offset)))(offset)
-            slopes, rests = (
-                slopes.reshape(len(slopes), -1).astype(dtype),
-                matmul(terms := problem.terms(rows), carry[0]),
-            )
-            overlap = matmul(terms.T, (curvature * rows.weights(dtype))[:, None] * rests)
-            return overlap, matmul(rests.T, slopes), matmul(rests.T**2, slopes**2)
+    def refine(_: Array, null: Array) -> Array:
+        def sums(rows: Rows) -> tuple[Array, Array]:
+            weighted = (curvature * rows.weights(dtype))[:, None] * (terms := problem.terms(rows))
+            return matmul(weighted.T, matmul(terms, null)), jnp.sum(weighted * terms, axis=0)
 
-        overlap, score, variance = problem.total(sums, (basis, *[theta.reshape(len(theta), -1).astype(dtype)] * 2))
-        correction = matmul(basis, matmul(basis.T, jnp.where(aliased[:, None], 0, overlap)))
-        return carry[0] - correction, jnp.any((score**2 > _SIGNIFICANT * variance) & (variance > 0))
+        overlap, squares = problem.total(sums, (basis, basis[0]))
+        null -= matmul(basis, matmul(basis.T, jnp.where(aliased[:, None], 0, overlap)))
+        parts = jnp.abs(null) * jnp.sqrt(squares)[:, None]
+        return jnp.where(parts >= _LEAST_PART * parts.max(axis=0, keepdims=True), null, 0)
 
-    return jax.lax.fori_loop(0, _REFINEMENTS, refine, (jnp.diag(aliased.astype(dtype)), jnp.bool_(False)))[1]
+    def count(rows: Rows) -> Array:
+        terms, is_live = problem.terms(rows), rows.weights(dtype)[:, None] > 0
+        error = jnp.abs(matmul(terms, null)) + eps * matmul(jnp.abs(terms), jnp.abs(null))
+        allowed = _ROW_MARGIN * eps * matmul(_inexact_sizes(problem, rows), jnp.abs(null[1:]))
+        return jnp.sum(jnp.where(is_live, ((allowed > 0) & (error > allowed)).astype(dtype) - _RARELY, 0), axis=0)
+
+    null = jax.lax.fori_loop(0, _REFINEMENTS, refine, jnp.diag(aliased.astype(dtype)))
+    return jnp.any(problem.total(count, basis[0]) > 0)
+
+
+def _inexact_sizes(problem: Problem, rows: Rows) -> Array:
+    """Give each value's size before it was centred, in the solver's units; or 0 for a dummy or a small count."""
+    (centre, scale), X = (part.astype(problem.dtype) for part in problem.origin), rows.X.rows(lambda array: array)
+    sizes = jnp.abs(X.values.astype(problem.dtype) * X.scale[None] + (centre * scale - X.centre * X.scale)[None])
+    raw = sizes / scale[None]
+    return jnp.where((raw <= _SMALL_COUNT) & (raw == jnp.round(raw)), 0, sizes)
 
 
 def _typical_curvature(problem: Problem, cost: Array) -> Array:

@@ -107,7 +107,9 @@ def _in_callers_units(found: Solution, data: Data, scaling: Scaling, given: Give
     coef, level = (theta[1:].T * scaling.scale).T + 0.0, theta[0]  # adding 0 turns -0.0 into 0.0
     if setting.layout.plans and coef.ndim == 2:
         coef, level = data.penalty.centred(coef), level - level.mean()
-    intercept, error = intercept_for(level, coef.astype(setting.dtype), scaling.centre, given.centre_error)
+    # XLA could otherwise compute it twice, with other rounding, and the intercept would suit the wrong one.
+    coef = jax.lax.optimization_barrier(coef.astype(setting.dtype))
+    intercept, error = intercept_for(level, coef, scaling.centre, given.centre_error)
     # Weights that cancel each other lose digits too. An error of e in the scores can add e² / 2 of the cost.
     error += np.finfo(setting.dtype).eps / 4 * jnp.linalg.norm(jax.lax.stop_gradient(theta))
     is_rounded = (found.status == Status.CONVERGED) & (

@@ -23,6 +23,7 @@ from jaxlogit.solver.convergence import HIDDEN, Solution
 from jaxlogit.solver.curvature.factors import Factors, factorize, from_factors
 from jaxlogit.solver.curvature.hessian import hessian_product
 from jaxlogit.solver.leverage import Survey
+from jaxlogit.solver.orthogonal import aliased_terms_matter, independent_basis
 from jaxlogit.solver.plan import Form, Method, Stage
 from jaxlogit.solver.problem import Problem, centred
 from jaxlogit.solver.proximal import plan as proximal_plan
@@ -34,6 +35,7 @@ from jaxlogit.solver.traced.task import Layout, Task
 from jaxlogit.status import Status
 
 _MOST_ITERATIONS = 5000  # the same budget as a fit's
+_MOST_EXAMINED = 2000  # columns, for a QR factorisation
 _WORST_ERROR = 1e-3  # relative, past which a derivative is NaN
 
 LinearMap = Callable[[Array], Array]
@@ -145,7 +147,13 @@ def _nonsmooth_preconditioner(method: proximal_plan.Method, point: Point) -> Lin
     )
     inside, w = chosen.select(free), chosen.select(theta.ravel())
     hessian = chosen.hessian(w)
-    exact = _on_independent(hessian + jnp.diag(chosen.select(ridge)).astype(hessian.dtype), inside, w, point.value)
+    exact = _on_independent(
+        hessian + jnp.diag(chosen.select(ridge)).astype(hessian.dtype),
+        inside,
+        w,
+        point.value,
+        partial(_has_aliased, point),
+    )
     if method.size is None:
         return lambda vector: exact(vector.ravel()).reshape(theta.shape)
     outside, measured = free & ~chosen.expand(inside).ravel(), measure(theta.ravel())
@@ -157,7 +165,20 @@ def _nonsmooth_preconditioner(method: proximal_plan.Method, point: Point) -> Lin
     return precondition
 
 
-def _on_independent(hessian: Array, free: Array, w: Array, cost: Array) -> LinearMap:
+def _has_aliased(point: Point) -> Array:
+    """Tell whether the columns in use are collinear. A Hessian cannot tell that from their being nearly so."""
+    if len(point.theta) > _MOST_EXAMINED:
+        return jnp.bool_(True)
+    is_used = point.free.reshape(len(point.theta), -1).any(axis=1).at[0].set(True)
+    problem = replace(point.problem, ridge=0 * point.problem.ridge).without(~is_used)
+    basis, aliased = independent_basis(problem, point.value)
+    aliased = aliased.at[0].set(False)
+    if problem.dtype == jnp.float32:
+        return aliased.any() & ~aliased_terms_matter(problem, point.value, basis, aliased)
+    return aliased.any()
+
+
+def _on_independent(hessian: Array, free: Array, w: Array, cost: Array, has_aliased: Callable[[], Array]) -> LinearMap:
     """H⁻¹ on the free terms that earlier ones do not explain. Under L1 or bounds, collinear columns can all be free."""
 
     def factorize_on(used: Array) -> tuple[Array, Factors]:
@@ -171,6 +192,7 @@ def _on_independent(hessian: Array, free: Array, w: Array, cost: Array) -> Linea
 
     first = factorize_on(free)[1]
     is_suspect = jnp.min(first.triangle.pivots) ** 2 < len(w) * first.damping / HIDDEN
+    is_suspect = jax.lax.cond(is_suspect, has_aliased, lambda: False)
     used, factors = jax.lax.cond(is_suspect, without_explained, lambda: (free, first))
     return lambda vector: used * from_factors(factors).solve(used * vector)
 

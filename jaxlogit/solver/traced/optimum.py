@@ -102,7 +102,7 @@ def _with_care(task: Task, layout: Layout, first: _Care, so_far: Solution) -> So
             [Stage(most_exact(layout.shape))], last, is_last, basis=jnp.where(is_last, basis, identity)
         )
         if task.problem.dtype == jnp.float32:
-            test = partial(aliased_terms_matter, task.problem, found.theta, last.value, basis, aliased)
+            test = partial(aliased_terms_matter, task.problem, last.value, basis, aliased)
             is_lossy = jax.lax.cond(aliased.any() & found.has_ended, test, lambda: False)
             found = found._replace(status=jnp.where(is_lossy, jnp.int32(Status.STALLED), found.status))
         return found, jnp.where(is_last, len(_Care), care + 1)
