@@ -2,7 +2,7 @@
 
 Lower thresholds make small tables take the routes of large ones.
 
-python tests/random_tables.py ROUTE FIRST LAST prints each seed in that range whose fit is at fault.
+python tests/random_tables.py ROUTE FIRST LAST [ROWS] prints each seed in that range whose fit is at fault.
 """
 
 import sys
@@ -172,12 +172,13 @@ ROUTES = {
     "batched": (partial(fit_traced, is_batched=True), {}),
     "derivative": (None, {}),
 }
+TRACED = "traced", "batched", "derivative"
 
 
 def fault(seed, route="plain", n=None):
     """What is wrong with that route's fit, or None; and how the fit ended. A traced fit may fail, if it says so."""
     (X, y, options, kinds), (fit_by_route, patches) = draw(seed, n), ROUTES[route]
-    if route in ("traced", "batched", "derivative"):  # each kind of bound would compile
+    if route in TRACED:  # each kind of bound would compile
         options.pop("bounds", None)
     shown = {name: value if np.isscalar(value) else "..." for name, value in options.items() if name != "sample_weight"}
     description = f"{X.shape} {X.dtype}, {y.max() + 1} classes, {kinds}, {shown}"
@@ -206,4 +207,5 @@ def fault(seed, route="plain", n=None):
 
 
 if __name__ == "__main__":
-    report(partial(fault, route=sys.argv[1]), range(*map(int, sys.argv[2:])))
+    first, last, *rows = map(int, sys.argv[2:])
+    report(partial(fault, route=sys.argv[1], n=rows[0] if rows else None), range(first, last))

@@ -15,6 +15,7 @@ import numpy as np
 import optax
 import pandas as pd
 import pytest
+import random_tables
 from jax.sharding import NamedSharding, PartitionSpec
 from numpy.testing import assert_allclose
 from oracle import assert_same_fit, kkt_residual, objective, simulate
@@ -46,6 +47,10 @@ def small():
     p = np.concatenate([part.data for part in fit.predict_proba(rows, offset=sharded_offset).addressable_shards])
     own_X, _, own_offset = own(X, labels, offset)
     assert_allclose(p[: len(own_X)], expected.predict_proba(own_X, offset=own_offset), 1e-5)
+
+
+def ordinary():
+    assert [found for seed in (3000, 3001, 3002) if (found := random_tables.fault(seed, "sharded", 400)[0])] == []
 
 
 def errors():

@@ -22,21 +22,36 @@ def test_no_fit_claims_an_optimum_falsely_or_misses_one():
 
 ONCE_WRONG = {
     "plain": [650],
-    "float32 products": [40, 165, 179, 518, 704, 884, 2484],
+    "float32 products": [40, 165, 179, 518, 704, 884, 2242, 2484, 3713],
     "sampled": [100, 579],
     "many classes": [40],
-    "many columns": [74, 94, 371],
+    "many columns": [74, 94, 371, 2225, 2319, 2360, 2427, 2482],
+    "many terms": [3025, 3042],
+    "path": [3095],
     "sparse": [50, 90],
     "streamed": [9, 57, 153, 265, 2400],
     "traced": [22, 39],
     "batched": [39],
 }
+ONCE_WRONG_IN_400_ROWS = {"traced": [3038, 3168, 3265, 3351, 3377], "derivative": [3117, 3151]}
 
 
 @pytest.mark.parametrize("route", random_tables.ROUTES)
 def test_every_route_reaches_the_scores_of_the_optimum_on_ordinary_tables(route):
-    seeds = [*range(1 if route in ("traced", "batched") else 8), *ONCE_WRONG[route]]
-    assert [found for seed in seeds if (found := random_tables.fault(seed, route)[0])] == []
+    seeds = [*range(1 if route in random_tables.TRACED else 8), *ONCE_WRONG.get(route, [])]
+    tables = [(seed, None) for seed in seeds] + [(seed, 400) for seed in ONCE_WRONG_IN_400_ROWS.get(route, [])]
+    assert [found for seed, n in tables if (found := random_tables.fault(seed, route, n)[0])] == []
+
+
+@pytest.mark.filterwarnings("ignore::jaxlogit.SeparationWarning")
+@pytest.mark.parametrize("seed", range(8))
+def test_bounds_with_separation_and_nearly_collinear_columns(seed):
+    X, y = simulate(30, 4, 2 + seed % 2, seed)
+    X[:, 1], X[:, 3] = X[:, 0] + (1e-3, 1e-7)[seed // 4] * X[:, 1], (y == 1) & (X[:, 3] > 0)
+    options = {"alpha": 0, "l1_ratio": 0, "bounds": ([-np.inf, -np.inf, -0.1, 0], None)}
+    fit = jl.fit(X, y, **options)
+    assert fit.status is jl.Status.SEPARATED
+    assert random_problems.judge(fit, X, y, options, 1e-8, 1e-9, False) is None
 
 
 def test_the_judge_sees_a_score_that_is_off_at_no_visible_cost():

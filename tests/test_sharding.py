@@ -29,7 +29,7 @@ def run(checks, n_processes):
 @pytest.mark.parametrize(
     ("checks", "n_processes"),
     [
-        ("tall", 1),
+        ("tall ordinary", 1),
         ("small errors table", 2),
         ("small errors table path hard shapes own_mesh", 1),
         ("path tall hard shapes", 2),
