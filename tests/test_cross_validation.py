@@ -144,7 +144,7 @@ def test_bad_input(arguments, message):
         jl.cross_validate(X, y, **arguments)
 
 
-@pytest.mark.parametrize("options", [{}, {"folds": "alo"}], ids=["folds", "alo"])
+@pytest.mark.parametrize("options", [{}, {"folds": "alo"}, {"l1_ratio": 1}], ids=["folds", "alo", "lasso"])
 def test_a_default_search_goes_on_past_a_best_point_at_its_edge(options):
     rng = np.random.default_rng(0)
     year = rng.integers(1990, 2021, 2000).astype(float)

@@ -67,10 +67,12 @@ def find_aliasing(data: Data, scaling: Scaling) -> Aliasing | None:
     return aliasing_in_gram(read_terms(part, np.arange(part.X.shape[1]), units).gram(part.weights()), free)
 
 
-def near_combinations(data: Data, scaling: Scaling, n_rows: int) -> tuple[np.ndarray, np.ndarray]:
+def near_combinations(
+    data: Data, scaling: Scaling, n_rows: int, nearly: float = _NEARLY
+) -> tuple[np.ndarray, np.ndarray]:
     """Find the terms that earlier ones all but explain, and the weights that give each one's residual at unit size."""
     terms = data.peers.concatenate(_terms(data, scaling, spread_rows(data, n_rows)))
-    is_kept, combinations = _independent_columns(terms, _NEARLY * _norms(terms))
+    is_kept, combinations = _independent_columns(terms, nearly * _norms(terms))
     weights = np.eye(len(is_kept))[:, ~is_kept]
     weights[is_kept] = -combinations
     rests, is_real = _norms(terms @ weights), np.zeros(0, bool)
@@ -84,10 +86,14 @@ def is_nearly_collinear(data: Data, scaling: Scaling) -> bool:
     strength = data.penalty.alpha * data.penalty.factors * scaling.scale / data.labels.totals.sum()
     ratio = data.penalty.l1_ratio
     weak = np.flatnonzero((ratio * strength < _NEARLY) & ((1 - ratio) * strength * scaling.scale < _NEARLY**2))
-    if not 0 < len(weak) <= min(data.n_counted_rows / 2, _MOST_EXAMINED):
-        return False
-    part, units = data.of(weak), scaling.of(weak)
-    return len(near_combinations(part, units, 2 * len(weak) + 66)[0]) > 0
+    return len(weak) > 0 and flat_directions(data.of(weak), scaling.of(weak)).size > 0
+
+
+def flat_directions(data: Data, scaling: Scaling, nearly: float = _NEARLY) -> np.ndarray:
+    """Give the weights, (p, k), of nearly collinear columns whose sums have a spread of 1 in a sample of rows."""
+    if (p := data.X.shape[1]) > min(data.n_counted_rows / 2, _MOST_EXAMINED):
+        return np.zeros((p, 0))
+    return near_combinations(data, scaling, 2 * p + 66, nearly)[1][1:] * scaling.scale[:, None]
 
 
 def _rounding(
@@ -141,14 +147,14 @@ def _independent_columns(
 
     `errors` bounds each column's rounding, and `by_entry` each entry's.
     """
-    from scipy.linalg import solve_triangular
-
     is_kept, basis, rank = np.zeros(terms.shape[1], bool), np.empty((min(terms.shape), len(terms))), 0
 
     noise = (floor := _ALIASED * _norms(terms)) + errors
     least = noise if by_entry is None else floor
 
     def combine(columns: np.ndarray) -> np.ndarray:
+        from scipy.linalg import solve_triangular
+
         return solve_triangular(basis[:rank] @ terms[:, is_kept], basis[:rank] @ columns)
 
     def is_new(column: int, rest: float) -> bool:
@@ -174,7 +180,7 @@ def _independent_columns(
             size = float(np.linalg.norm(rest))
             if rank < len(basis) and size > least[start + at] and is_new(int(start + at), size):
                 is_kept[start + at], basis[rank], rank = True, rest / size, rank + 1
-    return is_kept, combine(terms[:, ~is_kept])
+    return is_kept, np.zeros((rank, 0)) if is_kept.all() else combine(terms[:, ~is_kept])
 
 
 def _witnesses(data: Data, scaling: Scaling, found: Aliasing, noise: np.ndarray) -> np.ndarray:

@@ -6,16 +6,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxlogit.diagnostics.aliasing import flat_directions
 from jaxlogit.fitting import default
 from jaxlogit.fitting.dispatch import fit_any
 from jaxlogit.inputs.arrays import read_count, read_floats, to_numpy
 from jaxlogit.inputs.data import Data
 from jaxlogit.model import Params
 from jaxlogit.preparation.evaluation import host_scores, null_model, score_gradient
+from jaxlogit.preparation.scaling import robust_scaling
 from jaxlogit.tracing import in_float64
 
 MOST_WEIGHTS = 2**28  # in all of a path's points together: 2 GB
 _TELLING = 5  # standard errors: a column with such a pull has to enter well before the path ends
+_COLLINEAR = 0.05  # the part of a column that the others leave, below which the usual range may miss it
 
 
 class Grid(NamedTuple):
@@ -97,6 +100,11 @@ def _lasso_range(data: Data, start: Params) -> tuple[float, float]:
     spreads = np.sqrt(data.X.sums_of_squares(data.weights(), data.fit_intercept))
     if data.n_counted_rows > data.X.shape[1] and 0 < (first := float(spreads[entries.argmax()])) < math.inf:
         ratio /= 10 ** max(round(math.log10(first / float(np.median(spreads[spreads > 0])))), 0)
+    # What is left of nearly collinear columns, such as a year and its square, counts as one more column.
+    flat = flat_directions(data, robust_scaling(data), _COLLINEAR)
+    pull = np.append(pull, flat_pull := np.abs(flat.T @ grad).max(axis=1))
+    entries = np.append(entries, flat_pull / np.where((held := resistance @ np.abs(flat)) > 0, held, np.inf))
+    spreads = np.append(spreads, np.full(len(held), np.sqrt(data.labels.totals.sum())))
     noise = spreads * np.sqrt(data.peers.sum(np.sum(by_score**2)) / by_score[0].size / data.labels.totals.sum())
     if (last := entries[(pull > _TELLING * noise) & (entries > 0)].min(initial=top)) < 3 * ratio * top:
         ratio = 10.0 ** math.floor(math.log10(last / top) - 2)
