@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache, partial
 
 CHUNK_ENTRIES = 2**17  # 1 MB in float64
@@ -20,7 +21,10 @@ def _pool() -> ThreadPoolExecutor:
 
 def map_in_threads[T, R](function: Callable[[T], R], items: Sequence[T]) -> Iterable[R]:
     """Give the results in order. A thread of the pool does the work itself, as it could wait for ever for another."""
-    return map(function, items) if len(items) < 2 or vars(_worker) else _pool().map(function, items)
+    if len(items) > 1 and not vars(_worker):
+        with suppress(RuntimeError):  # pools take no work once the main thread has ended
+            return _pool().map(function, items)
+    return map(function, items)
 
 
 def chunks(first: int, stop: int, size: int) -> list[slice]:

@@ -85,6 +85,14 @@ def test_the_lasso_on_every_dummy_of_a_factor(dtype):
         assert_allclose(jax.grad(loss)(1.0), expected, rtol=1e-3)
 
 
+def test_a_weak_ridge_shares_the_derivative_between_equal_columns_under_bounds():
+    X, y = simulate(2000, 3)
+    X[:, 1] = X[:, 0]
+    with jax.enable_x64(False):
+        slope = jax.jacfwd(lambda w: jl.fit(X, y, alpha=1e-4, bounds=(-10, 10), offset=w * X[:, 0]).coef)(0.0)
+    assert_allclose(slope, [-0.5, -0.5, 0], atol=0.05)
+
+
 def test_second_derivatives_beside_an_aliased_column():
     X, y = simulate(150, 4)
     X[:, 3] = X[:, 2]

@@ -65,6 +65,27 @@ def test_a_child_that_is_forked_after_a_fit_predicts_but_refuses_to_fit():
     assert run.stdout.split() == ["0.9082", "True", "[1]"], run.stderr
 
 
+OUTLIVING = """
+import threading
+import numpy as np
+import jaxlogit as jl
+
+def fit():
+    threading.main_thread().join()
+    X = np.random.default_rng(0).standard_normal((100_000, 50))
+    print(jl.fit(X[:, 1:], X[:, 0] > X[:, 1]).converged)
+
+threading.Thread(target=fit).start()
+"""
+
+
+def test_a_thread_that_outlives_the_main_one_can_fit():
+    run = subprocess.run(
+        [sys.executable, "-c", OUTLIVING], capture_output=True, text=True, cwd=Path(__file__).parents[1]
+    )
+    assert run.stdout.split() == ["True"], run.stderr
+
+
 def test_a_coefficient_that_overflows_is_an_error():
     with pytest.raises(ValueError, match="column 0 are so small"):
         jl.fit(X * 1e-310, Y)

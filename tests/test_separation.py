@@ -80,6 +80,17 @@ def test_the_program_frees_rows_that_are_only_nearly_certain():
         assert np.isfinite(jl.infer(X, y).estimate).tolist() == [True, False, True, True, True]
 
 
+@pytest.mark.filterwarnings("ignore::jaxlogit.ConvergenceWarning")
+def test_a_budget_that_ends_on_the_way_to_a_distant_optimum_is_not_converged():
+    X, y = simulate(200, 2)
+    X[:, 1] = np.isin(np.arange(200), np.flatnonzero(y)[:5])
+    options = {"alpha": 1e-14, "penalty_factor": [0, 1]}
+    best = jl.fit(X, y, **options)
+    fits = [jl.fit(X, y, max_steps=budget, **options) for budget in range(15, best.steps + 1)]
+    assert best.converged and fits[-1].converged
+    assert all(abs(fit.coef[1] - best.coef[1]) < 0.03 for fit in fits if fit.converged)
+
+
 def test_one_separated_row_among_many_in_float32():
     X, y = simulate(60_000, 20)
     X[:, 0] = np.arange(60_000) == 7

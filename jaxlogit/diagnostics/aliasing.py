@@ -25,6 +25,12 @@ class Aliasing(NamedTuple):
     kept: np.ndarray
     combinations: np.ndarray  # (kept, aliased): the aliased terms, as sums of the kept ones
 
+    def null(self, n_terms: int, part: slice = slice(None)) -> np.ndarray:
+        """For each of those aliased terms, give the theta that changes no score and has −1 for it."""
+        null = np.zeros((n_terms, len(self.aliased[part])))
+        null[self.aliased[part], np.arange(null.shape[1])], null[self.kept] = -1, self.combinations[:, part]
+        return null
+
     def fold(self, theta: np.ndarray) -> np.ndarray:
         """The same scores, from the kept terms alone."""
         theta = theta.copy()
@@ -58,10 +64,10 @@ def find_aliasing(data: Data, scaling: Scaling) -> Aliasing | None:
         noise = (_ALIASED * _norms(terms) + errors)[~is_kept] + errors[is_kept] @ np.abs(combinations)
         found = Aliasing(free[~is_kept], free[is_kept], combinations)
         # A rare column looks aliased in a sample. Add the rows that prove otherwise, until none is left.
-        witnesses = np.setdiff1d(_witnesses(data, scaling, found, noise) if len(rows) < n else [], rows)
-        if not data.peers.sum(len(witnesses)):
+        violating = np.setdiff1d(_violating_rows(data, scaling, found, noise) if len(rows) < n else [], rows)
+        if not data.peers.sum(len(violating)):
             return found
-        rows = np.concatenate([rows, witnesses]).astype(np.intp)
+        rows = np.concatenate([rows, violating]).astype(np.intp)
     if len(free) > MOST_COEFFICIENTS:
         return None
     return aliasing_in_gram(read_terms(part, np.arange(part.X.shape[1]), units).gram(part.weights()), free)
@@ -183,18 +189,16 @@ def _independent_columns(
     return is_kept, np.zeros((rank, 0)) if is_kept.all() else combine(terms[:, ~is_kept])
 
 
-def _witnesses(data: Data, scaling: Scaling, found: Aliasing, noise: np.ndarray) -> np.ndarray:
+def _violating_rows(data: Data, scaling: Scaling, found: Aliasing, noise: np.ndarray) -> np.ndarray:
     """For each supposed combination that fails somewhere, the row where it fails most."""
     n, p = data.X.shape
-    witnesses, batch = [], max(2**24 // max(n, p), 1)
+    violating, batch = [], max(2**24 // max(n, p), 1)
     for start in range(0, len(found.aliased), batch):
         part = slice(start, start + batch)
-        null = np.zeros((p + 1, len(found.aliased[part])))
-        null[found.aliased[part], np.arange(null.shape[1])] = -1
-        null[found.kept] = found.combinations[:, part]
+        null = found.null(p + 1, part)
         coef = null[1:] * scaling.scale[:, None]
         errors = np.abs(data.X.product(coef) + (null[0] - scaling.centre @ coef))
         if data.weight is not None:
             errors[data.weight == 0] = 0
-        witnesses.extend(errors.argmax(axis=0)[errors.max(axis=0) > noise[part]])
-    return np.array(witnesses, np.intp)
+        violating.extend(errors.argmax(axis=0)[errors.max(axis=0) > noise[part]])
+    return np.array(violating, np.intp)

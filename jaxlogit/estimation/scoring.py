@@ -30,7 +30,7 @@ class Scored(NamedTuple):
     steps: Buffer
 
 
-class Base(NamedTuple):
+class Accepted(NamedTuple):
     """The latest point that lowered the cost, and the full step from it."""
 
     phi: Array
@@ -46,13 +46,13 @@ def backtracking() -> optax.GradientTransformationExtraArgs:
     Unlike a line search it evaluates nothing itself, so one pass gives the cost, its gradient and the next step.
     """
 
-    def init(phi: Array) -> Base:
+    def init(phi: Array) -> Accepted:
         unknown = jnp.array(jnp.inf, phi.dtype)
-        return Base(phi, unknown, jnp.zeros_like(phi), unknown, jnp.zeros_like(unknown))
+        return Accepted(phi, unknown, jnp.zeros_like(phi), unknown, jnp.zeros_like(unknown))
 
     def update(
-        step: Array, base: Base, phi: Array, *, value: Array, gain: Array, size: Array, curvature: Array
-    ) -> tuple[Array, Base]:
+        step: Array, base: Accepted, phi: Array, *, value: Array, gain: Array, size: Array, curvature: Array
+    ) -> tuple[Array, Accepted]:
         # A log-determinant loses as many digits as the least pivot does.
         lost = jnp.max(jnp.diagonal(curvature) / cholesky(curvature).pivots ** 2, initial=1)
         fall, rounding = base.value - value, 1e-12 * (1 + jnp.abs(value)) + jnp.fmin(1e-14 * lost, _MOST_ROUNDING)
@@ -60,7 +60,7 @@ def backtracking() -> optax.GradientTransformationExtraArgs:
         # Where rounding hides the change in the cost, the gain must fall, or an overshoot could swing on for ever.
         is_closer = (fall >= enough - rounding) & (gain <= (1 - base.size / 10) * base.gain)
         paid = ((fall >= enough + rounding) | is_closer) & jnp.isfinite(gain)
-        base = optax.tree.where(paid, Base(phi, value, step, gain, size), base._replace(size=base.size / 3))
+        base = optax.tree.where(paid, Accepted(phi, value, step, gain, size), base._replace(size=base.size / 3))
         return base.phi + base.size * base.step - phi, base
 
     return optax.GradientTransformationExtraArgs(init, update)
@@ -68,7 +68,7 @@ def backtracking() -> optax.GradientTransformationExtraArgs:
 
 class _State(NamedTuple):
     phi: Array
-    base: Base
+    base: Accepted
     pull: Array  # of the constraint at the base: Lagrange's multiplier times the constraint's gradient
     turn: Array
     going: Array

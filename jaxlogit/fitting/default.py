@@ -92,7 +92,7 @@ def fit_default(
         data.X.require_finite()
     solution, attempt, aliasing = _without_aliasing(attempt, stages, solution)
     if not _spans_the_rows(aliasing, data):
-        solution = _with_more_care(attempt, solution)
+        solution = _with_fallbacks(attempt, solution)
     if solution.status == Status.INVALID_INPUT:
         data.refuse_overflow()
     return to_answer(data, attempt.scaling, solution, aliasing)
@@ -122,7 +122,7 @@ def _spans_the_rows(aliasing: Aliasing | None, data: Data) -> bool:
     return aliasing is not None and len(aliasing.kept) == data.n_counted_rows
 
 
-def _with_more_care(attempt: _Attempt, solution: Solution) -> Solution:
+def _with_fallbacks(attempt: _Attempt, solution: Solution) -> Solution:
     """While the answer is in doubt, go on in float64, and then in a basis that makes the columns orthogonal."""
     if not attempt.in_doubt(solution):
         return solution

@@ -52,7 +52,7 @@ def checked(data: Data, answer: Answer, tol: float | None, max_steps: int) -> An
         return answer
     left, has_history = max_steps - answer.steps, answer.history is not None
     further = fit_any(replace(data, has_optimum=True), answer.params, tol, left, has_history)
-    if further.status is not Status.CONVERGED:
+    if further.status in (Status.SEPARATED, Status.STALLED):
         return answer  # float64 can tell no more
     history = jax.tree.map(lambda old, new: np.concatenate([old, new[1:]]), answer.history, further.history)
     return further._replace(steps=answer.steps + further.steps, history=history, aliased=answer.aliased)

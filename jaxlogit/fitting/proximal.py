@@ -64,6 +64,7 @@ class ProximalDriver:
         self.problem, self.unit = self._pose(), _padded(cache.scaling.unit_penalty(data), cache.shape.size)
         self.wanted, self.insist, self.steps_before = 0, False, 0
         self.refits = 0  # at this alpha
+        self.is_separated = False  # as a refit found, so that scores cannot settle
         self.steps = 0  # at the alphas that are done
         self.plan: plan.Plan | None = None
         self.state: Any = None
@@ -73,7 +74,7 @@ class ProximalDriver:
         if init is not None and not self.position.misfit <= ceiling / cache.scaling.unit:
             self._move_to(null)
         if not np.isfinite(self.position.grad).all() and self.dtype is np.float32:
-            self._widen()
+            self._use_float64()
         if not (np.isfinite(self.position.grad).all() and np.isfinite(self.position.misfit)):
             data.refuse_overflow()
 
@@ -89,8 +90,9 @@ class ProximalDriver:
             if halt == Halt.CROWDED:
                 self.wanted, self.plan = points.values.shape[1], None
             elif halt != Halt.PAUSED and not self._try_harder():
-                last = self.latest(alphas[count], Status.STALLED if halt == Halt.STUCK else Status.MAX_STEPS)
-                self.steps += int(self.position.steps)
+                is_spent = halt != Halt.STUCK and self.position.steps >= self.max_steps
+                last = self.latest(alphas[count], Status.MAX_STEPS if is_spent else Status.STALLED)
+                self.steps, self.refits = self.steps + int(self.position.steps), 0
                 self.position, self.plan, count = self.position._replace(steps=np.int32(0)), None, count + 1
                 yield last
             alphas = alphas[count:]
@@ -101,7 +103,7 @@ class ProximalDriver:
             if len(strong := alphas[strengths >= _LEAST_NARROW_PENALTY * self.data.n_rows**0.5]):
                 alphas = strong
             else:
-                self._widen()
+                self._use_float64()
         if self.plan is None:
             self.plan = self.choose_plan(alphas[0], len(alphas))
             self.state, self.steps_before = None, int(self.position.steps)
@@ -187,7 +189,7 @@ class ProximalDriver:
             self.unit,
             padded,
             np.int32(count),
-            Tolerances.of(goal._replace(settles_scores=goal.settles_scores & (not self.refits)), current.method),
+            Tolerances.of(goal._replace(settles_scores=goal.settles_scores & (not self.is_separated)), current.method),
             max_steps=np.int32(min(self.max_steps, self.steps_before + (patience or self.max_steps))),
             allowance=np.int32(max(1e9 * TURN / current.step_time, least_turn)),
         )
@@ -199,9 +201,9 @@ class ProximalDriver:
         if self.plan.patience:
             self.insist = True
             if self.dtype is np.float32 and self.choose_plan(np.inf, 1).method.is_exact:
-                self._widen()
+                self._use_float64()
         elif self.dtype is np.float32:
-            self._widen()
+            self._use_float64()
         elif self._may_refit:
             self._refit_free_columns()
         elif self.polish:
@@ -227,16 +229,16 @@ class ProximalDriver:
         is_inside = (penalty.lower < table.min(axis=1)) & (table.max(axis=1) < penalty.upper)
         free = penalty.is_unpenalised & (is_inside | is_unbounded(now.coef, penalty.lower, penalty.upper))
         coef = (now.coef.T * ~free).T
-        found = fit_columns(replace(data, offset=host_scores(data, Params(coef, 0.0))), np.flatnonzero(free)).params
-        coef[free] = found.coef
+        found = fit_columns(replace(data, offset=host_scores(data, Params(coef, 0.0))), np.flatnonzero(free))
+        coef[free], self.is_separated = found.params.coef, found.status is Status.SEPARATED
         coef = penalty.centred(coef) if coef.ndim == 2 else coef
-        start, end = (self.cache.scaling.to_theta(params) for params in (now, Params(coef, found.intercept)))
+        start, end = (self.cache.scaling.to_theta(params) for params in (now, Params(coef, found.params.intercept)))
         allowed = np.clip(coef.T, penalty.lower, penalty.upper).T - now.coef
         share = np.min(allowed / (coef - now.coef), where=coef != now.coef, initial=1)
         self._move_to(start + share * (end - start), self.position.steps, self.position.history)
         self.refits, self.polish = self.refits + 1, False
 
-    def _widen(self) -> None:
+    def _use_float64(self) -> None:
         self.dtype, self.plan = np.float64, None
         self.problem = self._pose()
         self._move_to(np.asarray(self.position.theta), self.position.steps, self.position.history)

@@ -12,6 +12,7 @@ from jax.flatten_util import ravel_pytree
 from jaxlogit.tracing import namespace, select, while_loop
 
 _MOST_ITERATIONS = 200  # each takes two gradients, so this bounds the price of a test
+_MOST_FOR_A_STEP = 2000
 
 
 class Progress(NamedTuple):
@@ -34,12 +35,12 @@ def conjugate_gradients(
 
     def iterate(carry: tuple[Progress, Array, Array]) -> tuple[Progress, Array, Array]:
         last, direction, extra = carry
-        bent = times(direction)
+        product = times(direction)
         if damping:
-            extra = select(last.iterations == 0, damping * abs((direction * bent).sum()) / last.left, extra)
-            bent = bent + extra * direction
-        length = last.left / (direction * bent).sum()
-        residual = last.residual - length * bent
+            extra = select(last.iterations == 0, damping * abs((direction * product).sum()) / last.left, extra)
+            product = product + extra * direction
+        length = last.left / (direction * product).sum()
+        residual = last.residual - length * product
         steepest = precondition(residual)
         left, gain = (residual * steepest).sum(), last.gain + abs(length * last.left / 2)
         now = Progress(last.solution + length * direction, gain, last.iterations + 1, residual, left, last.first_left)
@@ -49,6 +50,21 @@ def conjugate_gradients(
     left = (right * steepest).sum()
     first = Progress(namespace(right).zeros_like(right), zero, np.int32(0), right, left, left)
     return while_loop(lambda carry: going(carry[0]), iterate, (first, steepest, zero))[0]
+
+
+def newton_step(
+    times: Callable[[Array], Array], grad: Array, precondition: Callable[[Array], Array], accuracy: float
+) -> tuple[Progress, Array]:
+    """Solve H x = grad to that relative residual, and tell whether it was reached."""
+
+    def is_unsolved(at: Progress) -> Array:
+        return at.left > accuracy**2 * at.first_left
+
+    def going(at: Progress) -> Array:
+        return is_unsolved(at) & (at.iterations < min(_MOST_FOR_A_STEP, 50 + 10 * grad.size))
+
+    end = conjugate_gradients(times, grad, going, precondition, damping=1e-14)
+    return end, ~is_unsolved(end)
 
 
 class Decrement(NamedTuple):

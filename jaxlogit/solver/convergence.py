@@ -159,8 +159,7 @@ class Solution(NamedTuple):
     history: History | None
     aliased: Buffer  # (1 + p,): the terms that were left out
     probes: Buffer  # random steps with covariance H⁻¹, which tell the rows that H rests on
-    distance: Buffer  # estimated cost above the optimum
-    probed_distance: Buffer  # the same, at the point where the probes were made
+    probed_distance: Buffer  # estimated cost above the optimum, at the point where the probes were made
     hidden: Buffer  # near 1 if some direction has too little curvature to be seen in this precision
     is_proven: Buffer  # if not, a richer form of curvature could find separation, or a flat way to a lower cost
     sees_aliasing: Buffer  # whether aliased columns would have shown as hidden
@@ -177,7 +176,6 @@ class Solution(NamedTuple):
             history=blank_history(history_length, theta),
             aliased=none,
             probes=white_noise(theta),
-            distance=zero + np.inf,
             probed_distance=zero + np.inf,
             hidden=zero,
             is_proven=np.True_,

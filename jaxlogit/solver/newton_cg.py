@@ -13,7 +13,7 @@ import optax
 
 from jaxlogit.design import Buffer
 from jaxlogit.optim import with_line_search
-from jaxlogit.optim.conjugate import Progress, conjugate_gradients
+from jaxlogit.optim.conjugate import newton_step
 from jaxlogit.optim.line_search import WithGradient
 from jaxlogit.optim.loop import Iterate, Loop
 from jaxlogit.solver import leverage
@@ -25,7 +25,6 @@ from jaxlogit.solver.solve import Solver, survey_curvature
 from jaxlogit.status import RUNNING, Status, first_that_holds
 from jaxlogit.tracing import cond, namespace, select
 
-_MOST_ITERATIONS = 2000  # for one step
 _MOST_STEPS = 60  # an outlier's score gains about 1 in each
 _MOST_UNSOLVED = 3  # steps whose equations were not solved
 _VANISHED = 1e12  # a row whose score a unit residual moves by 1e10 has no curvature to speak of
@@ -51,14 +50,8 @@ def scale_by_newton_cg(
         return NewtonState(0 * params, params.dtype.type(np.inf), np.False_)
 
     def update(updates: Buffer, _: NewtonState, params: Buffer) -> tuple[Buffer, NewtonState]:
-        def is_unsolved(at: Progress) -> Buffer:
-            return at.left > accuracy**2 * at.first_left
-
-        def going(at: Progress) -> Buffer:
-            return is_unsolved(at) & (at.iterations < min(_MOST_ITERATIONS, 50 + 10 * params.size))
-
-        end = conjugate_gradients(partial(times, params), updates, going, preconditioner(params), damping=1e-14)
-        return end.solution, NewtonState(end.solution, end.gain, ~is_unsolved(end) & (end.gain < np.inf))
+        end, is_solved = newton_step(partial(times, params), updates, preconditioner(params), accuracy)
+        return end.solution, NewtonState(end.solution, end.gain, is_solved & (end.gain < np.inf))
 
     return optax.GradientTransformation(init, update)
 
@@ -76,9 +69,10 @@ class _Watch(NamedTuple):
 def confirm(solver: Solver, found: Solution) -> Solution:
     """Go on from where that solver converged. Its form of curvature serves as the preconditioner."""
     problem, goal, is_finest = solver.problem, solver.goal, solver.problem.dtype == np.float64
+    latest = [found.theta, found.value]
 
     def times(theta: Buffer, vector: Buffer) -> Buffer:
-        solver.report(np.int32(0), theta, found.value)
+        solver.report(np.int32(0), *latest)  # a step can take minutes
         return hessian_times(problem, theta, vector)
 
     def preconditioner(theta: Buffer) -> Callable[[Buffer], Buffer]:
@@ -88,7 +82,8 @@ def confirm(solver: Solver, found: Solution) -> Solution:
 
     def observe(last: _Watch, iterate: Iterate) -> _Watch:
         (uphill, gain, is_solved), cost = iterate.state.inner, iterate.value
-        solver.report(np.int32(1), iterate.params, cost)
+        latest[:] = iterate.params, cost
+        solver.report(np.int32(1), *latest)
         is_near, is_stuck = is_solved & (gain <= goal.accept * cost), iterate.state.step_size == 0
         # The step has been taken, and leaves far less than itself.
         is_settled = ~moves_a_score(problem, iterate.params, uphill / _OVERSTATED)

@@ -61,6 +61,7 @@ class Method(NamedTuple):
 
 
 NEWTON = Method(Form.JOINT, None, 0)
+BY_DIAGONAL = Method(Form.DIAGONAL, None, 3)
 
 
 class Stage(NamedTuple):
@@ -82,7 +83,7 @@ def stages(shape: Shape) -> list[Stage]:
     if best.price > (150 if best.form is Form.SHARED else 40) or best.form is Form.ROW_SPACE:
         # A step in the row space reads X eight times, in float64.
         patience = 3 * best.price + 150 * (best.form is Form.ROW_SPACE)
-        ladder.insert(0, Stage(Method(Form.DIAGONAL, None, 3), min(patience, MOST_PATIENCE)))
+        ladder.insert(0, Stage(BY_DIAGONAL, min(patience, MOST_PATIENCE)))
     return ladder
 
 
@@ -123,7 +124,7 @@ def _method(form: Form, shape: Shape) -> Method | None:
     """The method of that form, if it fits in memory."""
     n, terms, scores, entries, is_sharded = shape
     if form is Form.DIAGONAL:
-        return Method(form, None, 3)
+        return BY_DIAGONAL
     if form is Form.ROW_SPACE:
         most_entries = _MOST_ROW_SPACE_ENTRIES if entries is None else min(max(SMALL, 4 * entries), 2**24)
         if terms <= n or is_sharded or n * terms > most_entries or scores * n * n > _MOST_FACTOR_ENTRIES:

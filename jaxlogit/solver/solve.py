@@ -85,7 +85,6 @@ class Solver:
             status=verdict.status,
             history=end.history,
             probes=survey.probes,
-            distance=verdict.distance,
             probed_distance=verdict.start_distance,
             hidden=verdict.hidden,
             is_proven=verdict.is_proven,

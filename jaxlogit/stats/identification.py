@@ -47,8 +47,7 @@ def null_directions(data: Data) -> np.ndarray | None:
     scaling = robust_scaling(data)
     if (aliasing := find_aliasing(data, scaling)) is None:
         return None
-    null = np.zeros((data.theta_shape[0], len(aliasing.aliased)))
-    null[aliasing.aliased, np.arange(null.shape[1])], null[aliasing.kept] = -1, aliasing.combinations
+    null = aliasing.null(data.theta_shape[0])
     null[np.abs(null) < 1e-7 * np.abs(null).max(axis=0, initial=0)] = 0
     null[1:] *= scaling.scale[:, None]
     shifts = np.concatenate([[1], -scaling.centre])[:, None] * null

@@ -14,7 +14,7 @@ from jaxlogit.design import Buffer, aligned_zeros
 from jaxlogit.execution.jobs import N_THREADS, Count, compiled, run_in_threads
 from jaxlogit.fitting.dispatch import fit_cached
 from jaxlogit.fitting.traced.fit import Outcome, fit_arrays
-from jaxlogit.fitting.traced.posing import Given, Setting, prepare
+from jaxlogit.fitting.traced.posing import Inputs, Setting, prepare
 from jaxlogit.inputs.arrays import read_count
 from jaxlogit.inputs.data import Data
 from jaxlogit.model import Params
@@ -52,7 +52,7 @@ class Refitter:
         self.data, self.start, self.tol, self.max_steps = replace(data, weight=data.weights()), start, tol, max_steps
         self.cache, n = DesignCache(self.data), data.X.shape[0]
         most, usual = _CHUNK_ENTRIES // (n * math.prod(data.labels.score_shape)), 1
-        self.batch: tuple[Given, Setting] | None = None
+        self.batch: tuple[Inputs, Setting] | None = None
         if most >= 4:
             with in_float64():
                 batch = _batch_inputs(self.data, start, tol, max_steps)
@@ -102,7 +102,7 @@ class Refitter:
             count(1)
 
 
-def _batch_inputs(data: Data, start: Params | None, tol: float | None, max_steps: int) -> tuple[Given, Setting]:
+def _batch_inputs(data: Data, start: Params | None, tol: float | None, max_steps: int) -> tuple[Inputs, Setting]:
     """In float64, where the rounding that a chunk's size changes is of no account."""
     n = data.X.shape[0]
     rows = n if data.X.accelerated is not None else rounded_up(n, 32)
@@ -113,7 +113,7 @@ def _batch_inputs(data: Data, start: Params | None, tol: float | None, max_steps
     return given, setting._replace(layout=setting.layout._replace(thorough=False), polish=polish)
 
 
-def _fit_lanes(given: Given, variants: Variants, setting: Setting) -> Outcome:
+def _fit_lanes(given: Inputs, variants: Variants, setting: Setting) -> Outcome:
     def fit_lane(own: Variants) -> Outcome:
         lane = given._replace(**{name: array for name, array in own._asdict().items() if array is not None})
         if own.weight is not None:

@@ -24,7 +24,7 @@ from jaxlogit.preparation.scaling import Scaling, power_of_two, robust_scaling
 from jaxlogit.solver.convergence import Goal, Solution
 from jaxlogit.solver.curvature.hessian import joint_hessian, weighted_gram
 from jaxlogit.solver.passes import to_host
-from jaxlogit.solver.plan import NEWTON, Form, Method, Stage
+from jaxlogit.solver.plan import BY_DIAGONAL, NEWTON, Form, Method, Stage
 from jaxlogit.solver.problem import Problem
 from jaxlogit.solver.proximal import plan as proximal_plan
 from jaxlogit.solver.strategy import Strategy
@@ -37,7 +37,6 @@ _ROWS_PER_TERM = 20  # with fewer, a step on the sample's Hessian leaves over a 
 _LEAST_SHARE = 0.15  # of any direction's curvature, in each half of the sample
 # Each step should gain tenfold. Measuring it again would only cost L-BFGS what it has learnt, so the price is high.
 _ON_SAMPLE = Stage(Method(Form.JOINT, None, price=10), most_steps=12)
-_DIAGONAL = Method(Form.DIAGONAL, None, price=3)
 _NOTHING = 1e-6  # of one row's weight, where a single row that opposed separation would leave far more to gain
 
 
@@ -140,7 +139,7 @@ class StreamSolver:
                     solution._replace(theta=aliasing.fold(solution.theta)),
                 )
             solution = run(
-                Stage(_DIAGONAL if self.is_large else NEWTON),
+                Stage(BY_DIAGONAL if self.is_large else NEWTON),
                 solution,
                 self.dtype if self.is_large else np.float64,
                 True,
@@ -220,7 +219,7 @@ class _ProximalDriver(ProximalDriver):
         super().__init__(data, _StreamCache(solver, is_steady), start, solver.tol, max_steps, polish=False, dtype=dtype)
 
     def choose_plan(self, alpha: float, n_alphas: int) -> proximal_plan.Plan:
-        method = proximal_plan.Method(not self.is_large, None, None, _DIAGONAL.price)
+        method = proximal_plan.Method(not self.is_large, None, None, BY_DIAGONAL.price)
         return proximal_plan.Plan(method, np.inf, np.inf, in_python=True)
 
 

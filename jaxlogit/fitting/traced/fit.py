@@ -12,7 +12,7 @@ from jax import Array
 from jaxlogit.design import Buffer
 from jaxlogit.fitting import custom, default
 from jaxlogit.fitting.result import Fit
-from jaxlogit.fitting.traced.posing import Given, Setting, pose, prepare, read_traced
+from jaxlogit.fitting.traced.posing import Inputs, Setting, pose, prepare, read_traced
 from jaxlogit.inputs.data import Data
 from jaxlogit.inputs.features import SparseFeatures
 from jaxlogit.model import Params
@@ -68,14 +68,14 @@ def fit_traced(X: Any, y: Any, options: dict[str, Any], init: Any, run: custom.R
 
 
 @partial(jax.jit, static_argnames="setting")
-def fit_arrays(given: Given, setting: Setting) -> Outcome:
+def fit_arrays(given: Inputs, setting: Setting) -> Outcome:
     """By the default solver."""
     task, data, scaling = pose(given, setting)
     found = attach_derivatives(find_optimum(task, setting.layout), task, setting.layout)
     return _in_callers_units(found, data, scaling, given, setting)
 
 
-def _with_optimizer(given: Given, setting: Setting, run: custom.Run) -> Outcome:
+def _with_optimizer(given: Inputs, setting: Setting, run: custom.Run) -> Outcome:
     task, data, scaling = pose(given._replace(init=None), setting)
     start = jax.tree.map(jnp.zeros_like, Params(task.null[1:], task.null[0]))
     if given.init is not None:
@@ -102,7 +102,7 @@ def _with_optimizer(given: Given, setting: Setting, run: custom.Run) -> Outcome:
     return _in_callers_units(attach_derivatives(found, task, setting.layout), data, scaling, given, setting)
 
 
-def _in_callers_units(found: Solution, data: Data, scaling: Scaling, given: Given, setting: Setting) -> Outcome:
+def _in_callers_units(found: Solution, data: Data, scaling: Scaling, given: Inputs, setting: Setting) -> Outcome:
     theta = found.theta if setting.layout.plans else centred(found.theta)
     coef, level = (theta[1:].T * scaling.scale).T + 0.0, theta[0]  # adding 0 turns -0.0 into 0.0
     if setting.layout.plans and coef.ndim == 2:
@@ -125,7 +125,7 @@ def _in_callers_units(found: Solution, data: Data, scaling: Scaling, given: Give
     return Outcome(params, level, cost, found.steps, status, found.aliased[1:], optax.tree.cast(history, setting.dtype))
 
 
-def _anchor(given: Given, setting: Setting, data: Data) -> tuple[float, ...] | None:
+def _anchor(given: Inputs, setting: Setting, data: Data) -> tuple[float, ...] | None:
     """The columns' centres, where float32 would lose the scores between a huge intercept and a huge column."""
     if not isinstance(given.X, tuple) or setting.dtype != np.float32 or isinstance(data.X, SparseFeatures):
         return None

@@ -33,7 +33,7 @@ from jaxlogit.tracing import is_traced
 _STAND_INS = {"alpha": 1.0, "l1_ratio": 0.5, "sample_weight": 1.0, "offset": 0.0, "penalty_factor": 1.0}
 
 
-class Given(NamedTuple):
+class Inputs(NamedTuple):
     """The arrays of a fit. Any may be traced."""
 
     X: Buffer | tuple[Design, Scaling]  # as the caller has it, or as the host has standardised it
@@ -87,7 +87,7 @@ def read_traced(X: Any, y: Any, init: Any, options: dict[str, Any]) -> tuple[Dat
 
 def prepare(
     data: Data, init: Params | None, traced: dict[str, Any], tol: float | None, max_steps: int, rows: int | None = None
-) -> tuple[Given, Setting]:
+) -> tuple[Inputs, Setting]:
     """For that many `rows`, of which the last then need weights of 0."""
     shape = padded_shape(data)._replace(rows=rows or data.X.shape[0], terms=data.theta_shape[0])
     dtype = _working_dtype(data.X.dtype if rows is None else np.dtype(np.float64))
@@ -103,7 +103,7 @@ def prepare(
     y, weight, offset = (None if column is None else padded(column, shape.rows) for column in columns)
     is_coded = "y" in traced and classes.dtype.kind in "biuf" and not np.array_equal(classes, np.arange(len(classes)))
     names = "alpha", "l1_ratio", "penalty_factor", "lower", "upper"
-    given = Given(
+    given = Inputs(
         X,
         traced.get("y", y),
         classes if is_coded else None,
@@ -127,7 +127,7 @@ def _working_dtype(dtype: np.dtype) -> np.dtype:
     return np.dtype(np.float32 if narrow else jax.dtypes.canonicalize_dtype(np.float64))
 
 
-def pose(given: Given, setting: Setting) -> tuple[Task, Data, Scaling]:
+def pose(given: Inputs, setting: Setting) -> tuple[Task, Data, Scaling]:
     """The task; the arguments, in their full shapes; and the units that lead from them to it."""
     real = jax.dtypes.canonicalize_dtype(np.float64)  # of the parameters and of sums
     data = _shaped(given, setting, real)
@@ -163,7 +163,7 @@ def pose(given: Given, setting: Setting) -> tuple[Task, Data, Scaling]:
     )
 
 
-def _shaped(given: Given, setting: Setting, real: Any) -> Data:
+def _shaped(given: Inputs, setting: Setting, real: Any) -> Data:
     n, terms, n_scores, *_ = setting.layout.shape
     score_shape = () if n_scores == 1 else (n_scores,)
     weight = None if given.weight is None else _expanded(given.weight, (n,), real)
@@ -183,7 +183,7 @@ def _expanded(array: Any, shape: tuple[int, ...], real: Any) -> Any:
     return array.reshape(shape) if array.ndim else jnp.broadcast_to(array, shape)
 
 
-def _labels(given: Given, n_classes: int, weight: Any, real: Any) -> Labels:
+def _labels(given: Inputs, n_classes: int, weight: Any, real: Any) -> Labels:
     """A label that is out of range makes the totals NaN."""
     y: Any = jnp.asarray(given.y)
     y = y[:, 0] if y.shape[1:] == (1,) else y

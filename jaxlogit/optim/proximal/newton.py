@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from jaxlogit.design import dot
 from jaxlogit.optim.proximal.penalty import Penalty
 from jaxlogit.optim.proximal.quadratic import ACCURACY, minimize_quadratic
-from jaxlogit.optim.proximal.stepping import Method, Proposal, public_steps
+from jaxlogit.optim.proximal.stepping import Proposal, StepRule, public_steps
 from jaxlogit.tracing import namespace, select
 
 _UNSEEN = 1e3  # how much more there may be to gain where damping held the step back
@@ -48,7 +48,7 @@ def newton_method(
     price: int,
     negligible: ArrayLike,
     balance: Callable[[Array], Array],
-) -> Method:
+) -> StepRule:
     def blank(w: Array) -> Array:
         return (
             np.zeros((len(w),) * 2) if isinstance(w, np.ndarray) else jax.numpy.zeros_like(jax.eval_shape(hessian, w))
@@ -71,7 +71,7 @@ def newton_method(
     def learn(matrix: Array, move: Array, change: Array, _: Array) -> Array:
         return _bfgs_update(matrix, move, change) if price else matrix
 
-    return Method(blank, measure, propose, learn, price, rate=0.01)
+    return StepRule(blank, measure, propose, learn, price, rate=0.01)
 
 
 def relative_damping(matrix: Array) -> float:

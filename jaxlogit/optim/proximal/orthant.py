@@ -10,15 +10,15 @@ import numpy as np
 import optax
 from jax import Array
 
-from jaxlogit.optim.conjugate import Progress, conjugate_gradients
+from jaxlogit.optim.conjugate import newton_step
 from jaxlogit.optim.lbfgs import Secants
 from jaxlogit.optim.proximal.penalty import PenalisedState, Penalty
-from jaxlogit.optim.proximal.stepping import Method, Proposal, public_steps
+from jaxlogit.optim.proximal.stepping import Proposal, StepRule, public_steps
 from jaxlogit.tracing import clip, namespace, select
 
 _PRICE = 2  # of measuring a diagonal, in steps
 _ENTRY = 1e-6  # of the entering weights' squared residual, which the others' must be under
-_ACCURACY, _MOST_ITERATIONS = 1e-7, 2000  # of conjugate gradients, as a relative residual
+_ACCURACY = 1e-7  # of conjugate gradients, as a relative residual
 
 
 class Preconditioner(NamedTuple):
@@ -56,7 +56,7 @@ def orthant_method(
     memory: int,
     memory_dtype: Any,
     times: Callable[[Array, Array], Array] | None = None,
-) -> Method:
+) -> StepRule:
     """Given `times(w, vector)`, which multiplies by the smooth cost's Hessian, the steps are Newton's."""
     measure, on_free = preconditioner
 
@@ -76,7 +76,7 @@ def orthant_method(
     def learn(known: tuple[Any, Secants], move: Array, change: Array, failed: Array) -> tuple[Any, Secants]:
         return known[0], known[1].remember(move, change + penalty.l2 * move, keep_others=~failed)
 
-    return Method(blank, lambda known, w, _: (measure(w), known[1]), propose, learn, _PRICE, rate=float("inf"))
+    return StepRule(blank, lambda known, w, _: (measure(w), known[1]), propose, learn, _PRICE, rate=float("inf"))
 
 
 def _newton_proposal(
@@ -87,24 +87,18 @@ def _newton_proposal(
     # Until the others are at their best, the step could turn an entering weight back, only for it to enter again.
     inside = (lower < w) & (w < upper)
     own, entering = (((part * steepest) * on_free(part)(part * steepest)).sum() for part in (inside, free & ~inside))
-    free = select(own > _ENTRY * entering, inside, free)
+    free, held_back = select(own > _ENTRY * entering, (inside, entering / 2), (free, 0 * entering))
 
-    def bend(vector: Array) -> Array:
+    def face_times(vector: Array) -> Array:
         return free * (times(vector) + penalty.l2 * vector)
 
-    def is_unsolved(at: Progress) -> Array:
-        return at.left > _ACCURACY**2 * at.first_left
-
-    def going(at: Progress) -> Array:
-        return is_unsolved(at) & (at.iterations < min(_MOST_ITERATIONS, 50 + 10 * len(w)))
-
-    end = conjugate_gradients(bend, -steepest * free, going, on_free(free), damping=1e-14)
+    end, is_solved = newton_step(face_times, -steepest * free, on_free(free), _ACCURACY)
     step = xp.where(xp.isfinite(end.solution), end.solution, 0)
     # Along a flat direction the step is huge, and clipping it would wreck it. It then stops at the first kink.
     clipped = clip(w + step, lower, upper) - w
     reach = xp.where(clipped * step > 0, clipped / step * (1 + 1e-14), 1).min()
-    is_sound = (clipped * (steepest + bend(clipped) / 2)).sum() < 0
-    distance = end.gain * select(is_unsolved(end), 1 / _ACCURACY, 1.0) + penalty.most_gain(steepest * ~free)
+    is_sound = (clipped * (steepest + face_times(clipped) / 2)).sum() < 0
+    distance = end.gain * select(is_solved, 1.0, 1 / _ACCURACY) + held_back + penalty.most_gain(steepest * ~free)
     return Proposal(select(is_sound, step, reach * step), lower, upper, distance, w)
 
 

@@ -32,7 +32,7 @@ class Proposal(NamedTuple):
         return clip(w + size * self.step, self.lower, self.upper)
 
 
-class Method(NamedTuple):
+class StepRule(NamedTuple):
     """A method's memory is a pytree that holds its curvature."""
 
     blank: Callable[[Array], Any]
@@ -58,7 +58,7 @@ NearEnough = Callable[[ProximalState, Array, Proposal, Array, Array], Array]
 
 
 def proximal_steps(
-    method: Method, penalty: Penalty, near_enough: NearEnough | None = None
+    method: StepRule, penalty: Penalty, near_enough: NearEnough | None = None
 ) -> optax.GradientTransformationExtraArgs:
     """The gradient, `value` and `value_fn` that `update` takes are those of the smooth part of the cost alone."""
 
@@ -92,7 +92,7 @@ def proximal_steps(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def public_steps(method: Method, penalty: Penalty) -> optax.GradientTransformationExtraArgs:
+def public_steps(method: StepRule, penalty: Penalty) -> optax.GradientTransformationExtraArgs:
     """Show the penalty in the state, and keep that in JAX arrays, since NumPy ones are updated in place."""
     optimizer = proximal_steps(method, penalty)
 

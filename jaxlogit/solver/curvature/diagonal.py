@@ -129,7 +129,10 @@ def _principal_axes(problem: Problem, theta: Array) -> tuple[Array, ...]:
 
 def column_moments(problem: Problem, theta: Array, axes: Array | None = None) -> tuple[Array, Array, Array]:
     """By class: the total curvature, each column's mean under it, and its sum of squares about that mean."""
-    return moments_from_sums(problem.constant, *column_sums(problem, theta, axes))
+    mass, first, second = column_sums(problem, theta, axes)
+    mean = problem.constant * first * inverse_root(mass) ** 2
+    # The floor allows for cancellation.
+    return mass, mean, namespace(mass).maximum(second - mean * first, 1e-5 * second)
 
 
 @summed
@@ -145,12 +148,6 @@ def column_sums(problem: Problem, theta: Array, axes: Array | None = None) -> li
     table = theta.reshape(len(theta), -1)
     problem = problem if axes is None else in_gram_blocks(problem, len(theta))
     return problem.total(sums, [table[:1], table[1:], table[1:]])
-
-
-def moments_from_sums(constant: Array, mass: Array, first: Array, second: Array) -> tuple[Array, Array, Array]:
-    mean = constant * first * inverse_root(mass) ** 2
-    # The floor allows for cancellation.
-    return mass, mean, namespace(mass).maximum(second - mean * first, 1e-5 * second)
 
 
 def _from_moments(theta: Array, mass: Array, mean: Array, entries: Array) -> Curvature:

@@ -132,11 +132,11 @@ def _work(chosen: WorkingSet, path: PathState, settings: PathSettings, method: M
         end = _descend(chosen, w, path, penalty, settings, method)
         inner = end.state.inner
         grad = end.grad if outside is None else chosen.whole_gradient(end.params)
-        threat = 0.0 if outside is None else xp.where(outside, entry_alphas(settings.unit, grad), 0).max()
+        next_entry = 0.0 if outside is None else xp.where(outside, entry_alphas(settings.unit, grad), 0).max()
         # A rare column's curvature falls in step with alpha.
         due = inner.settled & (inner.steps > 0) & (alpha <= path.audited / 2)
         faded = inner.settled & _has_faded(chosen, end, method, due)
-        done = inner.settled & ~faded & (threat <= alpha * (1 + settings.tolerances.slack))
+        done = inner.settled & ~faded & (next_entry <= alpha * (1 + settings.tolerances.slack))
 
         best = _snapped_to_kinks(inner, penalty, settings, method)
         latest = Points(None, chosen.terms, best, end.value + penalty.value(end.params), inner.steps)
@@ -144,7 +144,7 @@ def _work(chosen: WorkingSet, path: PathState, settings: PathSettings, method: M
         points = Points(path.points.count + done, *points)
 
         spent, choices = path.spent + 1 + inner.steps - path.position.steps, select(done, np.int32(0), path.choices)
-        serves = threat <= settings.alphas[xp.minimum(points.count, settings.count - 1)] * (
+        serves = next_entry <= settings.alphas[xp.minimum(points.count, settings.count - 1)] * (
             1 + settings.tolerances.slack
         )
         crowded = ~serves & ((xp.count_nonzero(end.params) > FULL * len(w)) | (choices >= _MOST_CHOICES))

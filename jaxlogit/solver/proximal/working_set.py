@@ -14,7 +14,7 @@ from jaxlogit.optim import Penalty
 from jaxlogit.optim.line_search import WithGradient
 from jaxlogit.optim.proximal.orthant import Preconditioner
 from jaxlogit.solver.convergence import moves_a_score
-from jaxlogit.solver.curvature.diagonal import centred_diagonal, column_sums, moments_from_sums
+from jaxlogit.solver.curvature.diagonal import centred_diagonal, column_moments, column_sums
 from jaxlogit.solver.curvature.factors import inverse_root
 from jaxlogit.solver.curvature.hessian import in_gram_blocks, joint_strips, misfit_hessian_times
 from jaxlogit.solver.passes import compiled_on_device, misfit_and_gradient, summed
@@ -150,9 +150,7 @@ class WorkingSet(NamedTuple):
         """The Hessian's diagonal, for columns centred on their curvature."""
 
         def measure(w: Array) -> Diagonal:
-            mass, mean, spread = moments_from_sums(
-                self.part.constant, *column_sums(self.part.for_curvature, self._theta(w))
-            )
+            mass, mean, spread = column_moments(self.part.for_curvature, self._theta(w))
             xp = namespace(w)
             parts = xp.concatenate([mass, spread]), xp.concatenate([xp.zeros_like(mass), mean])
             spread, mean = (_gather(part.ravel(), self.places) for part in parts)

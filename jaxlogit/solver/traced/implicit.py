@@ -152,7 +152,7 @@ def _nonsmooth_preconditioner(method: proximal_plan.Method, point: Point) -> Lin
         inside,
         w,
         point.value,
-        partial(_has_aliased, point),
+        partial(_has_aliased, point, free & (ridge == 0)),
     )
     if method.size is None:
         return lambda vector: exact(vector.ravel()).reshape(theta.shape)
@@ -165,11 +165,11 @@ def _nonsmooth_preconditioner(method: proximal_plan.Method, point: Point) -> Lin
     return precondition
 
 
-def _has_aliased(point: Point) -> Array:
-    """Tell whether the columns in use are collinear. A Hessian cannot tell that from their being nearly so."""
+def _has_aliased(point: Point, may_alias: Array) -> Array:
+    """Tell whether those terms' columns are collinear. A Hessian cannot tell that from their being nearly so."""
     if len(point.theta) > _MOST_EXAMINED:
-        return jnp.bool_(True)
-    is_used = point.free.reshape(len(point.theta), -1).any(axis=1).at[0].set(True)
+        return jnp.bool_(False)
+    is_used = may_alias.reshape(len(point.theta), -1).any(axis=1).at[0].set(True)
     problem = replace(point.problem, ridge=0 * point.problem.ridge).without(~is_used)
     basis, aliased = independent_basis(problem, point.value)
     aliased = aliased.at[0].set(False)
@@ -244,8 +244,8 @@ def _optimum_jvp(layout: Layout, primals: tuple[Point, Array], tangents: tuple[P
     carried, by_value, by_gradient = jax.jvp(conditions, [leaves[at] for at in moving], [moves[at] for at in moving])[1]
 
     def times(pair: tuple[Array, Array]) -> tuple[Array, Array]:
-        bent = jax.jvp(jax.grad(partial(_cost, point)), (theta,), (point.confine(pair[0]),))[1]
-        return point.confine(bent), pair[1]
+        product = jax.jvp(jax.grad(partial(_cost, point)), (theta,), (point.confine(pair[0]),))[1]
+        return point.confine(product), pair[1]
 
     def solve(spares_zeros: bool, _: Any, pair: tuple[Array, Array]) -> tuple[Array, Array]:
         # Going backwards, a failed fit that the caller has masked out must not spoil the others' sum.

@@ -56,7 +56,7 @@ def _common_part(lanes: Lanes) -> Task:
     )
 
 
-class _Care(IntEnum):
+class _Fallback(IntEnum):
     """These are the tries of the most exact method, in order."""
 
     PLAIN = 0
@@ -68,7 +68,7 @@ class _Care(IntEnum):
 def fit_smooth(task: Task, so_far: Solution, layout: Layout) -> Solution:
     planned, exact, probes = stages(layout.shape), most_exact(layout.shape), None
     if planned[0].method.is_newton:
-        return _with_care(task, layout, _Care.PLAIN, so_far)  # so that one solver is compiled, not two
+        return _with_fallbacks(task, layout, _Fallback.PLAIN, so_far)  # so that one solver is compiled, not two
     strategy = Strategy(lambda _: task.problem, task.goal, task.null, may_separate=layout.may_be_free)
     if task.start is None:
         so_far, probes = strategy.start(layout.shape, task.totals, so_far)
@@ -77,20 +77,22 @@ def fit_smooth(task: Task, so_far: Solution, layout: Layout) -> Solution:
     if not exact.is_full:
         return so_far
     return jax.lax.cond(
-        so_far.is_unfinished, partial(_with_care, task, layout, _Care.WITHOUT_ALIASED, so_far), lambda: so_far
+        so_far.is_unfinished, partial(_with_fallbacks, task, layout, _Fallback.WITHOUT_ALIASED, so_far), lambda: so_far
     )
 
 
-def _with_care(task: Task, layout: Layout, first: _Care, so_far: Solution) -> Solution:
+def _with_fallbacks(task: Task, layout: Layout, first: _Fallback, so_far: Solution) -> Solution:
     identity = jnp.eye(len(so_far.theta), dtype=task.problem.dtype)
 
     def attempt(carry: tuple[Solution, Array]) -> tuple[Solution, Array]:
-        last, care = carry
+        last, fallback = carry
         basis, aliased = jax.lax.cond(
-            care > _Care.PLAIN, lambda: independent_basis(task.problem, last.value), lambda: (identity, last.aliased)
+            fallback > _Fallback.PLAIN,
+            lambda: independent_basis(task.problem, last.value),
+            lambda: (identity, last.aliased),
         )
-        is_news = (care == _Care.WITHOUT_ALIASED) & aliased.any()
-        is_last = (care > _Care.PLAIN) & ~is_news
+        is_news = (fallback == _Fallback.WITHOUT_ALIASED) & aliased.any()
+        is_last = (fallback > _Fallback.PLAIN) & ~is_news
         last = last._replace(theta=jnp.where(is_news, task.null, last.theta), aliased=aliased)
         strategy = Strategy(
             lambda _: task.problem.without(aliased),
@@ -105,11 +107,15 @@ def _with_care(task: Task, layout: Layout, first: _Care, so_far: Solution) -> So
             test = partial(aliased_terms_matter, task.problem, last.value, basis, aliased)
             is_lossy = jax.lax.cond(aliased.any() & found.has_ended, test, lambda: False)
             found = found._replace(status=jnp.where(is_lossy, jnp.int32(Status.STALLED), found.status))
-        return found, jnp.where(is_last, len(_Care), care + 1)
+        return found, jnp.where(is_last, len(_Fallback), fallback + 1)
 
     def going(carry: tuple[Solution, Array]) -> Array:
-        last, care = carry
-        return last.is_unfinished & (care < len(_Care)) & ((last.steps < task.goal.max_steps) | (care == first))
+        last, fallback = carry
+        return (
+            last.is_unfinished
+            & (fallback < len(_Fallback))
+            & ((last.steps < task.goal.max_steps) | (fallback == first))
+        )
 
     return jax.lax.while_loop(going, attempt, (so_far, jnp.int32(first)))[0]
 
