@@ -229,13 +229,17 @@ class ProximalDriver:
         is_inside = (penalty.lower < table.min(axis=1)) & (table.max(axis=1) < penalty.upper)
         free = penalty.is_unpenalised & (is_inside | is_unbounded(now.coef, penalty.lower, penalty.upper))
         coef = (now.coef.T * ~free).T
-        found = fit_columns(replace(data, offset=host_scores(data, Params(coef, 0.0))), np.flatnonzero(free))
+        rest = replace(data, offset=host_scores(data, Params(coef, 0.0)), is_exact=True)
+        found = fit_columns(rest, np.flatnonzero(free))
         coef[free], self.is_separated = found.params.coef, found.status is Status.SEPARATED
         coef = penalty.centred(coef) if coef.ndim == 2 else coef
         start, end = (self.cache.scaling.to_theta(params) for params in (now, Params(coef, found.params.intercept)))
         allowed = np.clip(coef.T, penalty.lower, penalty.upper).T - now.coef
         share = np.min(allowed / (coef - now.coef), where=coef != now.coef, initial=1)
-        self._move_to(start + share * (end - start), self.position.steps, self.position.history)
+        before = self.position
+        self._move_to(start + share * (end - start), before.steps, before.history)
+        if not self.position.misfit <= before.misfit:  # as when that fit has left out a column for aliased
+            self.position = before
         self.refits, self.polish = self.refits + 1, False
 
     def _use_float64(self) -> None:

@@ -121,6 +121,7 @@ class Data:
     device: Any  # where results go, if X is a JAX array
     peers: Peers = ALONE  # the processes with other rows. The totals of the labels are of all
     has_optimum: bool = False  # whether the exact check has ruled separation out
+    is_exact: bool = False  # whether a column counts that differs from others only by float32's rounding
 
     def at(self, alpha: float) -> "Data":
         return replace(self, penalty=self.penalty._replace(alpha=float(alpha)))

@@ -139,7 +139,9 @@ def _work(chosen: WorkingSet, path: PathState, settings: PathSettings, method: M
         done = inner.settled & ~faded & (next_entry <= alpha * (1 + settings.tolerances.slack))
 
         best = _snapped_to_kinks(inner, penalty, settings, method)
-        latest = Points(None, chosen.terms, best, end.value + penalty.value(end.params), inner.steps)
+        # The last Newton step, to `best`, gains half of what its slope promises.
+        gains = (end.grad * (best - end.params) + penalty.changes(end.params, best)) / 2
+        latest = Points(None, chosen.terms, best, end.value + penalty.value(end.params) + gains.sum(), inner.steps)
         points = jax.tree.map(lambda rows, row: put(rows, path.points.count, row), path.points[1:], latest[1:])
         points = Points(path.points.count + done, *points)
 
