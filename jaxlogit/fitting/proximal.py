@@ -181,7 +181,7 @@ class ProximalDriver:
         padded[:count] = alphas[:count]
         in_float32 = current.method.newton and self.dtype is np.float32
         patience = _NEWTON_STEPS_IN_FLOAT32 + current.method.price if in_float32 else current.patience
-        if current.method.is_exact or (self._may_refit and not patience):
+        if current.method.is_exact or ((self._may_refit or self.polish) and not patience):
             patience = _NEWTON_STEPS_IN_FLOAT64
         least_turn = 1 if current.method.size is None else 4 if current.method.newton else _LEAST_TURN
         goal = Goal.of(self.tol, self.data.tolerance, np.float64, self.polish, 0, self.data.can_separate, np.float64)

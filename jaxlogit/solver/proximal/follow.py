@@ -24,6 +24,7 @@ from jaxlogit.tracing import clip, cond, namespace, put, select, while_loop
 
 _BELIEVABLE = 30  # times the cost: more curvature in a standardised column comes from an outlier, and can fade,
 _BEHIND_OUTLIER = 1e-3  # so such a column is judged as if it had only this much
+_WEIGHT_ROUNDING = 1e-15
 _FADED = 0.3  # of a term's curvature, since the Hessian was measured
 _ROUNDING, _LEVELLED_ROUNDING = 1e-17, 1e-13  # of the cost: a distance that tells nothing, or once steps barely cut it
 _MOST_HELD_BACK = 1e3  # times: how much longer a step may have been without damping
@@ -218,7 +219,9 @@ def _optimizer(
             if not (method.newton or method.is_exact):
                 bound = cautious(distance, last.steps, penalty.most_gain(residual), tolerance, must_prove=True)
             curvature = last.memory.diagonal() if method.newton else last.memory[0].spread
-            behind_outlier = xp.where(curvature > _BELIEVABLE * cost, residual**2, 0).max() / (_BEHIND_OUTLIER * cost)
+            # No step can remove what the rounding of the weights leaves.
+            counts = (curvature > _BELIEVABLE * cost) & (abs(residual) > _WEIGHT_ROUNDING * abs(w) * curvature)
+            behind_outlier = xp.where(counts, residual**2, 0).max() / (_BEHIND_OUTLIER * cost)
             is_near = xp.maximum(bound, behind_outlier) <= tolerance * cost
             is_rounding = distance <= select(has_levelled, _LEVELLED_ROUNDING, _ROUNDING) * cost
             return cond(is_near & tolerances.settles_scores & ~is_rounding, has_settled, lambda: is_near)
