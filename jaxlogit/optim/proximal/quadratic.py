@@ -89,7 +89,9 @@ def minimize_quadratic(
             return balance(w), now, _BRISK * last.at.left
 
         def by_newton() -> tuple[Array, Array, Array]:
-            pull = entering(last.at) * ~unfinished(last.at)  # of several, some would be turned back and block the step
+            # One enters at a time, as some of several would be turned back and block the step. If even it is, the
+            # others are not at their best yet, and go first.
+            pull = entering(last.at) * (~unfinished(last.at) & (last.sweep_below >= 0))
             w, now, length = _newton_step(hessian, last.at.w, last.at.grad, penalty, (pull == pull.max()) & (pull > 0))
             # A sweep would bring back the weight that has just blocked a step, to block the next one too.
             return w, now, select(length < _BLOCKED, -unknown, unknown)
