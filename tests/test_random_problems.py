@@ -33,7 +33,12 @@ ONCE_WRONG = {
     "traced": [22, 39],
     "batched": [39],
 }
-ONCE_WRONG_IN_400_ROWS = {"plain": [13507, 14886], "traced": [3038, 3168, 3265, 3351, 3377], "derivative": [3117, 3151]}
+ONCE_WRONG_IN_400_ROWS = {
+    "plain": [13507, 14886],
+    "float32 products": [20098, 20116, 20616, 21156, 21198, 21255],
+    "traced": [3038, 3168, 3265, 3351, 3377],
+    "derivative": [3117, 3151],
+}
 
 
 @pytest.mark.parametrize("route", random_tables.ROUTES)

@@ -139,7 +139,7 @@ class Solver:
         probes = leverage.make_probes(curvature, theta)
         is_at_rest = self._is_at_rest(this_round, probes)
         evidence = Evidence(
-            hidden=curvature.hidden(leverage.white_noise(theta)[0]) if self.certify else last.hidden,
+            hidden=curvature.hidden(leverage.gaussian_noise(theta)) if self.certify else last.hidden,
             audit=partial(self._audit, this_round, measured, probes) if self.certify else None,
             is_rough=rough,
             is_sure=curvature.is_lower_bound | is_at_rest,

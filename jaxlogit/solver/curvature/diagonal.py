@@ -101,7 +101,7 @@ def _joined(rest: Curvature, block: Curvature, terms: Array) -> Curvature:
         white = rest.whiten(grad)
         return put(white, terms, block.whiten(white[terms]))
 
-    return Curvature(unwhiten, whiten, lambda noise: block.hidden(noise[terms]))
+    return Curvature(unwhiten, whiten, lambda noise: block.hidden(noise[:, terms]))
 
 
 def shared_axes(problem: Problem, theta: Array) -> Curvature:

@@ -12,13 +12,13 @@ from jaxlogit.linalg import LARGEST_ON_HOST, Triangle, cholesky, placed_for_prod
 from jaxlogit.solver.passes import compiled_on_device, to_host
 from jaxlogit.tracing import is_tracing, namespace, while_loop
 
-_POWER_ITERATIONS = 4  # the noise may be orthogonal to a hidden direction, which then grows out of its rounding
+_POWER_ITERATIONS = 4  # the noise may have little of a hidden direction
 
 
 class Curvature(NamedTuple):
     """Linear maps on arrays shaped like theta, with W Wᵀ ≈ H⁻¹.
 
-    `hidden` takes white noise to the largest share that numerical damping has in any direction's curvature.
+    `hidden` takes a stack of noise to the largest share that numerical damping has in any direction's curvature.
     """
 
     unwhiten: Callable[[Array], Array]  # W, on a stack of such arrays
@@ -140,7 +140,7 @@ def from_factors(factors: Factors) -> Curvature:
             vector = damping[..., None, None] * triangle.divide(last[0] / last[1])
             return vector, (vector * vector).sum() ** 0.5, last[2] + 1
 
-        first = to_blocks(noise[None]), scale.dtype.type(noise.size**0.5), np.int32(0)
+        first = to_blocks(noise), scale.dtype.type(noise.size**0.5), np.int32(0)
         return while_loop(lambda last: last[2] < _POWER_ITERATIONS, iterate, first)[1].astype(noise.dtype)
 
     return Curvature(

@@ -250,7 +250,7 @@ def is_proven(task: Task, curvature: Curvature, step: Array, distance: Array, co
         return jnp.maximum(widest, jnp.max(jnp.where(rows.weights(spans.dtype) > 0, spans, 0)))
 
     is_short = task.problem.fold(widen, jnp.zeros((), task.problem.rows.X.scale.dtype)) <= _LONGEST_MOVE
-    is_exact = curvature.hidden(leverage.white_noise(step)[0]) <= HIDDEN
+    is_exact = curvature.hidden(leverage.gaussian_noise(step)) <= HIDDEN
     return task.valid & is_short & is_exact & (1.5 * distance <= task.goal.accept * cost)
 
 
