@@ -11,6 +11,7 @@ from jaxlogit.preparation.scaling import Scaling, spread_rows
 
 _ALIASED = 1e-10  # the part of a column that earlier ones do not explain; below this, float64 cannot fit it
 _NEARLY = 1e-4  # the same, below which a float64 Hessian has too few digits to spare
+COLLINEAR = 0.05  # the same, below which the columns' own gradients say little of their sum's
 _COARSE = 0.01  # of its spread: a column that its dtype rounds by more than this is taken as it stands
 _ROW_MARGIN = 30  # times its entries' rounding, which is what a few operations in float32 can leave in a row
 _LARGEST_EXACT = 2**23  # from here on, every float32 is whole
@@ -97,9 +98,13 @@ def is_nearly_collinear(data: Data, scaling: Scaling) -> bool:
 
 def flat_directions(data: Data, scaling: Scaling, nearly: float = _NEARLY) -> np.ndarray:
     """Give the weights, (p, k), of nearly collinear columns whose sums have a spread of 1 in a sample of rows."""
-    if (p := data.X.shape[1]) > min(data.n_counted_rows / 2, _MOST_EXAMINED):
-        return np.zeros((p, 0))
-    return near_combinations(data, scaling, 2 * p + 66, nearly)[1][1:] * scaling.scale[:, None]
+    if not can_examine(data):
+        return np.zeros((data.X.shape[1], 0))
+    return near_combinations(data, scaling, 2 * data.X.shape[1] + 66, nearly)[1][1:] * scaling.scale[:, None]
+
+
+def can_examine(data: Data) -> bool:
+    return data.X.shape[1] <= min(data.n_counted_rows / 2, _MOST_EXAMINED)
 
 
 def _rounding(

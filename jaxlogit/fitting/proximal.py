@@ -3,12 +3,13 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxlogit.diagnostics.aliasing import is_nearly_collinear
+from jaxlogit.diagnostics.aliasing import COLLINEAR, can_examine, flat_directions, is_nearly_collinear
 from jaxlogit.execution.jobs import TURN, compiled
 from jaxlogit.execution.progress import announce
 from jaxlogit.fitting import default
@@ -107,7 +108,8 @@ class ProximalDriver:
         if self.plan is None:
             self.plan = self.choose_plan(alphas[0], len(alphas))
             self.state, self.steps_before = None, int(self.position.steps)
-        method, settings = self.plan.method, self._settings(alphas, self.plan)
+        is_rough = bool(self.plan.patience) and self._may_be_flat  # so that Newton's method has to confirm it
+        method, settings = self.plan.method, self._settings(alphas[:1] if is_rough else alphas, self.plan)
         start, run = blank_state, follow
         if not self.plan.in_python:
             start, run = (compiled(function, self.data, "method") for function in (start, run))
@@ -117,12 +119,25 @@ class ProximalDriver:
         path = run(self.problem, position, self.state, settings, method)
         before, points = int(self.position.steps), to_host(path.points)
         self.position, self.state = to_host(path.position), path.state
+        halt = int(path.halt)
+        if is_rough and points.count:
+            self.position, halt = self.position._replace(steps=points.steps[0]), Halt.OUT_OF_STEPS
+            points = points._replace(count=0)
         self.steps += (finished := int(points.steps[: points.count].sum()))
         cost = self.cache.scaling.unit * float(points.cost[max(points.count - 1, 0)])
         announce(finished + int(self.position.steps) - before, cost)
         if points.count:
             self.steps_before = self.refits = 0
-        return points, int(path.halt)
+        return points, halt
+
+    @cached_property
+    def _may_be_flat(self) -> bool:
+        """Tell whether unpenalised columns may be nearly collinear, where L-BFGS could miss a gain."""
+        free = np.flatnonzero(self.data.penalty.is_unpenalised)
+        if self.head is not None or len(free) < 2:
+            return False
+        part, units = self.data.of(free), self.cache.scaling.of(free)
+        return not can_examine(part) or flat_directions(part, units, COLLINEAR).size > 0
 
     def latest(self, alpha: float, status: Status) -> PathSegment:
         """Give the present iterate as an answer."""

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxlogit.diagnostics.aliasing import flat_directions
+from jaxlogit.diagnostics.aliasing import COLLINEAR, flat_directions
 from jaxlogit.fitting import default
 from jaxlogit.fitting.dispatch import fit_any
 from jaxlogit.inputs.arrays import read_count, read_floats, to_numpy
@@ -18,7 +18,6 @@ from jaxlogit.tracing import in_float64
 
 MOST_WEIGHTS = 2**28  # in all of a path's points together: 2 GB
 _TELLING = 5  # standard errors: a column with such a pull has to enter well before the path ends
-_COLLINEAR = 0.05  # the part of a column that the others leave, below which the usual range may miss it
 
 
 class Grid(NamedTuple):
@@ -101,7 +100,7 @@ def _lasso_range(data: Data, start: Params) -> tuple[float, float]:
     if data.n_counted_rows > data.X.shape[1] and 0 < (first := float(spreads[entries.argmax()])) < math.inf:
         ratio /= 10 ** max(round(math.log10(first / float(np.median(spreads[spreads > 0])))), 0)
     # What is left of nearly collinear columns, such as a year and its square, counts as one more column.
-    flat = flat_directions(data, robust_scaling(data), _COLLINEAR)
+    flat = flat_directions(data, robust_scaling(data), COLLINEAR)
     pull = np.append(pull, flat_pull := np.abs(flat.T @ grad).max(axis=1))
     entries = np.append(entries, flat_pull / np.where((held := resistance @ np.abs(flat)) > 0, held, np.inf))
     spreads = np.append(spreads, np.full(len(held), np.sqrt(data.labels.totals.sum())))

@@ -18,6 +18,7 @@ from jaxlogit.tracing import clip, namespace, select
 
 _PRICE = 2  # of measuring a diagonal, in steps
 _ENTRY = 1e-6  # of the entering weights' squared residual, which the others' must be under
+_FLATTEST = 1e-12  # of its own curvature: the least that the others are taken to leave to an entering weight
 _ACCURACY = 1e-7  # of conjugate gradients, as a relative residual
 
 
@@ -68,7 +69,7 @@ def orthant_method(
         lower, upper, free = penalty.face(w, steepest := penalty.steepest(w, grad))
         precondition = on_free(known[0], free)
         if times is not None:
-            return _newton_proposal(partial(times, w), partial(on_free, known[0]), penalty, w, steepest)
+            return _newton_proposal(partial(times, w), partial(on_free, known[0]), penalty, w, grad)
         step = -(free * known[1].solve(steepest, precondition))
         distance = namespace(w).maximum(-(steepest * step).sum(), (steepest * precondition(steepest)).sum()) / 2
         return Proposal(step, lower, upper, distance, w)
@@ -80,14 +81,14 @@ def orthant_method(
 
 
 def _newton_proposal(
-    times: Callable[[Array], Array], on_free: Callable[..., Any], penalty: Penalty, w: Array, steepest: Array
+    times: Callable[[Array], Array], on_free: Callable[..., Any], penalty: Penalty, w: Array, grad: Array
 ) -> Proposal:
     """Find Newton's step on the free weights by conjugate gradients."""
-    (lower, upper, free), xp = penalty.face(w, steepest), namespace(w)
+    (lower, upper, free), xp = penalty.face(w, steepest := penalty.steepest(w, grad)), namespace(w)
     # Until the others are at their best, the step could turn an entering weight back, only for it to enter again.
     inside = (lower < w) & (w < upper)
     own, entering = (((part * steepest) * on_free(part)(part * steepest)).sum() for part in (inside, free & ~inside))
-    free, held_back = select(own > _ENTRY * entering, (inside, entering / 2), (free, 0 * entering))
+    free = select(own > _ENTRY * entering, inside, free)
 
     def face_times(vector: Array) -> Array:
         return free * (times(vector) + penalty.l2 * vector)
@@ -97,7 +98,11 @@ def _newton_proposal(
     # Along a flat direction the step is huge, and clipping it would wreck it. It then stops at the first kink.
     clipped = clip(w + step, lower, upper) - w
     reach = xp.where(clipped * step > 0, clipped / step * (1 + 1e-14), 1).min()
-    is_sound = (clipped * (steepest + face_times(clipped) / 2)).sum() < 0
+    change = times(clipped)
+    is_sound = (clipped * (steepest + (change + penalty.l2 * clipped) / 2)).sum() < 0
+    # A weight at rest shows that it should enter only once the others have taken their step.
+    entry = ~free * penalty.steepest(w, grad + change)
+    held_back = (entry * on_free(~free)(entry)).sum() / _FLATTEST
     distance = end.gain * select(is_solved, 1.0, 1 / _ACCURACY) + held_back + penalty.most_gain(steepest * ~free)
     return Proposal(select(is_sound, step, reach * step), lower, upper, distance, w)
 
