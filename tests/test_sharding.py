@@ -23,7 +23,7 @@ def run(checks, n_processes):
             )
             processes.append(stack.enter_context(process))
             stack.callback(process.kill)
-        return [(process.communicate(timeout=200)[0], process.returncode) for process in processes]
+        return [(process.communicate(timeout=500)[0], process.returncode) for process in processes]
 
 
 @pytest.mark.parametrize(

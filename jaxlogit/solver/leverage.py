@@ -42,13 +42,13 @@ def _signs(shape: tuple[int, ...]) -> np.ndarray:
 
 
 def gaussian_noise(theta: Buffer) -> Buffer:
-    """Give two arrays shaped like theta. Signs are often orthogonal to a flat direction, such as (1, −2, 1)."""
+    """Give a stack of one array like theta. Signs are often orthogonal to a flat direction, such as (1, −2, 1)."""
     return namespace(theta).asarray(_normals(theta.shape), theta.dtype)
 
 
 @lru_cache(4)
 def _normals(shape: tuple[int, ...]) -> np.ndarray:
-    return np.random.default_rng(0).standard_normal((2, *shape), np.float32)
+    return np.random.default_rng(0).standard_normal((1, *shape), np.float32)
 
 
 def make_probes(curvature: Curvature, theta: Buffer) -> Buffer:

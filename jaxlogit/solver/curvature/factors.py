@@ -12,7 +12,7 @@ from jaxlogit.linalg import LARGEST_ON_HOST, Triangle, cholesky, placed_for_prod
 from jaxlogit.solver.passes import compiled_on_device, to_host
 from jaxlogit.tracing import is_tracing, namespace, while_loop
 
-_POWER_ITERATIONS = 4  # the noise may have little of a hidden direction
+_POWER_ITERATIONS = 6  # the noise may have little of a hidden direction
 
 
 class Curvature(NamedTuple):
