@@ -93,18 +93,17 @@ def is_nearly_collinear(data: Data, scaling: Scaling) -> bool:
     strength = data.penalty.alpha * data.penalty.factors * scaling.scale / data.labels.totals.sum()
     ratio = data.penalty.l1_ratio
     weak = np.flatnonzero((ratio * strength < _NEARLY) & ((1 - ratio) * strength * scaling.scale < _NEARLY**2))
-    return len(weak) > 0 and flat_directions(data.of(weak), scaling.of(weak)).size > 0
+    return can_examine(data, len(weak)) and flat_directions(data.of(weak), scaling.of(weak)).size > 0
 
 
 def flat_directions(data: Data, scaling: Scaling, nearly: float = _NEARLY) -> np.ndarray:
     """Give the weights, (p, k), of nearly collinear columns whose sums have a spread of 1 in a sample of rows."""
-    if not can_examine(data):
-        return np.zeros((data.X.shape[1], 0))
     return near_combinations(data, scaling, 2 * data.X.shape[1] + 66, nearly)[1][1:] * scaling.scale[:, None]
 
 
-def can_examine(data: Data) -> bool:
-    return data.X.shape[1] <= min(data.n_counted_rows / 2, _MOST_EXAMINED)
+def can_examine(data: Data, n_columns: int) -> bool:
+    """Tell whether `flat_directions` suits that many columns. Ask before copying them."""
+    return 0 < n_columns <= min(data.n_counted_rows / 2, _MOST_EXAMINED)
 
 
 def _rounding(

@@ -136,8 +136,9 @@ class ProximalDriver:
         free = np.flatnonzero(self.data.penalty.is_unpenalised)
         if self.head is not None or len(free) < 2:
             return False
-        part, units = self.data.of(free), self.cache.scaling.of(free)
-        return not can_examine(part) or flat_directions(part, units, COLLINEAR).size > 0
+        if not can_examine(self.data, len(free)):
+            return True
+        return flat_directions(self.data.of(free), self.cache.scaling.of(free), COLLINEAR).size > 0
 
     def latest(self, alpha: float, status: Status) -> PathSegment:
         """Give the present iterate as an answer."""

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxlogit.diagnostics.aliasing import COLLINEAR, flat_directions
+from jaxlogit.diagnostics.aliasing import COLLINEAR, can_examine, flat_directions
 from jaxlogit.fitting import default
 from jaxlogit.fitting.dispatch import fit_any
 from jaxlogit.inputs.arrays import read_count, read_floats, to_numpy
@@ -100,7 +100,8 @@ def _lasso_range(data: Data, start: Params) -> tuple[float, float]:
     if data.n_counted_rows > data.X.shape[1] and 0 < (first := float(spreads[entries.argmax()])) < math.inf:
         ratio /= 10 ** max(round(math.log10(first / float(np.median(spreads[spreads > 0])))), 0)
     # What is left of nearly collinear columns, such as a year and its square, counts as one more column.
-    flat = flat_directions(data, robust_scaling(data), COLLINEAR)
+    p = data.X.shape[1]
+    flat = flat_directions(data, robust_scaling(data), COLLINEAR) if can_examine(data, p) else np.zeros((p, 0))
     pull = np.append(pull, flat_pull := np.abs(flat.T @ grad).max(axis=1))
     entries = np.append(entries, flat_pull / np.where((held := resistance @ np.abs(flat)) > 0, held, np.inf))
     spreads = np.append(spreads, np.full(len(held), np.sqrt(data.labels.totals.sum())))
