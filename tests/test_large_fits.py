@@ -9,8 +9,8 @@ from scipy.special import expit, softmax
 
 import jaxlogit as jl
 from jaxlogit.solver import plan
+from jaxlogit.solver.driver import Driver
 from jaxlogit.solver.plan import Form
-from jaxlogit.solver.strategy import Strategy
 
 
 @pytest.fixture(scope="module")
@@ -21,8 +21,8 @@ def million():
 @pytest.fixture
 def forms(monkeypatch):
     """The forms of curvature that a test's fits use."""
-    used, run = [], Strategy._run_stage
-    monkeypatch.setattr(Strategy, "_run_stage", lambda *given: used.append(given[1].method.form) or run(*given))
+    used, run = [], Driver._run_stage
+    monkeypatch.setattr(Driver, "_run_stage", lambda *given: used.append(given[1].method.form) or run(*given))
     return used
 
 

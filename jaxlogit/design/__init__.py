@@ -1,16 +1,15 @@
 """X as a linear map. Every product with X is made here, so this package owns matmul precision."""
 
 from jaxlogit.design.dense import Dense, Shared
+from jaxlogit.design.gram import class_strips, from_pairs, gram_strips, pair_products, pairs, summed_gram, symmetric
 from jaxlogit.design.kernels import (
     Buffer,
     aligned_zeros,
     dot,
     dot_from_left,
-    gram_strips,
     lane_matmul,
     matmul,
     padded,
-    symmetric,
     take,
 )
 from jaxlogit.design.products import Design, Matrix, product
@@ -24,14 +23,19 @@ __all__ = [
     "Shared",
     "Sparse",
     "aligned_zeros",
+    "class_strips",
     "dot",
     "dot_from_left",
+    "from_pairs",
     "gram_strips",
     "lane_matmul",
     "matmul",
     "pack",
     "padded",
+    "pair_products",
+    "pairs",
     "product",
+    "summed_gram",
     "summed_in_own_type",
     "symmetric",
     "take",

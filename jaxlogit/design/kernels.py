@@ -2,7 +2,6 @@
 
 import math
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
 import jax
@@ -17,8 +16,6 @@ from jaxlogit.tracing import namespace
 Buffer = Any  # an array that crosses `jit`: JAX's inside, and often NumPy's outside
 
 _ALIGNMENT = 64  # the CPU backend shares a buffer that starts on such a boundary, and copies any other slowly
-_STRIP = 192  # narrower products lose more in efficiency than symmetry saves
-_MOST_STRIPS = 6  # each is a kernel to compile, and six skip five sixths of what symmetry can
 _NARROW = 64  # columns, up to which transposing the scores would take longer than the slower product
 
 
@@ -90,24 +87,3 @@ def _block_matmul_jvp(primals: tuple[Array, Array], tangents: tuple[Any, Any]) -
     if not isinstance(coef_tangent, SymbolicZero):
         parts.append(_by_class(block, coef_tangent))
     return block_matmul(block, coef), sum(parts[1:], parts[0])
-
-
-def gram_strips(rows: Array) -> list[Array]:
-    """`rowsᵀ rows` as vertical strips that begin at the diagonal, which skips most of its upper half."""
-    width = rows.shape[1]
-    count = max(min(width // _STRIP, _MOST_STRIPS), 1)
-    edges = [width * i // count // 64 * 64 for i in range(count)] + [width]
-    contract_rows = (((0,), (0,)), ((), ()))
-    return [
-        jax.lax.dot_general(rows[:, left:], rows[:, left:right], contract_rows, precision="highest")
-        for left, right in pairwise(edges)
-    ]
-
-
-def symmetric(strips: list[Buffer]) -> Buffer:
-    """The matrix that `gram_strips` stands for."""
-    if len(strips) == 1:
-        return strips[0]
-    width, xp = len(strips[0]), namespace(*strips)
-    lower = xp.concatenate([xp.pad(strip, ((width - len(strip), 0), (0, 0))) for strip in strips], axis=1)
-    return xp.where(xp.tri(width, dtype=bool), lower, lower.T)

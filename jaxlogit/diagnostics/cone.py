@@ -97,7 +97,7 @@ def _null_space(likelihood: Likelihood, impossible: np.ndarray) -> np.ndarray:
 
     with np.errstate(divide="ignore"):
         even = np.log(~impossible / np.sum(~impossible, axis=0))
-    gram = likelihood.terms.joint_gram(score_curvature(even[likelihood.others]))
+    gram = likelihood.terms.gram(score_curvature(even[likelihood.others]))
     # By the rows that count here, so that an outlier among the others hides no column; but rounding is not blown up.
     scale = np.maximum(np.diagonal(gram), 1e-5 * np.tile(likelihood.terms.squares(), len(likelihood.others))) ** -0.5
     rounding = 1e-14 * max(len(gram), 10)  # of a pivot, to which every column adds

@@ -4,15 +4,15 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxlogit import losses
 from jaxlogit.costs import cross_entropy, targets
-from jaxlogit.design import Buffer, matmul
+from jaxlogit.design import Buffer, class_strips, from_pairs, matmul, pair_products, symmetric
 from jaxlogit.linalg import cholesky
 from jaxlogit.losses import row_curvature
 from jaxlogit.model import Params, scores
-from jaxlogit.solver.curvature.hessian import pairs
 
 _MOST_PAIRS = 2**23  # in all rows together
 _REACH = 5  # a score so far from 0 has a fortieth of the curvature
@@ -35,12 +35,9 @@ class Model(NamedTuple):
 
     def with_products(self) -> "Model":
         """Then the information is one matrix product, which serves all the lanes of a `vmap`."""
-        left, right, _ = pairs(self.terms.shape[1], 0)
-        return (
-            self._replace(products=jax.lax.optimization_barrier(self.terms[:, left] * self.terms[:, right]))
-            if self.suits_pairs
-            else self
-        )
+        if not self.suits_pairs:
+            return self
+        return self._replace(products=jax.lax.optimization_barrier(pair_products(self.terms)))
 
     def params(self, phi: Array) -> Params:
         table = phi.reshape(len(self.coding), -1)
@@ -51,16 +48,13 @@ class Model(NamedTuple):
         s, (n, d), m = scores(self.params(phi), self.terms, offset=self.offset), self.terms.shape, len(self.coding)
         diagonal, p = row_curvature(losses.cross_entropy, s, targets(self.y, s, m == 1))
         if p is None:
-            masses = weight[None] * diagonal.T
+            masses = (weight[None] * diagonal.T)[None]
         else:
             diagonal, p = (matmul(self.coding, by_class.T)[:, None] for by_class in (diagonal, p))
             masses = weight[None, None] * jnp.where(jnp.eye(m, dtype=bool)[..., None], diagonal, -p * p.swapaxes(0, 1))
-            masses = masses.reshape(m * m, n)
-        if self.products is not None:
-            blocks = (masses @ self.products)[:, pairs(d, 0)[2]]
-        else:
-            blocks = (masses[:, None] * self.terms.T[None]).reshape(m * m * d, n) @ self.terms
-        return blocks.reshape(m, m, d, d).swapaxes(1, 2).reshape(m * d, m * d)
+        if self.products is None:
+            return symmetric(class_strips([self.terms] * m, masses))
+        return from_pairs(masses.reshape(m * m, n) @ self.products, np.arange(m * m).reshape(m, m), d)
 
     def safe_share(self, phi: Array, step: Array) -> Array:
         """So much of the step can be taken without a leap to where all curvature has vanished.

@@ -56,7 +56,7 @@ class Likelihood(NamedTuple):
         return by_score[None] if len(phi) == 1 else by_score.T[self.others]
 
     def information(self, logs: np.ndarray) -> np.ndarray:
-        return self.terms.joint_gram(score_curvature(logs[self.others]) * self.data.weights())
+        return self.terms.gram(score_curvature(logs[self.others]) * self.data.weights())
 
     def well_conditioned(self) -> "Likelihood":
         """With orthogonal terms, if they are so nearly collinear that a Gram matrix would lose its digits."""

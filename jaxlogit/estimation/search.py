@@ -7,13 +7,15 @@ score. Local optima therefore differ in which of a few such rows, as outliers ar
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from jaxlogit.estimation.reference import Likelihood
-from jaxlogit.estimation.scoring import Scored, score, scoring_job
+from jaxlogit.estimation.scoring import score, scoring_job
 from jaxlogit.execution.jobs import Turns, compiled, in_turns
 from jaxlogit.linalg import inverse_factor
 from jaxlogit.model import Params
+from jaxlogit.optim.backtracking import NewtonRun
 from jaxlogit.preparation.evaluation import null_model
 from jaxlogit.tracing import in_float64
 
@@ -56,7 +58,7 @@ class Search:
 
     def descend(
         self, start: np.ndarray, free: np.ndarray | None = None, *, firth: bool = True, budget: int = 0
-    ) -> Scored:
+    ) -> NewtonRun:
         """Scoring steps lead from `start` to a local optimum, along the columns of `free` if it is given."""
         inputs = self.model, start, free, np.int32(budget or self.max_steps)
         with in_float64():
@@ -64,21 +66,21 @@ class Search:
                 found = compiled(score, self.likelihood.data, "firth")(*inputs, firth)
             else:
                 found = _score_in_turns(self.likelihood.data, Turns(step_time), *inputs, firth=firth)
-        return Scored(*map(np.asarray, found))
+        return jax.device_get(found)
 
     def is_regular(self, phi: np.ndarray) -> bool:
         """Whether the other rows determine each row's scores so well that the cost has no second branch."""
         margins = self._margins(phi, None)
         return bool(np.all(margins.variance <= _MOST_VARIANCE * (1 - margins.leverage)))
 
-    def optima(self) -> list[Scored]:
+    def optima(self) -> list[NewtonRun]:
         """The local optima that were found are sorted, the best first."""
         first = self.descend(self.null)
-        return [first] if self.is_regular(first.phi) else self._widened([first], self.null, None, _BREADTH)
+        return [first] if self.is_regular(first.params) else self._widened([first], self.null, None, _BREADTH)
 
     def constrained(
         self, contrasts: np.ndarray, value: float, optima: Iterable[np.ndarray], is_regular: bool
-    ) -> Scored:
+    ) -> NewtonRun:
         """This is the best point at which each of `contrasts @ phi` is `value`, given the free `optima`."""
         size = np.linalg.norm(contrasts, axis=1)
         left, singular, axes = np.linalg.svd(unit := contrasts / size[:, None])
@@ -89,14 +91,16 @@ class Search:
             return found[0]
         return self._widened([*found, self.descend(null, free)], null, free, _CONSTRAINED_BREADTH)[0]
 
-    def _widened(self, found: list[Scored], null: np.ndarray, free: np.ndarray | None, breadth: int) -> list[Scored]:
+    def _widened(
+        self, found: list[NewtonRun], null: np.ndarray, free: np.ndarray | None, breadth: int
+    ) -> list[NewtonRun]:
         """It starts again on the way to the plain fit, and then near each of the `breadth` best optima."""
-        plain = self.descend(null, free, firth=False, budget=_PLAIN_STEPS).phi
+        plain = self.descend(null, free, firth=False, budget=_PLAIN_STEPS).params
         found = _ranked([*found, *(self.descend(null + share * (plain - null), free) for share in _SHARES)])
         explored: list[float] = []
         while fresh := [best for best in found[:breadth] if not np.isclose(best.cost, explored, 0, SAME_COST).any()]:
             explored.append(float(fresh[0].cost))
-            found = _ranked([*found, *(self.descend(start, free) for start in self._neighbours(fresh[0].phi, free))])
+            found = _ranked([*found, *(self.descend(start, free) for start in self._neighbours(fresh[0].params, free))])
             if not fresh[0].gain <= SAME_COST:
                 break
         return found
@@ -131,7 +135,7 @@ class Search:
         )
 
 
-def _ranked(found: list[Scored]) -> list[Scored]:
+def _ranked(found: list[NewtonRun]) -> list[NewtonRun]:
     """Each optimum is listed once, and a descent that failed only if all did."""
     ranked = sorted((own for own in found if own.gain <= SAME_COST), key=lambda own: float(own.cost)) or found[:1]
     return [own for at, own in enumerate(ranked) if not at or own.cost > ranked[at - 1].cost + SAME_COST]

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxlogit.design import summed_gram, symmetric
 from jaxlogit.inputs.data import Data
 from jaxlogit.inputs.features import DeviceFeatures, SparseFeatures
 from jaxlogit.inputs.features.device import Units
@@ -30,27 +31,19 @@ class Terms(NamedTuple):
         n, d = self.matrix.shape
         return chunks(0, n, max(_BLOCK_ENTRIES // max(d * width, 1), min(4 * d, 2048), 16))
 
-    def gram(self, mass: np.ndarray) -> np.ndarray:
-        """Σ mass · t tᵀ over the rows t."""
-        if isinstance(self.matrix, InPlace):
-            return self.matrix.gram(mass)
-        if not isinstance(self.matrix, np.ndarray):
-            return (self.matrix.T @ self.matrix.multiply(mass[:, None]).tocsr()).toarray()
-        total, root = np.zeros(self.matrix.shape[1:] * 2), np.sqrt(mass)[:, None] if mass.min() >= 0 else None
-        for rows in self.blocks():
-            left = self.matrix[rows] * (mass[rows, None] if root is None else root[rows])
-            total += left.T @ (self.matrix[rows] if root is None else left)  # the second takes half the time
-        return total
+    def gram(self, masses: np.ndarray) -> np.ndarray:
+        """Form Σ mass · t tᵀ over the rows t, for masses (n,), or as a block for each entry of a table (m, m, n)."""
+        masses = masses if masses.ndim == 3 else masses[None, None]
+        m, matrix = len(masses), self.matrix
+        if isinstance(matrix, np.ndarray):
+            return summed_gram(([matrix[rows]] * m, masses[..., rows]) for rows in self.blocks(m))
 
-    def joint_gram(self, masses: np.ndarray) -> np.ndarray:
-        """A block for each entry of a symmetric table of masses, (m, m, n)."""
-        classes = range(len(masses))
-        blocks = {(k, j): self.gram(masses[k, j]) for k in classes for j in classes[k:]}
-        return (
-            blocks[0, 0]
-            if len(masses) == 1
-            else np.block([[blocks[min(k, j), max(k, j)] for j in classes] for k in classes])
-        )
+        def block(mass: np.ndarray) -> np.ndarray:
+            if isinstance(matrix, InPlace):
+                return matrix.gram(mass)
+            return (matrix.T @ matrix.multiply(mass[:, None]).tocsr()).toarray()
+
+        return symmetric([np.vstack([block(mass) for mass in masses[k, k:]]) for k in range(m)])
 
     def squares(self) -> np.ndarray:
         """Summed down each column."""

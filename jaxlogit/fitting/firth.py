@@ -4,9 +4,9 @@ import numpy as np
 
 from jaxlogit.diagnostics.aliasing import find_aliasing
 from jaxlogit.estimation.reference import Likelihood, read_likelihood, require_model_size
-from jaxlogit.estimation.scoring import Scored
 from jaxlogit.estimation.search import JOB, Search
 from jaxlogit.inputs.data import Data
+from jaxlogit.optim.backtracking import NewtonRun
 from jaxlogit.preparation.answers import Answer
 from jaxlogit.preparation.scaling import robust_scaling
 from jaxlogit.status import Status
@@ -26,7 +26,7 @@ def fit_firth(data: Data, tol: float | None, max_steps: int, reference: int = 0)
         plain = read_likelihood(data, kept := np.delete(kept, aliased), reference)
     likelihood = plain if is_sound else plain.well_conditioned()
     found = Search(likelihood, max_steps).optima()[0]
-    phi = found.phi.reshape(len(likelihood.others), -1)
+    phi = found.params.reshape(len(likelihood.others), -1)
     # In the caller's units the information differs by a constant factor.
     rows = np.concatenate([np.zeros(int(data.fit_intercept), np.intp), 1 + kept])
     cost = float(found.cost) + len(phi) * float(np.linalg.slogdet(likelihood.terms.to_raw[rows] @ np.eye(len(rows)))[1])
@@ -35,7 +35,7 @@ def fit_firth(data: Data, tol: float | None, max_steps: int, reference: int = 0)
     ), plain
 
 
-def status_of(found: Scored, tol: float | None, max_steps: int) -> Status:
+def status_of(found: NewtonRun, tol: float | None, max_steps: int) -> Status:
     if found.gain <= (tol or 1e-8) / 100:
         return Status.CONVERGED
     return Status.MAX_STEPS if found.steps >= max_steps else Status.STALLED

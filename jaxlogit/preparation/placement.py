@@ -90,7 +90,7 @@ class DesignCache:
         self.shape = shape._replace(
             rows=shape.rows if pad_rows else data.n_rows, terms=shape.terms if pad_columns else data.theta_shape[0]
         )
-        self._kept: tuple[type, Scaling, Design] | None = None
+        self._kept: tuple[type, Design] | None = None
         self._lock = threading.Lock()
 
     def __enter__(self) -> "DesignCache":
@@ -106,14 +106,13 @@ class DesignCache:
         """Of the latest problem's products."""
         return None if self._kept is None else self._kept[0]
 
-    def problem(self, data: Data, dtype: type, scaling: Scaling | None = None) -> Problem:
-        """With products in `dtype`. Call it with 64-bit types enabled."""
-        scaling = self.scaling if scaling is None else scaling
+    def problem(self, data: Data, dtype: type) -> Problem:
+        """Pose the problem with products in `dtype`. Call it with 64-bit types enabled."""
         with self._lock:
-            if self._kept is None or self._kept[0] is not dtype or self._kept[1] is not scaling:
+            if self._kept is None or self._kept[0] is not dtype:
                 self._kept = None  # frees the old copy first
-                self._kept = dtype, scaling, _placed(design(data, scaling, np.dtype(dtype), self.shape), data)
-            problem = _problem(data, scaling, self._kept[2], self.shape)
+                self._kept = dtype, _placed(design(data, self.scaling, np.dtype(dtype), self.shape), data)
+            problem = _problem(data, self.scaling, self._kept[1], self.shape)
         return replace(problem, rows=_placed(problem.rows, data))
 
     def pad(self, theta: Buffer) -> np.ndarray:

@@ -27,8 +27,8 @@ class Scaling(NamedTuple):
     def of(self, columns: np.ndarray) -> "Scaling":
         return Scaling(self.centre[columns], self.scale[columns], self.unit)
 
-    def without(self, columns: np.ndarray) -> "Scaling":
-        return self._replace(scale=np.where(np.isin(np.arange(len(self.scale)), columns), 0, self.scale))
+    def without(self, is_left_out: np.ndarray) -> "Scaling":
+        return self._replace(scale=np.where(is_left_out, 0, self.scale))
 
     def ridge(self, data: Data) -> Buffer:
         """The L2 strength of each term, intercept first. One that is left out gets 1, to hold it at 0."""

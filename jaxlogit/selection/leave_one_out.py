@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxlogit.design import summed_gram
 from jaxlogit.inputs.data import Data
 from jaxlogit.linalg import inverse_factor
 from jaxlogit.model import Params
@@ -59,8 +60,7 @@ class LeaveOneOut:
         ridge = np.concatenate([[0], self.part.penalty.ridge * self.scaling.scale**2])
         hessian = self._hessian() + np.diag(np.broadcast_to(ridge, self.free.shape)[self.free])
         # Equal columns can share a weight under L1. The damping allows for that, and moves no score.
-        damped = (np.triu(hessian) + np.triu(hessian, 1).T) * (1 + 1e-12 * np.eye(len(hessian)))
-        self.unwhiten = inverse_factor(damped)[0]
+        self.unwhiten = inverse_factor(hessian * (1 + 1e-12 * np.eye(len(hessian))))[0]
 
     def omissions(self, weight: np.ndarray, with_steps: bool, linear: bool = False) -> Iterator[Omissions]:
         """For each row in turn losing that much `weight`. If `linear`, the Hessian is that of all rows."""
@@ -87,15 +87,11 @@ class LeaveOneOut:
         return Params(coef, intercept - intercept.mean(axis=1, keepdims=True))
 
     def _hessian(self) -> np.ndarray:
-        kind, column = np.nonzero(self.free)
-        hessian, edges = np.zeros((len(kind), len(kind))), np.searchsorted(kind, np.arange(len(self.free) + 1))
-        for rows, terms, curvature in self._blocks():
-            spread, curvature = terms[:, column], curvature * self.data.weights()[rows, None, None]
-            for at, own in enumerate(map(slice, edges[:-1], edges[1:])):  # the upper triangle is enough
-                hessian[own, own.start :] += spread[:, own].T @ (
-                    spread[:, own.start :] * curvature[:, at, kind[own.start :]]
-                )
-        return hessian
+        weight = self.data.weights()
+        return summed_gram(
+            ([terms[:, free] for free in self.free], curvature.T * weight[rows])
+            for rows, terms, curvature in self._blocks()
+        )
 
     def _blocks(self) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
         """Rows, their standardised terms, and the Hessian of each one's loss in its scores: (m, scores, scores)."""

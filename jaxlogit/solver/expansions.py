@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxlogit.design import Buffer, matmul
-from jaxlogit.optim.line_search import ARMIJO
+from jaxlogit.design import Buffer, symmetric
+from jaxlogit.optim.backtracking import BacktrackingState, NewtonStep, is_near, newton_steps
 from jaxlogit.solver.curvature.factors import least_damping
-from jaxlogit.solver.curvature.hessian import joint_gram, joint_roots, with_penalty
+from jaxlogit.solver.curvature.gram import jointly
+from jaxlogit.solver.curvature.hessian import joint_gram, with_penalty
 from jaxlogit.solver.passes import misfit_and_gradient, penalised, run_once, summed
 from jaxlogit.solver.problem import Problem, Rows
-from jaxlogit.tracing import select
 
 _MOST_STEPS = 12  # more are needed only under separation or beside an outlier, which deserve a verdict at each
 _ROUNDING = 1e-14  # of the cost
@@ -55,16 +55,16 @@ class Expansions:
 
 
 class ShortTable(Expansions):
-    """One compiled loop takes the full steps that need no line search. It judges nothing."""
+    """One compiled loop takes the first steps. It judges nothing."""
 
     def head_start(self, theta: Buffer, most_steps: Buffer, aim: Buffer) -> tuple[Buffer, Buffer]:
         """Step until the decrement is under `aim` times the cost."""
         budget = np.int32(min(most_steps, _MOST_STEPS))
-        self._latest, steps = run_once(_full_steps, self.problem, theta, budget, np.float64(aim))
+        self._latest, steps = run_once(_newton_steps, self.problem, theta, budget, np.float64(aim))
         return self._latest.theta, steps
 
     def _expand(self, theta: Buffer) -> Expansion:
-        return run_once(_full_steps, self.problem, theta, np.int32(0), np.float64(0))[0]
+        return run_once(_newton_steps, self.problem, theta, np.int32(0), np.float64(0))[0]
 
 
 @summed
@@ -78,35 +78,26 @@ def _expansion(
     return Expansion(theta, *penalised(problem, theta, misfit, grad), with_penalty(problem, gram, theta, basis))
 
 
-class _State(NamedTuple):
-    best: Expansion
-    steps: Array
-    trial: Array
-    decrement: Array  # at `best`
-    going: Array
+def _newton_steps(problem: Problem, theta: Array, most_steps: Array, aim: Array) -> tuple[Expansion, Array]:
+    def evaluate(theta: Array, _: BacktrackingState) -> NewtonStep:
+        value, grad, hessian = _expand_in_one_loop(problem, theta)[1:]
+        step = _solve(hessian, grad.T.ravel()).reshape(theta.shape[::-1]).T
+        return NewtonStep(-step, jnp.sum(grad * step) / 2, value, _ROUNDING * value, (grad, hessian))
 
+    def is_done(best: BacktrackingState, before: BacktrackingState) -> Array:
+        return is_near(best.gain, before.gain, aim * best.value, _ROUNDING * best.value)
 
-def _full_steps(problem: Problem, theta: Array, most_steps: Array, aim: Array) -> tuple[Expansion, Array]:
-    def attempt(last: _State) -> _State:
-        _, value, grad, _ = point = _expand_in_one_loop(problem, last.trial)
-        step = _solve(point.hessian, grad.T.ravel()).reshape(theta.shape[::-1]).T
-        decrement = jnp.sum(grad * step) / 2
-        has_paid = (last.steps < 0) | (last.best.value - value >= 2 * ARMIJO * last.decrement - _ROUNDING * value)
-        has_levelled = (decrement > last.decrement / 2) & (decrement < _ROUNDING * value)
-        going = has_paid & (last.steps + 1 < most_steps) & (decrement > aim * value) & ~has_levelled
-        return _State(select(has_paid, point, last.best), last.steps + has_paid, last.trial - step, decrement, going)
-
-    blank = Expansion(theta, aim, theta, jnp.zeros((theta.size,) * 2, problem.dtype))
-    first = _State(blank, jnp.int32(-1), theta, jnp.array(jnp.inf, theta.dtype), jnp.bool_(True))
-    return jax.lax.while_loop(lambda state: state.going, attempt, first)[:2]
+    blank = theta, jnp.zeros((theta.size,) * 2, problem.dtype)
+    _, best, steps, _ = newton_steps(evaluate, theta, is_done, most_steps, blank).run()
+    return Expansion(best.params, best.value, *best.kept), steps
 
 
 def _expand_in_one_loop(problem: Problem, theta: Array) -> Expansion:
     """This has a sixth fewer kernels than `_sums`, whose two loops have blocks that suit a wide Gram matrix."""
 
     def of_block(rows: Rows) -> tuple[Array, Array, Array]:
-        roots = joint_roots(problem, theta, rows)
-        return *jax.value_and_grad(problem.misfit)(theta, rows), matmul(roots.T, roots)
+        gram = symmetric(jointly(problem, rows, theta, None).strips())
+        return *jax.value_and_grad(problem.misfit)(theta, rows), gram
 
     like = theta.sum(), theta, jnp.eye(theta.size, dtype=problem.dtype)
     return _expansion(problem, theta, None, *problem.total(of_block, like))

@@ -69,7 +69,7 @@ class Stage(NamedTuple):
     most_steps: int | None = None  # before the next stage takes over
 
 
-def stages(shape: Shape) -> list[Stage]:
+def stages(shape: Shape) -> tuple[Stage, ...]:
     """The methods to run in turn, each from where the one before stopped, until one converges.
 
     A cheap method gets about as many passes as the next would spend on its curvature, so neither can waste much.
@@ -84,7 +84,7 @@ def stages(shape: Shape) -> list[Stage]:
         # A step in the row space reads X eight times, in float64.
         patience = 3 * best.price + 150 * (best.form is Form.ROW_SPACE)
         ladder.insert(0, Stage(BY_DIAGONAL, min(patience, MOST_PATIENCE)))
-    return ladder
+    return tuple(ladder)
 
 
 def is_short(shape: Shape) -> bool:

@@ -292,8 +292,9 @@ class Problem:
 
     def without(self, terms: Array) -> "Problem":
         """The columns of these terms, (1 + p,), count for nothing, and a penalty holds their weights at 0."""
-        X = self.rows.X._replace(scale=jnp.where(terms[1:], 0, self.rows.X.scale))
-        return replace(self, rows=self.rows._replace(X=X), ridge=jnp.where(terms, 1, self.ridge))
+        scale, ridge = self.rows.X.scale, self.ridge
+        X = self.rows.X._replace(scale=namespace(terms, scale).where(terms[1:], 0, scale))
+        return replace(self, rows=self.rows._replace(X=X), ridge=namespace(terms, ridge).where(terms, 1, ridge))
 
     def unweighted(self) -> "Problem":
         return replace(self, rows=self.rows._replace(weight=None))
@@ -322,6 +323,12 @@ class Streamed(Problem):
     @property
     def for_curvature(self) -> Problem:
         return self if self.stand_in is None else self.stand_in
+
+    def without(self, terms: Array) -> Problem:
+        def read(work: Callable[[Problem], Any]) -> Iterator[Any]:
+            return self.read(lambda tile: work(tile.without(terms)))
+
+        return Problem.without(replace(self, read=read, stand_in=self.stand_in and self.stand_in.without(terms)), terms)
 
 
 def centred(theta: Any) -> Any:

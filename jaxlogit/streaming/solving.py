@@ -1,8 +1,9 @@
 """Running the default solvers on a stream, with a start, and perhaps a curvature, from its sample."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -23,11 +24,11 @@ from jaxlogit.preparation.placement import DesignCache
 from jaxlogit.preparation.scaling import Scaling, power_of_two, robust_scaling
 from jaxlogit.solver.convergence import Goal, Solution
 from jaxlogit.solver.curvature.hessian import joint_hessian, weighted_gram
+from jaxlogit.solver.driver import Attempt, Driver
 from jaxlogit.solver.passes import to_host
 from jaxlogit.solver.plan import BY_DIAGONAL, NEWTON, Form, Method, Stage
 from jaxlogit.solver.problem import Problem
 from jaxlogit.solver.proximal import plan as proximal_plan
-from jaxlogit.solver.strategy import Strategy
 from jaxlogit.status import Status
 from jaxlogit.streaming.passes import Stream
 
@@ -40,6 +41,12 @@ _ON_SAMPLE = Stage(Method(Form.JOINT, None, price=10), most_steps=12)
 _NOTHING = 1e-6  # of one row's weight, where a single row that opposed separation would leave far more to gain
 
 
+def _is_large(data: Data) -> bool:
+    """Tell whether the fit should do without a Hessian."""
+    is_optional = bool(data.labels.score_shape) and not data.can_separate
+    return math.prod(data.theta_shape) > (_MOST_CLASS_HESSIAN_SIZE if is_optional else MOST_HESSIAN_SIZE)
+
+
 class StreamSolver:
     """`data` is the sample, with the totals of the whole. Use it with 64-bit types enabled.
 
@@ -47,10 +54,7 @@ class StreamSolver:
     """
 
     def __init__(self, stream: Stream, data: Data, tol: float, keep: Callable[[Answer], None]) -> None:
-        size, has_classes = np.prod(data.theta_shape), bool(data.labels.score_shape)
-        self.is_large = size > (
-            _MOST_CLASS_HESSIAN_SIZE if has_classes and not data.can_separate else MOST_HESSIAN_SIZE
-        )
+        self.is_large, size = _is_large(data), np.prod(data.theta_shape)
         if self.is_large and data.can_separate:
             raise ValueError(
                 f"A stream with {size:,} parameters needs a penalty on every column, and rows of every class, as past "
@@ -95,10 +99,6 @@ class StreamSolver:
         answer, is_unchecked = segment.answer(0, data.X.shape[1]), any(c.status is Status.MAX_STEPS for c in checks)
         return answer._replace(steps=answer.steps + spent(), status=Status.MAX_STEPS if is_unchecked else answer.status)
 
-    def problem(self, data: Data, scaling: Scaling, dtype: type, trusts_sample: bool) -> Problem:
-        sample = DesignCache(data, scaling, pad_columns=False).problem(data, dtype)
-        return self.stream.problem(sample, scaling, trusts_sample)
-
     def _solve_smooth(
         self,
         data: Data,
@@ -109,61 +109,28 @@ class StreamSolver:
         may_be_aliased: bool,
         keep: Callable[[Answer], None],
     ) -> Answer:
-        """Go by the sample's Hessian while that serves, and then by the stream's own curvature."""
-        (null, ceiling), taken = null_model(data), 0
+        """Go by the sample's Hessian while that serves, and then, as passes are dear, with every remedy at once."""
+        cache, taken = _StreamCache(self.stream, data, scaling), 0
 
         def report(steps: Buffer, theta: Buffer, cost: Buffer) -> None:
             nonlocal taken
             taken += int(steps)
             keep(Answer(scaling.to_params(theta), scaling.unit * float(cost), taken, Status.MAX_STEPS, None))
 
-        def run(stage: Stage, so_far: Solution, dtype: type, is_last: bool, basis: Buffer | None = None) -> Solution:
-            def pose(form: Form | None) -> Problem:
-                return self.problem(data, scaling, dtype if form else np.float64, trusts_sample=not is_last)
-
-            goal = Goal.of(self.tol, data.tolerance, dtype, False, max_steps, data.can_separate, np.float64)
-            highest = np.float64(ceiling / scaling.unit)
-            goal = goal._replace(limit=np.clip(_NOTHING / highest, 1e-13, self.tol / 4), ceiling=highest)
-            is_orthogonal = not isinstance(data.X, SparseFeatures)  # nearly enough, by `_basis`
-            return Strategy(pose, goal, null, report, is_orthogonal).run([stage], so_far, is_last, basis=basis)
-
-        solution, aliasing = Solution.unstarted(scaling.to_theta(start)), None
-        if is_steady:
-            solution = run(_ON_SAMPLE, solution, self.dtype, is_last=False)
-        if not is_steady or (solution.status != Status.CONVERGED and solution.steps < max_steps):
-            basis = None if self.is_large else _basis(self.stream.sample, scaling)
-            if may_be_aliased:
-                aliasing = self._find_aliasing(data, scaling, basis)
-                scaling, solution = (
-                    scaling.without(aliasing.aliased - 1),
-                    solution._replace(theta=aliasing.fold(solution.theta)),
-                )
-            solution = run(
-                Stage(BY_DIAGONAL if self.is_large else NEWTON),
-                solution,
-                self.dtype if self.is_large else np.float64,
-                True,
-                basis,
-            )
-        if solution.status == Status.INVALID_INPUT:
-            data.refuse_overflow()
-        return default.to_answer(data, scaling, solution, aliasing)
-
-    def _find_aliasing(self, data: Data, scaling: Scaling, basis: Buffer | None) -> Aliasing:
-        """A column that is rare in the stream looks aliased in the sample, so this takes a pass."""
-        free = np.flatnonzero(scaling.ridge(data) == 0)
-        gram: Buffer = weighted_gram(self.problem(data, scaling, np.float64, trusts_sample=False), basis)
-        found = aliasing_in_gram(gram[np.ix_(free, free)], free)
-        if basis is None:
-            return found
-        return found._replace(combinations=basis[np.ix_(found.kept, found.kept)] @ found.combinations)
+        stage, is_narrow = Stage(BY_DIAGONAL if self.is_large else NEWTON), self.dtype is np.float32
+        last = Attempt((stage,), not self.is_large, is_last=True, drops_aliased=may_be_aliased, is_orthogonal=True)
+        attempts = [Attempt((_ON_SAMPLE,), is_fallback=False), last] if is_steady else [last]
+        source = _StreamSource(data, cache, is_narrow, self.tol, max_steps, *null_model(data))
+        is_dense = not isinstance(data.X, SparseFeatures)
+        driver = Driver(source, attempts, source.null, report, is_narrow, is_well_conditioned=is_dense)
+        return source.answer(driver.solve(Solution.unstarted(scaling.to_theta(start))))
 
     def _fit_columns(self, data: Data, columns: np.ndarray, max_steps: int) -> Answer:
         """If the sample's fit to those columns has an optimum and no aliased column, so has the whole's."""
         found = proximal.fit_columns(data, columns)
         if found.status is Status.CONVERGED and not found.has_aliased:
             return found._replace(steps=0)
-        scaling = self.scaling.without(np.setdiff1d(np.arange(data.X.shape[1]), columns))
+        scaling = self.scaling.without(~np.isin(np.arange(data.X.shape[1]), columns))
         start = scaling.to_params(null_model(data)[0])
         return self._solve_smooth(data, scaling, start, max_steps, False, found.has_aliased, lambda _: None)
 
@@ -202,12 +169,57 @@ class StreamSolver:
 
 
 class _StreamCache(DesignCache):
-    def __init__(self, solver: StreamSolver, trusts_sample: bool) -> None:
-        super().__init__(solver.data, solver.scaling, pad_columns=False)
-        self.solver, self.trusts_sample = solver, trusts_sample
+    """It holds the sample, and poses problems on the whole stream."""
 
-    def problem(self, data: Data, dtype: type, scaling: Scaling | None = None) -> Problem:
-        return self.solver.problem(data, self.scaling, dtype, self.trusts_sample)
+    def __init__(self, stream: Stream, data: Data, scaling: Scaling, trusts_sample: bool = False) -> None:
+        super().__init__(data, scaling, pad_columns=False)
+        self.stream, self.trusts_sample = stream, trusts_sample
+
+    def problem(self, data: Data, dtype: type) -> Problem:
+        return self.stream.problem(super().problem(data, dtype), self.scaling, self.trusts_sample)
+
+
+class _StreamSource(default.HostSource):
+    """Its `data` is the sample, which cannot tell by itself whether a column is aliased."""
+
+    cache: _StreamCache
+
+    @property
+    def n_rows(self) -> int:
+        return self.cache.stream.n_counted_rows
+
+    def problem(self, attempt: Attempt, form: Form | None) -> Problem:
+        self.cache.trusts_sample = not attempt.is_last
+        return super().problem(attempt, form)
+
+    def goal(self, attempt: Attempt) -> Goal:
+        data, highest = self.data, np.float64(self.ceiling / self.cache.scaling.unit)
+        goal = Goal.of(self.tol, data.tolerance, np.float64, False, self.max_steps, data.can_separate, np.float64)
+        return goal._replace(limit=np.clip(_NOTHING / highest, 1e-13, self.tol / 4), ceiling=highest)
+
+    def find_aliasing(self, so_far: Solution) -> Aliasing:
+        """A column that is rare in the stream looks aliased in the sample, so this takes a pass."""
+        self.cache.trusts_sample, basis = False, self._basis
+        free = np.flatnonzero(self.cache.scaling.ridge(self.data) == 0)
+        gram: Buffer = weighted_gram(self.cache.problem(self.data, np.float64), basis)
+        found = aliasing_in_gram(gram[np.ix_(free, free)], free)
+        if basis is None:
+            return found
+        return found._replace(combinations=basis[np.ix_(found.kept, found.kept)] @ found.combinations)
+
+    def find_basis(self, so_far: Solution) -> Buffer | None:
+        return self._basis
+
+    @cached_property
+    def _basis(self) -> Buffer | None:
+        """Swap each nearly collinear column for what the others leave of it, so that the Hessian keeps its digits."""
+        sample = self.cache.stream.sample
+        if _is_large(self.data) or isinstance(sample.X, SparseFeatures):
+            return None
+        terms, rests = near_combinations(sample, self.cache.scaling, sample.X.shape[0])  # a few would miss a rare code
+        matrix = np.eye(sample.theta_shape[0])
+        matrix[:, terms] = rests
+        return matrix if len(terms) else None
 
 
 class _ProximalDriver(ProximalDriver):
@@ -216,18 +228,9 @@ class _ProximalDriver(ProximalDriver):
     def __init__(self, solver: StreamSolver, data: Data, start: Params, max_steps: int, is_steady: bool) -> None:
         self.is_large = solver.is_large
         dtype = solver.dtype if is_steady or solver.is_large else np.float64
-        super().__init__(data, _StreamCache(solver, is_steady), start, solver.tol, max_steps, polish=False, dtype=dtype)
+        cache = _StreamCache(solver.stream, solver.data, solver.scaling, is_steady)
+        super().__init__(data, cache, start, solver.tol, max_steps, polish=False, dtype=dtype)
 
     def choose_plan(self, alpha: float, n_alphas: int) -> proximal_plan.Plan:
         method = proximal_plan.Method(not self.is_large, None, None, BY_DIAGONAL.price)
         return proximal_plan.Plan(method, np.inf, np.inf, in_python=True)
-
-
-def _basis(sample: Data, scaling: Scaling) -> np.ndarray | None:
-    """Swap each nearly collinear column for what the others leave of it, so that the Hessian keeps its digits."""
-    if isinstance(sample.X, SparseFeatures):
-        return None
-    terms, rests = near_combinations(sample, scaling, sample.X.shape[0])  # a few would miss a rare code
-    matrix = np.eye(sample.theta_shape[0])
-    matrix[:, terms] = rests
-    return matrix if len(terms) else None

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlogit.design import Dense, matmul
+from jaxlogit.design import Dense, class_strips, matmul, symmetric
 from jaxlogit.solver.problem import Problem, Rows
 
 _compiled = partial(jax.jit, static_argnames="block")
@@ -47,7 +47,7 @@ def gram(X: Dense, mass: Array, basis: Array | None, block: int) -> Array:
 
     def part(rows: Rows) -> Array:
         terms = problem.terms(rows) if basis is None else matmul(problem.terms(rows), basis)
-        return matmul((rows.weights(float) * rows.y)[None] * terms.T, terms)
+        return symmetric(class_strips([terms], (rows.weights(float) * rows.y)[None, None]))
 
     return problem.total(part, jnp.zeros((len(problem.ridge) if basis is None else basis.shape[1],) * 2))
 

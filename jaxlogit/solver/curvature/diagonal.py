@@ -2,7 +2,6 @@
 
 from functools import partial
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -10,7 +9,8 @@ from jax import Array
 from jaxlogit.design import Buffer, Dense, matmul
 from jaxlogit.optim import Penalty
 from jaxlogit.solver.curvature.factors import Curvature, factorize_blocks, from_factors, inverse_root, least_damping
-from jaxlogit.solver.curvature.hessian import in_gram_blocks, pooled_block
+from jaxlogit.solver.curvature.gram import about_means, gram, in_gram_blocks
+from jaxlogit.solver.curvature.hessian import pooled_block
 from jaxlogit.solver.passes import compiled_on_device, summed, to_host
 from jaxlogit.solver.problem import Problem, Rows
 from jaxlogit.tracing import cond, is_traced, largest, namespace, put
@@ -68,27 +68,11 @@ def _block(problem: Problem, theta: Array, columns: Array, mean: Array, is_wante
     xp, dtype, n_scores = namespace(theta), problem.dtype, mean.shape[1]
 
     def measure() -> Array:
-        return (
-            _centred_grams(problem, theta, columns, mean.astype(dtype))
-            + xp.diag(problem.ridge[1 + columns]).astype(dtype)[None]
-        )
+        grams = gram(problem, about_means, mean.shape[::-1], theta, columns, mean.astype(dtype))
+        return grams + xp.diag(problem.ridge[1 + columns]).astype(dtype)[None]
 
     blocks = cond(is_wanted, measure, lambda: xp.tile(xp.eye(len(columns), dtype=dtype), (n_scores, 1, 1)))
     return from_factors(factorize_blocks(lambda at: blocks[at], n_scores, xp.where(is_wanted, mass, 0), np.False_))
-
-
-@summed
-def _centred_grams(problem: Problem, theta: Array, columns: Array, mean: Array) -> Array:
-    def grams(rows: Rows) -> Array:
-        X, roots = rows.X.columns(columns).standardized(), jnp.sqrt(problem.curvature(theta, rows).diagonal)
-
-        def gram(of_class: tuple[Array, Array]) -> Array:
-            terms = of_class[0][:, None] * (X - of_class[1][None])
-            return matmul(terms.T, terms)
-
-        return jax.lax.map(gram, (roots.T, mean.T))
-
-    return problem.total(grams, jnp.zeros((mean.shape[1], len(columns), len(columns)), problem.dtype))
 
 
 def _joined(rest: Curvature, block: Curvature, terms: Array) -> Curvature:

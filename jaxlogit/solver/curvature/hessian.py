@@ -6,14 +6,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from jaxlogit.design import Shared, Sparse, gram_strips, matmul, symmetric
+from jaxlogit.design import Shared, Sparse, from_pairs, matmul, pair_products, pairs
 from jaxlogit.model import scores
+from jaxlogit.solver.curvature.gram import by_class, by_weight, gram, jointly, pooled
 from jaxlogit.solver.passes import compiled_on_device, penalised, summed
 from jaxlogit.solver.plan import Shape, has_short_rows
-from jaxlogit.solver.problem import LEAST_GRAM_ROWS, Problem, Rows, Sample, centred
+from jaxlogit.solver.problem import Problem, Rows, Sample, centred
 from jaxlogit.tracing import namespace
 
 MOST_PAIRED_TERMS = 128  # past this, writing out the pairs takes longer than it saves
@@ -22,39 +22,25 @@ MOST_PAIRED_TERMS = 128  # past this, writing out the pairs takes longer than it
 @compiled_on_device
 def joint_hessian(problem: Problem, theta: Array, basis: Array | None) -> Array:
     """Form all of it. With K classes the terms are in order of class."""
-    if isinstance(problem.rows.X, Shared) and len(theta) <= MOST_PAIRED_TERMS:
-        return _from_pairs(problem, theta)
     return with_penalty(problem, joint_gram(problem, theta, basis), theta, basis)
 
 
 def joint_gram(problem: Problem, theta: Array, basis: Array | None) -> Array:
-    """Form the Gram matrix of `joint_roots`, which is a sum over the rows."""
+    """Form the part of the Hessian that is a sum over the rows."""
     X = problem.rows.X
+    if isinstance(X, Shared) and len(theta) <= MOST_PAIRED_TERMS:
+        return _from_pairs(problem, theta)
     if isinstance(X, Sparse) and problem.sample is None and basis is None:
         least_entries = X.by_row.values.size // 4  # the rest may be padding
         if has_short_rows(Shape(problem.capacity, len(theta), theta.size // len(theta), least_entries)):
             return _from_entries(problem, theta)
-    return symmetric(joint_strips(problem, theta, basis))
+    return gram(problem, jointly, (theta.size,), theta, basis)
 
 
-def with_penalty(problem: Problem, gram: Array, theta: Array, basis: Array | None = None) -> Array:
+def with_penalty(problem: Problem, by_rows: Array, theta: Array, basis: Array | None = None) -> Array:
     """Make the Hessian from `joint_gram`."""
     penalty = _penalty(problem, basis)
-    return gram + penalty if theta.ndim == 1 else _couple(gram, penalty, theta.shape[1])
-
-
-@summed
-def joint_strips(problem: Problem, theta: Array, basis: Array | None) -> list[Array]:
-    return _gram_strips(problem, lambda rows: joint_roots(problem, theta, rows, basis), theta.size)
-
-
-def joint_roots(problem: Problem, theta: Array, rows: Rows, basis: Array | None = None) -> Array:
-    """Give rows whose Gram matrix is Σ p (1 − p) x xᵀ, or with K classes has the blocks Σ pₖ pₗ x xᵀ."""
-    (curvatures, p), terms = problem.curvature(theta, rows), _terms(problem, rows, basis)
-    if p is None:
-        return jnp.sqrt(curvatures) * terms
-    roots = jnp.sqrt(rows.weights(p.dtype))[:, None] * p
-    return (roots[:, :, None] * terms[:, None, :]).reshape(len(p), -1)
+    return by_rows + penalty if theta.ndim == 1 else _couple(by_rows, penalty, theta.shape[1])
 
 
 @summed
@@ -68,27 +54,17 @@ def _from_entries(problem: Problem, theta: Array) -> Array:
 
 def _from_pairs(problem: Problem, theta: Array) -> Array:
     """From the products of each row's pairs of terms, which all lanes of a `vmap` share: X is never weighted."""
-    (left, right, by_terms), n_scores = pairs(len(theta), 0), theta.size // len(theta)
-    one, other, by_classes = pairs(n_scores, 1)
+    one, other, by_classes = pairs(theta.size // len(theta), 1)
 
     def sums(rows: Rows) -> Array:
-        terms, (masses, p) = problem.terms(rows).T, problem.curvature(theta, rows)
+        masses, p = problem.curvature(theta, rows)
         masses = masses.T if p is None else rows.weights(p.dtype)[None] * p.T[one] * p.T[other]
-        return matmul(masses, (terms[left] * terms[right]).T)
+        return matmul(masses, pair_products(problem.terms(rows)))
 
-    like: Any = jax.ShapeDtypeStruct((max(len(one), 1), len(left)), problem.rows.X.scale.dtype)
-    blocks = problem.in_blocks_of(min(problem.block, max(2**18 // len(left), 256))).total(sums, like)[:, by_terms]
-    if theta.ndim == 1:
-        return blocks[0] + _penalty(problem, None)
-    return _couple(blocks[by_classes].transpose(0, 2, 1, 3).reshape(theta.size, -1), _penalty(problem, None), n_scores)
-
-
-def pairs(count: int, gap: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The pairs i + gap ≤ j, and a symmetric table of their positions."""
-    first, second = np.triu_indices(count, gap)
-    table = np.zeros((count, count), np.int32)
-    table[first, second] = table[second, first] = np.arange(len(first))
-    return first, second, table
+    n_pairs = len(theta) * (len(theta) + 1) // 2
+    like: Any = jax.ShapeDtypeStruct((max(len(one), 1), n_pairs), problem.dtype)
+    blocks = problem.in_blocks_of(min(problem.block, max(2**18 // n_pairs, 256)))
+    return from_pairs(blocks.total(sums, like), by_classes, len(theta))
 
 
 def class_blocks(
@@ -96,8 +72,8 @@ def class_blocks(
 ) -> Callable[[Array], Array]:
     """The block of each class, by its index. The factors of `samples`, one for each class, include the curvatures."""
     if samples is None:
-        strips = _class_strips(problem, theta, basis)
-        return lambda index: symmetric([strip[index] for strip in strips]) + _penalty(problem, basis)
+        blocks = gram(problem, by_class, theta.shape[::-1], theta, basis)
+        return lambda index: blocks[index] + _penalty(problem, basis)
 
     def sampled(index: Array) -> Array:
         part = problem.unweighted().on(Sample(samples.rows[index], samples.factor[index]))
@@ -109,19 +85,9 @@ def class_blocks(
     return sampled
 
 
-@summed
-def _class_strips(problem: Problem, theta: Array, basis: Array | None) -> list[Array]:
-    def grams(rows: Rows) -> list[Array]:
-        terms, curvatures = _terms(problem, rows, basis), problem.curvature(theta, rows).diagonal
-        return jax.lax.map(lambda root: gram_strips(root[:, None] * terms), jnp.sqrt(curvatures.T))
-
-    like = jax.eval_shape(jax.vmap(gram_strips), jax.ShapeDtypeStruct((theta.shape[1], 1, len(theta)), problem.dtype))
-    return problem.in_blocks_of(max(problem.block, LEAST_GRAM_ROWS)).total(grams, like)
-
-
 def pooled_block(problem: Problem, theta: Array) -> Array:
     """Add up the classes' blocks, with the penalty once."""
-    return symmetric(_weighted_strips(problem, None, theta)) + _penalty(problem, None)
+    return gram(problem, pooled, theta.shape[:1], theta) + _penalty(problem, None)
 
 
 def hessian_product(problem: Problem, theta: Array) -> Callable[[Array], Array]:
@@ -172,38 +138,7 @@ def random_gradient(problem: Problem, theta: Array) -> Array:
 
 def weighted_gram(problem: Problem, basis: Array | None = None) -> Array:
     """Form Σ weight · x xᵀ, plus the penalty."""
-    return symmetric(_weighted_strips(problem, basis, None)) + _penalty(problem, basis)
-
-
-@summed
-def _weighted_strips(problem: Problem, basis: Array | None, theta: Array | None) -> list[Array]:
-    """Each row counts by its weight or, given theta, by the sum of its curvatures there."""
-
-    def expand(rows: Rows) -> Array:
-        mass = (
-            rows.weights(problem.dtype) if theta is None else jnp.sum(problem.curvature(theta, rows).diagonal, axis=1)
-        )
-        return jnp.sqrt(mass)[:, None] * _terms(problem, rows, basis)
-
-    return _gram_strips(problem, expand, len(problem.ridge))
-
-
-def in_gram_blocks(problem: Problem, width: int) -> Problem:
-    """In blocks that suit a Gram matrix of that width."""
-    least = min(LEAST_GRAM_ROWS, 8 * width)
-    if width > len(problem.ridge) or problem.block < least or isinstance(problem.rows.X, Sparse):
-        return problem.in_blocks_of(max(problem.block * len(problem.ridge) // max(width, len(problem.ridge)), least))
-    return problem
-
-
-def _gram_strips(problem: Problem, expand: Callable[[Rows], Array], width: int) -> list[Array]:
-    problem = in_gram_blocks(problem, width)
-    like = jax.eval_shape(gram_strips, jax.ShapeDtypeStruct((1, width), problem.rows.X.scale.dtype))
-    return problem.total(lambda rows: gram_strips(expand(rows)), like)
-
-
-def _terms(problem: Problem, rows: Rows, basis: Array | None) -> Array:
-    return problem.terms(rows) if basis is None else matmul(problem.terms(rows), basis)
+    return gram(problem, by_weight, problem.ridge.shape, basis) + _penalty(problem, basis)
 
 
 def _penalty(problem: Problem, basis: Array | None) -> Array:
@@ -213,14 +148,20 @@ def _penalty(problem: Problem, basis: Array | None) -> Array:
     return penalty.astype(problem.rows.X.scale.dtype)
 
 
-def _couple(outer: Array, penalty: Array, n_classes: int) -> Array:
-    """The softmax's Hessian from the blocks Σ pₖ pₗ x xᵀ."""
-    n_terms, xp = len(penalty), namespace(outer)
+def softmax_hessian(links: Array, n_classes: int) -> Array:
+    """Turn the blocks Σ pₖ pₗ x xᵀ into the cross-entropy's Hessian, as (classes, terms, classes, terms)."""
+    xp = namespace(links)
     same = xp.eye(n_classes, dtype=bool)[:, None, :, None]
-    links = outer.reshape(n_classes, n_terms, n_classes, n_terms) + penalty[None, :, None] / n_classes
-    links = xp.where(same, 0, links)
+    links = xp.where(same, 0, links.reshape(n_classes, -1, n_classes, len(links) // n_classes))
     # Summing a class's links to the others, unlike p − p², does not cancel where p is near 1.
-    hessian = xp.where(same, xp.sum(links, axis=2, keepdims=True), -links).reshape(outer.shape)
+    return xp.where(same, xp.sum(links, axis=2, keepdims=True), -links)
+
+
+def _couple(links: Array, penalty: Array, n_classes: int) -> Array:
+    """Form the Hessian of the whole cost, whose penalty is on the weights less their mean over the classes."""
+    n_terms, xp = len(penalty), namespace(links)
+    with_ridge = links.reshape(n_classes, n_terms, n_classes, n_terms) + penalty[None, :, None] / n_classes
+    hessian = softmax_hessian(with_ridge.reshape(links.shape), n_classes).reshape(links.shape)
     # The cost ignores a shift across classes. For each term, hold still the class that is best determined.
     diagonal = xp.diagonal(hessian).reshape(n_classes, n_terms)
     held = xp.arange(n_classes)[:, None] == xp.argmax(diagonal, axis=0)[None]

@@ -9,15 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxlogit.design import Dense, aligned_zeros, gram_strips, symmetric, take
+from jaxlogit.design import Dense, aligned_zeros, take
 from jaxlogit.optim import Penalty
 from jaxlogit.optim.line_search import WithGradient
 from jaxlogit.optim.proximal.orthant import Preconditioner
 from jaxlogit.solver.convergence import moves_a_score
 from jaxlogit.solver.curvature.diagonal import centred_diagonal, column_moments, column_sums
 from jaxlogit.solver.curvature.factors import inverse_root
-from jaxlogit.solver.curvature.hessian import in_gram_blocks, joint_strips, misfit_hessian_times
-from jaxlogit.solver.passes import compiled_on_device, misfit_and_gradient, summed
+from jaxlogit.solver.curvature.gram import by_term, gram, jointly
+from jaxlogit.solver.curvature.hessian import misfit_hessian_times, softmax_hessian
+from jaxlogit.solver.passes import compiled_on_device, misfit_and_gradient
 from jaxlogit.solver.problem import Problem, Rows
 from jaxlogit.tracing import largest, namespace, put
 
@@ -108,20 +109,17 @@ class WorkingSet(NamedTuple):
 
     def hessian(self, w: Array) -> Array:
         """Form the misfit's Hessian, in the dtype of the products."""
-        theta, xp = self._theta(w), namespace(w)
-        column, kind = divmod(xp.arange(len(w)) if self.places is None else self.places, theta.size // len(theta))
-        if theta.ndim == 1 and self.places is None:
-            return symmetric(joint_strips(self.part.for_curvature, theta, None))
-        found = [
-            symmetric(strips)
-            for strips in _term_strips(self.part.for_curvature, theta, column, kind, own=self.places is not None)
-        ]
+        theta, problem, xp = self._theta(w), self.part.for_curvature, namespace(w)
+        if self.places is None:
+            whole = gram(problem, jointly, (len(w),), theta, None)
+            if theta.ndim == 1:
+                return whole
+            return softmax_hessian(whole, theta.shape[1]).transpose(1, 0, 3, 2).reshape(whole.shape)  # in theta's order
+        column, kind = divmod(self.places, theta.size // len(theta))
         if theta.ndim == 1:
-            return found[0]
-        same = kind[:, None] == kind[None]
-        if self.places is None:  # a class's own block is the sum of its links to the others
-            found.insert(0, xp.where(same, 0, found[0]).reshape(len(w), *theta.shape).sum(axis=2)[:, column])
-        return xp.where(same, found[0], -found[1])
+            return gram(problem, by_term, (len(w),), theta, column, kind)
+        own, links = gram(problem, by_term, (2, len(w)), theta, column, kind)
+        return xp.where(kind[:, None] == kind[None], own, -links)
 
     def hessian_times(self, w: Array, vector: Array) -> Array:
         """Multiply by the misfit's Hessian."""
@@ -139,11 +137,11 @@ class WorkingSet(NamedTuple):
         if len(self.shape) == 1 or self.part is not self.whole:  # a set with its own columns seldom has all classes
             return w
         xp = namespace(w)
-        theta, by_term = self._theta(w), Penalty(*map(self._theta, penalty))
+        theta, each = self._theta(w), Penalty(*map(self._theta, penalty))
         middle = xp.sort(theta, axis=1)[:, (self.shape[1] - 1) // 2 : self.shape[1] // 2 + 1]
         shifted = theta - xp.where(middle[:, :1] > 0, middle[:, :1], middle[:, -1:])
-        allowed = xp.all((theta != 0) & (by_term.lower <= shifted) & (shifted <= by_term.upper), axis=1)
-        better = allowed & (xp.sum(by_term.changes(theta, shifted), axis=1) < 0)
+        allowed = xp.all((theta != 0) & (each.lower <= shifted) & (shifted <= each.upper), axis=1)
+        better = allowed & (xp.sum(each.changes(theta, shifted), axis=1) < 0)
         return _gather(xp.where(better[:, None], shifted, theta).ravel(), self.places)
 
     def preconditioner(self, ridge: Array) -> Preconditioner:
@@ -165,19 +163,6 @@ class WorkingSet(NamedTuple):
 
     def _theta(self, w: Array) -> Array:
         return _scatter(w, self.places, self.shape)
-
-
-@summed
-def _term_strips(problem: Problem, theta: Array, column: Array, kind: Array, *, own: bool) -> list[list[Array]]:
-    """Sum pₖ pₗ x xᵀ over each pair of terms; and before that, if `own`, p (1 − p) x xᵀ."""
-
-    def grams(rows: Rows) -> list[list[Array]]:
-        terms, (curvatures, p) = problem.terms(rows)[:, column], problem.curvature(theta, rows)
-        factors = [jnp.sqrt(curvatures)] * own + ([] if p is None else [jnp.sqrt(rows.weights(p.dtype))[:, None] * p])
-        return [gram_strips(terms * factor[:, kind]) for factor in factors]
-
-    like = jax.eval_shape(gram_strips, jax.ShapeDtypeStruct((1, len(column)), problem.dtype))
-    return in_gram_blocks(problem, len(column)).total(grams, [like] * (own + (theta.ndim == 2)))
 
 
 def _columns(problem: Problem, index: Array) -> Dense:

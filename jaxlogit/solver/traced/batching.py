@@ -16,7 +16,9 @@ from jaxlogit.design import Dense, Shared, lane_matmul, matmul
 from jaxlogit.linalg import Triangle, cholesky
 from jaxlogit.model import scores
 from jaxlogit.optim import with_line_search
+from jaxlogit.optim.backtracking import BacktrackingState, NewtonStep, is_near, newton_steps
 from jaxlogit.optim.lbfgs import scale_by_lbfgs
+from jaxlogit.optim.line_search import ROUNDING
 from jaxlogit.optim.loop import Iterate, Loop
 from jaxlogit.solver import leverage, plan
 from jaxlogit.solver.convergence import HIDDEN, Solution, moves_a_score
@@ -32,8 +34,7 @@ from jaxlogit.status import Status
 
 _MOST_UNROLLED_WIDTH = 20  # past this, LAPACK's work outweighs the price of calling it for each lane
 _LONGEST_MOVE = 0.1  # of a score; a Newton step leaves half its square
-_MOST_NEWTON_STEPS = 12  # a lane that needs more does not hold up the others
-_MOST_LBFGS_STEPS = 60  # a lane that needs more does not hold up the others
+_MOST_NEWTON_STEPS, _MOST_LBFGS_STEPS = 12, 60  # a lane that needs more does not hold up the others
 _MARGIN = 3  # by which its next step may fall short of the optimum
 # A Hessian for each lane grows with the square of the terms. Past these, the next method is the quicker.
 _MOST_NEWTON_TERMS, _MOST_NEWTON_SIZE, _MOST_SHARED_TERMS = 40, 200, 1100
@@ -89,44 +90,31 @@ def fit_batch(lanes: Lanes, chosen: BatchPlan, typical: Task) -> Solution:
     return lanes.map(lambda task: fit(task._replace(problem=in_step(task.problem, chosen, shares_X))), chosen.lanes)
 
 
-class _NewtonState(NamedTuple):
-    theta: Array
-    steps: Array
-    factors: Factors  # these three are of the latest step
-    step: Array
-    distance: Array
-    going: Array
-
-
 def by_newton(task: Task) -> Solution:
-    """In full steps, which never need the cost itself. A lane that they lead astray is left at its start."""
-    problem, blank = task.problem, task.unstarted()
-    aim = jnp.maximum(task.goal.aim, 1e-10)  # the last step squares it
+    """A lane that is not proven optimal is left at its start."""
+    problem, blank, goal = task.problem, task.unstarted(), task.goal
+    aim = jnp.maximum(goal.aim, 1e-10)  # the last step squares it
 
     def factorized(theta: Array) -> Factors:
         hessian = joint_hessian(problem, theta, None)
-        return factorize_once(
-            hessian, jnp.ones((), theta.dtype), jnp.array(least_damping(hessian.dtype), hessian.dtype), small_cholesky
-        )
+        damping = jnp.array(least_damping(hessian.dtype), hessian.dtype)
+        return factorize_once(hessian, jnp.ones((), theta.dtype), damping, small_cholesky)
 
-    def advance(last: _NewtonState) -> _NewtonState:
-        grad, factors = jax.grad(problem.cost)(last.theta), factorized(last.theta)
+    def evaluate(theta: Array, _: BacktrackingState) -> NewtonStep:
+        (value, grad), factors = jax.value_and_grad(problem.cost)(theta), factorized(theta)
         step = from_factors(factors).solve(grad)
-        distance = jnp.sum(grad * step) / 2
-        least_cost = (
-            2 * factors.scale[0, 0].astype(distance.dtype) ** -2
-        )  # twice an intercept's curvature is about that
-        going = may_go_on(task, last.steps + 1, _MOST_NEWTON_STEPS) & ~is_done(
-            task, distance, last.distance, aim, least_cost
-        )
-        return _NewtonState(last.theta - step, last.steps + 1, factors, step, distance, going)
+        return NewtonStep(-step, jnp.sum(grad * step) / 2, value, ROUNDING * value, factors)
 
-    shapes = jax.eval_shape(factorized, blank.theta)
-    first = blank.theta, blank.steps, jax.tree.map(jnp.zeros_like, shapes), blank.theta, blank.value
-    end = jax.lax.while_loop(lambda at: at.going, advance, _NewtonState(*first, may_go_on(task, blank.steps, 1)))
-    value = problem.cost(end.theta)
-    proven = is_proven(task, from_factors(end.factors), end.step, end.distance, value)
-    found = blank._replace(theta=end.theta, value=value, steps=end.steps, status=jnp.int32(Status.CONVERGED))
+    def is_done(best: BacktrackingState, before: BacktrackingState) -> Array:
+        return ~task.valid | is_near(best.gain, before.gain, aim * best.value, goal.accept * best.value / 1000)
+
+    unfactorized = jax.tree.map(jnp.zeros_like, jax.eval_shape(factorized, blank.theta))
+    most_steps = jnp.minimum(goal.max_steps, _MOST_NEWTON_STEPS) - 1  # the last is taken without an evaluation
+    _, end, steps, _ = newton_steps(evaluate, blank.theta, is_done, most_steps, unfactorized).run()
+    proven = is_proven(task, from_factors(end.kept), end.step, end.gain, end.value) & (steps < goal.max_steps)
+    found = blank._replace(
+        theta=end.params + end.step, value=end.value - end.gain, steps=steps + 1, status=jnp.int32(Status.CONVERGED)
+    )
     return optax.tree.where(proven, found, blank)
 
 
@@ -176,7 +164,8 @@ def by_lbfgs(axes: Axes, task: Task) -> Solution:
         # A step or two more is quicker than a wide Hessian, if the penalty alone then bounds the distance.
         shortfall = 2 * _penalty_bound(problem, iterate.grad[1:]) / (task.goal.accept * iterate.value)
         is_nearly_bounded = is_wide & (shortfall > 1) & (shortfall < 1000) & (distance < last.distance / 2)
-        stops = is_done(task, distance, last.distance, aim, iterate.value) & ~is_nearly_bounded
+        rounding = task.goal.accept * iterate.value / 1000
+        stops = is_near(distance, last.distance, aim * iterate.value, rounding) & ~is_nearly_bounded
         return _Watch(
             may_go_on(task, iterate.step, _MOST_LBFGS_STEPS) & ~stops & (iterate.state.step_size > 0), distance
         )
@@ -229,12 +218,6 @@ def _unless_proven(lane: tuple[Task, Iterate, Array]) -> Array:
 
 def may_go_on(task: Task, steps: Array, most_steps: int) -> Array:
     return task.valid & (steps < jnp.minimum(task.goal.max_steps, most_steps))
-
-
-def is_done(task: Task, distance: Array, last_distance: Array, aim: Array, cost: Array) -> Array:
-    """Near enough, or as near as rounding allows, or NaN."""
-    levelled = (distance > last_distance / 2) & (distance <= task.goal.accept * cost / 1000)
-    return ~(distance > aim * cost) | levelled
 
 
 def is_proven(task: Task, curvature: Curvature, step: Array, distance: Array, cost: Array) -> Array:

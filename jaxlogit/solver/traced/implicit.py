@@ -79,14 +79,14 @@ def solve_at(point: Point, right: Array, layout: Layout) -> Array:
 
         def stepwise(pair: tuple[Point, Array]) -> Array:
             problem, exact = in_step(pair[0].problem, chosen, shares_X), Stage(plan.NEWTON)
-            return _solve(pair[0]._replace(problem=problem), pair[1], layout, [exact])
+            return _solve(pair[0]._replace(problem=problem), pair[1], layout, (exact,))
 
         return lanes.map(stepwise, chosen.lanes)
 
     return with_batch_rule(alone, many)((point, right))
 
 
-def _solve(point: Point, right: Array, layout: Layout, stages: list[Stage] | None = None) -> Array:
+def _solve(point: Point, right: Array, layout: Layout, stages: tuple[Stage, ...] = ()) -> Array:
     by_misfit = hessian_product(point.problem, point.theta)
     if point.nonsmooth_penalty is None:
         stages = stages or plan.stages(layout.shape)

@@ -1,8 +1,8 @@
-"""The optimum of a traced fit. No host is there to choose, so its fallbacks come in a fixed order."""
+"""The optimum of a traced fit, alone or as a lane of a `vmap`. Its methods are fixed when it is compiled."""
 
 from dataclasses import replace
-from enum import IntEnum
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,17 +11,19 @@ from jax import Array
 
 from jaxlogit.design import Buffer
 from jaxlogit.optim import Penalty
-from jaxlogit.solver.convergence import Solution
+from jaxlogit.solver.convergence import Goal, Solution
+from jaxlogit.solver.driver import Attempt, Driver
 from jaxlogit.solver.orthogonal import aliased_terms_matter, independent_basis
-from jaxlogit.solver.plan import Stage, most_exact, stages
+from jaxlogit.solver.plan import Form, Stage, most_exact, stages
+from jaxlogit.solver.problem import Problem
 from jaxlogit.solver.proximal.follow import Halt, PathSettings, PathState, Position, Tolerances, blank_state, follow
 from jaxlogit.solver.proximal.plan import Plan
 from jaxlogit.solver.proximal.working_set import flat_misfit_and_gradient
-from jaxlogit.solver.strategy import Strategy
 from jaxlogit.solver.traced.batching import batch_plan, fit_batch, lanes_of_whole_solver
 from jaxlogit.solver.traced.lanes import Lanes, any_batched, with_batch_rule
 from jaxlogit.solver.traced.task import Layout, Task
 from jaxlogit.status import Status, first_that_holds
+from jaxlogit.tracing import cond, select
 
 
 def find_optimum(task: Task, layout: Layout) -> Solution:
@@ -56,68 +58,40 @@ def _common_part(lanes: Lanes) -> Task:
     )
 
 
-class _Fallback(IntEnum):
-    """These are the tries of the most exact method, in order."""
+class _TracedSource(NamedTuple):
+    """One QR factorisation gives both the aliased terms and the basis, so that it is compiled once."""
 
-    PLAIN = 0
-    WITHOUT_ALIASED = 1
-    ORTHOGONAL = 2  # last, since an outlier spoils the basis
+    task: Task
+
+    def problem(self, attempt: Attempt, form: Form | None) -> Problem:
+        return self.task.problem
+
+    def goal(self, attempt: Attempt) -> Goal:
+        return self.task.goal._replace(ceiling=None) if attempt.is_fallback else self.task.goal
+
+    def prepare(self, attempt: Attempt, so_far: Solution) -> tuple[Solution, Array]:
+        problem, identity = self.task.problem, jnp.eye(len(so_far.theta), dtype=self.task.problem.dtype)
+
+        def examine() -> tuple[Solution, Array]:
+            basis, aliased = independent_basis(problem, so_far.value)
+            test = partial(aliased_terms_matter, problem, so_far.value, basis, aliased)
+            is_lossy = cond(problem.dtype == jnp.float32 and aliased.any(), test, lambda: so_far.is_lossy)
+            theta = jnp.where((aliased == so_far.aliased).all(), so_far.theta, self.task.null)
+            start = so_far._replace(theta=theta, aliased=aliased, is_lossy=is_lossy)
+            return start, select(attempt.is_orthogonal, basis, identity)
+
+        return cond(attempt.drops_aliased, examine, lambda: (so_far, identity))
 
 
 @partial(jax.jit, static_argnames="layout")
 def fit_smooth(task: Task, so_far: Solution, layout: Layout) -> Solution:
-    planned, exact, probes = stages(layout.shape), most_exact(layout.shape), None
-    if planned[0].method.is_newton:
-        return _with_fallbacks(task, layout, _Fallback.PLAIN, so_far)  # so that one solver is compiled, not two
-    strategy = Strategy(lambda _: task.problem, task.goal, task.null, may_separate=layout.may_be_free)
-    if task.start is None:
-        so_far, probes = strategy.start(layout.shape, task.totals, so_far)
-    run = partial(strategy.run, planned, so_far, not exact.is_full, probes)
-    so_far = jax.lax.cond(so_far.is_unfinished, run, lambda: so_far)
-    if not exact.is_full:
-        return so_far
-    return jax.lax.cond(
-        so_far.is_unfinished, partial(_with_fallbacks, task, layout, _Fallback.WITHOUT_ALIASED, so_far), lambda: so_far
-    )
-
-
-def _with_fallbacks(task: Task, layout: Layout, first: _Fallback, so_far: Solution) -> Solution:
-    identity = jnp.eye(len(so_far.theta), dtype=task.problem.dtype)
-
-    def attempt(carry: tuple[Solution, Array]) -> tuple[Solution, Array]:
-        last, fallback = carry
-        basis, aliased = jax.lax.cond(
-            fallback > _Fallback.PLAIN,
-            lambda: independent_basis(task.problem, last.value),
-            lambda: (identity, last.aliased),
-        )
-        is_news = (fallback == _Fallback.WITHOUT_ALIASED) & aliased.any()
-        is_last = (fallback > _Fallback.PLAIN) & ~is_news
-        last = last._replace(theta=jnp.where(is_news, task.null, last.theta), aliased=aliased)
-        strategy = Strategy(
-            lambda _: task.problem.without(aliased),
-            task.goal._replace(ceiling=None),
-            task.null,
-            may_separate=layout.may_be_free,
-        )
-        found = strategy.run(
-            [Stage(most_exact(layout.shape))], last, is_last, basis=jnp.where(is_last, basis, identity)
-        )
-        if task.problem.dtype == jnp.float32:
-            test = partial(aliased_terms_matter, task.problem, last.value, basis, aliased)
-            is_lossy = jax.lax.cond(aliased.any() & found.has_ended, test, lambda: False)
-            found = found._replace(status=jnp.where(is_lossy, jnp.int32(Status.STALLED), found.status))
-        return found, jnp.where(is_last, len(_Fallback), fallback + 1)
-
-    def going(carry: tuple[Solution, Array]) -> Array:
-        last, fallback = carry
-        return (
-            last.is_unfinished
-            & (fallback < len(_Fallback))
-            & ((last.steps < task.goal.max_steps) | (fallback == first))
-        )
-
-    return jax.lax.while_loop(going, attempt, (so_far, jnp.int32(first)))[0]
+    planned, exact = stages(layout.shape), (Stage(most_exact(layout.shape)),)
+    # Where the first method is Newton's it runs as one of the fallbacks, so that one solver is compiled and not two.
+    attempts = [Attempt(planned, is_fallback=planned[0].method.is_newton, is_last=not exact[0].method.is_full)]
+    if exact[0].method.is_full:  # the basis comes last, since an outlier spoils it
+        attempts += [Attempt(exact, drops_aliased=True, is_orthogonal=last, is_last=last) for last in (False, True)]
+    driver = Driver(_TracedSource(task), attempts, task.null, may_separate=layout.may_be_free)
+    return driver.after_pilot(layout.shape, task.totals, so_far) if task.start is None else driver.solve(so_far)
 
 
 @partial(jax.jit, static_argnames="layout")

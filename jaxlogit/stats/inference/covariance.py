@@ -65,7 +65,7 @@ def estimate_covariance(
         if kind in ("HC2", "HC3"):
             with likelihood.data.peers.together():
                 residuals = _inflated(optimum, residuals, each, 0.5 if kind == "HC2" else 1)
-        meat = terms.joint_gram(residuals[:, None] * residuals * (each / weight))
+        meat = terms.gram(residuals[:, None] * residuals * (each / weight))
         meat *= n / (n - len(root)) if kind == "HC1" else 1
     else:
         n_clusters, rows = int(clusters.max()) + 1, np.arange(len(clusters))

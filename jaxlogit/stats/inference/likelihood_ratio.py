@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxlogit.estimation.reference import Likelihood
-from jaxlogit.estimation.scoring import AT_ZERO, Scored, profile
+from jaxlogit.estimation.scoring import AT_ZERO, profile
 from jaxlogit.estimation.search import SAME_COST, Search
 from jaxlogit.execution.jobs import compiled
 from jaxlogit.execution.progress import progress_bar
@@ -17,6 +17,7 @@ from jaxlogit.fitting.dispatch import fit_any
 from jaxlogit.fitting.firth import status_of
 from jaxlogit.inputs.data import Data, read_regularization
 from jaxlogit.inputs.features import read_features
+from jaxlogit.optim.backtracking import NewtonRun
 from jaxlogit.stats.inference.optimum import Optimum
 from jaxlogit.status import ConvergenceError, ConvergenceWarning, Status
 from jaxlogit.threads import chunks
@@ -81,7 +82,7 @@ class Profiles:
     def _outermost(self, ends: np.ndarray, contrasts: np.ndarray, rise: float) -> np.ndarray:
         """Each local optimum under the limit has ends of its own, beside those of the table's."""
         others = (other for other in self._optima[1:] if other.cost < self._optima[0].cost + rise)
-        found = np.array([ends, *(self._points(other.phi, contrasts, rise)[0] for other in others)])
+        found = np.array([ends, *(self._points(other.params, contrasts, rise)[0] for other in others)])
         return np.array([self._end(*pair, rise) for pair in zip(contrasts[:, None], found.T, strict=True)])
 
     def _end(self, contrast: np.ndarray, found: np.ndarray, rise: float) -> float:
@@ -91,7 +92,7 @@ class Profiles:
             inside, wall = (0.0, wall) if self._constrained(contrast, 0.0).cost <= limit else (inside, 0.0)
         end = np.max(found, where=(found >= inside) & (found < wall), initial=inside)
         while (point := self._constrained(contrast, end)).cost < limit - SAME_COST:
-            further = self._points(point.phi, contrast, rise)[0, 0]
+            further = self._points(point.params, contrast, rise)[0, 0]
             if not end < further < wall:
                 return self._bracketed(contrast, limit, end, wall)
             end = further
@@ -109,11 +110,11 @@ class Profiles:
             inside, step = outside, 2 * step
         return brentq(excess, inside, outside, xtol=1e-9 * step)
 
-    def _constrained(self, contrasts: np.ndarray, value: float) -> Scored:
-        return self.search.constrained(contrasts, value, [found.phi for found in self._optima], self.is_regular)
+    def _constrained(self, contrasts: np.ndarray, value: float) -> NewtonRun:
+        return self.search.constrained(contrasts, value, [found.params for found in self._optima], self.is_regular)
 
     @cached_property
-    def _optima(self) -> list[Scored]:
+    def _optima(self) -> list[NewtonRun]:
         """Of the local optima, the table's own comes first."""
         first, found = self.search.descend(self.phi), [] if self.is_regular else self.search.optima()
         return [first, *(other for other in found if abs(other.cost - first.cost) > SAME_COST)]

@@ -9,9 +9,11 @@ from jaxlogit.estimation.reference import Likelihood
 from jaxlogit.estimation.terms import WELL_CONDITIONED
 from jaxlogit.linalg import inverse_factor
 from jaxlogit.model import Params
+from jaxlogit.optim.backtracking import BacktrackingState, NewtonStep, is_near, newton_steps
 from jaxlogit.status import ConvergenceError
 
 _MOST_STEPS = 8  # from a fit, Newton's method needs more only in trouble
+_ROUNDING = 1e-12  # of the cost
 _SETTLED = 1e-7  # the most that a last step may change a score, and so the information
 
 
@@ -53,30 +55,35 @@ def _polish(
     likelihood: Likelihood, phi: np.ndarray, cone: Cone | None, firth: bool, least_pivot: float
 ) -> Optimum | None:
     """By Newton's steps. That one is short in every score proves that an optimum exists."""
-    matrix, axes, last = likelihood.terms.matrix, None, np.inf
+    matrix, axes = likelihood.terms.matrix, None
     if cone is not None:
         axes = np.linalg.qr(cone.span)[0]
         phi = phi - (axes @ (phi.ravel() @ axes)).reshape(phi.shape)
 
-    def newton_step(phi: np.ndarray, root: np.ndarray) -> np.ndarray:
-        return (root @ ((likelihood.residuals(phi) @ matrix).ravel() @ root)).reshape(phi.shape)
+    def white_gradient(phi: np.ndarray, root: np.ndarray) -> np.ndarray:
+        return (likelihood.residuals(phi) @ matrix).ravel() @ root
 
-    for _ in range(_MOST_STEPS):
+    def evaluate(phi: np.ndarray, _: BacktrackingState) -> NewtonStep:
         logs = likelihood.logs(phi)
         information = likelihood.information(logs)
         pins = None if axes is None else (np.diagonal(information).mean() or 1) * axes @ axes.T
         root, pivot = inverse_factor(information if pins is None else information + pins)
-        if not pivot > least_pivot:
-            return None
-        if firth:
-            return Optimum(likelihood, phi, logs, root, cone, pins)
-        step = newton_step(phi, root)
+        here, value = Optimum(likelihood, phi, logs, root, cone, pins), np.float64(likelihood.cost(logs))
+        if firth or not pivot > least_pivot:
+            move = np.float64(0 if pivot > least_pivot else np.nan)
+            return NewtonStep(0 * phi, move, value, 0, (here, move))
+        step = -(root @ (white := white_gradient(phi, root))).reshape(phi.shape)
         # A class that is all but ruled out has a score of no consequence, which outliers can leave far from settled.
         move = np.max(np.abs(matrix @ step.T).max(axis=1), where=np.sum(logs > -50, axis=0) > 1, initial=0)
-        phi, move = phi - step, likelihood.data.peers.max(move)
-        if move <= _SETTLED or last / 2 < move <= 1e3 * _SETTLED:
-            return Optimum(likelihood, phi, logs, root, cone, pins)
+        move = np.float64(likelihood.data.peers.max(move))
         if _SETTLED < move**2 < 0.01:  # a step leaves about its square, which the same information can mend
-            phi = phi - newton_step(phi, root)
-        last = move
-    return None
+            step -= (root @ white_gradient(phi + step, root)).reshape(phi.shape)
+        return NewtonStep(step, white @ white / 2, value, _ROUNDING * value, (here, move))
+
+    def is_settled(best: BacktrackingState, before: BacktrackingState) -> Any:
+        return is_near(best.kept[1], before.kept[1], _SETTLED, 1e3 * _SETTLED)
+
+    with np.errstate(invalid="ignore"):
+        end = newton_steps(evaluate, phi, is_settled, _MOST_STEPS, (None, np.inf)).run().best
+    found, move = end.kept
+    return found._replace(phi=end.params + end.step) if move <= 1e3 * _SETTLED else None

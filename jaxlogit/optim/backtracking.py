@@ -1,0 +1,114 @@
+"""Newton's method where the cost, its gradient and its curvature come from one evaluation, which is compiled once.
+
+A line search would need the cost by itself, and so twice the code. Here a step that did not pay is found out at the
+next evaluation, and taken back.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import optax
+
+from jaxlogit.design import Buffer
+from jaxlogit.optim.loop import Job
+from jaxlogit.tracing import namespace, select, while_loop
+
+_SUFFICIENT = 0.2  # of what the slope promises: beside an outlier, Firth's cost has twice the curvature of its model
+_LEAST_SIZE = 1e-12  # of a step
+
+
+class NewtonStep(NamedTuple):
+    """This is what one evaluation finds."""
+
+    step: Buffer
+    gain: Buffer  # of the step, by the quadratic model
+    value: Buffer
+    rounding: Any  # of the value
+    kept: Any  # whatever else the caller wants of the last point
+    size: Any = 1.0  # the share of the step to try first
+    allowance: Any = 0.0  # by which the cost may have risen since the last point, as it does towards a constraint
+
+
+class BacktrackingState(NamedTuple):
+    """This is the latest point that paid, and the step from it."""
+
+    params: Buffer
+    step: Buffer
+    gain: Buffer
+    value: Buffer
+    size: Buffer  # 0 before the first evaluation
+    kept: Any
+
+
+def backtracking(kept: Any = None) -> optax.GradientTransformationExtraArgs:
+    """Take the given step; or if the last one did not pay, go back and take a third of that.
+
+    `update` needs the `NewtonStep` as `found=`. Under a trace, `kept` has the shapes of that field of it.
+    """
+
+    def init(params: Buffer) -> BacktrackingState:
+        zero = params.dtype.type(0)
+        return BacktrackingState(params, namespace(params).zeros_like(params), zero + np.inf, zero + np.inf, zero, kept)
+
+    def update(
+        step: Buffer, base: BacktrackingState, params: Buffer, *, found: NewtonStep, **_: Any
+    ) -> tuple[Buffer, BacktrackingState]:
+        surplus = base.value + found.allowance - found.value - 2 * _SUFFICIENT * base.size * base.gain
+        # Where rounding hides the change in the cost, the gain must fall, or an overshoot could swing on for ever.
+        is_closer = (surplus >= -found.rounding) & (found.gain <= (1 - base.size / 10) * base.gain)
+        has_paid = ((surplus > found.rounding) | is_closer) & (abs(found.gain) < np.inf)
+        accepted = BacktrackingState(params, step, found.gain, found.value, 0 * base.size + found.size, found.kept)
+        base = select(has_paid | (base.size == 0), accepted, base._replace(size=base.size / 3))
+        return base.params + base.size * base.step - params, base
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+class NewtonRun(NamedTuple):
+    """This is where the steps stand."""
+
+    trial: Buffer
+    best: BacktrackingState
+    steps: Buffer  # one fewer than the evaluations
+    going: Buffer
+
+    @property
+    def params(self) -> Buffer:
+        return self.best.params
+
+    @property
+    def gain(self) -> Buffer:
+        return self.best.gain
+
+    @property
+    def cost(self) -> Buffer:
+        return self.best.value
+
+
+def is_near(distance: Buffer, last_distance: Buffer, aim: Any, rounding: Any) -> Buffer:
+    """Tell whether a distance is within the aim, or has stopped halving under `rounding`, or is NaN."""
+    return ~(distance > aim) | ((distance > last_distance / 2) & (distance <= rounding))
+
+
+def newton_steps(
+    evaluate: Callable[[Buffer, BacktrackingState], NewtonStep],
+    start: Buffer,
+    is_done: Callable[[BacktrackingState, BacktrackingState], Buffer],
+    max_steps: Any,
+    kept: Any = None,
+) -> Job:
+    """Step until `is_done(best, the best before)`. `evaluate` takes a trial and the best point so far."""
+    optimizer = backtracking(kept)
+
+    def take_step(last: NewtonRun) -> NewtonRun:
+        found = evaluate(last.trial, last.best)
+        update, best = optimizer.update(found.step, last.best, last.trial, found=found)
+        can_step = (best.size > _LEAST_SIZE) & (abs(best.gain) < np.inf) & (last.steps + 1 < max_steps)
+        going = can_step & ~is_done(best, last.best)
+        return NewtonRun(last.trial + update, best, last.steps + 1, going)
+
+    def advance(first: NewtonRun, pause_at: Buffer | None) -> NewtonRun:
+        return while_loop(lambda at: at.going & (pause_at is None or at.steps < pause_at), take_step, first)
+
+    return Job(lambda: NewtonRun(start, optimizer.init(start), np.int32(-1), np.True_), advance, lambda last: last)

@@ -1,0 +1,197 @@
+"""The driver of every smooth fit: the planned methods first, and more careful attempts while the answer is in doubt.
+
+Python runs it in a plain call and on a stream, so an attempt compiles nothing unless it is made. Under a trace the
+same functions become `lax.cond` and `lax.while_loop`.
+"""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import groupby
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import numpy as np
+
+from jaxlogit.design import Buffer
+from jaxlogit.solver import plan
+from jaxlogit.solver.convergence import HIDDEN, Goal, Solution
+from jaxlogit.solver.newton_cg import confirm
+from jaxlogit.solver.pilot import pilot
+from jaxlogit.solver.plan import Form, Shape, Stage
+from jaxlogit.solver.problem import Problem
+from jaxlogit.solver.solve import Report, Solver
+from jaxlogit.status import RUNNING, Status, first_that_holds
+from jaxlogit.tracing import cond, is_traced, namespace, select, while_loop
+
+_MOST_NARROW_WEIGHT = 1e3  # larger weights on standardised columns cancel each other, and float32 blurs what is left
+
+
+class Attempt(NamedTuple):
+    """These are methods to run in turn, and what is changed for them. The first three fields shape compiled code."""
+
+    stages: tuple[Stage, ...]
+    in_float64: bool = False
+    is_fallback: bool = True
+    is_last: Any = False  # if not, an answer that more care could change gets the status `STALLED`
+    drops_aliased: Any = False  # where that is the only change, the attempt is made only if a column is aliased
+    is_orthogonal: Any = False  # whether to work in a basis that makes the columns so
+
+
+class Source(Protocol):
+    """This is what differs between rows in memory, in a stream and under a trace."""
+
+    def problem(self, attempt: Attempt, form: Form | None) -> Problem:
+        """Pose the problem in a precision that suits that form of curvature, or else in the finest."""
+
+    def goal(self, attempt: Attempt) -> Goal:
+        """Give the tolerances that suit the attempt's precision."""
+
+    def prepare(self, attempt: Attempt, so_far: Solution) -> tuple[Solution, Buffer | None]:
+        """Give the start, with any aliased terms marked in it, and any basis."""
+
+
+@dataclass(frozen=True)
+class Driver:
+    """It makes the attempts in order, each from where the one before stopped."""
+
+    source: Source
+    attempts: list[Attempt]
+    null: Buffer  # theta with no weights
+    report: Report = lambda steps, theta, cost: None
+    is_narrow: bool = False  # whether the products are in float32 until an attempt is `in_float64`
+    names_aliased: bool = False  # whether to look for aliased columns even where they would do no harm
+    is_well_conditioned: bool = False  # whether the columns are far from collinear even without a basis
+    may_separate: bool = True  # as in `Solver`
+
+    def solve(self, so_far: Solution, probes: Buffer | None = None) -> Solution:
+        """The `probes` of a pilot guide the first sample of rows."""
+        for _, alike in groupby(self.attempts, lambda attempt: attempt[:3]):
+            so_far, probes = self._attempt_each(list(alike), so_far, probes), None
+        return so_far
+
+    def after_pilot(self, shape: Shape, class_totals: Buffer, blank: Solution) -> Solution:
+        """Solve from a fit to a sample of the rows, where that pays."""
+        if not (size := plan.pilot_rows(shape)):
+            return self.solve(blank)
+        first = self.attempts[0]
+        theta, probes = pilot(self.source.problem(first, Form.JOINT), self.null, class_totals, size)
+        is_fresh = (blank.steps == 0) & (self.source.goal(first).max_steps > 0)
+        return self.solve(blank._replace(theta=select(is_fresh, theta, blank.theta)), probes)
+
+    def _attempt_each(self, alike: list[Attempt], so_far: Solution, probes: Buffer | None) -> Solution:
+        """Attempts that differ only in their flags are the turns of one loop, which a trace compiles once."""
+
+        def attempt_at(index: Buffer) -> Attempt:
+            flags = zip(*(attempt[3:] for attempt in alike), strict=True)
+            return Attempt(*alike[0][:3], *(_entry(values, index) for values in flags))
+
+        def going(carry: tuple[Solution, Buffer]) -> Buffer:
+            last, index = carry
+            is_first = (index == 0) & (alike[0] is self.attempts[0])
+            return (index < len(alike)) & select(is_first, last.is_unfinished, self._is_due(attempt_at(index), last))
+
+        def take_turn(carry: tuple[Solution, Buffer]) -> tuple[Solution, Buffer]:
+            return self._attempt(attempt_at(carry[1]), carry[0], probes), carry[1] + 1
+
+        first = so_far, np.int32(0)
+        rest = partial(take_turn, first) if len(alike) == 1 else partial(while_loop, going, take_turn, first)
+        return cond(going(first), lambda: rest()[0], lambda: so_far)  # XLA would hoist work out of an idle loop
+
+    def _is_due(self, attempt: Attempt, last: Solution) -> Buffer:
+        """Tell whether that attempt could end differently."""
+        goal, status = self.source.goal(attempt), last.status
+        is_blurred = (last.hidden > HIDDEN) | (self.is_narrow and abs(last.theta).max() > _MOST_NARROW_WEIGHT)
+        is_doubtful = select(
+            status == Status.INVALID_INPUT,
+            np.bool_(self.attempts[-1].in_float64),
+            (status == Status.STALLED) | (is_blurred & ~((status == Status.SEPARATED) & last.is_perfect)),
+        )
+        is_doubtful = select(status == Status.MAX_STEPS, last.steps < goal.max_steps, is_doubtful)
+        if not self.names_aliased:
+            return is_doubtful
+        return is_doubtful | (attempt.drops_aliased & goal.can_separate & (~last.sees_aliasing | last.is_perfect))
+
+    def _attempt(self, attempt: Attempt, last: Solution, probes: Buffer | None) -> Solution:
+        start, basis = self.source.prepare(attempt, last) if attempt.is_fallback else (last, None)
+        is_idle = attempt.drops_aliased & ~attempt.is_orthogonal
+        is_idle = is_idle & (start.aliased == last.aliased).all() if attempt.is_fallback else is_idle
+        return cond(is_idle, lambda: start, partial(self._run_stages, attempt, start, probes, basis))
+
+    def _run_stages(self, attempt: Attempt, so_far: Solution, probes: Buffer | None, basis: Buffer | None) -> Solution:
+        """Run the stages until one ends the fit."""
+        for at, stage in enumerate(attempt.stages):
+            own = attempt if at == len(attempt.stages) - 1 else attempt._replace(is_last=np.False_)
+            run = partial(self._run_stage, stage, own, so_far, probes, basis)
+            # No richer form helps with a hidden direction, so the remedies for one come first.
+            is_due = so_far.is_unfinished & ((so_far.hidden <= HIDDEN) | attempt.is_last)
+            is_due &= so_far.steps < self.source.goal(attempt).max_steps
+            so_far, probes = cond(at == 0 or is_due, run, lambda last=so_far: last), None  # type: ignore[misc]
+        return so_far
+
+    def _run_stage(
+        self, stage: Stage, attempt: Attempt, last: Solution, probes: Buffer | None, basis: Buffer | None
+    ) -> Solution:
+        (method, most_steps), is_last, xp = stage, attempt.is_last, namespace(last.theta)
+
+        def pose(form: Form | None) -> Problem:
+            problem = self.source.problem(attempt, form)
+            has_aliased = attempt.is_fallback and (is_traced(last.aliased) or last.aliased.any())
+            return problem.without(last.aliased) if has_aliased else problem
+
+        problem, goal = pose(method.form), self.source.goal(attempt)
+        left = goal.max_steps - last.steps
+        if most_steps := most_steps or (method.form is Form.JOINT and plan.JOINT_STEPS):
+            left = select(is_last, left, xp.minimum(left, most_steps))
+        own_goal = goal._replace(max_steps=left, stop_if_hidden=goal.stop_if_hidden | ~is_last)
+        solver = Solver(problem, own_goal, basis, method, report=self.report, may_separate=self.may_separate)
+        new = self._from_sensible_start(solver, last, probes)
+
+        if method.form is Form.DIAGONAL or (method.form is not Form.JOINT and self.may_separate):
+            # In float32, a direction that is hidden or a fit that has stalled gets another try in float64 first.
+            is_final = is_last & ~goal.stop_if_hidden
+            is_due = is_last & ~new.is_proven & (is_final | (new.hidden <= HIDDEN))
+            is_due |= is_final & (new.status == Status.STALLED)
+            new = cond(is_due & ~new.is_perfect, lambda: confirm(replace(solver, problem=pose(None)), new), lambda: new)
+        has_stopped, is_hidden = new.status != Status.MAX_STEPS, new.hidden > HIDDEN
+        is_doubtful = (is_hidden | ~new.is_proven) & ~new.is_perfect
+        # If the columns are orthogonal, it is the curvature that vanished.
+        has_vanished = is_last & (self.is_well_conditioned or basis is not None) & is_hidden & goal.can_separate
+        is_blurred = is_hidden & (method.form is Form.DIAGONAL and problem.dtype == np.float32)
+        is_from_sample = problem.for_curvature is not problem and new.status == Status.SEPARATED
+        status = first_that_holds(
+            (~xp.isfinite(new.value), Status.INVALID_INPUT),
+            ((has_stopped & is_doubtful & (~is_last | is_blurred)) | is_from_sample, Status.STALLED),
+            (has_stopped & last.is_lossy, Status.STALLED),
+            (has_stopped & has_vanished, Status.SEPARATED),
+        )
+
+        def join(old: Buffer, added: Buffer) -> Buffer:
+            return xp.where(xp.arange(len(old)) >= last.steps, xp.roll(added, last.steps), old)
+
+        return new._replace(
+            steps=last.steps + new.steps,
+            status=select(status == RUNNING, new.status, status),
+            history=jax.tree.map(join, last.history, new.history),
+            aliased=last.aliased,
+            is_lossy=last.is_lossy,
+        )
+
+    def _from_sensible_start(self, solver: Solver, last: Solution, probes: Buffer | None) -> Solution:
+        """A start that costs more than the goal's ceiling, or that leads to overflow, gives way to no weights."""
+        length, ceiling = 0 if last.history is None else len(last.history.cost), solver.goal.ceiling
+        if ceiling is None:
+            return solver.solve(last.theta, probes, length)
+
+        def attempt(carry: tuple[Solution, Buffer]) -> tuple[Solution, Buffer]:
+            start, highest = select(carry[1] == 0, (last.theta, ceiling), (self.null, np.inf))
+            new = replace(solver, goal=solver.goal._replace(ceiling=highest)).solve(start, probes, length)
+            has_failed = (new.status == Status.DIVERGED) | (new.status == Status.INVALID_INPUT)
+            return new, carry[1] + select(has_failed, np.int32(1), np.int32(2))
+
+        return while_loop(lambda carry: carry[1] < 2, attempt, (last, np.int32(0)))[0]
+
+
+def _entry(flags: tuple[bool, ...], index: Buffer) -> Buffer:
+    """It stays concrete if all are equal, so that a trace compiles less."""
+    xp = namespace(index)
+    return np.bool_(flags[0]) if len(set(flags)) == 1 else xp.asarray(flags)[xp.minimum(index, len(flags) - 1)]
