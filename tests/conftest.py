@@ -12,11 +12,26 @@ settings.load_profile("quick")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # for the test processes, whose idle threads would spin
 os.environ.setdefault("MPLBACKEND", "agg")
+# Most of the suite's time goes on compiling. Its processes keep the cores busy already, and tiling gains little here.
+os.environ.setdefault(
+    "XLA_FLAGS",
+    "--xla_cpu_parallel_codegen_split_count=1 --xla_backend_extra_options=xla_cpu_disable_tiled_emitter=true",
+)
 gc.set_threshold(50_000, 50, 100)  # tracing makes millions of short-lived objects
 
 
 def pytest_addoption(parser):
     parser.addoption("--rehearse", action="store_true", help="run test_gpu.py on a CPU, by the routes that a GPU takes")
+
+
+# These compile many programs and run each on a few rows, so LLVM's optimiser would take far longer than it saves.
+UNOPTIMISED = "check_gradient check_networks derivatives docs mathematics optimizers planted_bugs storage transforms"
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _optimisation(request):
+    name = request.module.__name__.removeprefix("test_")
+    jax.config.update("jax_disable_most_optimizations", name in UNOPTIMISED.split())
 
 
 @pytest.fixture
