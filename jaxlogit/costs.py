@@ -20,7 +20,7 @@ ROW_SUM_TOLERANCE = 1e-3  # class probabilities rounded to four decimals, or to 
 def cross_entropy(
     params: Params, X: Matrix, y: ArrayLike, *, sample_weight: ArrayLike | None = None, offset: ArrayLike | None = None
 ) -> Array:
-    """C = −Σᵢ weightᵢ · [yᵢ log f(sᵢ) + (1 − yᵢ) log(1 − f(sᵢ))], or −Σᵢ weightᵢ Σₖ yᵢₖ log softmax(sᵢ)ₖ.
+    """Return C = −Σᵢ weightᵢ · [yᵢ log f(sᵢ) + (1 − yᵢ) log(1 − f(sᵢ))], or −Σᵢ weightᵢ Σₖ yᵢₖ log softmax(sᵢ)ₖ.
 
     A sum over the rows of X (n, p), not a mean. `sample_weight` is (n,); `offset` has the shape of the scores.
 
@@ -38,7 +38,7 @@ def total_loss(
     sample_weight: ArrayLike | None,
     offset: ArrayLike | None,
 ) -> Array:
-    """This is Σᵢ weightᵢ · loss(sᵢ, yᵢ)."""
+    """Return Σᵢ weightᵢ · loss(sᵢ, yᵢ)."""
     s, binary = scores(params, X, offset=offset), is_binary(params)
     y = targets(y, s, binary)
     rows = s.shape if binary else s.shape[:-1]  # X may be one row, or have several leading axes
@@ -49,7 +49,7 @@ def total_loss(
 def log_likelihood(
     params: Params, X: Matrix, y: ArrayLike, *, sample_weight: ArrayLike | None = None, offset: ArrayLike | None = None
 ) -> Array:
-    """The logarithm of the likelihood, a scalar: minus the cross-entropy, with the same arguments.
+    """Return the logarithm of the likelihood, a scalar: minus the cross-entropy, with the same arguments.
 
     >>> round(float(jl.log_likelihood(jl.Params(jnp.zeros(1), 0.0), jnp.ones((2, 1)), jnp.array([0, 1]))), 4)
     -1.3863
@@ -60,7 +60,7 @@ def log_likelihood(
 def likelihood(
     params: Params, X: Matrix, y: ArrayLike, *, sample_weight: ArrayLike | None = None, offset: ArrayLike | None = None
 ) -> Array:
-    """∏ᵢ f(sᵢ)^yᵢ (1 − f(sᵢ))^(1 − yᵢ), a scalar. It underflows to 0 on more than some hundred rows.
+    """Return ∏ᵢ f(sᵢ)^yᵢ (1 − f(sᵢ))^(1 − yᵢ), a scalar. It underflows to 0 on more than some hundred rows.
 
     >>> round(float(jl.likelihood(jl.Params(jnp.zeros(1), 0.0), jnp.ones((2, 1)), jnp.array([0, 1]))), 4)
     0.25
@@ -79,7 +79,9 @@ def cost(
     offset: ArrayLike | None = None,
     penalty_factor: ArrayLike | None = None,
 ) -> Array:
-    """C + alpha · Σⱼ penalty_factorⱼ · (l1_ratio · |wⱼ| + (1 − l1_ratio) · wⱼ² / 2). `penalty_factor` is (p,).
+    """Return C + alpha · Σⱼ penalty_factorⱼ · (l1_ratio · |wⱼ| + (1 − l1_ratio) · wⱼ² / 2).
+
+    C is the cross-entropy, and `penalty_factor` is (p,).
 
     >>> params, X, y = jl.Params(jnp.array([3.0]), 0.0), jnp.zeros((2, 1)), jnp.array([0, 1])
     >>> round(float(jl.cost(params, X, y, alpha=2.0)), 4)  # 2 log 2 + 2 · 3² / 2
@@ -90,14 +92,17 @@ def cost(
 
 
 def perceptron_cost(params: Params, X: Matrix, y: ArrayLike, *, sample_weight: ArrayLike | None = None) -> Array:
-    """Σᵢ weightᵢ · (ŷᵢ − yᵢ) · sᵢ, with ŷ the hard prediction: its gradient is the cross-entropy's with ŷ for f(s)."""
+    """Return Σᵢ weightᵢ · (ŷᵢ − yᵢ) · sᵢ, with ŷ the hard prediction.
+
+    Its gradient is the cross-entropy's with ŷ for f(s).
+    """
     s = scores(params, X)
     errors = targets(predict(params, X), s, is_binary(params)) - targets(y, s, is_binary(params))
     return _weighted_sum(errors * s if is_binary(params) else jnp.sum(errors * s, axis=-1), sample_weight)
 
 
 def targets(y: ArrayLike, s: Array, binary: bool) -> Array:
-    """The labels as probabilities in the shape of the scores, with NaN for any that is out of range."""
+    """Return the labels as probabilities in the shape of the scores, with NaN for any that is out of range."""
     y = jnp.asarray(y)
     if not binary and y.shape == s.shape:
         y = y.astype(s.dtype)

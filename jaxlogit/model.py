@@ -14,7 +14,7 @@ from jaxlogit.design import Matrix, product
 
 
 class Params(NamedTuple):
-    """The weights w and the intercept b: shapes (p,) and () for two classes, (p, K) and (K,) for more.
+    """Params holds the weights w and the intercept b: shapes (p,) and () for two classes, (p, K) and (K,) for more.
 
     >>> params = jl.Params(coef=jnp.array([2.0, -1.0]), intercept=0.5)
     """
@@ -24,7 +24,7 @@ class Params(NamedTuple):
 
 
 def scores(params: Params, X: Matrix, *, offset: ArrayLike | None = None) -> Array:
-    """The scores s = x·w + b + offset of the rows of X (n, p): shape (n,), or (n, K). `offset` has that shape too.
+    """Return the scores s = x·w + b + offset of the rows of X (n, p): shape (n,), or (n, K), as for `offset`.
 
     >>> jl.scores(jl.Params(jnp.array([2.0, -1.0]), 0.5), jnp.array([[1.0, 1.0], [0.0, 3.0]])).tolist()
     [1.5, -2.5]
@@ -43,7 +43,7 @@ def scores(params: Params, X: Matrix, *, offset: ArrayLike | None = None) -> Arr
 
 
 def sigmoid(s: ArrayLike) -> Array:
-    """The logistic function f(s) = 1 / (1 + e⁻ˢ), element by element.
+    """Apply the logistic function f(s) = 1 / (1 + e⁻ˢ), element by element.
 
     >>> float(jl.sigmoid(0.0)), float(jax.grad(jl.sigmoid)(0.0))
     (0.5, 0.25)
@@ -54,7 +54,7 @@ def sigmoid(s: ArrayLike) -> Array:
 
 
 def log_sigmoids(s: Array) -> tuple[Array, Array]:
-    """log f(s) and log(1 − f(s)), which is log f(−s)."""
+    """Return log f(s) and log(1 − f(s)), which is log f(−s)."""
     shared = jnp.log1p(_exp_minus_abs(s))
     return jnp.where(s >= 0, 0, s) - shared, jnp.where(s >= 0, -s, 0) - shared
 
@@ -66,7 +66,7 @@ def _exp_minus_abs(s: Array) -> Array:
 
 
 def log_softmax(s: Array) -> Array:
-    """log(eˢᵏ / Σⱼ eˢʲ), with the classes along the first axis: a CPU can then work on many rows at once."""
+    """Return log(eˢᵏ / Σⱼ eˢʲ), with the classes along the first axis: a CPU can then work on many rows at once."""
     # The top score's term is exactly 1. Leaving it to log1p keeps the other terms, however small, and their gradients.
     is_top = jax.lax.broadcasted_iota(jnp.int32, s.shape, 0) == jax.lax.argmax(s, 0, jnp.int32)[None]
     below_top = jnp.where(is_top, 0, s - jnp.sum(jnp.where(is_top, s, 0), axis=0, keepdims=True))
@@ -78,7 +78,7 @@ def is_binary(params: Params) -> bool:
 
 
 def predict_proba(params: Params, X: Matrix, *, offset: ArrayLike | None = None) -> Array:
-    """The soft classifier: P(y = 1) = f(s), shape (n,); or the softmax of K scores, shape (n, K).
+    """Return the soft classifier's P(y = 1) = f(s), shape (n,); or the softmax of K scores, shape (n, K).
 
     >>> jl.predict_proba(jl.Params(jnp.array([1.0]), -2.0), jnp.array([[2.0]])).tolist()
     [0.5]
@@ -88,7 +88,7 @@ def predict_proba(params: Params, X: Matrix, *, offset: ArrayLike | None = None)
 
 
 def predict(params: Params, X: Matrix, *, offset: ArrayLike | None = None) -> Array:
-    """The hard classifier: 1 where s ≥ 0 and 0 elsewhere, or the class with the top score. Integers of shape (n,).
+    """Return the hard classifier's labels, (n,) integers: 1 where s ≥ 0 and 0 elsewhere, or the top score's class.
 
     >>> jl.predict(jl.Params(jnp.array([1.0]), -2.0), jnp.array([[1.0], [2.0], [3.0]])).tolist()
     [0, 1, 1]

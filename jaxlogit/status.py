@@ -9,7 +9,7 @@ from jaxlogit.tracing import select
 
 
 class Status(IntEnum):
-    """How a fit or a minimisation ended. Only `CONVERGED` means that the result is the optimum.
+    """A Status says how a fit or a minimisation ended. Only `CONVERGED` means that the result is the optimum.
 
     >>> jl.Status.MAX_STEPS.message
     'the step budget ran out before the optimum; raise max_steps'
@@ -29,7 +29,7 @@ class Status(IntEnum):
 
     @property
     def message(self) -> str:
-        """What happened, and what to do about it."""
+        """The message says what happened, and what to do about it."""
         return _MESSAGES[self]
 
 
@@ -48,7 +48,7 @@ _MESSAGES = {
 
 
 def first_that_holds(*outcomes: tuple[Any, int]) -> Any:
-    """The status of the first condition that is true, or `RUNNING`."""
+    """Return the status of the first condition that is true, or `RUNNING`."""
     status = np.int32(RUNNING)
     for holds, outcome in reversed(outcomes):
         status = select(holds, np.int32(outcome), status)
@@ -56,7 +56,7 @@ def first_that_holds(*outcomes: tuple[Any, int]) -> Any:
 
 
 class ConvergenceError(RuntimeError):
-    """The default solver failed. `.fit` holds its last iterate.
+    """This error is raised when the default solver fails. `.fit` holds its last iterate.
 
     >>> jl.ConvergenceError("The fit stalled.", fit=jl.fit([[0], [1], [2]], [0, 1, 0])).fit.coef.shape
     (1,)
@@ -68,7 +68,7 @@ class ConvergenceError(RuntimeError):
 
 
 class ConvergenceWarning(UserWarning):
-    """The caller's own optimizer, tolerance, step budget or units fell short of the optimum.
+    """This warning says that the caller's own optimizer, tolerance, step budget or units fell short of the optimum.
 
     >>> import warnings
     >>> with warnings.catch_warnings(action="ignore", category=jl.ConvergenceWarning):
@@ -78,7 +78,7 @@ class ConvergenceWarning(UserWarning):
 
 
 class SeparationWarning(UserWarning):
-    """Some coefficients have no finite optimum, because they separate the classes.
+    """This warning says that some coefficients have no finite optimum, because they separate the classes.
 
     >>> import warnings
     >>> with warnings.catch_warnings(action="ignore", category=jl.SeparationWarning):

@@ -17,10 +17,13 @@ Encode = Callable[[pd.Series], Features]  # from the variable's new values, for 
 
 
 def changes_of(column: pd.Series, levels: list[Any] | None, encode: Encode) -> Iterator[Change]:
-    """A factor goes from its first level to each other one, a 0/1 number from 0 to 1, and another by a small step."""
+    """Yield the changes of one variable, each as X at two of its values.
+
+    A factor goes from its first level to each other one, a 0/1 number from 0 to 1, and another by a small step.
+    """
 
     def at(values: list[Any]) -> Iterator[Features]:
-        """Each encoding takes time for every level, so one serves for many."""
+        """Yield X with the variable at each value. Encoding takes time for every level, so one call serves many."""
         n = len(column)
         for some in batched(
             values,
@@ -64,6 +67,6 @@ def _small_step(column: pd.Series, encode: Encode) -> Change:
 
 
 def _slopes(change: Change) -> np.ndarray:
-    """Each column of X has the sum over the rows of its absolute slope, or of its absolute difference."""
+    """Return for each column of X the sum over the rows of its absolute slope, or of its absolute difference."""
     low, high = (X.matrix if isinstance(X, SparseFeatures) else X.rows(slice(None)) for X in (change.low, change.high))
     return np.broadcast_to(1 / (1 if change.width is None else change.width), low.shape[0]) @ abs(high - low)

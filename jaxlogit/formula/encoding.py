@@ -72,7 +72,7 @@ class Encoding:
         return Encoded(self._matrix(rows), offset, complete)
 
     def changes(self, variables: Any) -> Iterator[Change]:
-        """A change is X for the training rows with one of those variables, by default each in turn, at two values."""
+        """Yield X for the training rows with each of `variables` in turn, by default all, set to two values."""
         self._require_runnable()
         side, training = self.evaluator.side, self.training
         assert training is not None

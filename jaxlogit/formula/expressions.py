@@ -28,7 +28,7 @@ HELPERS = {"_counted": _counted, "_logical": _logical}  # stored formulas call t
 
 
 def parse_expression(code: str) -> ast.expr:
-    """In the tree, a name that stood in backticks is the name of its column."""
+    """Parse code into a syntax tree, in which a name that stood in backticks is the name of its column."""
     aliases: dict[str, str] = {}
     tree = ast.parse(sanitize_variable_names(code, {}, aliases, template="_quoted_{}"), mode="eval").body
     for node in nodes(tree, ast.Name):
@@ -51,12 +51,12 @@ def nodes(tree: ast.AST, kind: Any) -> list[Any]:
 
 
 def names_called(tree: ast.AST) -> set[str]:
-    """These are the names of its functions, and of the namespaces that hold functions."""
+    """Return the names of the functions that an expression calls, and of the namespaces that hold functions."""
     return {name.id for name in _functions(list(ast.walk(tree)))}
 
 
 def names_read(tree: ast.AST) -> set[str]:
-    """These are the names of its columns and constants."""
+    """Return the names of the columns and constants that an expression reads."""
     parts = list(ast.walk(tree))
     names = {part for part in parts if isinstance(part, ast.Name)} - _functions(parts)
     bound = {part.arg for part in parts if isinstance(part, ast.arg)}
@@ -72,7 +72,7 @@ def _functions(parts: list[ast.AST]) -> set[ast.Name]:
 
 
 def missing_value_calls(tree: ast.AST, context: Mapping[str, Any]) -> list[ast.Call]:
-    """These calls look for missing values, by their own names or, for a function in the context, by those in its code.
+    """Find the calls that look for missing values, by their names or, for a function in the context, those in its code.
 
     Evaluating them could not tell, as `x > 3` is False and no NaN where x is missing.
     """
@@ -91,7 +91,7 @@ def missing_value_calls(tree: ast.AST, context: Mapping[str, Any]) -> list[ast.C
 
 
 def arithmetic_operands(tree: ast.AST) -> tuple[set[str], set[str]]:
-    """The first names are added to others, as text can be. The second are used as only numbers can be."""
+    """Return the names that are added to others, as text can be, and those that are used as only numbers can be."""
 
     def is_number(node: ast.AST) -> bool:
         return isinstance(node, ast.Constant) and isinstance(node.value, int | float)
@@ -113,7 +113,7 @@ def arithmetic_operands(tree: ast.AST) -> tuple[set[str], set[str]]:
 
 
 def is_elementwise(tree: ast.AST, columns: Container[str], context: Container[str]) -> bool:
-    """Whether each row's value is certain to come from that row alone. If not, only a trial can tell."""
+    """Tell whether each row's value is certain to come from that row alone. If not, only a trial can tell."""
 
     def is_constant(node: ast.AST) -> bool:
         return not any(name.id in columns or name.id in context for name in nodes(node, ast.Name))
@@ -143,7 +143,7 @@ def is_elementwise(tree: ast.AST, columns: Container[str], context: Container[st
 
 
 class FlagsAsInR(ast.NodeTransformer):
-    """It makes True + True be 2, where NumPy would take the logical or, and ~1 be False, where it would be −2."""
+    """This transformer makes flags act as in R: True + True is 2, not NumPy's logical or, and ~1 is False, not −2."""
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
         self.generic_visit(node)

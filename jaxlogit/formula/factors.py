@@ -41,7 +41,7 @@ class Evaluator:
         return Evaluator(side, {name: Variable.of(training[name]) for name in side.columns}, {})
 
     def evaluate(self, factor: str, frame: pd.DataFrame, part: ast.expr | None = None) -> Any:
-        """The factor, or that part of its code, has these values on those rows."""
+        """Return the values of a factor, or of that `part` of its code, on the rows of `frame`."""
         code, tree = expressions.unparse(part) if part else self.side.code[factor], self.side.trees.get(factor)
         has_levels = tree is not None and "C" in expressions.names_called(tree)
 
@@ -68,7 +68,7 @@ class Evaluator:
         return _for_formulaic(values, factor, len(frame))
 
     def have_values(self, frame: pd.DataFrame) -> np.ndarray:
-        """Of rows that have the required columns, these are the ones where no gap in the others is left unfilled."""
+        """Mark the rows in which no missing value is left unfilled. All rows must have the required columns."""
         usable = np.ones(len(frame), bool)
         for factor, calls in self.side.missing_value_calls.items():
             if calls and (gaps := frame[self.side.inputs[factor]].isna().any(axis=1).to_numpy()).any():
@@ -80,7 +80,7 @@ class Evaluator:
         return usable
 
     def row_dependent(self, frame: pd.DataFrame) -> list[str]:
-        """These factors give some row another value when it comes in other company, as `x - x.mean()` does."""
+        """Return the factors whose value in a row depends on the other rows, as that of `x - x.mean()` does."""
         side = self.side
         return [
             factor
@@ -91,7 +91,10 @@ class Evaluator:
         ]
 
     def _reads_other_rows(self, factor: str, frame: pd.DataFrame) -> bool:
-        """Every row is tried in a shuffled half, and the first, last, extreme and incomplete ones alone."""
+        """Tell whether a factor's values change when it is evaluated on a subset of the rows.
+
+        Every row is tried in a shuffled half, and the first, last, extreme and incomplete ones alone.
+        """
         frame, n = frame[self.side.inputs[factor]], len(frame)
         whole, shuffled = _as_table(self.evaluate(factor, frame)), np.random.default_rng(0).permutation(n)
         alone = {0, n - 1}
@@ -109,7 +112,7 @@ class Evaluator:
 
 
 def _sized(basis: Callable[..., Any]) -> Callable[..., Any]:
-    """Its whole-number arguments, such as `df` and `degree`, tell how many columns it would make."""
+    """Wrap a basis function to refuse too many columns, judged by whole-number arguments like `df` and `degree`."""
 
     @wraps(basis)
     def checked(x: Any, *arguments: Any, **options: Any) -> Any:
@@ -127,7 +130,10 @@ _BASES = {name: _sized(TRANSFORMS[name]) for name in ("poly", "bs", "cr", "cs", 
 
 
 def _categorical(data: Any, contrasts: Any = None, *, levels: Any = None, **options: Any) -> FactorValues:
-    """This is formulaic's C, which would keep unused levels, and pool with the base any that `levels` leaves out."""
+    """Call formulaic's C, but drop unused levels, and refuse any that `levels` leaves out.
+
+    C alone would keep the former, and pool the latter with the base.
+    """
     data = _without_unused_levels(pd.Series(unwrapped(data)))
     if levels is not None:
         require_levels(data, levels := list(levels), "It", "levels= leaves out")
@@ -135,7 +141,7 @@ def _categorical(data: Any, contrasts: Any = None, *, levels: Any = None, **opti
 
 
 def _for_formulaic(values: Any, factor: str, n_rows: int) -> Any:
-    """Numbers are in NumPy's types, and the levels of a factor in a series."""
+    """Convert a factor's values for formulaic: numbers to NumPy's types, and levels to a series."""
     plain = unwrapped(values)
     if (shape := np.shape(next(iter(plain.values()), ()) if isinstance(plain, dict) else plain))[:1] != (n_rows,):
         raise ValueError(f"The term {factor} must have a value for each of the {n_rows:,} rows, but has shape {shape}.")
@@ -155,7 +161,7 @@ def _for_formulaic(values: Any, factor: str, n_rows: int) -> Any:
 
 
 def _without_unused_levels(column: pd.Series) -> pd.Series:
-    """Text becomes categorical too, so that its levels are found once."""
+    """Return the column as a categorical with no unused levels. Text is converted too, to find its levels once."""
     if isinstance(column.dtype, pd.CategoricalDtype):
         used = np.bincount(column.cat.codes.to_numpy(np.intp) + 1, minlength=len(column.cat.categories) + 1)[1:]
         return column if used.all() else column.cat.remove_unused_categories()

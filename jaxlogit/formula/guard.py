@@ -31,7 +31,10 @@ _NODES = (
 
 
 def only_computes(tree: ast.AST, columns: Container[str], context: Container[str]) -> bool:
-    """A column's name allows nothing but reading that column, or one named `open` would let the builtin be called."""
+    """Tell whether an expression uses only syntax, names and attributes that can do nothing but compute.
+
+    A column's name allows nothing but reading that column, or one named `open` would let the builtin be called.
+    """
     names = names_called(tree) | {name for name in names_read(tree) if name not in columns}
     return all(name in _NAMES or name in context for name in names) and all(
         node.attr in _ATTRIBUTES if isinstance(node, ast.Attribute) else isinstance(node, _NODES)

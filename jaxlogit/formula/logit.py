@@ -37,7 +37,7 @@ def logit(
     firth: bool = False,
     **options: Any,
 ) -> Any:
-    """`jl.infer` on a pandas, Polars or Arrow dataframe. Rows with a missing value that a term needs are dropped.
+    """Run `jl.infer` on a pandas, Polars or Arrow dataframe. Rows with a missing value that a term needs are dropped.
 
     A formula is Python code, and is run. Never pass one that came from someone you do not trust.
 
@@ -104,7 +104,10 @@ def _read_names(**arguments: Any) -> list[str]:
 
 
 def _refuse_text_for_numbers(side: Side, rows: pd.DataFrame) -> None:
-    """Python would repeat text that is multiplied, and find it unequal to every number."""
+    """Refuse a column of text where the formula needs numbers.
+
+    Python would repeat text that is multiplied, and find it unequal to every number.
+    """
     for factor, inputs in side.inputs.items():
         added, calculated = arithmetic_operands(side.trees[factor]) if factor in side.trees else ({factor}, set())
         for name in (name for name in inputs if name in added | calculated):
@@ -114,7 +117,7 @@ def _refuse_text_for_numbers(side: Side, rows: pd.DataFrame) -> None:
 
 
 def _training_rows(whole: pd.DataFrame, kept: np.ndarray, sides: list[Side]) -> pd.DataFrame:
-    """A categorical keeps only the categories that the formula needs, since the model will store them."""
+    """Return the kept rows, with only the categories that the formula needs, since the model will store them."""
     rows = on_rows(whole, kept).copy(deep=False)
     unordered = [name for name, dtype in rows.dtypes.items() if getattr(dtype, "ordered", None) is False]
     for name in unordered:
@@ -127,7 +130,7 @@ def _training_rows(whole: pd.DataFrame, kept: np.ndarray, sides: list[Side]) -> 
 
 
 def _complete_rows(whole: pd.DataFrame, sides: list[Side], extras: list[str]) -> np.ndarray:
-    """These rows have a value for every factor, and in each of the `extras`."""
+    """Mark the rows that have a value for every factor, and in each of the `extras`."""
     if not len(whole):
         raise ValueError("The frame has no rows. A fit needs rows of at least two classes.")
     gaps = whole.isna()

@@ -27,7 +27,7 @@ class ModelMatrix(NamedTuple):
 
 
 def model_matrix(evaluator: Evaluator, frame: pd.DataFrame, levels: dict[str, list[Any]]) -> ModelMatrix:
-    """A factor that has no entry in `levels` takes them from these rows."""
+    """Build X from the rows of `frame`. A factor that has no entry in `levels` takes its levels from these rows."""
     side = evaluator.side
     values = {factor: evaluator.evaluate(factor, frame) for factor in side.code}
     categorical = {factor: unwrapped(given) for factor, given in values.items() if is_categorical(given)}
@@ -65,7 +65,10 @@ def model_matrix(evaluator: Evaluator, frame: pd.DataFrame, levels: dict[str, li
 
 
 def _require_buildable(evaluator: Evaluator, values: dict[str, Any], levels: dict[str, list[Any]], n_rows: int) -> None:
-    """A term has at most the product of its factors' widths. In each row, only one level of a factor is filled."""
+    """Refuse a term with too many columns, or a matrix too large for memory.
+
+    A term has at most the product of its factors' widths. In each row, only one level of a factor is filled.
+    """
     widths = {factor: len(levels.get(factor, ())) or n_columns(given) for factor, given in values.items()}
     filled = 0
     for term in evaluator.side.terms:

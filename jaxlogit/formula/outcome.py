@@ -17,7 +17,10 @@ class Outcome(NamedTuple):
 
 
 def read_outcome(side: Side, rows: pd.DataFrame, positions: np.ndarray, classes: Any) -> Outcome:
-    """`positions` are those of the rows in the caller's frame."""
+    """Evaluate the left side, as labels or as shares and trials.
+
+    `positions` are those of the rows in the caller's frame.
+    """
     evaluator = Evaluator.of(side, rows)
     for factor in side.code:
         match side.trees.get(factor):
@@ -42,7 +45,7 @@ def read_outcome(side: Side, rows: pd.DataFrame, positions: np.ndarray, classes:
 
 
 def _shares(names: list[str], counts: list[np.ndarray], positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each row has its classes' shares of its trials, and the number of those."""
+    """Return each row's shares of its trials by class, and its number of trials."""
     if len(set(names)) < max(len(names), 2) or any(part.ndim != 1 or part.dtype.kind not in "biuf" for part in counts):
         raise ValueError("cbind takes different columns of counts: events and failures, or one for each of K classes.")
     table = np.column_stack(counts).astype(float)

@@ -45,7 +45,7 @@ class Side:
 
     @cached_property
     def required(self) -> list[str]:
-        """A row is of no use if one of these columns is missing. The factors deal with gaps in the others."""
+        """A row is dropped if one of these columns is missing. The factors deal with missing values in the others."""
         names = []
         for factor, inputs in self.inputs.items():
             spared = set().union(*map(expressions.names_read, self.missing_value_calls.get(factor, ())))
@@ -53,7 +53,7 @@ class Side:
         return list(dict.fromkeys(names))
 
     def bare_column(self, factor: str) -> str | None:
-        """The factors `g` and `C(g)` give the column g, whose values they take unchanged. Any other gives None."""
+        """Return the column g for the factors `g` and `C(g)`, which take its values unchanged, or else None."""
         match self.trees.get(factor):
             case None:
                 return factor

@@ -18,7 +18,7 @@ _AS_THEY_ARE = "formula", "levels", "groups", "offset", "n_dropped", "row_depend
 
 
 class _Module(NamedTuple):
-    """A pickle cannot hold a module, but it can import one."""
+    """A _Module stands for a module in a pickle, which cannot hold one but can import it."""
 
     name: str
 
@@ -49,7 +49,7 @@ def _to_fields(encoding: Encoding, target: Target) -> Fields:
 
 
 def _from_fields(fields: Fields) -> Encoding:
-    """For a file, `jl.load` adds two fields from its own arguments: `is_trusted`, and the `given_context`."""
+    """Rebuild an Encoding. For a file, `jl.load` adds `is_trusted` and `given_context` from its own arguments."""
     variables = {name: _to_variable(**stored) for name, stored in fields["variables"].items()}
     wanted, given = [*fields["context"], *fields["missing_context"]], fields.get("given_context", {})
     context = fields["context"] | {name: given[name] for name in wanted if name in given}
@@ -86,7 +86,7 @@ def _to_variable(dtype: str, zone: Any, categories: list[Any] | None, ordered: b
 
 
 def _of_column(column: pd.Series) -> np.ndarray:
-    """A categorical is stored as its codes, and times with a zone in UTC."""
+    """Convert a column to the array that is stored: a categorical to its codes, and times with a zone to UTC."""
     if isinstance(column.dtype, pd.CategoricalDtype):
         return column.cat.codes.to_numpy()
     if getattr(column.dtype, "tz", None):

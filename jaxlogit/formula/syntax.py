@@ -48,7 +48,7 @@ _QUOTED = re.compile(r"`[^`]*`|'[^']*'|\"[^\"]*\"")
 
 
 def read_formula(formula: Any, names: tuple[Any, ...], reserved: list[str], context: Mapping[str, Any]) -> list[Side]:
-    """The outcome's side comes first. A dot stands for the columns that are not `reserved`."""
+    """Parse a formula into its two sides, the outcome's first. A dot stands for the columns not `reserved`."""
     if not isinstance(formula, str):
         raise ValueError(f"The formula must be text, such as 'y ~ age + C(rank)', but is {formula!r}.")
     columns, text = list(map(name_in_formula, names)), formula
@@ -106,7 +106,10 @@ def _side(terms: Any, columns: list[str], context: Mapping[str, Any]) -> Side:
 
 
 class _ConstantFolder(ast.NodeTransformer):
-    """It computes what reads only the context, such as `train.age.mean()`, so that the model keeps that value alone."""
+    """This transformer computes whatever reads only the context, such as `train.age.mean()`.
+
+    The model then keeps that value alone.
+    """
 
     def __init__(self, columns: list[str], context: Mapping[str, Any]) -> None:
         self.columns, self.context = set(columns), dict(context)
@@ -135,7 +138,10 @@ def _refuse_habits(text: str, context: Mapping[str, Any]) -> None:
 
 
 def _refuse_misread_operators(node: Any) -> None:
-    """Outside I(), powers and products cross terms, and a term crossed with itself is only that term."""
+    """Refuse operators that look like arithmetic, but act on terms.
+
+    Outside I(), powers and products cross terms, and a term crossed with itself is only that term.
+    """
     if not isinstance(node, ASTNode):
         return
     if len(parts := list(node.args)) == 2 and isinstance(parts[0], Token):
@@ -194,6 +200,6 @@ def _faults(tree: ast.expr, columns: list[str], context: Mapping[str, Any]) -> I
 
 
 def _has_a_number(node: ast.AST) -> bool:
-    """Whether one is among the operands of that arithmetic, as in no exclusive or of flags."""
+    """Tell whether a constant is among the operands of this arithmetic, as none is in an exclusive or of flags."""
     is_arithmetic = isinstance(node, ast.BinOp | ast.UnaryOp)
     return any(map(_has_a_number, ast.iter_child_nodes(node))) if is_arithmetic else isinstance(node, ast.Constant)

@@ -20,7 +20,7 @@ _FEW_CODES = 10  # so many whole numbers, held as text, are taken for the names 
 
 
 class Variable(NamedTuple):
-    """The type that a column had in the fit. New rows are brought to it, so that their own storage changes nothing."""
+    """A Variable holds a column's type in the fit. New rows are converted to it, so their own types do not matter."""
 
     dtype: Any
     is_binary: bool = False  # whole numbers from 0 to 1, on which & and | work
@@ -75,7 +75,7 @@ def require_levels(values: Any, levels: Any, subject: str, fault: str = "the fit
 
 
 def name_in_formula(name: Hashable) -> str:
-    """A column that has a number for a name is called x0, x1 and so on, since `1` is the intercept."""
+    """Return a column's name in a formula. A number becomes x0, x1 and so on, since `1` is the intercept."""
     return f"x{name}" if isinstance(name, Integral) or name == "1" else str(name)
 
 
@@ -92,7 +92,7 @@ def no_such_column(name: str, names: list[str]) -> str:
 
 
 def select(source: Frame, names: Iterable[str], fitted: Mapping[str, Variable] | None = None) -> pd.DataFrame:
-    """Those columns are copied, with their rows numbered from 0. Whole numbers and flags can still be missing."""
+    """Copy the named columns to pandas, with rows numbered from 0. Whole numbers and flags can still be missing."""
     present, names = list(map(name_in_formula, source.names)), list(dict.fromkeys(names))
     for name in names:
         if name not in present:
@@ -109,7 +109,7 @@ def select(source: Frame, names: Iterable[str], fitted: Mapping[str, Variable] |
 
 
 def as_pandas(column: nw.Series, kind: Kind, subject: str) -> Any:
-    """The array holds a column of that kind in one of a few types."""
+    """Convert a column of the given kind to an array for pandas, in one of a few types."""
     native = column.to_native()
     if kind is Kind.NESTED:
         raise ValueError(f"{subject} holds {kind.value}. Make a column of each part.")
@@ -155,7 +155,7 @@ def _times(column: nw.Series) -> Any:
 
 
 def on_rows(frame: pd.DataFrame, rows: np.ndarray) -> pd.DataFrame:
-    """Those rows are numbered from 0, in types that bear no trace of the missing values that were in the others."""
+    """Return the given rows, numbered from 0, in types that do not depend on missing values in the other rows."""
     part = frame if rows.dtype == bool and rows.all() else frame.iloc[rows].reset_index(drop=True)
     masked = [name for name, dtype in part.dtypes.items() if hasattr(dtype, "numpy_dtype") and dtype.kind in "biu"]
     plain = {
@@ -170,7 +170,7 @@ def on_rows(frame: pd.DataFrame, rows: np.ndarray) -> pd.DataFrame:
 
 
 def refuse_numeric_text(column: pd.Series) -> None:
-    """Text that is mostly numbers is more likely a misread measurement than a factor."""
+    """Refuse text that is mostly numbers, which is more likely a misread measurement than a factor."""
     if column.dtype.kind != "O" or isinstance(column.dtype, pd.CategoricalDtype):
         return
     texts = list(map(str, column.dropna().unique()))

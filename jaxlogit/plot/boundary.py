@@ -20,7 +20,7 @@ _TINT = 0.55  # of a certain class's colour, so that its points stand out
 
 
 def decision_boundary(model: Any, X: Any, y: Any, *, offset: Any = None, ax: Axes | None = None) -> Axes:
-    """The rows as points, the boundaries between the predicted classes, and the probability as a shade.
+    """Plot the rows as points, the boundaries between the predicted classes, and the probability as a shade.
 
     Args:
         model: A fit, a perceptron, a formula's table or a scikit-learn classifier, of two columns.

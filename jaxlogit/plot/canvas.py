@@ -29,7 +29,7 @@ def require_type(value: Any, kinds: Any, expected: str) -> None:
 
 
 def shortened(names: Iterable[Any]) -> list[str]:
-    """Without their middles, as a dummy's level is at its end. Names that would then be alike stay whole."""
+    """Cut the middle out of long names, as a dummy's level is at its end. Those that would be alike stay whole."""
     whole, half = [" ".join(str(name).split()) for name in names], _LONGEST_NAME // 2
     short = [name if len(name) <= _LONGEST_NAME else f"{name[: half - 1]}…{name[-half:]}" for name in whole]
     counts = Counter(short)
@@ -37,7 +37,7 @@ def shortened(names: Iterable[Any]) -> list[str]:
 
 
 def legend(ax: Axes, handles: Sequence[Any], names: Iterable[Any], *, beside: bool = False, loc: str = "best") -> None:
-    """`beside` the axes, or else at `loc` within them."""
+    """Draw a legend `beside` the axes, or else at `loc` within them."""
     place: dict[str, Any] = (
         {"loc": "upper left", "bbox_to_anchor": (1, 1), "frameon": False} if beside else {"loc": loc}
     )
@@ -47,5 +47,5 @@ def legend(ax: Axes, handles: Sequence[Any], names: Iterable[Any], *, beside: bo
 
 
 def legend_width(names: Iterable[Any]) -> float:
-    """In inches."""
+    """Estimate the width of a legend of these names, in inches."""
     return 0.6 + 0.07 * max(map(len, shortened(names)), default=0)

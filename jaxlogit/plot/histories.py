@@ -14,7 +14,7 @@ _MOST_RISE = 1e3  # over the start: a run that diverges leaves the picture
 
 
 def convergence(fits: Any, *, by: str = "cost", optimum: float | None = None, ax: Axes | None = None) -> Axes:
-    """Each run's cost above the optimum, or its gradient's norm, at each step.
+    """Plot each run's cost above the optimum, or its gradient's norm, at each step.
 
     Args:
         fits: A dict from names to results of `jl.fit` or `jl.minimize` with `history=True`; or one such result.

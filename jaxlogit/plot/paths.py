@@ -15,7 +15,7 @@ _MOST_CURVES = 2000  # the smaller ones would be hidden beneath these
 
 
 def path(path: Path | CrossValidation, *, of_class: Any = None, scale: Any = None, ax: Axes | None = None) -> Axes:
-    """Each coefficient along a path. The ten with the most area under them get a colour and a name.
+    """Plot each coefficient along a path. The ten with the most area under them get a colour and a name.
 
     Args:
         path: From `jl.fit_path`; or from `jl.cross_validate`, whose choices of alpha are then marked.
@@ -64,7 +64,7 @@ def path(path: Path | CrossValidation, *, of_class: Any = None, scale: Any = Non
 
 
 def cross_validation(cv: CrossValidation, *, ax: Axes | None = None) -> Axes:
-    """The held-out score with a band of one standard error, for each l1_ratio, and the two choices of alpha.
+    """Plot the held-out score with a band of one standard error, for each l1_ratio, and the two choices of alpha.
 
     >>> X = [[x] for x in range(20)]
     >>> cross_validation(jl.cross_validate(X, [x + 8 * (x % 2) > 13 for x in range(20)])).get_ylabel()

@@ -20,7 +20,7 @@ def classes_of(model: Any) -> np.ndarray:
 
 
 def probabilities(model: Any, X: Any, offset: Any) -> np.ndarray:
-    """Of each class, (n, K). Those of a hard classifier are 0 or 1."""
+    """Return each row's probability of each class, (n, K). Those of a hard classifier are 0 or 1."""
     options = {} if offset is None else {"offset": offset}
     if not hasattr(model, "predict_proba"):
         return 1.0 * (np.asarray(model.predict(X, **options))[:, None] == classes_of(model))
@@ -29,6 +29,6 @@ def probabilities(model: Any, X: Any, offset: Any) -> np.ndarray:
 
 
 def observed_shares(model: Any, X: Any, y: Any) -> np.ndarray:
-    """Each row's share in each of the model's classes, (n, K)."""
+    """Return each row's share in each of the model's classes, (n, K)."""
     require_same_row_order(X, y=y)
     return read_labels(y, np.shape(X)[0], None, classes_of(model), None, is_part=True).shares(slice(None))

@@ -16,7 +16,7 @@ _REACH = np.log(1e12)  # past this an arrow stands for the rest of the way
 
 
 def odds_ratios(table: Any, *, terms: Any = None, most: int = 40, ax: Axes | None = None) -> Axes:
-    """Each term's odds ratio and its interval, on a logarithmic axis. An arrow marks what lies beyond the picture.
+    """Plot each term's odds ratio and its interval, on a logarithmic axis. An arrow marks what lies beyond the axis.
 
     Args:
         table: From `jl.infer`, `jaxlogit.formula.logit` or `jl.bootstrap`.
@@ -64,7 +64,7 @@ def _rows(table: Any, terms: Any) -> np.ndarray:
 
 
 def _draw(ax: Axes, estimate: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> None:
-    """From log-odds."""
+    """Draw estimates and intervals as odds ratios, given their logarithms."""
     everything, places = np.concatenate([estimate, lower, upper]), np.arange(len(estimate))
     visible = np.append(everything[np.abs(everything) < _REACH], 0)
     margin = 0.06 * (np.ptp(visible) or 1)

@@ -17,7 +17,7 @@ _MOST_CURVES = N_COLOURS // 2
 def calibration(
     model: Any, X: Any, y: Any, *, bins: int = 10, sample_weight: Any = None, offset: Any = None, ax: Axes | None = None
 ) -> Axes:
-    """The observed share against the mean probability, in bins of equal weight, with Wilson's 95% intervals.
+    """Plot the observed share against the mean probability, in bins of equal weight, with Wilson's 95% intervals.
 
     Up to five classes get a curve each. With more, the one curve is for each row's likeliest class.
 
@@ -60,7 +60,7 @@ def calibration(
 
 
 def _binned(p: np.ndarray, share: np.ndarray, weight: np.ndarray, bins: int) -> tuple[np.ndarray, ...]:
-    """Equal probabilities stay in one bin."""
+    """Return each bin's mean probability, observed share and weight. Equal probabilities stay in one bin."""
     edges = np.quantile(p, np.arange(1, bins) / bins, weights=weight, method="inverted_cdf")
     index = np.searchsorted(edges, p)
     counts, predicted, observed = (np.bincount(index, weight * values) for values in (1, p, share))

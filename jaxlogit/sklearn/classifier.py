@@ -15,14 +15,14 @@ from jaxlogit.sklearn.validation import read_X
 
 
 class LinearClassifier(ClassifierMixin, BaseEstimator):
-    """Prediction runs in NumPy, so no size of batch ever compiles."""
+    """A LinearClassifier predicts from its coefficients in NumPy, so no size of batch ever compiles."""
 
     classes_: np.ndarray
     coef_: Any
     intercept_: Any
 
     def decision_function(self, X: Any) -> np.ndarray:
-        """The scores: (n,) for two classes, where a positive one means `classes_[1]`; otherwise (n, K)."""
+        """Return the scores: (n,) for two classes, where a positive one means `classes_[1]`; otherwise (n, K)."""
         params, features = self._params(), read_X(self, X, reset=False)
         dtype = np.float32 if features.dtype == params.coef.dtype == np.float32 else np.float64
         if features.dtype == dtype and features.shape[0] > 1000:  # with nothing to convert, BLAS likes long chunks
@@ -34,17 +34,17 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
         return scores
 
     def predict(self, X: Any) -> np.ndarray:
-        """The likeliest of `classes_` for each row: (n,)."""
+        """Return the likeliest of `classes_` for each row: (n,)."""
         scores = self.decision_function(X)
         return self.classes_.take((scores > 0).view(np.int8) if scores.ndim == 1 else scores.argmax(axis=1))
 
     def predict_proba(self, X: Any) -> np.ndarray:
-        """The probability of each of `classes_`: (n, K), for two classes too."""
+        """Return the probability of each of `classes_`: (n, K), for two classes too."""
         shares = to_probabilities(self.decision_function(X))
         return np.column_stack([1 - shares, shares]) if shares.ndim == 1 else shares
 
     def predict_log_proba(self, X: Any) -> np.ndarray:
-        """The logarithms of `predict_proba`, which stay finite where a probability rounds to 0."""
+        """Return the logarithms of `predict_proba`, which stay finite where a probability rounds to 0."""
         return log_probabilities(np.atleast_2d(self.decision_function(X).T)).T
 
     def sparsify(self) -> Self:

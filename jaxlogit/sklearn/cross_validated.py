@@ -26,7 +26,9 @@ _TIE = 1e-13  # scores that are equal but for rounding
 
 
 class LogisticRegressionCV(LinearClassifier):
-    """scikit-learn's `LogisticRegressionCV`. Arguments not listed here are as for `LogisticRegression`.
+    """This estimator chooses the penalty by cross-validation, like scikit-learn's `LogisticRegressionCV`.
+
+    Arguments not listed here are as for `LogisticRegression`.
 
     Args:
         alphas: The values to try, or how many to take from 1e4 down to 1e-4. Every fold uses them unscaled.
@@ -79,7 +81,10 @@ class LogisticRegressionCV(LinearClassifier):
         self.random_state, self.n_jobs, self.multi_class = random_state, n_jobs, multi_class
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, **params: Any) -> Self:
-        """With metadata routing on, `params` go to the splitter and the scorer that ask for them."""
+        """Choose the penalty by cross-validation, and fit the model.
+
+        With metadata routing on, `params` go to the splitter and the scorer that ask for them.
+        """
         check_shared(self)
         alphas, ratios, _ = self._alphas(), self._l1_ratios(), get_scorer(self._scoring)
         data = read_training_data(self, X, y, sample_weight)
@@ -104,7 +109,7 @@ class LogisticRegressionCV(LinearClassifier):
         return self
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, **score_params: Any) -> float:
-        """By `scoring`."""
+        """Score the predictions for X against y, by `scoring`."""
         return get_scorer(self._scoring)(self, X, y, **self._route("score", sample_weight, score_params)[1])
 
     def get_metadata_routing(self) -> MetadataRouter:
@@ -141,7 +146,7 @@ class LogisticRegressionCV(LinearClassifier):
         return ratios
 
     def _route(self, method: str, sample_weight: Any, params: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The arguments for the splitter and for the scorer."""
+        """Return the arguments for the splitter and for the scorer."""
         weights = {} if sample_weight is None else {"sample_weight": sample_weight}
         if _is_routing():
             routed = process_routing(self, method, **weights, **params)
@@ -171,7 +176,7 @@ class LogisticRegressionCV(LinearClassifier):
         self.n_iter_ = np.array([[path.steps for path in fold] for fold in paths], np.int32)
 
     def _choose(self, data: Data, paths: list[list[Path]]) -> Params:
-        """Sets the best penalty, and gives the parameters for it."""
+        """Set the best penalty, and return the parameters for it."""
         scored = np.flatnonzero(~np.isnan(self.scores_).all(axis=(1, 2)))
         places = np.array([_best(self.scores_[scored].mean(axis=0) if self.refit else self.scores_[i]) for i in scored])
         fits = [paths[fold][ratio][alpha] for fold, (alpha, ratio) in zip(scored, places, strict=True)]
@@ -187,7 +192,7 @@ class LogisticRegressionCV(LinearClassifier):
             return fit_data(data.at(self.alpha_).with_l1_ratio(self.l1_ratio_), mean, read_run(self)).params
 
     def _use_legacy_layout(self) -> None:
-        """An entry for each class, or for the event alone, with the axis of l1_ratios last."""
+        """Give the attributes an entry for each class, or for the event alone, with l1_ratios after alphas."""
         labels = self.classes_[-len(self.coef_) :].tolist()
         self.alpha_, self.C_, self.l1_ratio_ = (np.full(len(labels), x) for x in (self.alpha_, self.C_, self.l1_ratio_))
         self.scores_, self.n_iter_ = dict.fromkeys(labels, self.scores_.mT), self.n_iter_.mT[None]
@@ -195,7 +200,7 @@ class LogisticRegressionCV(LinearClassifier):
 
 
 def _best(scores: np.ndarray) -> tuple[Any, ...]:
-    """The positions of alpha and l1_ratio. Of equals, the first alpha wins."""
+    """Return the positions of the best alpha and l1_ratio. In a tie, the first alpha wins."""
     scores = np.nan_to_num(scores.T, nan=-np.inf)
     return np.unravel_index(np.argmax(scores >= scores.max() - _TIE), scores.shape)
 

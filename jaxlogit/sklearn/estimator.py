@@ -15,7 +15,7 @@ from jaxlogit.sklearn.validation import read_training_data
 
 
 class LogisticRegression(LinearClassifier):
-    """scikit-learn's `LogisticRegression`, fitted by `jl.fit`.
+    """This estimator has the interface of scikit-learn's `LogisticRegression`, and is fitted by `jl.fit`.
 
     Args:
         alpha: The strength of the penalty.
@@ -65,7 +65,7 @@ class LogisticRegression(LinearClassifier):
         self.random_state, self.n_jobs, self.multi_class = random_state, n_jobs, multi_class
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """To X (n, p), dense or sparse, labels y (n,), and weights (n,)."""
+        """Fit the model to X (n, p), dense or sparse, labels y (n,), and weights (n,)."""
         check_shared(self)
         penalty = {"alpha": self._alpha(), "l1_ratio": l1_ratios_of(self, "l1_ratio")}
         with step_counter(read_progress(self), type(self).__name__):

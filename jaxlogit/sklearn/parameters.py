@@ -27,7 +27,7 @@ def require(model: Any, name: str, holds: Any, expected: str) -> None:
 
 
 def check_shared(model: Any) -> None:
-    """The parameters that both estimators have."""
+    """Check the parameters that both estimators have."""
     require(model, "solver", model.solver in _SOLVERS, f"one of {listing(_SOLVERS)}, which all mean the same here")
     require(model, "tol", isinstance(model.tol, Real) and 0 <= float(model.tol) < np.inf, "a number, 0 or more")
     require(
@@ -54,14 +54,17 @@ def check_multi_class(model: Any, n_classes: int) -> None:
 
 
 def l1_ratios_of(model: Any, name: str) -> Any:
-    """The older `penalty=` overrides them, as it does in scikit-learn."""
+    """Return the model's l1_ratio or l1_ratios. The older `penalty=` overrides them, as it does in scikit-learn."""
     ratios = getattr(model, name)
     require(model, name, ratios is not None or model.penalty != "elasticnet", "set, as penalty is 'elasticnet'")
     return 1.0 if model.penalty == "l1" else 0.0 if model.penalty in ("l2", None) or ratios is None else ratios
 
 
 def read_run(model: Any) -> Run:
-    """scikit-learn's `tol` bounds the gradient, and the cost's excess goes by its square. Looser values are ignored."""
+    """Convert the model's `tol` and `max_iter` to the solver's settings. Looser values are ignored.
+
+    scikit-learn's `tol` bounds the gradient, and the cost's excess goes by its square.
+    """
     tol = None if model.tol >= _USUAL_TOL else max(float(model.tol) ** 2, _LEAST_TOL)
     return Run(None, tol, min(max(int(model.max_iter), default.MAX_STEPS), 2**31 - 1), 0, None, 0)
 

@@ -16,7 +16,10 @@ _OWN = {"accuracy": "accuracy", "neg_brier_score": "brier", "roc_auc": "auc"}
 
 
 def own_metric(scoring: Any, data: Data) -> Metric | None:
-    """The core scores a whole path at once, in less time than a scorer takes to check its arguments."""
+    """Return jaxlogit's own metric for `scoring`, or None if it has none.
+
+    It scores a whole path at once, in less time than a scorer takes to check its arguments.
+    """
     if scoring == "neg_log_loss":  # scikit-learn clips the probabilities
         most = -np.log(np.finfo(np.float32 if data.X.dtype == np.float32 else np.float64).eps)
         return Metric(lambda log_p: np.minimum(-log_p, most), 1)
@@ -31,7 +34,10 @@ def by_own_metric(metric: Metric, path: Path, data: Data, test: np.ndarray) -> n
 
 
 def by_scorer(scoring: Any, data: Data, params: dict[str, Any], path: Path, test: np.ndarray) -> np.ndarray:
-    """As in scikit-learn, the scorer sees an array, and the classes as 0 to K − 1 unless it names some itself."""
+    """Score each point of a path on the test rows, with a scikit-learn scorer.
+
+    As in scikit-learn, the scorer sees an array, and the classes as 0 to K − 1 unless it names some itself.
+    """
     X, y = data.X.matrix.tocsr()[test] if hasattr(data.X, "matrix") else data.X.rows(test), data.labels.targets[test]
     by_row = {name for name, value in params.items() if np.ndim(value) and len(value) == data.X.shape[0]}
     params = {name: take_rows(value, test) if name in by_row else value for name, value in params.items()}

@@ -27,7 +27,7 @@ def search(
     grid: Grid,
     for_scorer: dict[str, Any],
 ) -> tuple[list[list[Path]], np.ndarray]:
-    """The paths and their scores, by fold and l1_ratio."""
+    """Fit a path for each fold and l1_ratio, and return the paths and their scores, indexed in that order."""
     data, run = replace(data, weight=data.weights()), read_run(model)
     metric = own_metric(scoring, data)
     solver = PathSolver.prepare(data.with_l1_ratio(max(ratios)), grid.alphas, run.tol, run.max_steps)

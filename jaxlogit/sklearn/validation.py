@@ -18,7 +18,7 @@ from jaxlogit.sklearn.parameters import check_multi_class
 
 
 def read_X(model: Any, X: Any, reset: bool) -> Features:
-    """Sets `n_features_in_` and `feature_names_in_`, or checks them."""
+    """Read X, and set `n_features_in_` and `feature_names_in_` if `reset`, or else check them."""
     is_frame = (frame := read_frame(X)) is not None
     is_array = (isinstance(X, np.ndarray | jax.Array) or issparse(X)) and X.ndim == 2 and X.dtype.kind in "biufV"
     X = X if (is_frame or is_array) and 0 not in X.shape else _converted(model, X)
@@ -44,7 +44,7 @@ def _converted(model: Any, X: Any) -> Any:
 
 
 def read_training_data(model: Any, X: Any, y: Any, sample_weight: Any, **penalty: Any) -> Data:
-    """The classes are sorted, and include those whose rows have no weight."""
+    """Check and read the training data. The classes are sorted, and include those whose rows have no weight."""
     require_concrete(type(model).__name__)
     if y is None:
         raise ValueError(f"This {type(model).__name__} estimator requires y to be passed, but the target y is None.")

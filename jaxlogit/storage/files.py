@@ -109,7 +109,7 @@ def load(file: File, *, allow_pickle: bool = False, context: Mapping[str, Any] |
 
 @contextmanager
 def _as_damage(name: str, maker: str = "by jl.save") -> Iterator[None]:
-    """Damage can show as almost any error, but a missing package and a newer format already say what they are."""
+    """Report any error as a damaged file, except a missing package or a newer format, which explain themselves."""
     try:
         yield
     except (ImportError, NewerFormat):

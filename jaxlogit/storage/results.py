@@ -56,7 +56,10 @@ def _to_path(fields: Fields) -> Path:
 
 
 def _of_bootstrap(result: Bootstrap, target: Target) -> Fields:
-    """The rows' weights and clusters are training data. Without either, the seed alone repeats the resamples."""
+    """Return the fields to store for a bootstrap.
+
+    The rows' weights and clusters are training data. Without either, the seed alone repeats the resamples.
+    """
     scheme, origins, draws = result._scheme, result._origins, None
     if scheme is not None and (target.rows or (scheme.weight is None and scheme.clusters is None)):
         draws = scheme._asdict() | {"origins": origins}
@@ -76,8 +79,9 @@ def _to_bootstrap(fields: Fields) -> Bootstrap:
 
 
 def _of_table(table: Table, target: Target) -> Fields:
-    """The optimum is `phi`, in a basis of well-scaled terms that `to_raw` and `from_raw` relate to the columns.
+    """Return the fields to store for a table.
 
+    The optimum is `phi`, in a basis of well-scaled terms that `to_raw` and `from_raw` relate to the columns.
     The `plain` basis only standardises them. Under separation, `separating` spans the directions that run away.
     """
     optimum, plain = table._optimum, table._plain
@@ -102,7 +106,7 @@ def _of_table(table: Table, target: Target) -> Fields:
 
 
 def _rows_of(table: Table, target: Target) -> Fields | None:
-    """The training data are None if they are not to be kept. A pickle never takes them from a device."""
+    """Return a table's training data, or None if they are not to be kept. A pickle never takes them from a device."""
     plain, limiting = table._plain, table._optimum.likelihood
     is_on_devices = isinstance(plain.terms.matrix, InPlace)
     if target.is_file and target.rows:

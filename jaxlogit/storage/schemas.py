@@ -18,7 +18,7 @@ class NewerFormat(ValueError):
 
 
 class Target(NamedTuple):
-    """What the fields are for."""
+    """A Target says whether the fields go to a file or a pickle, and whether they include the training rows."""
 
     is_file: bool  # and not a pickle, which can hold any object
     rows: bool  # whether to keep the training rows of a result that has them
@@ -40,7 +40,7 @@ def register(schema: Schema) -> None:
 
 
 def as_declared(cls: Any) -> Schema:
-    """This schema stores the fields of a dataclass or a named tuple, without their leading underscores.
+    """Return a schema that stores the fields of a dataclass or a named tuple, without their leading underscores.
 
     A test fails if those names change, and the class then needs a schema of its own, or a new version.
     """
@@ -66,7 +66,7 @@ def reduce(result: Any) -> tuple[Callable[..., Any], tuple[Any, ...]]:
 
 
 def restore(kind: str, version: int, fields: Fields) -> Any:
-    """The result is rebuilt from its stored form."""
+    """Rebuild a result from its stored form."""
     require_known(version)
     return schema_of(kind).from_fields(fields)
 

@@ -20,7 +20,7 @@ def _pandas() -> Any:
 
 
 def zone_name(zone: Any) -> Any:
-    """A time zone is stored as a name that pandas reads back. One without such a name is left to pickle."""
+    """Return a time zone's name, if pandas can read it back. Otherwise return the zone, which is left to pickle."""
     with suppress(Exception):  # each library of zones has errors of its own
         _pandas().Timestamp(0, tz=str(zone))
         return str(zone)
@@ -56,7 +56,7 @@ class Unstorable(TypeError):
 
 
 class Writer:
-    """It gives the JSON, and collects the arrays under names such as "fit.params.coef"."""
+    """A Writer converts values for JSON, and collects their arrays under names such as "fit.params.coef"."""
 
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -121,7 +121,7 @@ def can_write(value: Any) -> bool:
 
 
 def read(stored: Any, arrays: Mapping[str, np.ndarray], version: int, for_formulas: Fields) -> Any:
-    """This undoes `Writer.write`. Nothing in the JSON is imported or called, beyond the tags that are listed here."""
+    """Undo `Writer.write`. Nothing in the JSON is imported or called, beyond the tags that are listed here."""
 
     def value(part: Any) -> Any:
         if not isinstance(part, dict):

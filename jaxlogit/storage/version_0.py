@@ -50,11 +50,11 @@ _MODULES = {
 class _Attributes:
     @staticmethod
     def unread(shape: Any, dtype: Any) -> None:
-        """Rows that lay on devices were pickled as a call of this."""
+        """Stand in for `Features.unread`: rows that lay on devices were pickled as a call of it."""
 
 
 class Unpickler(pickle.Unpickler):
-    """It finds jaxlogit's classes by their names alone."""
+    """This Unpickler finds jaxlogit's classes by their names alone."""
 
     def find_class(self, module: str, name: str) -> Any:
         own = _stand_in(name) if module.partition(".")[0] == "jaxlogit" else None
@@ -74,7 +74,7 @@ def _stand_in(name: str) -> Any:
 
 
 def _fields(kind: str, old: Fields) -> Fields:
-    """These are the fields of version 1, from an object's attributes."""
+    """Convert an old object's attributes to the fields of version 1."""
     fields = {name.lstrip("_"): value for name, value in old.items()}
     if fields.get("encoder") is not None:
         fields["encoder"] = _formula(vars(fields["encoder"]), keeps_rows=kind == "Table")
@@ -127,7 +127,7 @@ def _table(old: Fields) -> Fields:
 
 
 def _formula(old: Fields, keeps_rows: bool) -> Any:
-    """Its code is kept as it was written, so that it goes on meaning what it meant to the fit."""
+    """Rebuild an old formula's Encoding. Its code is kept as written, so that it means what it meant to the fit."""
     spec, training = old["spec"], old["training"]
     factors = [factor for term in spec.formula for factor in term.factors if factor.eval_method.value != "literal"]
     variables, columns = {}, {}

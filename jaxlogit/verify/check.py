@@ -92,7 +92,7 @@ def assert_gradient(
 def _objective(
     fn: Callable[..., Any], params: Any, args: tuple[Any, ...], has_aux: bool, has_reference: bool
 ) -> tuple[Objective, bool]:
-    """The objective, and whether it runs with x64 on. NumPy's float64 keeps its precision where fn allows that."""
+    """Return the objective, and whether it runs with x64 on. NumPy's float64 keeps its precision if fn allows."""
     x64 = jax.config.jax_enable_x64
     if not x64 and any(getattr(leaf, "dtype", None) == np.float64 for leaf in jax.tree.leaves(params)):
         with suppress(TypeError), jax.enable_x64(True):  # some operations refuse float64 beside float32

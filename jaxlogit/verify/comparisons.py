@@ -28,7 +28,10 @@ _WITNESSES = 16  # entries of a leaf that have a say in whether its slopes at ki
 
 
 class Comparison(NamedTuple):
-    """A derivative by two methods, with its natural scale. `unexplained` is their difference over the other's error."""
+    """A Comparison holds a derivative by two methods, with its natural scale.
+
+    `unexplained` is their difference divided by the other method's error.
+    """
 
     entry: Entry
     scale: float
@@ -49,7 +52,7 @@ class Comparison(NamedTuple):
 
 
 class Comparer:
-    """The comparisons at one point. Each method returns what it compared, whether that passed or not."""
+    """A Comparer runs the comparisons at one point. Each method returns what it compared, passed or not."""
 
     def __init__(self, scales: Scales, layout: Layout) -> None:
         self.scales, self._layout, self._evaluation = scales, layout, scales.evaluation
@@ -107,7 +110,10 @@ class Comparer:
         return [Comparison(entry, scales.value_scale, NO_LEAF, False), linearity]
 
     def with_reference(self, reference: Leaves, dtype: np.dtype) -> tuple[list[Comparison], list[np.ndarray]]:
-        """The worst of all entries, and each leaf as a whole. The second result is the tolerance of every entry."""
+        """Compare with the reference at the worst entry and, in half precision, on each leaf as a whole.
+
+        The second result is the tolerance of every entry.
+        """
         dtype, written = coarsest([dtype, self._evaluation.dtype]), self._evaluation.as_written
         # The reference has rounding errors of its own, from a formula and an order of summation that are unknown.
         relative = min(4 * relative_tolerance(dtype), 0.03)
@@ -160,7 +166,7 @@ class Comparer:
         return max(worst, key=lambda comparison: comparison.entry.excess)
 
     def _reach(self, direction: Direction) -> float:
-        """The step along a direction at which the first entry has moved by its unit."""
+        """Return the step along a direction at which the first entry has moved by its unit."""
         return float(np.min(direction.part(self.scales.units) / np.abs(direction.weights)))
 
     def _differences(self, direction: Direction, expected: float, scale: float) -> Estimate:

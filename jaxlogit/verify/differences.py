@@ -13,7 +13,10 @@ _SHORTEST = 0.85  # step, as a power of the precision: in float64, it still move
 
 
 class Estimate(NamedTuple):
-    """A derivative, with a bound on its error. At a kink, that reaches one jump past the slope on either side."""
+    """An Estimate holds a derivative and a bound on its error.
+
+    At a kink, the bound reaches one jump past the slope on either side.
+    """
 
     slope: float
     error: float
@@ -23,7 +26,7 @@ class Estimate(NamedTuple):
 def differentiate(
     change: Callable[[float], float], *, expected: float, scale: float, accuracy: float, noise: float, eps: float
 ) -> Estimate:
-    """The derivative at t = 0 of `change`, which is f(t) − f(0), where t = 1 is a long way.
+    """Estimate the derivative at t = 0 of `change`, which is f(t) − f(0), where t = 1 is a long step.
 
     The values of f carry the rounding error `noise`, from arithmetic of precision `eps`. The shortest step that gives
     the slope to `accuracy` · `scale` comes first, as it crosses the fewest kinks. If the central difference
@@ -49,7 +52,7 @@ def one_sided(change: Callable[[float], float], probe: float) -> Callable[[float
 
 
 def differentiate_coarsely(change: Callable[[float], float], *, noise: float) -> Estimate:
-    """The same derivative in half precision, where only the two longest steps show anything."""
+    """Estimate the derivative of `change` at 0 in half precision, where only the two longest steps show anything."""
     steps = np.array([_LONGEST, _LONGEST / _RATIO])
     above, below = (np.array([change(sign * step) for step in steps]) for sign in (1, -1))
     central, gaps = (above - below) / (2 * steps), (above + below) / steps

@@ -12,7 +12,7 @@ from jaxlogit.verify.objective import random_weights
 
 
 class Direction(NamedTuple):
-    """A vector that is 0 but for a run of entries of one leaf."""
+    """A Direction is a vector that is 0 except in a run of entries of one leaf."""
 
     leaf: int
     start: int
@@ -49,7 +49,10 @@ class Direction(NamedTuple):
 
 
 def sample_entries(gradient: Leaves, most: int) -> list[Direction]:
-    """Every entry, or about `most`: each leaf's largest, and a seeded sample. The leaves take turns, largest first."""
+    """Return every entry, or about `most` of them: each leaf's largest, and a seeded sample.
+
+    The leaves take turns, and each gives its largest entries first.
+    """
     total, rng = sum(map(len, gradient)), np.random.default_rng(0)
     share = max(most // len(gradient), 1)
     n_largest = (share + 1) // 2
@@ -64,14 +67,14 @@ def sample_entries(gradient: Leaves, most: int) -> list[Direction]:
 
 
 def steepest_directions(units: Leaves, gradient: Leaves) -> Iterator[Direction]:
-    """One for each leaf, along which the function changes most for the length of the step."""
+    """Yield for each leaf the direction along which the function changes most for the length of the step."""
     for leaf, (unit, slopes) in enumerate(zip(units, gradient, strict=True)):
         if len(unit) > 1:
             yield Direction(leaf, 0, np.copysign(unit, slopes))
 
 
 def random_directions(units: Leaves, scales: Leaves) -> Iterator[Direction]:
-    """Two for each leaf. One moves its entries alike, and one gives them equal shares in the derivative."""
+    """Yield two directions per leaf: one moves its entries alike, and one gives them equal shares in the slope."""
     rng = np.random.default_rng(1)
     for leaf, (unit, scale) in enumerate(zip(units, scales, strict=True)):
         if len(unit) > 1:

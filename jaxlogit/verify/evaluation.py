@@ -16,7 +16,7 @@ Leaves = Sequence[np.ndarray]  # a flat float64 vector for each checked leaf
 
 
 class Program(NamedTuple):
-    """A function of flat float64 leaves, with the coarsest dtype that it is written in and that it runs in."""
+    """A Program holds a function of flat float64 leaves, and the coarsest dtypes it is written in and runs in."""
 
     run: Callable[[Leaves], list[np.ndarray]]
     written_in: np.dtype
@@ -25,8 +25,9 @@ class Program(NamedTuple):
 
 
 class Evaluation:
-    """The programs that a check runs. `as_written` is the gradient at `point` in the caller's own dtypes.
+    """An Evaluation holds the programs that a check runs.
 
+    `as_written` is the gradient at `point` in the caller's own dtypes.
     `dtype` is the coarsest of those. `leaf_dtypes` says how exact each leaf of the float64 gradient is.
     """
 
@@ -60,7 +61,7 @@ class Evaluation:
 
     @cached_property
     def forward(self) -> Program:
-        """The derivative by forward mode, as a function of the point's leaves followed by the direction's."""
+        """This program takes the point's leaves, then the direction's, and gives the derivative by forward mode."""
         count = len(self._leaves)
         return _in_float64(lambda *x: jax.jvp(self._function, x[:count], x[count:])[1], [*self._leaves] * 2)
 

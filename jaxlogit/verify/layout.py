@@ -10,7 +10,7 @@ import numpy as np
 
 
 def differentiable_leaves(params: Any) -> tuple[list[int], list[int]]:
-    """The positions of the leaves that are floats, and of the integers that may stand for floats.
+    """Return the positions of the leaves that are floats, and of the integers that may stand for floats.
 
     Those are the bare integers, as in `Params(w, 0)`, and signed integer arrays where no leaf is a float.
     """
@@ -34,7 +34,7 @@ def differentiable_leaves(params: Any) -> tuple[list[int], list[int]]:
 
 
 class Layout:
-    """The correspondence between a pytree and the list of its checked leaves. The other leaves are held fixed."""
+    """A Layout maps between a pytree and the list of its checked leaves. The other leaves are held fixed."""
 
     def __init__(self, params: Any, checked: Collection[int]) -> None:
         self._all, self._structure = jax.tree.flatten(params)
@@ -56,12 +56,12 @@ class Layout:
         self.leaves = [jnp.array(leaf, None if taken else dtype) for leaf, taken in zip(leaves, is_float, strict=True)]
 
     def merge(self, leaves: Sequence[Any]) -> Any:
-        """A new pytree with these in place of the checked leaves."""
+        """Return a new pytree with `leaves` in place of the checked leaves."""
         replacements = dict(zip(self._places, leaves, strict=True))
         return jax.tree.unflatten(self._structure, [replacements.get(i, leaf) for i, leaf in enumerate(self._all)])
 
     def select(self, gradient: Any) -> list[Any]:
-        """A gradient's leaves for the checked leaves. Where a leaf is held fixed, it may have one, or None."""
+        """Return a gradient's leaves for the checked leaves. For a fixed leaf, the gradient may have one or None."""
         found = dict(_named_leaves(gradient))
         if all(name in found for name in self.names):
             return [found[name] for name in self.names]

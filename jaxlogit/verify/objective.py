@@ -17,7 +17,10 @@ _HUGE = 1e4  # an output beyond this, and beyond this multiple of the smallest o
 
 
 class Objective:
-    """The function c(x) = Σₖ weightₖ · outputₖ(x). A scalar output has the weight 1, and others have random weights."""
+    """An Objective is the scalar function c(x) = Σₖ weightₖ · outputₖ(x).
+
+    A scalar output has the weight 1, and others have random weights.
+    """
 
     def __init__(self, fn: Callable[..., Any], params: Any, args: tuple[Any, ...], has_aux: bool) -> None:
         self._fn, self._args, self._has_aux = fn, args, has_aux
@@ -47,7 +50,7 @@ class Objective:
         return any(eqn.primitive.name == "random_bits" for eqn in equations(self._jaxpr))
 
     def reference_gradient(self, reference: Any) -> tuple[list[np.ndarray], np.dtype]:
-        """The gradient of c according to the reference, as flat leaves, and the dtype that the reference is held to."""
+        """Return the reference's gradient of c, as flat leaves, and the dtype that the reference is held to."""
         # A gradient in the structure of a model can be called too, and a function can be a pytree.
         if callable(reference) and (isinstance(reference, jax.tree_util.Partial) or not self._blocks(reference)):
             reference = reference(self.layout.merge(self.layout.leaves), *self._copy_args())
@@ -66,7 +69,7 @@ class Objective:
         return gradient, coarsest(np.asarray(block).dtype for row in blocks for block in row)
 
     def _blocks(self, jacobian: Any) -> list[list[Any]]:
-        """The leaves of a gradient or Jacobian, by output and then by checked leaf. None at all if they do not fit."""
+        """Return the leaves of a gradient or Jacobian by output, then by checked leaf, or [] if they do not fit."""
         leaves, count = jax.tree.leaves(jacobian), len(self._shapes)
         width = len(leaves) // count
         rows = [jacobian] if count == 1 else [leaves[k * width : (k + 1) * width] for k in range(count)]
@@ -76,7 +79,7 @@ class Objective:
         return blocks if found == expected else []
 
     def _copy_args(self) -> tuple[Any, ...]:
-        """The arguments in new containers, as a call can change a module's state."""
+        """Return the arguments in new containers, as a call can change a module's state."""
         # JAX 0.12 remembers the dtype it gave a NumPy array, even under another x64 setting. A view is new to it.
         return jax.tree.map(lambda leaf: leaf.view() if isinstance(leaf, np.ndarray) else leaf, self._args)
 
@@ -102,7 +105,7 @@ class Objective:
         return layout
 
     def _stands_for_a_float(self, params: Any, floats: list[int], place: int) -> bool:
-        """Whether fn has a derivative by this integer. It has none by a size, an index, or n in (−1)ⁿ."""
+        """Tell whether fn has a derivative by this integer. It has none by a size, an index, or n in (−1)ⁿ."""
         without, layout = Layout(params, floats), Layout(params, {*floats, place})
         total = weighted_sum(self._outputs(layout), None)
         slope = jax.grad(lambda *leaves: total(*leaves)[0], sorted([*floats, place]).index(place))
@@ -114,13 +117,13 @@ class Objective:
 
 
 def random_weights(rng: np.random.Generator, shape: Any) -> np.ndarray:
-    """Random signs times sizes between 0.5 and 1: no entry is left out, and no two errors cancel exactly."""
+    """Draw random signs times sizes between 0.5 and 1: no entry is left out, and no two errors cancel exactly."""
     uniform = rng.uniform(-0.5, 0.5, shape)
     return uniform + np.copysign(0.5, uniform)
 
 
 def weighted_sum(outputs: Function, weights: Sequence[np.ndarray] | None) -> Function:
-    """The function x ↦ [Σₖ weightₖ · outputₖ(x)], in float32 at least. With no weights it is the plain sum."""
+    """Return the function x ↦ [Σₖ weightₖ · outputₖ(x)], in float32 at least. With no weights it is a plain sum."""
 
     def total(*leaves: Array) -> list[Array]:
         arrays = outputs(*leaves)
@@ -136,7 +139,7 @@ def weighted_sum(outputs: Function, weights: Sequence[np.ndarray] | None) -> Fun
 
 
 def _sizes(outputs: Function, leaves: Sequence[Array]) -> list[np.ndarray]:
-    """The relative size of each output, here or close by, so that weights can keep a large one from hiding a small one.
+    """Return each output's relative size, here or close by, so that weights keep a large one from hiding a small one.
 
     The entries of an array share one size, but for the huge ones, such as masked scores.
     """
@@ -154,6 +157,6 @@ def _sizes(outputs: Function, leaves: Sequence[Array]) -> list[np.ndarray]:
 
 
 def _same(first: Array, second: Array) -> bool:
-    """Whether two results are equal, but for the order in which a GPU adds."""
+    """Tell whether two results are equal, but for the order in which a GPU adds."""
     a, b = np.asarray(first, np.float64), np.asarray(second, np.float64)
     return np.allclose(a, b, rtol=0, atol=1e-5 * np.abs(a[np.isfinite(a)]).max(initial=0), equal_nan=True)

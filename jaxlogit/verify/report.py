@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 
 class Entry(NamedTuple):
-    """One derivative, by reverse mode and by another method. `path` names the entry, or else the direction."""
+    """An Entry holds one derivative, by reverse mode and by another method. `path` names its entry or direction."""
 
     method: str
     path: str
@@ -19,7 +19,7 @@ class Entry(NamedTuple):
 
     @property
     def excess(self) -> float:
-        """The difference in units of the tolerance: over 1 fails, as does anything that is not finite."""
+        """The excess is the difference in units of the tolerance. Over 1 fails, as does anything not finite."""
         if self.difference == 0:
             return 0.0
         return (
@@ -29,7 +29,7 @@ class Entry(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class GradientReport:
-    """The result of `jl.check_gradient`. It is true if the check passed, and prints as a table.
+    """A GradientReport is the result of `jl.check_gradient`. It is true if the check passed, and prints as a table.
 
     `entries` holds each method's worst entry, and `skipped` the reason for each method that could not run.
     `n_checked` entries were differenced one by one, and `n_directions` directions covered the rest. `notes` says

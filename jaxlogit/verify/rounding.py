@@ -18,12 +18,15 @@ _CANCELLED = 0.4  # the share of its digits that a small value is presumed to ha
 
 
 def relative_tolerance(dtype: np.dtype) -> float:
-    """How far a gradient may be off, at its natural scale: even in float64, its constants are rounded to `dtype`."""
+    """Return how far a gradient may be off, relative to its natural scale.
+
+    Even in float64, its constants are rounded to `dtype`.
+    """
     return min((2 if is_half(dtype) else 50) * epsilon(dtype), 0.05)
 
 
 class Scales:
-    """The value and the float64 gradient at a point, with the sizes that steps and tolerances are measured in.
+    """A Scales holds the value and the float64 gradient at a point, and the sizes that set steps and tolerances.
 
     `units` holds how far each entry may move before the function changes altogether. `noise` is the rounding error of
     the value. `terms` holds the size of the terms that add up to each entry of the gradient, which is its rounding
@@ -59,12 +62,12 @@ class Scales:
 
     @property
     def value_scale(self) -> float:
-        """The size of the terms that add up to the value."""
+        """The value's scale is the size of the terms that add up to it."""
         return self.noise / epsilon(self.evaluation.value.runs_in)
 
     @property
     def signs_differ(self) -> bool:
-        """Whether a decomposition picks other signs in float64 than as written, which makes it another function."""
+        """The signs differ if a decomposition picks others in float64 than as written, giving another function."""
         evaluation = self.evaluation
         allowed = relative_tolerance(evaluation.dtype) * self.value_scale
         return evaluation.value.record.picks_signs and abs(evaluation.value_as_written - self.value) > allowed
@@ -73,22 +76,22 @@ class Scales:
         return float(self.evaluation.value.run(point)[0][0])
 
     def nearby_point(self) -> Leaves:
-        """A point that is off any kink or edge that this one lies on."""
+        """Return a point close by that is off any kink or edge that this one lies on."""
         return writable_copy(list(map(np.add, self.point, self._steps(1e-3, self._inward))))
 
     def scale(self, dtype: np.dtype) -> list[np.ndarray]:
-        """Each entry's natural scale: its size, and that of its terms as far as they cost at most half the digits."""
+        """Return each entry's natural scale: its size, plus its terms' as far as they cost at most half the digits."""
         if all(self.is_zero):
             return list(map(np.add, self.sizes, self.terms))
         limit = _half_the_digits(dtype) * (self._height + self._largest) / relative_tolerance(dtype)
         return [g + np.minimum(t, limit / u) for g, t, u in zip(self.sizes, self.terms, self.units, strict=True)]
 
     def overall_tolerance(self, dtype: np.dtype) -> list[np.ndarray]:
-        """Half the digits of the whole gradient's largest entry, in the units of each entry."""
+        """Return a tolerance of half the digits of the whole gradient's largest entry, in the units of each entry."""
         return [_half_the_digits(dtype) * self._largest / unit for unit in self.units]
 
     def sensitivity(self, distance: float) -> tuple[list[np.ndarray], list[float]]:
-        """How far a relative move of the point moves the gradient: by entry, and by leaf along its signs.
+        """Measure how far a relative move of the point moves the gradient: by entry, and by leaf along its signs.
 
         Rounding can put a ReLU or a maximum on the other side of its kink, which changes a term altogether.
         """
@@ -105,7 +108,10 @@ class Scales:
         return by_entry, by_leaf
 
     def _units(self) -> list[np.ndarray]:
-        """An entry's unit is its size, or more if the function changes little over that: up to 1 or the leaf's mean."""
+        """Return each entry's unit of length for steps.
+
+        That is its size, or more if the function changes little over that: up to 1 or the leaf's mean.
+        """
         lengths = [_finite(np.abs(leaf)) for leaf in self.point]
         extent = self._height + sum(map(np.dot, self.sizes, lengths)) or math.inf
         # Only float64 leaves enough lengths of step to search. Otherwise the leaf's own size has to serve.
@@ -115,7 +121,7 @@ class Scales:
 
     @cached_property
     def _uneven_units(self) -> list[np.ndarray]:
-        """The units times random shares, so that a step along them breaks ties."""
+        """Each unit is multiplied by a random share, so that a step along them breaks ties."""
         rng = np.random.default_rng(0)
         return [rng.uniform(0.1, 1, unit.shape) * unit for unit in self.units]
 
@@ -123,7 +129,7 @@ class Scales:
         return [length * sign * unit for sign, unit in zip(signs, self._uneven_units, strict=True)]
 
     def _find_the_inside(self) -> tuple[bool, Sequence[Any]]:
-        """Whether the point is on an edge of the domain, and for each leaf the signs of a step that stays inside."""
+        """Tell whether the point is on an edge of the domain, and give each leaf's signs for a step that stays in."""
 
         def is_inside(signs: Sequence[Any]) -> bool:
             return math.isfinite(self.value_at(list(map(np.add, self.point, self._steps(self.probe, signs)))))
@@ -135,8 +141,9 @@ class Scales:
         return True, next(filter(is_inside, candidates), up)
 
     def _noise(self, program: Program) -> list[np.ndarray]:
-        """The standard deviation of a program's rounding errors, from second differences too short to show curvature.
+        """Estimate the standard deviation of a program's rounding errors.
 
+        It comes from second differences too short to show curvature.
         The line of points starts beside the point itself, which may lie on a kink.
         """
         steps = self._steps(epsilon(program.runs_in) ** _NOISE_STEP, self._inward)

@@ -16,7 +16,7 @@ DotAlgorithm = jax.lax.DotAlgorithm | jax.lax.DotAlgorithmPreset
 
 
 def trace(function: Function, example: Sequence[Any]) -> Any:
-    """The function's closed jaxpr, or None if it runs only eagerly, as Python control flow on its arguments does."""
+    """Return the function's closed jaxpr, or None if it runs only eagerly, as with Python control flow on arrays."""
     try:
         # JAX remembers a trace by the function's identity, but what the function closes over may have changed.
         closed = jax.make_jaxpr(lambda *arrays: function(*arrays))(*example)
@@ -31,13 +31,13 @@ def trace(function: Function, example: Sequence[Any]) -> Any:
 
 
 def staged(function: Function, example: Sequence[Any]) -> Function:
-    """The same function, whose Python code has run for the last time if it can be traced."""
+    """Return the function as a replay of its trace, so its Python code never runs again, if it can be traced."""
     closed = trace(function, example)
     return function if closed is None else partial(jax.core.eval_jaxpr, closed.jaxpr, closed.consts)
 
 
 def compiled(function: Function, example: Sequence[Any]) -> Function:
-    """The same function, compiled if it can be traced. It is never to be differentiated.
+    """Return the function, compiled if it can be traced. The result is never to be differentiated.
 
     The data that it closes over become arguments, so checks that differ only in their data share the compiled code.
     """
@@ -59,7 +59,7 @@ def equations(jaxpr: Any) -> Iterator[Any]:
 
 
 def dtypes_in(jaxpr: Any) -> set[Any]:
-    """The dtypes of all the values that a jaxpr computes."""
+    """Return the dtypes of all the values that a jaxpr computes."""
     return {x.aval.dtype for eqn in equations(jaxpr) for x in eqn.outvars if hasattr(x.aval, "dtype")}
 
 
@@ -75,7 +75,7 @@ def _jit(program: _Program) -> Function:
 
 
 def _structure(jaxpr: Any) -> Hashable:
-    """A key that two jaxprs share only if they compute the same from their constants and arguments."""
+    """Return a key that two jaxprs share only if they compute the same from their constants and arguments."""
     numbers: dict[Any, int] = {}
 
     def atom(variable: Any) -> Hashable:

@@ -39,13 +39,13 @@ def is_half(dtype: Any) -> bool:
 
 
 def coarsest(dtypes: Iterable[Any]) -> np.dtype:
-    """The real dtype with the fewest digits among these, or float64 if there is none."""
+    """Return the real dtype with the fewest digits among these, or float64 if there is none."""
     return max((jnp.finfo(dtype).dtype for dtype in [np.float64, *dtypes] if is_inexact(dtype)), key=epsilon)
 
 
 @dataclass
 class Record:
-    """What widening finds out about a function."""
+    """A Record collects what is found out about a function while it is widened to float64."""
 
     written: set[Any] = field(default_factory=set)  # the dtypes in which it computes from its arguments
     kept: set[Any] = field(default_factory=set)  # those of them that could not be widened
@@ -77,7 +77,7 @@ def widen(
 
 
 class _WideTracer(jax.core.Tracer):
-    """A float64 value that presents itself in a narrower dtype."""
+    """A _WideTracer holds a float64 value, but reports a narrower dtype."""
 
     __slots__ = ("constants", "value")
 
@@ -92,7 +92,7 @@ class _WideTracer(jax.core.Tracer):
         return float(np.asarray(self))
 
     def __array__(self, dtype: Any = None, context: Any = None, copy: bool | None = None) -> np.ndarray:
-        """The value for code outside JAX, as in a custom derivative that calls NumPy."""
+        """Return the value for code outside JAX, as in a custom derivative that calls NumPy."""
         array = np.asarray(self.value).astype(dtype or self.dtype)
         self._trace.record.kept.add(self.dtype)
         self._trace.record.escaped = True
@@ -124,7 +124,7 @@ class _WideningTrace(jax.core.Trace):
         return jax.lax.convert_element_type(value, _wide(dtype)) if is_inexact(dtype) else value
 
     def constants_in(self, value: Any) -> Constants:
-        """The constants in half precision that a value is, or was computed from."""
+        """Return the constants in half precision that a value is, or was computed from."""
         if self.owns(value):
             return value.constants
         dtype = jax.typeof(value).dtype
@@ -195,7 +195,7 @@ class _WideningTrace(jax.core.Trace):
             return jax.tree.map(self.unwrap, outputs)
 
     def widen_param(self, param: Any) -> Any:
-        """A primitive's parameter for float64 operands: it may be a dtype, or the body of a loop or a branch."""
+        """Adapt a primitive's parameter to float64 operands. It may be a dtype, or the body of a loop or a branch."""
         if isinstance(param, np.dtype):
             return _wide(param)
         if isinstance(param, DotAlgorithm):
@@ -247,7 +247,7 @@ def _wide(dtype: Any) -> Any:
 
 
 def _dtype_of_products(algorithm: DotAlgorithm) -> np.dtype:
-    """The dtype whose digits an algorithm for matrix products keeps, at most."""
+    """Return the dtype whose digits an algorithm for matrix products keeps, at most."""
     if isinstance(algorithm, jax.lax.DotAlgorithm):
         return coarsest(map(np.dtype, [algorithm.lhs_precision_type, algorithm.rhs_precision_type]))
     if "_X" in algorithm.name:  # as in BF16_BF16_F32_X6, which splits a float32 into parts
