@@ -19,7 +19,10 @@ _REACH = 5  # a score so far from 0 has a fortieth of the curvature
 
 
 class Model(NamedTuple):
-    """Its parameters `phi` are flat: the weights of all terms, for each class but the reference in turn."""
+    """A Model holds the arrays from which compiled solvers compute the likelihood.
+
+    Its parameters `phi` are flat: the weights of all terms, for each class but the reference in turn.
+    """
 
     terms: Buffer  # (n, d)
     y: Buffer
@@ -34,7 +37,10 @@ class Model(NamedTuple):
         return self.terms.size * self.terms.shape[1] <= 2 * _MOST_PAIRS
 
     def with_products(self) -> "Model":
-        """Then the information is one matrix product, which serves all the lanes of a `vmap`."""
+        """Precompute the products of each row's pairs of terms, unless there are too many.
+
+        Then the information is one matrix product, which serves all the lanes of a `vmap`.
+        """
         if not self.suits_pairs:
             return self
         return self._replace(products=jax.lax.optimization_barrier(pair_products(self.terms)))
@@ -44,7 +50,7 @@ class Model(NamedTuple):
         return Params(table[0] if len(table) == 1 else matmul(table.T, self.coding), 0.0)
 
     def information(self, phi: Array, weight: Array) -> Array:
-        """Fisher's, for rows of those weights."""
+        """Return the Fisher information at `phi`, for rows of those weights."""
         s, (n, d), m = scores(self.params(phi), self.terms, offset=self.offset), self.terms.shape, len(self.coding)
         diagonal, p = row_curvature(losses.cross_entropy, s, targets(self.y, s, m == 1))
         if p is None:
@@ -57,7 +63,7 @@ class Model(NamedTuple):
         return from_pairs(masses.reshape(m * m, n) @ self.products, np.arange(m * m).reshape(m, m), d)
 
     def safe_share(self, phi: Array, step: Array) -> Array:
-        """So much of the step can be taken without a leap to where all curvature has vanished.
+        """Return the fraction of the step that can be taken without reaching scores where all curvature has vanished.
 
         A score may move by a few units and by its own size, so that an outlier's can double at each step.
         """
@@ -65,14 +71,14 @@ class Model(NamedTuple):
         return 1 / jnp.maximum(jnp.max(move / (_REACH + s)), 1)
 
     def cost(self, phi: Array, firth: bool, weight: Array | None = None) -> Array:
-        """The cross-entropy; under `firth`, less half the log-determinant of the information, at that `weight`."""
+        """Return the cross-entropy; under `firth`, less half the log-determinant of the information at `weight`."""
         misfit = cross_entropy(self.params(phi), self.terms, self.y, sample_weight=self.weight, offset=self.offset)
         if not firth:
             return misfit
         return misfit - _log_determinant(self.information(phi, self.weight if weight is None else weight)) / 2
 
     def expand(self, phi: Array, firth: bool) -> tuple[Array, Array, Array]:
-        """The cost, its gradient, and a positive definite matrix that is near its Hessian."""
+        """Return the cost, its gradient, and a positive definite matrix that is near its Hessian."""
         value, (grad, by_weight) = jax.value_and_grad(self.cost, (0, 2))(phi, firth, self.weight)
         # Firth's penalty acts like more weight on each row, in step with its leverage: −2 · weight · by_weight.
         curvature = self.information(

@@ -22,7 +22,7 @@ _RULED_OUT = 1e3  # a score this far down has a probability of exactly 0
 
 
 class Likelihood(NamedTuple):
-    """It shares no array with the caller, and all its rows have some weight."""
+    """A Likelihood holds the terms and labels of the rows with some weight. It shares no array with the caller."""
 
     terms: Terms
     data: Data  # without X
@@ -30,7 +30,7 @@ class Likelihood(NamedTuple):
     whole: Data | None = None  # as the caller gave them, if X lies on devices
 
     def logs(self, phi: np.ndarray, rows: Any = None, offset: Any = None) -> np.ndarray:
-        """The log-probabilities, (K, n): of its own rows, or of other `rows` of terms with their `offset`."""
+        """Return the log-probabilities, (K, n), of its own rows, or of other `rows` of terms with their `offset`."""
         return log_probabilities(self._scores(phi, rows, offset))
 
     def _scores(self, phi: np.ndarray, rows: Any = None, offset: Any = None) -> np.ndarray:
@@ -49,7 +49,7 @@ class Likelihood(NamedTuple):
         return float(self.data.peers.sum(own))
 
     def residuals(self, phi: np.ndarray) -> np.ndarray:
-        """The cost's gradient with respect to the scores of the classes in phi: (m, n)."""
+        """Return the cost's gradient with respect to the scores of the classes in phi: (m, n)."""
         scores = self._scores(phi)
         with in_float64():
             by_score = score_gradient(self.data, scores[0] if len(phi) == 1 else scores.T)
@@ -59,7 +59,7 @@ class Likelihood(NamedTuple):
         return self.terms.gram(score_curvature(logs[self.others]) * self.data.weights())
 
     def well_conditioned(self) -> "Likelihood":
-        """With orthogonal terms, if they are so nearly collinear that a Gram matrix would lose its digits."""
+        """Make the terms orthogonal, if they are so nearly collinear that a Gram matrix would lose its digits."""
         weight, (n, d) = self.data.weights(), self.terms.matrix.shape
         must_stay_sparse = hasattr(self.terms.matrix, "tocsr") and n * d > MOST_MODEL_ENTRIES
         if must_stay_sparse or self.terms.is_well_conditioned(weight):
@@ -67,7 +67,7 @@ class Likelihood(NamedTuple):
         return self._replace(terms=self.terms.orthogonalized(weight / self.data.labels.totals.sum()))
 
     def ruling_out(self, impossible: np.ndarray) -> "Likelihood":
-        """The limit in which those classes, (K, n), have no probability in those rows."""
+        """Return the limiting likelihood, in which the classes that `impossible` (K, n) marks have no probability."""
         shift = -_RULED_OUT * (impossible.T if len(impossible) > 2 else 1.0 * impossible[1] - impossible[0])
         offset = shift if self.data.offset is None else self.data.offset + shift
         return self._replace(data=replace(self.data, offset=offset))
@@ -84,7 +84,7 @@ class Likelihood(NamedTuple):
         return Params(raw[1:], raw[0])
 
     def model(self, job: str) -> Model:
-        """For compiled solvers, which hold all rows at once."""
+        """Return a dense, padded `Model` for the compiled solvers, which hold all rows at once."""
         (n, d), m, matrix, data = self.terms.matrix.shape, len(self.others), self.terms.matrix, self.data
         data.peers.refuse(job)
         require_model_size(n, d, m, job)
@@ -110,13 +110,13 @@ def require_model_size(n_rows: int, n_terms: int, n_others: int, job: str) -> No
 
 
 def against(params: Params, others: np.ndarray) -> np.ndarray:
-    """The intercept and weights of those classes, less the remaining class's: (1 + p, m)."""
+    """Return the intercept and weights of the classes `others`, less those of the remaining class: (1 + p, m)."""
     theta = stacked(params).astype(np.float64, copy=False)
     return theta[:, None] if theta.ndim == 1 else theta[:, others] - np.delete(theta, others, axis=1)
 
 
 def read_likelihood(data: Data, columns: np.ndarray, reference: int = 0) -> Likelihood:
-    """Of those columns, and of the rows that have a weight."""
+    """Build the likelihood from those columns, and from the rows that have a nonzero weight."""
     whole = replace(data, device=None) if data.X.spread else None
     if data.n_counted_rows < data.n_rows:
         data = data.on(np.flatnonzero(data.weights()))

@@ -38,7 +38,10 @@ _score_in_turns = in_turns(scoring_job)
 
 
 class _Margins(NamedTuple):
-    """Each row's own class has log-odds against each class. The arrays have an entry for each, (K · n,)."""
+    """A _Margins describes the margins: the log-odds of each row's own class against each class.
+
+    The arrays have an entry for each, (K · n,).
+    """
 
     margin: np.ndarray
     variance: np.ndarray
@@ -49,7 +52,7 @@ class _Margins(NamedTuple):
 
 
 class Search:
-    """A search is over all of phi, or where `contrasts @ phi` has some value. Here phi is flat."""
+    """A Search seeks local optima over all of phi, or where `contrasts @ phi` has some value. Here phi is flat."""
 
     def __init__(self, likelihood: Likelihood, max_steps: int, job: str = JOB) -> None:
         self.likelihood, self.model, self.max_steps = likelihood, likelihood.model(job), max_steps
@@ -59,7 +62,7 @@ class Search:
     def descend(
         self, start: np.ndarray, free: np.ndarray | None = None, *, firth: bool = True, budget: int = 0
     ) -> NewtonRun:
-        """Scoring steps lead from `start` to a local optimum, along the columns of `free` if it is given."""
+        """Take scoring steps from `start` to a local optimum, along the columns of `free` if it is given."""
         inputs = self.model, start, free, np.int32(budget or self.max_steps)
         with in_float64():
             if (step_time := _NANOSECONDS * len(self.model.y) * start.size**2) < _BRIEF_STEP:
@@ -69,19 +72,19 @@ class Search:
         return jax.device_get(found)
 
     def is_regular(self, phi: np.ndarray) -> bool:
-        """Whether the other rows determine each row's scores so well that the cost has no second branch."""
+        """Tell whether the other rows determine each row's scores so well that the cost has no second branch."""
         margins = self._margins(phi, None)
         return bool(np.all(margins.variance <= _MOST_VARIANCE * (1 - margins.leverage)))
 
     def optima(self) -> list[NewtonRun]:
-        """The local optima that were found are sorted, the best first."""
+        """Search for local optima, and return those found, the best first."""
         first = self.descend(self.null)
         return [first] if self.is_regular(first.params) else self._widened([first], self.null, None, _BREADTH)
 
     def constrained(
         self, contrasts: np.ndarray, value: float, optima: Iterable[np.ndarray], is_regular: bool
     ) -> NewtonRun:
-        """This is the best point at which each of `contrasts @ phi` is `value`, given the free `optima`."""
+        """Return the best point at which each of `contrasts @ phi` is `value`, given the unconstrained `optima`."""
         size = np.linalg.norm(contrasts, axis=1)
         left, singular, axes = np.linalg.svd(unit := contrasts / size[:, None])
         inverse, free = axes[: len(unit)].T @ (left / singular).T, axes[len(unit) :].T
@@ -94,7 +97,7 @@ class Search:
     def _widened(
         self, found: list[NewtonRun], null: np.ndarray, free: np.ndarray | None, breadth: int
     ) -> list[NewtonRun]:
-        """It starts again on the way to the plain fit, and then near each of the `breadth` best optima."""
+        """Seek more optima by restarting on the way to the plain fit, and then near each of the `breadth` best."""
         plain = self.descend(null, free, firth=False, budget=_PLAIN_STEPS).params
         found = _ranked([*found, *(self.descend(null + share * (plain - null), free) for share in _SHARES)])
         explored: list[float] = []
@@ -106,7 +109,10 @@ class Search:
         return found
 
     def _neighbours(self, phi: np.ndarray, free: np.ndarray | None) -> Iterator[np.ndarray]:
-        """Each start moves one row's margin at the least cost to the others: in from far out, or out from near 0."""
+        """Yield starts that each move one row's margin at the least cost to the others.
+
+        A margin moves in from far out, or out from near 0.
+        """
         margin, variance, leverage, weight, root, white = self._margins(phi, free)
         with np.errstate(all="ignore"):
             # At a margin of 0 the row would add so much to the log-determinant, and so much to the others' cost.
@@ -136,6 +142,6 @@ class Search:
 
 
 def _ranked(found: list[NewtonRun]) -> list[NewtonRun]:
-    """Each optimum is listed once, and a descent that failed only if all did."""
+    """Return the distinct optima in order of cost, or the first descent if all of them failed."""
     ranked = sorted((own for own in found if own.gain <= SAME_COST), key=lambda own: float(own.cost)) or found[:1]
     return [own for at, own in enumerate(ranked) if not at or own.cost > ranked[at - 1].cost + SAME_COST]

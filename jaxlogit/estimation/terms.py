@@ -21,7 +21,10 @@ _MOST_DOWNLOADED = 2**20  # entries on one accelerator, of which the host makes 
 
 
 class Terms(NamedTuple):
-    """Rows (1, x) times `to_raw` are rows of `matrix`, and `to_raw` takes weights on its columns to the caller's."""
+    """A Terms holds the standardised design matrix, and the maps between its columns and the caller's.
+
+    Rows (1, x) times `to_raw` are rows of `matrix`, and `to_raw` takes weights on its columns to the caller's.
+    """
 
     matrix: Any  # (n, d)
     to_raw: Any  # (1 + p, d)
@@ -46,7 +49,7 @@ class Terms(NamedTuple):
         return symmetric([np.vstack([block(mass) for mass in masses[k, k:]]) for k in range(m)])
 
     def squares(self) -> np.ndarray:
-        """Summed down each column."""
+        """Return each column's sum of squares."""
         if isinstance(self.matrix, InPlace):
             return np.diagonal(self.gram(np.ones(self.matrix.shape[0])))
         is_dense = isinstance(self.matrix, np.ndarray)
@@ -63,7 +66,7 @@ class Terms(NamedTuple):
 
 
 def read_terms(data: Data, columns: np.ndarray, scaling: Scaling | None = None) -> Terms:
-    """Of those columns alone."""
+    """Build the standardised terms from those columns alone, and the intercept if there is one."""
     (n, p), first = data.X.shape, int(data.fit_intercept)
     part = data if len(columns) == p else data.of(columns)
     scaling, kept = scaling or robust_scaling(part.at(0)), np.concatenate([np.zeros(first, np.intp), 1 + columns])
@@ -102,7 +105,10 @@ def _sparse_terms(X: SparseFeatures, scaling: Scaling, kept: np.ndarray, n_raw: 
 
 @dataclass(frozen=True)
 class InPlace:
-    """The standardised rows (1, x), without the 1 unless `first` is 1, and times `basis` if there is one."""
+    """An InPlace acts as the matrix of terms for an X that stays on its devices.
+
+    Its rows are the standardised (1, x), without the 1 unless `first` is 1, and times `basis` if there is one.
+    """
 
     X: DeviceFeatures
     units: Units
@@ -120,7 +126,7 @@ class InPlace:
         return self.X.product(right[self.first :], units=self.units) + right[: self.first].sum(axis=0)
 
     def __rmatmul__(self, left: Any) -> Any:
-        """Over the rows of all processes; or for a sparse `left`, of this one."""
+        """Return `left @ self`, summed over the rows of all processes; or for a sparse `left`, of this one alone."""
         if not isinstance(left, np.ndarray):
             size, left = max(_FETCHED_ENTRIES // self.shape[1], 1), left.tocsc()
             return sum(left[:, at : at + size] @ self[at : at + size] for at in range(0, self.shape[0], size))

@@ -28,14 +28,17 @@ def compiled(function: Callable[..., Any], data: Data, *static: str) -> Callable
 
 
 class Turns:
-    """Sizes each turn by the time that the last one took. Where a turn ends never changes a result."""
+    """A Turns sizes each turn, a run of steps between two pauses, by the time that the last one took.
+
+    Where a turn ends never changes a result.
+    """
 
     def __init__(self, step_time: float, unit: float = 1.0) -> None:
-        """`step_time` is a first guess, in nanoseconds. Costs are announced times `unit`."""
+        """Take `step_time` as a first guess at a step's time, in nanoseconds. Costs are announced times `unit`."""
         self.length, self.unit, self.steps = max(1e9 * TURN / max(step_time, 1), 1), unit, 0
 
     def start(self) -> np.int32:
-        """The step at which to pause."""
+        """Start timing a turn, and return the step at which to pause."""
         self.started = time.perf_counter()
         self.pause_at = np.int32(min(self.steps + int(self.length), 2**31 - 1))
         return self.pause_at
@@ -50,8 +53,9 @@ class Turns:
 
 
 def in_turns(build: Callable[..., Job]) -> Callable[..., Any]:
-    """A compiled `build(...).run()`. It takes a `Data` or None, a `Turns`, and then the arguments of `build`, of which
-    those given by keyword are static.
+    """Return a compiled `build(...).run()` that pauses between turns.
+
+    It takes a `Data` or None, a `Turns`, and then the arguments of `build`, of which those given by keyword are static.
     """
 
     def begin(args: tuple[Any, ...], options: tuple[Any, ...]) -> Any:
@@ -76,7 +80,9 @@ def in_turns(build: Callable[..., Job]) -> Callable[..., Any]:
 
 
 def run_in_threads[T](jobs: Sequence[Callable[[Count], T]], count: Count, in_turn: bool = False) -> list[T]:
-    """Each job reports its finished fits to the function that it is given, which also ends it after Ctrl-C.
+    """Run the jobs on a pool of threads, and return their results in order.
+
+    Each job reports its finished fits to the function that it is given, which also ends it after Ctrl-C.
 
     Jobs on sharded rows must run `in_turn`: devices that began them in different orders would wait for each other.
     """

@@ -17,13 +17,13 @@ _listener: ContextVar[Listener] = ContextVar("listener", default=lambda steps, c
 
 
 def announce(steps: int, cost: float) -> None:
-    """A solver says, between its turns, how many steps it has just taken and where they led."""
+    """Tell the listener how many steps a solver has just taken, and the cost reached. Solvers call it between turns."""
     _listener.get()(steps, cost)
 
 
 @contextmanager
 def listening(listener: Listener) -> Iterator[None]:
-    """To the solvers that run on this thread. The listener may end them, by raising an exception."""
+    """Send the progress of this thread's solvers to `listener`, which may end them by raising an exception."""
     token = _listener.set(listener)
     try:
         yield
@@ -33,7 +33,7 @@ def listening(listener: Listener) -> Iterator[None]:
 
 @contextmanager
 def progress_bar(progress: Any, total: int | None, label: str, unit: str = "fit") -> Iterator[Callable[..., Any]]:
-    """Gives the function that counts finished work. `progress=None` shows long jobs on a terminal or in a notebook."""
+    """Yield a function that counts finished work. `progress=None` shows long jobs on a terminal or in a notebook."""
     if not isinstance(progress, bool | np.bool_ | None):
         raise ValueError(f"progress must be True, False or None, but is {progress!r}.")
     started, done, bar = time.time(), 0, None
@@ -63,7 +63,7 @@ def progress_bar(progress: Any, total: int | None, label: str, unit: str = "fit"
 
 @contextmanager
 def step_counter(progress: Any, label: str) -> Iterator[None]:
-    """Shows the steps and the cost of a single fit, which cannot know how many steps it will take."""
+    """Show the steps and the cost of a single fit, which cannot know how many steps it will take."""
     with (
         progress_bar(progress, None, label, " steps") as count,
         listening(lambda steps, cost: count(steps, f"cost {cost:.10g}")),

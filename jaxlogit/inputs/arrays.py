@@ -22,7 +22,10 @@ MOST_COUNT = 2**53  # of observations, past which float64 skips whole numbers
 
 
 def on_device(values: Any) -> Any:
-    """A torch or CuPy array on a GPU becomes a JAX array there, in the same memory if it can. Others are unchanged."""
+    """Turn a torch or CuPy array on a GPU into a JAX array there, in the same memory if possible.
+
+    Other values are returned unchanged.
+    """
     if isinstance(values, np.ndarray | jax.Array) or not hasattr(values, "__dlpack_device__"):
         return values
     if _DLPACK_PLATFORMS.get(values.__dlpack_device__()[0]) != jax.default_backend():
@@ -39,7 +42,7 @@ def on_device(values: Any) -> Any:
 
 
 def to_numpy(values: Any, name: str) -> np.ndarray:
-    """A view where possible. Missing values, however they were marked, become NaN or None."""
+    """Convert to a NumPy array, as a view where possible. Missing values, however marked, become NaN or None."""
     if hasattr(values, "tocsr"):
         raise ValueError(f"{name} is a sparse matrix, which only X may be. Pass {name}.toarray().")
     if hasattr(values, "detach"):  # torch, whose bfloat16 NumPy cannot read
@@ -74,7 +77,7 @@ def holds_numbers(objects: np.ndarray) -> bool:
 
 
 def as_numbers(array: np.ndarray, name: str) -> np.ndarray:
-    """The array itself if it has a numeric dtype; else in float64, if its objects are numbers."""
+    """Return the array itself if it has a numeric dtype, or in float64 if its objects are numbers. Refuse others."""
     if is_numeric(array.dtype):
         return array
     if array.dtype == object and holds_numbers(array):
@@ -102,7 +105,7 @@ def position(index: Any, first: str = "row") -> str:
 def read_floats(
     values: Any, name: str, shape: tuple[int, ...], *, non_negative: bool = False, axis: str = "row"
 ) -> np.ndarray:
-    """Finite float64 numbers of that shape. A column vector passes for a vector, and one number for all."""
+    """Read finite float64 numbers of that shape. A column vector passes for a vector, and one number for all."""
     array = as_numbers(to_numpy(values, name), name).astype(np.float64, copy=False)
     if array.shape not in (shape, (*shape, 1), ()):
         raise ValueError(f"{name} has shape {array.shape}; expected {shape or 'one number'}.")
@@ -133,7 +136,10 @@ def require_few_rows(n_rows: int) -> None:
 
 
 def require_memory(n_bytes: int, purpose: str, remedy: str) -> None:
-    """Ask the system for that much. It refuses what it could never supply, and pages that are not touched are free."""
+    """Raise an error if the system will not allocate `n_bytes`.
+
+    It refuses what it could never supply, and pages that are not touched are free.
+    """
     try:
         np.empty(n_bytes, np.uint8)
     except (MemoryError, ValueError):

@@ -17,7 +17,7 @@ _KINDS = "'frequency' (repeated rows), 'trials' (binomial counts) or 'sampling' 
 
 
 class Regularization(NamedTuple):
-    """Each array has an entry for each column."""
+    """A Regularization holds a fit's penalty and bounds. Each array has an entry for each column."""
 
     alpha: float
     l1_ratio: float
@@ -39,7 +39,7 @@ class Regularization(NamedTuple):
 
     @property
     def is_smooth(self) -> bool:
-        """Whether the cost has no kinks and no walls."""
+        """The cost is smooth if it has no L1 term and no bounds."""
         return bool(self.l1_ratio == 0 or self.is_unpenalised.all()) and not self.is_bounded.any()
 
     @property
@@ -47,7 +47,7 @@ class Regularization(NamedTuple):
         return np.clip(0.0, self.lower, self.upper)
 
     def centred(self, coef: Buffer) -> Buffer:
-        """Remove what shift across classes, the last axis, the penalty and the bounds leave free."""
+        """Remove any shift common to all classes, the last axis, as far as the penalty and the bounds leave it free."""
         xp, by_mean = namespace(coef), self.is_unpenalised | (self.l1_ratio == 0)
         # A median of a whole path takes a sort, so the host works it out only for the lasso.
         median = xp.median(coef, axis=-1) if xp is not np or self.l1_ratio == 1 else 0
@@ -102,7 +102,7 @@ def _read_bound(bound: Any, side: str, none: float, X: Features) -> np.ndarray:
 
 
 def _by_name(values: Any, name: str, X: Features) -> Any:
-    """A pandas Series over the columns' names, in their order. One that has none of them goes by position."""
+    """Put a pandas Series in the order of X's column names. One that has none of those names goes by position."""
     if not (hasattr(values, "iloc") and X.names and values.index.isin(X.names).any()):
         return values
     if lacking := [column for column in X.names if column not in values.index]:
@@ -157,21 +157,24 @@ class Data:
 
     @property
     def n_counted_rows(self) -> int:
-        """Those with some weight, in all processes."""
+        """The counted rows are those with a nonzero weight, in all processes."""
         return self.peers.sum(self.X.shape[0] if self.weight is None else int(np.count_nonzero(self.weight)))
 
     @property
     def n_rows(self) -> int:
-        """In all processes."""
+        """This count includes the rows of all processes."""
         return self.X.shape[0] if self.X.spread is None else self.X.spread.n_rows
 
     @property
     def axes(self) -> tuple[str, ...]:
-        """Of the mesh that the rows are sharded over."""
+        """The rows are sharded over these axes of the mesh."""
         return () if self.X.spread is None else self.X.spread.axes
 
     def deliver(self, results: Any) -> Any:
-        """In the caller's kind of array. Call it outside the 64-bit scope, to get the caller's float type."""
+        """Return the results in the caller's kind of array.
+
+        Call it outside the 64-bit scope, to get the caller's float type.
+        """
 
         def place(array: Any) -> Any:  # unlike `device_put`, it needs no word with the other processes
             return jax.make_array_from_callback(np.shape(array), self.device, np.asarray(array).__getitem__)
@@ -185,18 +188,21 @@ class Data:
 
     @property
     def can_separate(self) -> Any:
-        """Whether some direction escapes the penalty: a free column, or the intercept of a class without rows."""
+        """Separation is possible if it has not been ruled out, and some direction escapes the penalty.
+
+        That is an unpenalised column, or the intercept of a class without rows.
+        """
         is_free = self.penalty.is_unpenalised.any() | (self.fit_intercept & ~self.labels.totals.all())
         return is_free & (not self.has_optimum)
 
     @property
     def tolerance(self) -> float:
-        """The promised distance from the optimal cost, relative to it."""
+        """The tolerance is the promised distance from the optimal cost, relative to that cost."""
         return 1e-6 if self.X.dtype.kind in "fV" and self.X.dtype.itemsize <= 4 else 1e-8
 
 
 def read_weight_kind(kind: Any, data: Data) -> str | None:
-    """None if there are no weights."""
+    """Check `kind` against the weights and return it, or return None if there are no weights."""
     if kind is not None and not (isinstance(kind, str) and kind in ("frequency", "trials", "sampling")):
         raise ValueError(f"weight_kind must be {_KINDS}, but is {kind!r}.")
     if data.weight is None:
@@ -218,7 +224,7 @@ def read_weight_kind(kind: Any, data: Data) -> str | None:
 
 
 def by_outcome(data: Data, kind: str | None) -> tuple[Data, np.ndarray]:
-    """The same cost, from rows whose observations are all alike; and the row that each came from.
+    """Return data of the same cost whose rows each hold identical observations, and the row that each came from.
 
     A row of trials becomes a row for each class that it holds, and a row of no weight is left out.
     """
@@ -232,5 +238,5 @@ def by_outcome(data: Data, kind: str | None) -> tuple[Data, np.ndarray]:
 
 
 def observation_weights(data: Data, kind: str | None) -> np.ndarray:
-    """For each row, the weight of one of its observations."""
+    """Return, for each row, the weight of one of its observations."""
     return np.minimum(data.weights(), 1) if kind in ("frequency", "trials") else data.weights()

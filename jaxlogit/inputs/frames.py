@@ -15,7 +15,7 @@ from narwhals.dependencies import get_pyarrow, is_pandas_dataframe, is_pandas_se
 
 
 class Kind(Enum):
-    """What a column holds, whichever way it is stored. The value is the word for that in a message."""
+    """A Kind says what a column holds, however it is stored. The value is the word for that in a message."""
 
     NUMBER = "numbers"
     FLAG = "booleans"
@@ -35,7 +35,7 @@ _KINDS_OF_NUMPY = {"b": Kind.FLAG} | dict.fromkeys("iuf", Kind.NUMBER) | dict.fr
 
 @dataclass(frozen=True)
 class Frame:
-    """A dataframe whose columns are taken by position, since their names need be neither text nor distinct."""
+    """A Frame wraps a dataframe and takes columns by position, since their names need be neither text nor distinct."""
 
     native: Any
     names: tuple[Hashable, ...]
@@ -47,7 +47,7 @@ class Frame:
 
     @cached_property
     def dtypes(self) -> list[Any]:
-        """These are the library's own. A wide frame has few distinct ones, and narwhals is asked once for each."""
+        """The dtypes are the library's own. A wide frame has few distinct ones, and narwhals is asked once for each."""
         return self.native.schema.types if is_pyarrow_table(self.native) else list(self.native.dtypes)
 
     @cached_property
@@ -69,13 +69,13 @@ class Frame:
         return Frame(nw.to_native(native, pass_through=True), tuple(self.names[at] for at in positions))
 
     def refilled(self, columns: Any) -> Any:
-        """A dataframe of the same library and names is made from those arrays."""
+        """Build a dataframe of the same library and column names from those arrays."""
         by_name: dict[Any, Any] = dict(zip(self.names, columns, strict=True))
         return nw.from_dict(by_name, backend=self._table.implementation).to_native()
 
     @property
     def is_sparse(self) -> bool:
-        """Whether all columns are of pandas' sparse type."""
+        """A frame is sparse if all its columns are of pandas' sparse type, with a fill value of 0."""
         return bool(self.names) and all(getattr(dtype, "fill_value", None) == 0 for dtype in self._examples)
 
     @cached_property
@@ -88,7 +88,7 @@ class Frame:
         return np.result_type(np.bool_, *(holder(*example) for example in self._examples.items()))
 
     def to_numbers(self, rows: slice | np.ndarray) -> np.ndarray:
-        """Those rows are converted to `number_type`, with NaN for a missing value."""
+        """Convert those rows to an array of `number_type`, with NaN for a missing value."""
         is_all = isinstance(rows, slice) and rows == slice(None)
         if is_pandas_dataframe(self.native):  # its own conversion is often a view
             missing = {} if all(map(_is_plain, self._examples)) else {"na_value": np.nan}
@@ -106,12 +106,12 @@ class Frame:
 
     @cached_property
     def _examples(self) -> dict[Any, int]:
-        """Each distinct dtype has the position of a column of that type."""
+        """This dict maps each distinct dtype to the position of a column of that type."""
         return {self.dtypes[at]: at for at in dict.fromkeys(self._firsts)}
 
     @cached_property
     def _firsts(self) -> list[int]:
-        """Each column has the position of the first one of its dtype."""
+        """This list gives, for each column, the position of the first column of the same dtype."""
         return list(map(dict[Any, int]().setdefault, self.dtypes, range(len(self.names))))
 
     def _kind_by_type(self, position: int) -> Kind | None:
@@ -126,7 +126,7 @@ class Frame:
         return Kind.FACTOR if dtype in (nw.String, nw.Categorical, nw.Enum) else None
 
     def _kind_by_values(self, position: int) -> Kind:
-        """A column with no value at all passes for numbers."""
+        """Infer a column's kind from its values. A column with no value at all passes for numbers."""
         column = self.column(position)
         types = set(map(type, column.to_list())) - {type(None)}
         if len(types) > 1:  # one of them may stand for a missing value
@@ -140,7 +140,7 @@ def _is_plain(dtype: Any) -> bool:
 
 
 def read_frame(frame: Any, name: str = "X") -> Frame | None:
-    """The result is None for anything that is no dataframe."""
+    """Wrap a dataframe in a `Frame`, or return None for anything that is not a dataframe."""
     if isinstance(frame, np.ndarray | list | tuple):
         return None
     if is_pandas_dataframe(frame):
@@ -154,7 +154,7 @@ def read_frame(frame: Any, name: str = "X") -> Frame | None:
 
 
 def declared_levels(column: Any) -> list[Any] | None:
-    """The levels of a pandas categorical, a Polars enum or an ordered Arrow dictionary are given in their own order.
+    """Return the levels of a pandas categorical, Polars enum or ordered Arrow dictionary in their order, or None.
 
     Other dictionaries list values as they happen to come, so like text they have no order of their own.
     """

@@ -37,14 +37,14 @@ class Labels(NamedTuple):
         return () if len(self.classes) == 2 else (len(self.classes),)
 
     def shares(self, rows: np.ndarray | slice) -> np.ndarray:
-        """Those rows' share in each class: (rows, K)."""
+        """Return those rows' share in each class: (rows, K)."""
         targets = self.targets[rows]
         if not self.score_shape:
             return np.column_stack([1.0 - targets, targets])
         return targets if targets.ndim == 2 else (targets[:, None] == np.arange(len(self.classes))).astype(np.float64)
 
     def likeliest(self) -> np.ndarray:
-        """Each row's class, or the one with its largest share."""
+        """Return the index of each row's class, or of the class with its largest share."""
         return self.targets.argmax(axis=1) if self.targets.ndim == 2 else np.rint(self.targets).astype(np.intp)
 
     def reweighted(self, weight: np.ndarray) -> "Labels":
@@ -54,7 +54,7 @@ class Labels(NamedTuple):
 
 
 def read_ids(ids: Any, name: str, n_rows: int) -> np.ndarray:
-    """A label of any type for each row, as its rank among the labels."""
+    """Read a label of any type for each row, and return its rank among the distinct labels."""
     values = to_numpy(ids, name)
     if values.shape not in ((n_rows,), (n_rows, 1)):
         raise ValueError(f"{name} has shape {values.shape}, but X has {n_rows} rows. Give one label for each row.")
@@ -64,7 +64,7 @@ def read_ids(ids: Any, name: str, n_rows: int) -> np.ndarray:
 def read_labels(
     y: Any, n_rows: int, weight: np.ndarray | None, classes: Any, n_classes: Any, is_part: bool = False
 ) -> Labels:
-    """A part of the rows may have any number of classes."""
+    """Check y and convert it to `Labels`. If `is_part`, these are only some rows, with any number of classes."""
     given = _given_classes(classes, n_classes, np.inf if is_part else n_rows)
     values = y if is_traced(y) else to_numpy(y, "y")
     if values.ndim not in (1, 2) or len(values) != n_rows:
@@ -221,7 +221,10 @@ def _class_totals(codes: np.ndarray, weight: np.ndarray | None, n_classes: int) 
 
 
 def _factorize(values: np.ndarray, name: str = "y") -> tuple[np.ndarray, np.ndarray]:
-    """The sorted labels, and each row's index among them. Sorting the rows is avoided, as it can outlast the fit."""
+    """Return the sorted distinct labels, and each row's index among them.
+
+    Sorting the rows is avoided, as it can take longer than the fit.
+    """
     if values.dtype == object:
         rows = values.tolist()
         try:
@@ -239,7 +242,10 @@ def _factorize(values: np.ndarray, name: str = "y") -> tuple[np.ndarray, np.ndar
 
 
 def _factorize_numbers(values: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
-    """Two numbers, or whole ones in a short range, need no sorting. The rows are read in chunks that stay cached."""
+    """Factorize two distinct numbers, or whole ones in a short range, without sorting. Return None for others.
+
+    The rows are read in chunks that stay in the cache.
+    """
     parts = chunks(0, len(values), CHUNK_ENTRIES)
     ends = np.array(map_chunks(lambda rows: (values[rows].min(), values[rows].max()), parts), values.dtype)
     low, high, is_high = ends.min(), ends.max(), np.empty(len(values), bool)
@@ -282,7 +288,7 @@ class Census:
             raise ValueError("Some parts of y are tables of probabilities, and others are not, or have other columns.")
 
     def labels(self) -> Labels:
-        """Without any rows."""
+        """Return the classes and totals of all the parts, as `Labels` without any rows."""
         if not any(self.totals.values()):
             raise ValueError(NO_WEIGHT)
         if "fractions" in self.forms and len(self.totals) > 2:
@@ -301,7 +307,7 @@ class Census:
         return labels
 
     def targets(self, part: Labels, classes: np.ndarray) -> np.ndarray:
-        """The part's, for those classes and in one dtype for all parts."""
+        """Return the part's targets, recoded for `classes` and in one dtype for all parts."""
         index_of = {label: at for at, label in enumerate(classes.tolist())}
         if unknown := [label for label in part.classes.tolist() if label not in index_of]:
             raise ValueError(f"y has {listing(unknown)}, which is not among the classes {listing(classes)}.")

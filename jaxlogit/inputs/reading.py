@@ -61,7 +61,10 @@ def read_data(
 
 
 def _require_room_for_copy(X: Features, is_traced: bool) -> None:
-    """A view, such as a broadcast or a mapped file, can be far larger than the memory."""
+    """Refuse an X whose copy would not fit in memory.
+
+    A view, such as a broadcast or a mapped file, can be far larger than the memory.
+    """
     n, p = X.shape
     if not (is_traced or X.spread or isinstance(X, SparseFeatures)):
         purpose = f"A fit's copy of {n:,} x {p:,} values"
@@ -89,7 +92,7 @@ def _among_peers(own: Labels, order: list[Any] | None, peers: Peers) -> Labels:
 
 
 def read_init(init: Any, data: Data) -> Params:
-    """`Params`, or anything else with a coef and an intercept, such as an earlier fit."""
+    """Read a starting point from `Params`, or anything else with a coef and an intercept, such as an earlier fit."""
     if not (hasattr(init, "coef") and hasattr(init, "intercept")):
         raise ValueError(f"init must be jl.Params or an earlier fit, but is a {type(init).__name__}.")
     coef = read_floats(init.coef, "init.coef", (data.X.shape[1], *data.labels.score_shape))
@@ -101,7 +104,7 @@ def read_init(init: Any, data: Data) -> Params:
 
 
 def read_row_ids(ids: Any, name: str, X: Any, data: Data) -> np.ndarray:
-    """A label for each row, such as its group, as that label's rank."""
+    """Read a label for each row, such as its group, and return its rank among the distinct labels."""
     if isinstance(ids, str):
         raise ValueError(f"{name} must hold a label for each row. Pass the column {ids!r} itself, not its name.")
     require_same_row_order(X, **{name: ids})
@@ -109,7 +112,7 @@ def read_row_ids(ids: Any, name: str, X: Any, data: Data) -> np.ndarray:
 
 
 def require_same_row_order(X: Any, **others: Any) -> None:
-    """Rows are paired by position. A pandas index that holds X's labels in another order suggests otherwise."""
+    """Refuse a pandas argument whose index holds X's labels in another order, since rows are paired by position."""
     for name, other in others.items():
         if hasattr(X, "iloc") and hasattr(other, "iloc") and _is_reordering(X.index, other.index):
             raise ValueError(

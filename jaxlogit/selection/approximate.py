@@ -14,7 +14,7 @@ from jaxlogit.status import Status
 
 
 class Approximation:
-    """Collects a score and its standard error for each fit that it is shown."""
+    """An Approximation collects a leave-one-out score and its standard error for each fit along a path."""
 
     def __init__(self, data: Data, weight_kind: str | None, metric: Metric) -> None:
         if data.penalty.l1_ratio == 0 and (size := math.prod(data.theta_shape)) > MOST_TERMS:

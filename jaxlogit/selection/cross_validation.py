@@ -138,7 +138,7 @@ def cross_validate(
 
 
 class _Scored(NamedTuple):
-    """By l1_ratio, alpha and fold."""
+    """A _Scored holds held-out scores, in arrays indexed by l1_ratio, alpha and, for the `fold_` ones, fold."""
 
     scores: np.ndarray
     std_err: np.ndarray
@@ -197,7 +197,7 @@ def _require_approximable(groups: Any, metric: Metric) -> None:
 def _inspect(
     data: Data, splits: list[Split], metric: Metric, scoring: str
 ) -> tuple[np.ndarray, dict[int, tuple[Hashable, ...]]]:
-    """Each fold's test weight, or 0 if it cannot be scored; and the classes that folds cannot train on."""
+    """Return each fold's test weight, or 0 if it cannot be scored, and the classes that folds cannot train on."""
     weights, missing = np.zeros(len(splits)), {}
     for fold, split in enumerate(splits):
         totals = split.training_data(data).labels.totals
@@ -225,7 +225,7 @@ def _folds(numbers: list[int]) -> str:
 
 
 def _pooled(fold_scores: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The weighted mean over folds and its standard error, as glmnet has them."""
+    """Return the weighted mean over folds and its standard error, as glmnet computes them."""
     mean = np.average(fold_scores, axis=-1, weights=weights)
     variance = np.average((fold_scores - mean[..., None]) ** 2, axis=-1, weights=weights)
     return mean, np.sqrt(variance / (len(weights) - 1 or np.nan))
@@ -243,7 +243,10 @@ def _is_still_falling(alphas: np.ndarray, losses: np.ndarray, best: int, std_err
 
 
 def _choose(alphas: np.ndarray, losses: np.ndarray, std_err: np.ndarray) -> tuple[int, int, int]:
-    """The best row, and in it the largest alphas that are best and that are within a standard error of that."""
+    """Return the row of the best l1_ratio, and the positions in it of two alphas.
+
+    They are the largest with the best loss, and the largest within a standard error of that loss.
+    """
     losses = np.where(np.isnan(losses), np.inf, losses)
     row = int(losses.min(axis=1).argmin())
 

@@ -26,7 +26,7 @@ class Grid(NamedTuple):
 
     @property
     def order(self) -> np.ndarray:
-        """In which the alphas are solved."""
+        """The alphas are solved in this order, the largest first."""
         return np.argsort(-self.alphas, kind="stable")
 
     @property
@@ -70,7 +70,7 @@ def _read_alphas(alphas: Any) -> np.ndarray:
 
 
 def _without_weights(data: Data) -> Params:
-    """The optimum with every penalised weight at 0, or as near as its bounds allow."""
+    """Return the optimum with every penalised weight at 0, or as near as its bounds allow."""
     free = np.flatnonzero(data.penalty.is_unpenalised)
     fixed = np.where(data.penalty.is_unpenalised, 0, data.penalty.nearest_zero)
     coef = np.multiply.outer(fixed, np.ones(data.labels.score_shape))
@@ -83,7 +83,10 @@ def _without_weights(data: Data) -> Params:
 
 
 def _lasso_range(data: Data, start: Params) -> tuple[float, float]:
-    """From the least alpha that holds every penalised weight still, to where most columns are in use."""
+    """Return the largest alpha of a default L1 grid, and the ratio of the smallest to it.
+
+    The grid runs from the least alpha that holds every penalised weight at `start`, to where most columns are in use.
+    """
     penalty, by_score = data.penalty, score_gradient(data, host_scores(data, start))
     with np.errstate(all="ignore"):
         grad = data.X.transposed_product(by_score).reshape(data.X.shape[1], -1)
@@ -112,7 +115,10 @@ def _lasso_range(data: Data, start: Params) -> tuple[float, float]:
 
 
 def _ridge_range(data: Data) -> tuple[float, float]:
-    """From where every direction is shrunk by over nine tenths, to where few are shrunk by a hundredth."""
+    """Return the largest alpha of a default L2 grid, and the ratio of the smallest to it.
+
+    The grid runs from where every direction is shrunk by over nine tenths, to where few are shrunk by a hundredth.
+    """
     totals, penalised = data.labels.totals, data.penalty.factors > 0
     share = np.max(totals / totals.sum() * (1 - totals / totals.sum()))
     spreads = data.X.sums_of_squares(data.weights(), data.fit_intercept)[penalised] / data.penalty.factors[penalised]

@@ -33,7 +33,7 @@ class TooManyTerms(ValueError):
 
 
 class Omissions(NamedTuple):
-    """For a block of rows."""
+    """An Omissions holds the effects of leaving out each row of a block in turn."""
 
     rows: slice
     scores: np.ndarray  # (m, scores): each row's own, from the fit without it
@@ -63,7 +63,10 @@ class LeaveOneOut:
         self.unwhiten = inverse_factor(hessian * (1 + 1e-12 * np.eye(len(hessian))))[0]
 
     def omissions(self, weight: np.ndarray, with_steps: bool, linear: bool = False) -> Iterator[Omissions]:
-        """For each row in turn losing that much `weight`. If `linear`, the Hessian is that of all rows."""
+        """Yield, by blocks, the effect of each row in turn losing that much `weight`.
+
+        If `linear`, the Hessian is that of all rows.
+        """
         by_class = np.split(self.unwhiten, np.cumsum(self.free.sum(axis=1))[:-1])
         for rows, terms, curvature in self._blocks():
             white = np.stack([terms[:, free] @ part for free, part in zip(self.free, by_class, strict=True)], axis=1)
@@ -76,7 +79,7 @@ class LeaveOneOut:
             yield Omissions(rows, self.scores[rows] + (covariance @ pull)[..., 0], np.einsum("nkk->n", share), steps)
 
     def moves(self, steps: np.ndarray) -> Params:
-        """Those steps as changes in the parameters, along a first axis."""
+        """Convert the `steps` of an `Omissions` to changes in the parameters, stacked along a first axis."""
         theta = np.zeros((len(steps), *self.free.shape))
         theta[:, self.free] = steps @ self.unwhiten.T
         coef = np.zeros((len(steps), self.data.X.shape[1], len(self.free)))
@@ -94,7 +97,10 @@ class LeaveOneOut:
         )
 
     def _blocks(self) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
-        """Rows, their standardised terms, and the Hessian of each one's loss in its scores: (m, scores, scores)."""
+        """Yield each block of rows, its standardised terms, and the Hessian of each row's loss in its scores.
+
+        The Hessians are (m, scores, scores).
+        """
         n_scores, n = len(self.free), self.data.X.shape[0]
         size = max(_BLOCK_ENTRIES // (n_scores * (int(self.free.sum()) + n_scores)), 256 // n_scores, 1)
         for rows in chunks(0, n, size):

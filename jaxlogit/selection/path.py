@@ -37,7 +37,7 @@ def fit_path(
     max_steps: int | None = None,
     progress: bool | None = None,
 ) -> Path:
-    """`jl.fit` at many alphas, each starting from the one before. Arguments not listed here are as for `jl.fit`.
+    """Fit at many alphas, each starting from the one before. Arguments not listed here are as for `jl.fit`.
 
     Args:
         alphas: Any order, which the result keeps. By default they fall in equal ratios, from the least alpha at which
@@ -88,7 +88,10 @@ def warn_of_failures(path: Path, data: Data) -> None:
 
 
 def warn_of_folds(separation_is_news: np.ndarray, status: np.ndarray, advice: str = "") -> None:
-    """Both arrays hold statuses: of the fits where separation deserves a warning, and of all."""
+    """Warn of the folds' fits that were separated or did not converge.
+
+    Both arrays hold statuses: of the fits where separation deserves a warning, and of all.
+    """
     if n_separated := np.sum(separation_is_news == Status.SEPARATED):
         message = f"In {n_separated:,} of the folds' fits {Status.SEPARATED.message}.{advice}"
         warnings.warn(message, SeparationWarning, stacklevel=3)

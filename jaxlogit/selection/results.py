@@ -17,7 +17,7 @@ _SHOWN_POINTS = 10
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Path:
-    """The result of `jl.fit_path`: a fit for each of `alphas`. `path[i]` is that `jl.Fit`.
+    """A Path, the result of `jl.fit_path`, holds a fit for each of `alphas`. `path[i]` is that `jl.Fit`.
 
     `coef` is (alphas, p) or (alphas, p, K), and `intercept` (alphas,) or (alphas, K). `cost`, `steps`, `status`,
     `converged` and `n_nonzero`, the number of columns in use, have one entry for each alpha. `classes` and
@@ -78,11 +78,11 @@ class Path:
         )
 
     def predict_proba(self, X: Any, *, offset: Any = None) -> np.ndarray:
-        """At every alpha: (alphas, n), or (alphas, n, K)."""
+        """Predict the probabilities at every alpha: (alphas, n), or (alphas, n, K)."""
         return np.stack([fit.predict_proba(X, offset=offset) for fit in self])
 
     def predict(self, X: Any, *, offset: Any = None) -> np.ndarray:
-        """At every alpha: (alphas, n)."""
+        """Predict the classes at every alpha: (alphas, n)."""
         return np.stack([fit.predict(X, offset=offset) for fit in self])
 
     def __repr__(self) -> str:
@@ -108,7 +108,7 @@ class Path:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class CrossValidation:
-    """The result of `jl.cross_validate`.
+    """A CrossValidation holds the held-out scores from `jl.cross_validate`, and the fits that they select.
 
     `alphas`, `scores` and `std_err` are (alphas,), and `fold_scores` and `fold_status` (alphas, folds). For a list of
     `l1_ratios` each has that axis first. `path` is fitted to all rows at the best `l1_ratio`, and `fit` and `fit_1se`
@@ -139,17 +139,17 @@ class CrossValidation:
 
     @property
     def alpha(self) -> float:
-        """The one with the best score; of equals, the largest."""
+        """This alpha has the best score. If several tie, it is the largest of them."""
         return float(self.path.alphas[self.index])
 
     @property
     def alpha_1se(self) -> float:
-        """The largest whose score is within one standard error of the best."""
+        """This alpha is the largest whose score is within one standard error of the best."""
         return float(self.path.alphas[self.index_1se])
 
     @property
     def at_edge(self) -> bool:
-        """Whether `alpha` is the least that was tried, and could have been less."""
+        """The choice is at the edge if `alpha` is the least that was tried, and could have been less."""
         return bool(0 < self.alpha == self.path.alphas.min() < self.path.alphas.max())
 
     @property

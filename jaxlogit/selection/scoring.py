@@ -14,13 +14,16 @@ _MOST_SCORES = 2**22  # held at once
 
 
 class Metric(NamedTuple):
-    """`by_class` takes log-probabilities (K, alphas, n) to what each row would score if it were of each class."""
+    """A Metric scores predictions against the labels.
+
+    `by_class` takes log-probabilities (K, alphas, n) to what each row would score if it were of each class.
+    """
 
     by_class: Callable[[np.ndarray], np.ndarray] | None  # None for the AUC, which is no mean over rows
     sign: int  # 1 if less is better
 
     def measure(self, log_p: np.ndarray, mass: np.ndarray) -> np.ndarray:
-        """`mass` is each row's weight in each class, (K, n), adding up to 1."""
+        """Return the metric at each alpha. `mass` is each row's weight in each class, (K, n), adding up to 1."""
         return _auc(log_p, mass) if self.by_class is None else np.einsum("kan,kn->a", self.by_class(log_p), mass)
 
 
@@ -36,7 +39,7 @@ def _accuracy(log_p: np.ndarray) -> np.ndarray:
 
 
 def _auc(log_p: np.ndarray, mass: np.ndarray) -> np.ndarray:
-    """With K classes, the mean of each present class against the rest."""
+    """Return the AUC at each alpha. With K classes, it is the mean over each present class against the rest."""
     present = np.flatnonzero(mass.sum(axis=1))
     if len(present) < 2:
         return np.full(log_p.shape[1], np.nan)
@@ -46,7 +49,7 @@ def _auc(log_p: np.ndarray, mass: np.ndarray) -> np.ndarray:
 
 
 def _area(rank: np.ndarray, events: np.ndarray, others: np.ndarray) -> float:
-    """The chance that an event outranks another row, with ties counting half."""
+    """Return the chance that an event outranks a non-event, with ties counting half."""
     level = np.unique(rank, return_inverse=True)[1]
     events, others = np.bincount(level, events), np.bincount(level, others)
     return float(events @ (np.cumsum(others) - others / 2) / (events.sum() * others.sum()))
@@ -61,7 +64,7 @@ METRICS = {
 
 
 class HeldOut:
-    """Test rows, without the classes that the training rows lack: no alpha could predict those."""
+    """A HeldOut scores test rows, without the classes that the training rows lack: no alpha could predict those."""
 
     def __init__(self, data: Data, rows: np.ndarray, trained_totals: np.ndarray, metric: Metric) -> None:
         mass = data.labels.shares(rows).T * data.weights()[rows] * (trained_totals > 0)[:, None]
@@ -73,7 +76,7 @@ class HeldOut:
         return self.weight > 0 and bool(np.isfinite(self.metric.measure(np.zeros_like(self.mass)[:, None], self.mass)))
 
     def score(self, segment: PathSegment) -> np.ndarray:
-        """The metric at each of its alphas."""
+        """Return the metric at each of the segment's alphas."""
         X = self.X if len(segment.columns) == self.X.shape[1] else self.X.take(columns=segment.columns)
         n_scores, size, parts = math.prod(segment.coef.shape[2:]), max(_MOST_SCORES // self.mass.size, 1), []
         for start in range(0, len(segment.status), size):

@@ -40,7 +40,7 @@ class PathSolver(NamedTuple):
     def prepare(
         data: Data, alphas: np.ndarray, tol: float | None, max_steps: int, always_rotate: bool = False
     ) -> "PathSolver":
-        """For any of those alphas, and for an l1_ratio up to that of `data`."""
+        """Build a solver that serves any of `alphas`, and any l1_ratio up to that of `data`."""
         turn_back: Callable[[PathSegment], PathSegment]
         if narrowing := Narrowing.find(data.at(alphas.min())):
             solved, turn_back = data.of(narrowing.columns), narrowing.widen
@@ -55,7 +55,10 @@ class PathSolver(NamedTuple):
         return _collect(data, grid, map(self.turn_back, counted(segments, count)))
 
     def score(self, l1_ratio: float, grid: Grid, split: Split, metric: Metric, count: Count) -> tuple[Any, Any]:
-        """The held-out score and the status at each alpha, which is scaled by the training rows' share."""
+        """Fit one fold's path, and return the held-out score and the status at each alpha.
+
+        Each alpha is scaled by the training rows' share of the weight.
+        """
         data = self.data.with_l1_ratio(l1_ratio)
         training, scores, status = split.training_data(data), list[float](), list[Status]()
         held_out = HeldOut(data, split.test, training.labels.totals, metric)
@@ -89,7 +92,10 @@ def _collect(data: Data, grid: Grid, segments: Iterable[PathSegment]) -> Path:
 def walk(
     data: Data, cache: DesignCache, alphas: np.ndarray, init: Params | None, tol: float | None, max_steps: int
 ) -> Iterator[PathSegment]:
-    """For descending alphas. Between segments the caller has control, and may go on from another thread."""
+    """Fit descending alphas, and yield the path in segments.
+
+    Between segments the caller has control, and may go on from another thread.
+    """
     for part in (alphas[alphas > 0], alphas[alphas == 0]):
         if not len(part):
             continue

@@ -24,7 +24,7 @@ def read_interval(interval: Any) -> str:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Bootstrap:
-    """The result of `jl.bootstrap`.
+    """A Bootstrap holds the estimates from each resample of `jl.bootstrap`, and the intervals that they give.
 
     `coef` is (resamples, p) or (resamples, p, K), and `intercept` and `status` have an entry for each resample too. A
     term that runs away in a resample is ±infinity there, and one that the resample does not determine is NaN.
@@ -55,17 +55,17 @@ class Bootstrap:
 
     @property
     def converged(self) -> np.ndarray:
-        """(resamples,)."""
+        """This mask, of shape (resamples,), marks the resamples whose fit converged."""
         return self.status == Status.CONVERGED
 
     @property
     def n_separated(self) -> int:
-        """The resamples that have no finite optimum."""
+        """This count is the number of resamples that have no finite optimum."""
         return int(np.sum(self.status == Status.SEPARATED))
 
     @property
     def std_err(self) -> np.ndarray:
-        """The standard deviation of each term's finite estimates."""
+        """A term's standard error is the standard deviation of its finite estimates."""
         return np.ma.filled(np.ma.masked_invalid(self._draws).std(axis=0, ddof=1), np.nan)
 
     @property
@@ -77,7 +77,7 @@ class Bootstrap:
         return self._ends[1]
 
     def interval(self, method: str | None = None, *, level: float | None = None) -> tuple[np.ndarray, np.ndarray]:
-        """The lower and upper ends by another method, "percentile" or "bca", or at another level."""
+        """Return the intervals' lower and upper ends by another method, "percentile" or "bca", or at another level."""
         level = self.level if level is None else intervals.read_level(level)
         if read_interval(self.method if method is None else method) == "percentile":
             lower, upper = intervals.percentile(self._draws, level)
@@ -88,7 +88,7 @@ class Bootstrap:
         return lower, upper
 
     def weights(self, index: int) -> np.ndarray:
-        """The weight of each row in that resample: (n,). Under "trials" the row's share of events varies too."""
+        """Return each row's weight in resample `index`: (n,). Under "trials" the row's share of events varies too."""
         if self._scheme is None:
             raise ValueError(
                 "weights needs the rows' own weights and clusters, which this bootstrap was stored without. "
@@ -100,7 +100,7 @@ class Bootstrap:
         return np.bincount(self._origins, draw(1)[0], self.fit.n_rows)
 
     def troubles(self) -> Iterator[tuple[type[Warning], str]]:
-        """What a reader of the intervals must know, each with its kind of warning."""
+        """Yield a warning class and a message for each problem that a reader of the intervals must know about."""
         draws, total = self._draws.reshape(*self._draws.shape[:1], len(self.terms), -1), len(self.status)
 
         def named(found: np.ndarray) -> str:

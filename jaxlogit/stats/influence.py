@@ -20,7 +20,7 @@ _SHOWN_ROWS = 5
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Influence:
-    """The result of `jl.influence`. Each array has an entry for each row.
+    """An Influence holds the diagnostics from `jl.influence`. Each array has an entry for each row.
 
     `coef` (n, p) or (n, p, K) and `intercept` are what the row adds to the fit's: `fit.coef - coef[i]` is near the fit
     without row i. `scores` are each row's own under that fit, and `loss` is its cross-entropy there, unweighted.
@@ -48,7 +48,9 @@ class Influence:
 
 
 def influence(X: Any, y: Any, *, weight_kind: str | None = None, **options: Any) -> Influence:
-    """What leaving out each row would change, from a single fit. `options` are those of `jl.fit`'s default solver.
+    """Estimate, from a single fit, what leaving out each row would change.
+
+    `options` are those of `jl.fit`'s default solver.
 
     Args:
         weight_kind: Required with `sample_weight`. Under "frequency" one copy of a row is left out; under "trials" and
@@ -77,7 +79,7 @@ def influence(X: Any, y: Any, *, weight_kind: str | None = None, **options: Any)
 
 
 def moves_without(rotated: Rotated, omitted: np.ndarray, linear: bool) -> Iterator[tuple[Omissions, Params]]:
-    """For blocks of rows, how the parameters move when each row loses that much weight."""
+    """Yield each block of rows, with the change in the parameters when each row loses its `omitted` weight."""
     approximation = LeaveOneOut(rotated.data, rotated.answer)
     for block in approximation.omissions(omitted, with_steps=True, linear=linear):
         yield block, rotated.turn_back(approximation.moves(block.steps))

@@ -19,7 +19,7 @@ def percentile(draws: np.ndarray, level: float) -> np.ndarray:
 
 
 def bca(draws: np.ndarray, level: float, estimate: np.ndarray, acceleration: np.ndarray) -> np.ndarray:
-    """Efron's (1987) bias-corrected and accelerated interval."""
+    """Return the ends of Efron's (1987) bias-corrected and accelerated interval."""
     from scipy.special import ndtr, ndtri
 
     count = np.maximum(np.sum(~np.isnan(draws), axis=0), 1)
@@ -31,7 +31,7 @@ def bca(draws: np.ndarray, level: float, estimate: np.ndarray, acceleration: np.
 
 
 def _quantiles(draws: np.ndarray, shares: np.ndarray) -> np.ndarray:
-    """Each term at its own shares, which `numpy.quantile` does not offer."""
+    """Return each term's quantiles at its own `shares`, which `numpy.quantile` does not offer."""
     ordered, places = (
         np.sort(draws, axis=0),
         np.nan_to_num(shares) * np.maximum(np.sum(~np.isnan(draws), axis=0) - 1, 0),

@@ -22,7 +22,7 @@ _MOST_REPEATED_ENTRIES = 2**27  # of X, once its rows are repeated by their freq
 
 @dataclass(frozen=True, eq=False, repr=False)
 class PermutationTest:
-    """The result of `jl.permutation_test`.
+    """A PermutationTest holds the statistic, its null distribution and the p-value from `jl.permutation_test`.
 
     `statistic` is twice the cost that the columns save, which without a penalty is the likelihood-ratio statistic.
     `null` holds it for each permutation, and `status` says how those fits ended.
@@ -95,7 +95,7 @@ def permutation_test(
 
 
 def _exchangeable(data: Data, weight_kind: str | None) -> tuple[Data, np.ndarray]:
-    """With one row for each thing that is shuffled; and the row that each came from."""
+    """Return the data with one row for each unit that is shuffled, and the original row that each came from."""
     if weight_kind != "frequency":
         return by_outcome(data, None)
     if (size := data.weights().sum() * data.theta_shape[0]) > _MOST_REPEATED_ENTRIES:
@@ -108,7 +108,7 @@ def _exchangeable(data: Data, weight_kind: str | None) -> tuple[Data, np.ndarray
 
 
 def _shuffler(data: Data, strata: np.ndarray | None, seed: int) -> Callable[[int], Variants]:
-    """Gives the next so many permutations. How the calls divide them changes nothing."""
+    """Return a function that draws the next `count` permutations. How the calls divide them changes nothing."""
     random, n = np.random.default_rng(seed), data.X.shape[0]
     if strata is not None and np.bincount(strata).max() < 2:
         raise ValueError("strata gives each row a label of its own, which leaves nothing to shuffle.")

@@ -29,7 +29,7 @@ _LANES_IN_TURN = 64  # enough to outweigh a call from Python, and few enough to 
 
 
 class Variants(NamedTuple):
-    """What differs from the data, with a row for each fit."""
+    """A Variants holds the arrays in which refits differ from the data, each with a row for each fit."""
 
     y: np.ndarray | None = None
     weight: np.ndarray | None = None
@@ -46,7 +46,10 @@ Review = Callable[[Data, Answer], Params]
 
 
 class Refitter:
-    """Fits in step where that is quicker. Any that this leaves in doubt gets all the care of `jl.fit`."""
+    """A Refitter runs many fits to one X, batched under `vmap` where that is quicker.
+
+    Any fit that the batch leaves in doubt is repeated with the full solver of `jl.fit`.
+    """
 
     def __init__(self, data: Data, start: Params | None, tol: float | None, max_steps: int, chunk_size: Any) -> None:
         self.data, self.start, self.tol, self.max_steps = replace(data, weight=data.weights()), start, tol, max_steps
@@ -62,7 +65,10 @@ class Refitter:
         self.chunk_size = usual if chunk_size is None else min(read_count(chunk_size, "chunk_size", 1), max(most, 1))
 
     def run(self, draw: Callable[[int], Variants], total: int, count: Count, review: Review | None = None) -> Refits:
-        """`draw(size)` gives the next fits. `review` gives a doubtful one's parameters; without it none are kept."""
+        """Run `total` fits, taking the next `size` variants from `draw(size)`.
+
+        `review` gives the parameters of a fit that no batch has settled. Without it, no parameters are kept at all.
+        """
         shape = self.data.theta_shape
         params = review and Params(np.empty((total, shape[0] - 1, *shape[1:])), np.empty((total, *shape[1:])))
         results, lock = Refits(params, np.empty(total), np.empty(total, int)), threading.Lock()
@@ -103,7 +109,7 @@ class Refitter:
 
 
 def _batch_inputs(data: Data, start: Params | None, tol: float | None, max_steps: int) -> tuple[Inputs, Setting]:
-    """In float64, where the rounding that a chunk's size changes is of no account."""
+    """Prepare the inputs of a batch in float64, where the rounding that depends on a chunk's size is negligible."""
     n = data.X.shape[0]
     rows = n if data.X.accelerated is not None else rounded_up(n, 32)
     given, setting = prepare(data, start, {}, tol, max_steps, rows)
@@ -124,7 +130,7 @@ def _fit_lanes(given: Inputs, variants: Variants, setting: Setting) -> Outcome:
 
 
 def _filled(lanes: int, rows: int, array: np.ndarray) -> Buffer:
-    """In the shape that was compiled for."""
+    """Pad the array to the compiled numbers of lanes and rows, by repeating the first of each."""
     full = aligned_zeros((lanes, rows, *array.shape[2:]), array.dtype)
     full[: len(array), : array.shape[1]], full[: len(array), array.shape[1] :] = array, array[:, :1]
     full[len(array) :] = full[0]

@@ -9,7 +9,7 @@ _FEW = 2**15  # counts that stay in the cache
 
 
 class Scheme(NamedTuple):
-    """What is drawn with replacement: clusters, rows, or the observations that rows' weights count."""
+    """A Scheme says what is drawn with replacement: clusters, rows, or the observations that rows' weights count."""
 
     weight: np.ndarray | None
     clusters: np.ndarray | None  # each row's, numbered from 0
@@ -24,7 +24,10 @@ class Scheme(NamedTuple):
         return round(self.weight.sum()) if self.are_counts and self.weight is not None else self.n_rows
 
     def drawer(self) -> Callable[[int], np.ndarray]:
-        """Gives the weights of the next so many resamples, (count, n). How the calls divide them changes nothing."""
+        """Return a function that draws the weights of the next `count` resamples, (count, n).
+
+        How the calls divide the resamples changes nothing.
+        """
         random, n_units = np.random.default_rng(self.seed), self.n_units
 
         def draw(count: int) -> np.ndarray:

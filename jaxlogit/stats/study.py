@@ -25,7 +25,10 @@ _OPTIONS = [*list(inspect.signature(read_data).parameters)[2:], "tol", "max_step
 
 
 class Rotated(NamedTuple):
-    """A wide ridge problem in the span of its rows, where it has a Hessian of their size; any other as it is."""
+    """A Rotated holds a wide ridge problem and its fit in the span of its rows, where the Hessian has their size.
+
+    Any other problem is held as it is.
+    """
 
     data: Data
     answer: Answer
@@ -44,13 +47,13 @@ class Study(NamedTuple):
             return fit_any(data or self.data, None, self.tol, self.max_steps)
 
     def rotated(self, data: Data, answer: Answer | None) -> Rotated:
-        """`answer` is the fit to `data`, if that is at hand."""
+        """Rotate `data` into its row space where that applies, and fit it. `answer` is the fit to `data`, if known."""
         solved, turn_back = rotate(data, np.array([data.penalty.alpha]), always=True)
         answer = answer if answer and solved is data else self.solve(solved)
         return Rotated(solved, answer, partial(turned_back, turn_back))
 
     def fit(self) -> tuple[Answer, Fit]:
-        """With the warnings and errors of `jl.fit`."""
+        """Fit the data, with the warnings and errors of `jl.fit`."""
         fit = to_fit(answer := self.solve(), self.data)
         report_trouble(fit, self.data, self.tol, self.max_steps != default.MAX_STEPS, stacklevel=4)
         return answer, fit
@@ -70,7 +73,7 @@ def read_study(name: str, X: Any, y: Any, weight_kind: Any, options: dict[str, A
 
 
 def read_clusters(ids: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """Of those rows, numbered from 0 without gaps."""
+    """Return the clusters of `rows`, numbered from 0 without gaps."""
     clusters = np.unique(ids[rows], return_inverse=True)[1]
     if not clusters.any():
         raise ValueError("cluster has only one label, and at least two clusters are needed.")

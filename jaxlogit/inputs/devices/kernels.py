@@ -14,7 +14,7 @@ _compiled = partial(jax.jit, static_argnames="block")
 
 
 def _problem(X: Dense, by_row: Array | None, block: int, constant: Any = 1.0) -> Problem:
-    """`by_row` rides in the place of the labels."""
+    """Wrap X in a `Problem`, with `by_row` in the place of the labels."""
     rows = Rows(X, jnp.zeros((len(X.values), 0)) if by_row is None else by_row, None, None)
     ridge = jnp.zeros(1 + len(X.scale))
     return Problem(rows, jnp.int32(len(X.values)), ridge, jnp.float64(constant), (X.centre, X.scale), block)
@@ -22,7 +22,7 @@ def _problem(X: Dense, by_row: Array | None, block: int, constant: Any = 1.0) ->
 
 @_compiled
 def product(X: Dense, coef: Array, block: int) -> Array:
-    """(n, m), for coef (p, m)."""
+    """Multiply the standardised X by `coef` (p, m), to give (n, m)."""
 
     def part(rows: Rows) -> Array:
         return jnp.where(rows.weights(bool)[None], matmul(rows.X.standardized(), coef).T, 0)
@@ -32,7 +32,7 @@ def product(X: Dense, coef: Array, block: int) -> Array:
 
 @_compiled
 def power_sums(X: Dense, by_row: Array, block: int) -> Array:
-    """Of x and x² down each column, times each column of `by_row` (n, m): (2, p, m)."""
+    """Sum x and x² down each column, weighted by each column of `by_row` (n, m): (2, p, m)."""
 
     def part(rows: Rows) -> Array:
         return jnp.stack(rows.X.power_sums(rows.weights(float)[:, None] * rows.y))
@@ -42,7 +42,7 @@ def power_sums(X: Dense, by_row: Array, block: int) -> Array:
 
 @_compiled
 def gram(X: Dense, mass: Array, basis: Array | None, block: int) -> Array:
-    """Σ mass · t tᵀ, for the rows t = (1, x), times `basis` if there is one."""
+    """Return Σ mass · t tᵀ, for the rows t = (1, x), times `basis` if there is one."""
     problem = _problem(X, mass, block)
 
     def part(rows: Rows) -> Array:
@@ -54,7 +54,7 @@ def gram(X: Dense, mass: Array, basis: Array | None, block: int) -> Array:
 
 @jax.jit
 def first_bad_row(X: Array) -> Array:
-    """0 if all are finite."""
+    """Return the first row with a NaN or an infinity, or 0 if all are finite."""
     return jnp.argmin(jnp.all(jnp.isfinite(X), axis=1))
 
 

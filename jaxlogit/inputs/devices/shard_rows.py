@@ -17,7 +17,7 @@ from jaxlogit.tracing import in_float64
 
 
 def shard_rows(X: Any, y: Any, *others: Any, sample_weight: Any = None, mesh: Mesh | None = None) -> tuple[Any, ...]:
-    """Spread this process's rows over its devices. Gives `(X, y, *others, weight)`, to pass on to a fit.
+    """Spread this process's rows over its devices, and return `(X, y, *others, weight)` to pass on to a fit.
 
     Rows of weight 0 fill each process up to the same count. With several processes all must call it, each with its own
     rows. Numbers become sharded JAX arrays of the same dtype; other labels, and a dataframe of y, stay on the host.
@@ -54,7 +54,7 @@ def shard_rows(X: Any, y: Any, *others: Any, sample_weight: Any = None, mesh: Me
     spread = Spread(sharding, each * mesh.size)
 
     def filled(read: Any, examples: list[np.ndarray]) -> Any:
-        """Padding repeats a real row, which is sure to be valid."""
+        """Read and pad an array, and shard it if numeric. Padding repeats a real row, which is sure to be valid."""
         is_number = all(example.dtype.kind in "biufV" for example in examples)
         shape = (each * n_devices, *examples[0].shape[1:])
         own = aligned_zeros(shape, np.result_type(*examples)) if is_number else np.empty(shape, object)

@@ -13,17 +13,20 @@ from jaxlogit.tracing import in_float64
 
 
 class Peers(NamedTuple):
-    """All of them must make the same calls in the same order, and all get the same answers."""
+    """Peers are the processes that share a table's rows.
+
+    All of them must make the same calls in the same order, and all get the same answers.
+    """
 
     are_several: bool = False
 
     @property
     def place(self) -> int:
-        """This process's, in what is gathered."""
+        """The place is this process's position in the list that `gather` returns."""
         return jax.process_index() if self.are_several else 0
 
     def gather(self, value: Any) -> list[Any]:
-        """Each process's value, in their order."""
+        """Return each process's value, in the order of the processes."""
         if not self.are_several:
             return [value]
         from jax.experimental.multihost_utils import process_allgather
@@ -47,7 +50,7 @@ class Peers(NamedTuple):
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """For checks of a process's own rows. If one fails all raise its error, and none is left waiting."""
+        """Wrap checks of a process's own rows, so that if one fails all raise its error, and none is left waiting."""
         try:
             yield
         except ValueError as error:
@@ -69,7 +72,10 @@ ALONE = Peers()
 
 
 class Spread(NamedTuple):
-    """This process's own rows are those of its devices, in their order in the whole array."""
+    """A Spread says how the rows are laid out over devices.
+
+    This process's own rows are those of its devices, in their order in the whole array.
+    """
 
     sharding: Any  # for any array with that first axis
     n_rows: int  # in all processes
@@ -90,7 +96,7 @@ class Spread(NamedTuple):
 
     @property
     def axes(self) -> tuple[str, ...]:
-        """Of the mesh, over which the rows are cut."""
+        """The rows are sharded over these axes of the mesh."""
         names = self.sharding.spec[0] if len(self.sharding.device_set) > 1 else ()
         return (names,) if isinstance(names, str) else tuple(names)
 
@@ -108,7 +114,7 @@ class Spread(NamedTuple):
 
     @property
     def everywhere(self) -> Any:
-        """The place for parameters."""
+        """This sharding puts a whole copy on every device, as parameters need."""
         return NamedSharding(self.sharding.mesh, PartitionSpec()) if self.axes else self.sharding
 
     @property
@@ -116,12 +122,12 @@ class Spread(NamedTuple):
         return len(self._own_starts()) * (self.n_rows // self.n_shards)
 
     def shards(self, array: Any) -> list[jax.Array]:
-        """This process's, without replicas."""
+        """Return this process's shards of the array in order, without replicas."""
         by_start = {_start(shard.index): shard.data for shard in array.addressable_shards}
         return [by_start[start] for start in sorted(by_start)]
 
     def own(self, column: Any) -> Any:
-        """This process's rows of an array that has either those already, or all."""
+        """Return this process's rows of an array that has either just those rows, or all rows."""
         if not self.peers.are_several or np.shape(column)[:1] != (self.n_rows,):
             return column
         if isinstance(column, jax.Array) and not column.is_fully_addressable:
@@ -131,13 +137,13 @@ class Spread(NamedTuple):
         return column.iloc[rows] if hasattr(column, "iloc") else np.asarray(column)[rows]
 
     def place(self, own: np.ndarray) -> jax.Array:
-        """The reverse. Call it with 64-bit types enabled."""
+        """Build the sharded array from this process's rows, reversing `own`. Call it with 64-bit types enabled."""
         parts = dict(zip(starts := self._own_starts(), np.split(own, len(starts)), strict=True))
         shape = (self.n_rows, *own.shape[1:])
         return jax.make_array_from_callback(shape, self.sharding, lambda index: parts[_start(index)])
 
     def map(self, function: Callable[[jax.Array], jax.Array], X: jax.Array) -> jax.Array:
-        """A function of each shard, which keeps its rows. Call it with 64-bit types enabled."""
+        """Apply a function that keeps the rows to each shard of X. Call it with 64-bit types enabled."""
         # A result without columns would land on the first device.
         parts = [jax.device_put(function(shard.data), shard.device) for shard in X.addressable_shards]
         return jax.make_array_from_single_device_arrays((self.n_rows, *parts[0].shape[1:]), self.sharding, parts)

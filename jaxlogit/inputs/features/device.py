@@ -19,7 +19,10 @@ Units = tuple[np.ndarray, np.ndarray]  # each column's centre and scale
 
 @dataclass(frozen=True, kw_only=True)
 class DeviceFeatures(Features):
-    """Its rows are this process's own, and `rows` copies them to the host. Sums down the columns are of all."""
+    """A DeviceFeatures is a table that stays on its devices.
+
+    Its rows are this process's own, and `rows` copies them to the host. Sums down the columns cover all processes.
+    """
 
     array: jax.Array
     layout: Spread
@@ -72,7 +75,7 @@ class DeviceFeatures(Features):
         return self.transposed_product(weight, (mean, np.ones_like(mean)), power=2)
 
     def gram(self, mass: np.ndarray, units: Units, basis: np.ndarray | None) -> np.ndarray:
-        """Σ mass · t tᵀ for the standardised rows t = (1, x), times `basis` if there is one."""
+        """Return Σ mass · t tᵀ for the standardised rows t = (1, x), times `basis` if there is one."""
         terms, whole = np.concatenate([[0], 1 + self._all_columns]), None
         if basis is not None:
             whole = np.zeros((1 + self.array.shape[1], basis.shape[1]))
@@ -95,7 +98,7 @@ class DeviceFeatures(Features):
     def _on_shards(
         self, kernel: Callable[..., Any], units: Units | None, by_row: np.ndarray | None, *shared: Any, width: int = 1
     ) -> list[np.ndarray]:
-        """All are started before any is awaited."""
+        """Run the kernel on each of this process's shards. All are started before any is awaited."""
         shards, p = self.layout.shards(self.array), self.array.shape[1]
         centre, scale = np.zeros(p), np.ones(p)
         if units is not None:

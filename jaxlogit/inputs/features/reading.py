@@ -43,7 +43,10 @@ def read_features(X: Any, columns: tuple[Hashable, ...] | None = None) -> Featur
 
 
 def _stays_in_place(X: Any) -> bool:
-    """One CPU's array is the host's too, and a copy that is padded shares compiled code."""
+    """Tell whether X is used where it lies, because it is sharded or on an accelerator.
+
+    One CPU's array is in host memory already, and a padded copy of it shares compiled code.
+    """
     return len(X.sharding.device_set) > 1 or X.device.platform != "cpu"
 
 

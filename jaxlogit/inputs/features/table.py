@@ -18,7 +18,7 @@ _MOST_WRITTEN = 2**24  # entries, however few the matrix has
 
 @dataclass(frozen=True)
 class Features:
-    """A table of numbers. `rows(slice or index)` gives part of it as a NumPy array, perhaps a view."""
+    """A Features is a table of numbers. `rows(slice or index)` gives part of it as a NumPy array, perhaps a view."""
 
     shape: tuple[int, int]
     dtype: np.dtype
@@ -28,17 +28,17 @@ class Features:
 
     @staticmethod
     def unread(shape: tuple[int, int], dtype: np.dtype) -> "Features":
-        """A traced table, which has a shape but no rows to read."""
+        """Return a table that has a shape but no rows to read, as for a traced X."""
         return Features(shape, dtype, NotImplemented)
 
     @property
     def spread(self) -> Spread | None:
-        """Where the table lies, if a fit can use it in place."""
+        """The spread says where the table lies, if a fit can use it in place. Otherwise it is None."""
         return None
 
     @property
     def accelerated(self) -> jax.Array | None:
-        """This is the JAX array, if a fit can use it in place."""
+        """The table is this JAX array, if a fit can use it in place. Otherwise the value is None."""
         return None
 
     def name(self, column: int | np.integer) -> Hashable:
@@ -49,14 +49,14 @@ class Features:
         return chunks(first, stop, max(min(self.chunk_entries // max(self.shape[1], 1), most_rows), 16))
 
     def blocks(self, most_rows: int) -> Iterator[tuple[slice, Any]]:
-        """The rows in turn, in float64."""
+        """Yield each block of rows in turn, as its slice and its values in float64."""
         return ((chunk, self.rows(chunk).astype(np.float64, copy=False)) for chunk in self.chunks(most_rows=most_rows))
 
     def map_chunks(self, function: Callable[[slice], Any]) -> list[Any]:
         return map_chunks(function, self.chunks())
 
     def take(self, rows: np.ndarray | slice = slice(None), columns: np.ndarray | None = None) -> "Features":
-        """Part of the table, still unread."""
+        """Select some rows and columns of the table, without reading them."""
         index = np.arange(self.shape[0])[rows]
 
         def read(part: Any) -> np.ndarray:
@@ -68,14 +68,14 @@ class Features:
         return Features((len(index), width), self.dtype, read, self._names_of(columns), entries)
 
     def can_write(self, n_rows: int, n_columns: int) -> bool:
-        """Whether a dense block of that shape is in proportion to the table."""
+        """Tell whether a dense block of that shape is small enough to create, in proportion to the table."""
         return True
 
     def _names_of(self, columns: np.ndarray | None) -> tuple[Hashable, ...] | None:
         return self.names if columns is None or self.names is None else tuple(map(self.name, columns))
 
     def product(self, coef: np.ndarray, within: slice = slice(None), dtype: Any = np.float64) -> np.ndarray:
-        """`X[within] @ coef`, on the host."""
+        """Return `X[within] @ coef`, on the host."""
         first, stop, _ = within.indices(self.shape[0])
         result: np.ndarray = np.empty((stop - first, *coef.shape[1:]), dtype)
 
@@ -88,14 +88,14 @@ class Features:
         return result
 
     def transposed_product(self, by_row: np.ndarray) -> np.ndarray:
-        """`X.T @ by_row` in float64."""
+        """Return `X.T @ by_row` in float64."""
         total = np.zeros((*by_row.shape[1:], self.shape[1]))
         for chunk in self.chunks():
             total += by_row[chunk].T @ self.rows(chunk).astype(np.float64, copy=False)
         return total.T
 
     def sums_of_squares(self, weight: np.ndarray, about_mean: bool) -> np.ndarray:
-        """Σ weight · x² down each column, in float64."""
+        """Return Σ weight · x² down each column, in float64. If `about_mean`, the columns are centred first."""
         with np.errstate(all="ignore"):
             mean = about_mean * self.transposed_product(weight) / weight.sum()
             return sum((weight[rows] @ (self.rows(rows) - mean) ** 2 for rows in self.chunks()), np.zeros_like(mean))
@@ -115,7 +115,7 @@ class Features:
 
 
 def listing(items: Iterable[Any], most: int = 10) -> str:
-    """The first few items, for a message."""
+    """Format the first few items for a message, and count the rest."""
     items = list(items)
     shown = ", ".join(repr(item.item() if isinstance(item, np.generic) else item) for item in items[:most])
     return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"
@@ -123,7 +123,10 @@ def listing(items: Iterable[Any], most: int = 10) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class SparseFeatures(Features):
-    """`rows` writes rows out in full, so it suits only a few. The caller's arrays are shared, and never written."""
+    """A SparseFeatures wraps a SciPy sparse matrix. The caller's arrays are shared, and never written.
+
+    `rows` makes rows dense, so it suits only a few.
+    """
 
     matrix: Any  # CSR or CSC, perhaps with unsorted or repeated indices
 
@@ -137,7 +140,10 @@ class SparseFeatures(Features):
 
     @cached_property
     def _both(self) -> tuple[Any, Any]:
-        """CSR and CSC without repeated entries. Converting sorts the indices, so repeats then show at no cost."""
+        """The matrix is kept as CSR and as CSC, without repeated entries.
+
+        Converting sorts the indices, so repeats then show at no cost.
+        """
         given = self.matrix
         other = given.asformat("csc" if given.format == "csr" else "csr")
         if not other.has_canonical_format:
@@ -154,7 +160,7 @@ class SparseFeatures(Features):
         return sparse_features(_rows(matrix, rows), self._names_of(columns))
 
     def blocks(self, most_rows: int) -> Iterator[tuple[slice, Any]]:
-        """They stay sparse."""
+        """Yield each block of rows in turn, as its slice and a sparse float64 matrix."""
         chunks = (slice(start, start + most_rows) for start in range(0, self.shape[0], most_rows))
         return ((chunk, _rows(self.by_row, chunk).astype(np.float64, copy=False)) for chunk in chunks)
 
@@ -202,5 +208,5 @@ def sparse_features(matrix: Any, names: tuple[Hashable, ...] | None) -> Features
 
 
 def _rows(matrix: Any, rows: np.ndarray | slice) -> Any:
-    """SciPy copies even for a slice of everything."""
+    """Return those rows, or the matrix itself for a slice of everything, which SciPy would copy."""
     return matrix if isinstance(rows, slice) and len(range(matrix.shape[0])[rows]) == matrix.shape[0] else matrix[rows]

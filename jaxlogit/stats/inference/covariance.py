@@ -32,7 +32,7 @@ def read_covariance(covariance: Any, clustered: bool, weight_kind: str | None, f
 
 
 class Covariance(NamedTuple):
-    """Of flattened phi: root · meat · rootᵀ."""
+    """A Covariance holds the covariance of flattened phi, as root · meat · rootᵀ."""
 
     kind: str
     root: np.ndarray
@@ -79,7 +79,7 @@ def estimate_covariance(
 
 
 def _inflated(optimum: Optimum, residuals: np.ndarray, each: np.ndarray, power: float) -> np.ndarray:
-    """Over a power of one less the row's leverage, which with K classes is a matrix."""
+    """Divide each row's residuals by a power of one less its leverage, which with K classes is a matrix."""
     terms, m = optimum.likelihood.terms, len(residuals)
     curvature = np.moveaxis(score_curvature(optimum.logs[optimum.likelihood.others]) * each, -1, 0)
     inflated, by_class = np.empty_like(residuals), np.split(np.ascontiguousarray(optimum.root), m)

@@ -23,7 +23,10 @@ class Averages(NamedTuple):
 
 
 def by_column(optimum: Optimum, columns: np.ndarray, names: tuple[Any, ...]) -> Averages:
-    """A column of 0 and 1 has the mean difference between the two, and any other the mean derivative."""
+    """Return the average marginal effect of each of `columns`.
+
+    A column of 0 and 1 has the mean difference between the two, and any other the mean derivative.
+    """
     to_raw = optimum.likelihood.terms.to_raw[1:] @ np.eye(optimum.phi.shape[1])
     values, gradients = (part[columns] for part in _average_slopes(optimum, to_raw))
     is_derivative = np.ones(len(columns), bool)
@@ -34,7 +37,7 @@ def by_column(optimum: Optimum, columns: np.ndarray, names: tuple[Any, ...]) -> 
 
 
 def _binary_columns(optimum: Optimum, columns: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-    """A column that holds both 0 and 1 and nothing else gives its position among `columns`, and its values."""
+    """Yield the position among `columns`, and the values, of each column that holds both 0 and 1 and nothing else."""
     (matrix, _, from_raw), peers = optimum.likelihood.terms, optimum.likelihood.data.peers
     from_terms = from_raw @ (np.arange(from_raw.shape[1])[:, None] == 1 + columns)
 
@@ -48,7 +51,10 @@ def _binary_columns(optimum: Optimum, columns: np.ndarray) -> Iterator[tuple[int
 
 
 def _average_difference(optimum: Optimum, direction: np.ndarray, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Setting x to v adds (v − x) times its coefficients to the scores, and as much of its direction to the terms."""
+    """Return the mean change in each class's probability as the column x goes from 0 to 1, and its gradient.
+
+    Setting x to v adds (v − x) times its coefficients to the scores, and as much of its direction to the terms.
+    """
     likelihood, (m, d) = optimum.likelihood, optimum.phi.shape
     share, peers = likelihood.data.weights() / likelihood.data.labels.totals.sum(), likelihood.data.peers
     coef = np.insert(optimum.phi @ direction, likelihood.reference, 0)
@@ -64,7 +70,10 @@ def _average_difference(optimum: Optimum, direction: np.ndarray, x: np.ndarray) 
 
 
 def _average_slopes(optimum: Optimum, to_raw: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The mean derivative of each class's probability by each column, (p, K); and the gradients, (p, K, phi.size)."""
+    """Return the mean derivative of each class's probability by each column, and the gradients of those means.
+
+    Their shapes are (p, K) and (p, K, phi.size).
+    """
     likelihood, p, (m, d) = optimum.likelihood, np.exp(optimum.logs), optimum.phi.shape
     others, share = likelihood.others, likelihood.data.weights() / likelihood.data.labels.totals.sum()
     coef, spread = to_raw @ optimum.phi.T, score_curvature(optimum.logs)[:, others]
@@ -89,7 +98,7 @@ def by_variable(optimum: Optimum, changes: Iterable[Change]) -> Averages:
 
 
 def _summed_probabilities(optimum: Optimum, X: Features, offset: Any, factor: np.ndarray) -> np.ndarray:
-    """Σ factor · p over those rows for each class, and then its gradient: (K, 1 + phi.size)."""
+    """Return, for each class, Σ factor · p over the rows of X followed by its gradient: (K, 1 + phi.size)."""
     likelihood = optimum.likelihood
     total = np.zeros((len(optimum.logs), 1 + optimum.phi.size))
     for rows, terms, logs in _blocks(optimum, X, offset, _BLOCK_ENTRIES):
@@ -100,7 +109,10 @@ def _summed_probabilities(optimum: Optimum, X: Features, offset: Any, factor: np
 
 
 def log_odds(optimum: Optimum, covariance: Covariance, X: Features, offset: Any) -> tuple[np.ndarray, np.ndarray]:
-    """Of each class against the rest, and their standard errors: (n, K) each, or (n, 1) for the event."""
+    """Return the log-odds of each class against the rest, and their standard errors.
+
+    Both are (n, K), or (n, 1) for the event of two classes.
+    """
     from scipy.special import logsumexp
 
     others, n_classes = optimum.likelihood.others, len(optimum.phi) + 1
@@ -119,7 +131,10 @@ def log_odds(optimum: Optimum, covariance: Covariance, X: Features, offset: Any)
 
 
 def _blocks(optimum: Optimum, X: Features, offset: Any, entries: int) -> Iterator[tuple[slice, Any, np.ndarray]]:
-    """Rows of the caller's X, as terms, and their log-probabilities: NaN where the data do not determine them."""
+    """Yield each block of the caller's X as its slice, its terms and its log-probabilities.
+
+    These are NaN where the data do not determine them.
+    """
     from scipy.sparse import csr_array, hstack
 
     for rows, block in X.blocks(max(entries // (1 + X.shape[1]), 1)):

@@ -20,7 +20,7 @@ class Encoded(NamedTuple):
 
 
 class Change(NamedTuple):
-    """The rows of the fit, with one variable lower and higher."""
+    """A Change holds the rows of the fit twice: with one variable lower, and with it higher."""
 
     name: str
     low: Features
@@ -29,7 +29,7 @@ class Change(NamedTuple):
 
 
 class Encoder(Protocol):
-    """What leads from a dataframe to X."""
+    """An Encoder turns a dataframe into X, as a formula prescribes."""
 
     def encode(self, frame: Any, offset: Any) -> Encoded: ...
     def describe(self) -> list[str]: ...
@@ -45,7 +45,7 @@ class Encoder(Protocol):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Estimates(Report):
-    """The part of a `jl.Table` that a penalised fit has too."""
+    """An Estimates holds coefficients by term: the part of a `jl.Table` that a penalised fit has too."""
 
     fit: Fit
     terms: tuple[Hashable, ...]
@@ -61,21 +61,21 @@ class Estimates(Report):
 
     @property
     def n_dropped(self) -> int:
-        """The rows that a formula left out for their missing values."""
+        """A formula left out this many rows for their missing values."""
         return self._encoder.n_dropped if self._encoder else 0
 
     @property
     def groups(self) -> dict[str, list[str]]:
-        """The columns that each of a formula's terms stands for."""
+        """The groups map each of a formula's terms to the columns that it stands for."""
         return {term: list(columns) for term, columns in self._encoder.groups.items()} if self._encoder else {}
 
     def predict_proba(self, X: Any, *, offset: Any = None) -> np.ndarray:
-        """As for a fit. A formula takes a dataframe, and gives NaN for a row with a missing value."""
+        """Predict probabilities as a fit does. A formula takes a dataframe, and gives NaN for an incomplete row."""
         encoded = self._encode(X, offset)
         return restored(self.fit.predict_proba(encoded.X, offset=encoded.offset), encoded.complete)
 
     def predict(self, X: Any, *, offset: Any = None) -> np.ndarray:
-        """As for a fit. A formula takes a dataframe, and gives None for a row with a missing value."""
+        """Predict classes as a fit does. A formula takes a dataframe, and gives None for an incomplete row."""
         encoded = self._encode(X, offset)
         return restored(self.fit.predict(encoded.X, offset=encoded.offset), encoded.complete, None)
 
@@ -103,7 +103,7 @@ class Estimates(Report):
 
 
 def rows_of(terms: Any, names: tuple[Hashable, ...], groups: dict[str, list[str]]) -> np.ndarray:
-    """The positions among `names` of one term or several. A formula's term stands for all its columns."""
+    """Return the positions among `names` of one term or several. A formula's term stands for all its columns."""
     known = {name: at for at, name in enumerate(names)}
     columns = [name for term in spelled_as_in(groups, terms) for name in groups.get(term, [term])]
     if unknown := [name for name in columns if name not in known]:
@@ -112,7 +112,7 @@ def rows_of(terms: Any, names: tuple[Hashable, ...], groups: dict[str, list[str]
 
 
 def spelled_as_in(groups: dict[str, list[str]], terms: Any) -> list[Any]:
-    """One term or several are listed, with the formula's own spaces, quotes and order of factors."""
+    """Return one term or several as a list, with the formula's own spaces, quotes and order of factors."""
     asked = [terms] if isinstance(terms, str | int | np.integer) else list(terms)
 
     def factors(term: Any) -> frozenset[str]:
@@ -123,7 +123,7 @@ def spelled_as_in(groups: dict[str, list[str]], terms: Any) -> list[Any]:
 
 
 def restored(values: Any, complete: np.ndarray | None, blank: Any = np.nan) -> Any:
-    """With a row for each of the caller's."""
+    """Return the values with a row for each of the caller's, and `blank` in the rows that were left out."""
     if complete is None or complete.all():
         return values
     whole = np.full((len(complete), *values.shape[1:]), blank)

@@ -13,7 +13,10 @@ class Hypothesis(NamedTuple):
 
 
 def dropping(terms: np.ndarray, is_aliased: np.ndarray, null: np.ndarray | None, n_classes: int) -> Hypothesis:
-    """`null` has the directions that aliasing leaves free, by term. `n_classes` counts those with estimates."""
+    """Build the hypothesis that the model can do without `terms`.
+
+    `null` has the directions that aliasing leaves free, by term. `n_classes` counts the classes with estimates.
+    """
     from scipy.linalg import null_space
 
     contrasts = (terms[:, None] == np.arange(len(is_aliased))).astype(float)
@@ -23,13 +26,13 @@ def dropping(terms: np.ndarray, is_aliased: np.ndarray, null: np.ndarray | None,
 
 
 def containing(table: Estimates, terms: Any, factors: dict[str, frozenset[Any]]) -> np.ndarray:
-    """The interactions that contain one of those terms of a formula have their columns at these positions."""
+    """Return the positions of the columns of every interaction that contains one of those terms of a formula."""
     asked = [factors[term] for term in spelled_as_in(table.groups, terms) if term in factors]
     return rows_of([term for term in factors if any(part < factors[term] for part in asked)], table.terms, table.groups)
 
 
 def wald_statistic(gap: np.ndarray, covariance: np.ndarray) -> float:
-    """The statistic is gapᵀ covariance⁻¹ gap."""
+    """Return gapᵀ covariance⁻¹ gap."""
     scale = np.sqrt(np.diagonal(covariance)) + 1e-300
     if np.linalg.matrix_rank(correlation := covariance / scale / scale[:, None], 1e-13, hermitian=True) < len(gap):
         raise ValueError("The contrasts are not independent, or there are too few clusters to test so many.")

@@ -131,7 +131,7 @@ def _find_optimum(study: Study, base: int, firth: bool) -> tuple[Answer, Likelih
 
 
 def estimate_only(study: Study, encoder: Encoder, reference: Any) -> Estimates:
-    """For a penalised fit."""
+    """Fit a penalised or bounded model, and return its estimates without standard errors."""
     base, fit = _read_reference(reference, study.data), study.fit()[1]
     estimate = against(fit.params, np.delete(np.arange(len(fit.classes)), base))
     return Estimates(*_labelled(fit, study.data, base, _as_shown(estimate, study.data), encoder))

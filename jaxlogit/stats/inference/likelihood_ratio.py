@@ -27,7 +27,10 @@ _CHUNK_ENTRIES = 2**21  # held for all the ends that are sought at once
 
 
 class Profiles:
-    """The profile likelihood of an optimum's contrasts. Firth's is the best over the branches of his cost."""
+    """A Profiles computes the profile likelihood of an optimum's contrasts.
+
+    Firth's is the best over the branches of his cost.
+    """
 
     def __init__(self, optimum: Optimum, firth: bool) -> None:
         self.optimum, self.phi, self.firth = optimum, optimum.phi.ravel(), firth
@@ -36,7 +39,7 @@ class Profiles:
         self.is_regular = not firth or self.search.is_regular(self.phi)
 
     def intervals(self, contrasts: Any, level: float) -> np.ndarray:
-        """The lower and upper end for each contrast: (2, contrasts)."""
+        """Return the lower and upper end of each contrast's interval: (2, contrasts)."""
         from scipy.special import chdtri
 
         both, rise = np.concatenate([-_dense(contrasts), _dense(contrasts)]), chdtri(1, 1 - level) / 2
@@ -50,7 +53,7 @@ class Profiles:
         return np.reshape(ends, (2, -1)) * [[-1], [1]]
 
     def rises(self, contrasts: Any) -> np.ndarray:
-        """What it costs to hold each contrast at 0 in turn."""
+        """Return the rise in the cost from holding each contrast at 0 in turn."""
         contrasts = _dense(contrasts)
         rises = self._points(self.phi, contrasts, AT_ZERO)[1] if self.is_regular else np.full(len(contrasts), np.nan)
         for at in np.flatnonzero(np.isnan(rises)):
@@ -58,7 +61,10 @@ class Profiles:
         return rises
 
     def joint_rise(self, contrasts: Any) -> float:
-        """What it costs to hold them all at 0, under the whole model's penalty (Heinze and Schemper, 2002)."""
+        """Return the rise in the cost from holding all the contrasts at 0.
+
+        The penalty is that of the whole model (Heinze and Schemper, 2002).
+        """
         held = self._constrained(_dense(contrasts), 0.0)
         _require_success(status_of(held, None, default.MAX_STEPS))
         return float(held.cost - self._optima[0].cost)
@@ -80,13 +86,13 @@ class Profiles:
         return np.concatenate(parts, axis=1)
 
     def _outermost(self, ends: np.ndarray, contrasts: np.ndarray, rise: float) -> np.ndarray:
-        """Each local optimum under the limit has ends of its own, beside those of the table's."""
+        """Widen the ends to allow for other local optima, since each one under the limit has ends of its own."""
         others = (other for other in self._optima[1:] if other.cost < self._optima[0].cost + rise)
         found = np.array([ends, *(self._points(other.params, contrasts, rise)[0] for other in others)])
         return np.array([self._end(*pair, rise) for pair in zip(contrasts[:, None], found.T, strict=True)])
 
     def _end(self, contrast: np.ndarray, found: np.ndarray, rise: float) -> float:
-        """The end is the greatest value that is not rejected. It never passes a 0 that is, so that the test agrees."""
+        """Return the greatest value that is not rejected. It never passes a rejected 0, so that the test agrees."""
         limit, inside, wall = self._optima[0].cost + rise, float(contrast[0] @ self.phi), np.inf
         if inside < 0:
             inside, wall = (0.0, wall) if self._constrained(contrast, 0.0).cost <= limit else (inside, 0.0)
@@ -99,7 +105,7 @@ class Profiles:
         return end
 
     def _bracketed(self, contrast: np.ndarray, limit: float, inside: float, wall: float) -> float:
-        """Where the compiled steps fail, as at a kink between two branches, Brent's method finds the end."""
+        """Find the end by Brent's method, where the compiled steps fail, as at a kink between two branches."""
         from scipy.optimize import brentq
 
         def excess(value: float) -> float:
@@ -115,7 +121,7 @@ class Profiles:
 
     @cached_property
     def _optima(self) -> list[NewtonRun]:
-        """Of the local optima, the table's own comes first."""
+        """This list holds the local optima, with the table's own first."""
         first, found = self.search.descend(self.phi), [] if self.is_regular else self.search.optima()
         return [first, *(other for other in found if abs(other.cost - first.cost) > SAME_COST)]
 
@@ -125,7 +131,7 @@ def _dense(matrix: Any) -> np.ndarray:
 
 
 def cost_without(plain: Likelihood, dropped: np.ndarray, null: np.ndarray | None) -> float:
-    """The least cost without those of the caller's columns. `plain` has a term for each that is not aliased."""
+    """Return the least cost without the caller's columns `dropped`. `plain` has a term for each unaliased column."""
     if plain.whole is None:
         data = _without(plain, dropped, null)
     else:

@@ -19,7 +19,7 @@ class Measures(NamedTuple):
 
 
 def measure_fit(data: Data, weight_kind: str | None, cost: float, null_cost: float, n_coefficients: int) -> Measures:
-    """Sampling weights give no likelihood, so what rests on one is NaN."""
+    """Compute the measures of a fit. Sampling weights give no likelihood, so the measures that need one are NaN."""
     from scipy.special import gammaln, xlogy
 
     weight, shares = data.weights(), data.labels.shares(slice(None))

@@ -18,7 +18,10 @@ _SETTLED = 1e-7  # the most that a last step may change a score, and so the info
 
 
 class Optimum(NamedTuple):
-    """Under separation, that of the limiting model, in which `cone` holds the directions that no longer count."""
+    """An Optimum holds the estimate `phi`, and a factor of the inverse of its information.
+
+    Under separation it is that of the limiting model, in which `cone` holds the directions that no longer count.
+    """
 
     likelihood: Likelihood
     phi: np.ndarray
@@ -29,7 +32,7 @@ class Optimum(NamedTuple):
     null: np.ndarray | None = None  # the directions that aliasing leaves free, in the caller's terms: (1 + p, aliased)
 
     def contrasts(self) -> Any:
-        """What takes flattened phi to the caller's intercept and weights, for each class in turn."""
+        """Return the matrix that takes flattened phi to the caller's intercept and weights, for each class in turn."""
         rows, m = self.likelihood.terms.to_raw, len(self.phi)
         if m == 1:
             return rows
@@ -39,7 +42,7 @@ class Optimum(NamedTuple):
 
 
 def settle(likelihood: Likelihood, params: Params, is_separated: bool, firth: bool) -> Optimum:
-    """From a fit. Firth's is taken as it is."""
+    """Refine a fit's parameters to an `Optimum`. Firth's estimate is taken as it is."""
     if not is_separated and (found := _polish(likelihood, likelihood.to_phi(params), None, firth, WELL_CONDITIONED)):
         return found
     likelihood = likelihood.well_conditioned()
@@ -54,7 +57,10 @@ def settle(likelihood: Likelihood, params: Params, is_separated: bool, firth: bo
 def _polish(
     likelihood: Likelihood, phi: np.ndarray, cone: Cone | None, firth: bool, least_pivot: float
 ) -> Optimum | None:
-    """By Newton's steps. That one is short in every score proves that an optimum exists."""
+    """Refine `phi` by Newton steps, or return None if that fails.
+
+    A step that is short in every score proves that an optimum exists.
+    """
     matrix, axes = likelihood.terms.matrix, None
     if cone is not None:
         axes = np.linalg.qr(cone.span)[0]

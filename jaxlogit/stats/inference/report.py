@@ -13,7 +13,7 @@ _SHOWN_LINES = 200
 
 
 class Report:
-    """Each of `_columns()` is (terms,) or (terms, classes)."""
+    """A Report shows columns of numbers by term. Each of `_columns()` is (terms,) or (terms, classes)."""
 
     terms: tuple[Hashable, ...]
     classes: Sequence[Any]
@@ -31,11 +31,11 @@ class Report:
         return str(self.terms[term])
 
     def _remark(self, term: int, column: int) -> str:
-        """What stands in the place of an estimate that is no number."""
+        """Return the text that stands in the place of an estimate that is NaN."""
         return "nan"
 
     def to_frame(self) -> Any:
-        """A pandas dataframe, indexed by term; with more than two classes, by class and term."""
+        """Return a pandas dataframe, indexed by term; with more than two classes, by class and term."""
         pd = require("pandas", "to_frame")
         columns, index = self._columns(), pd.Index(self.terms, name="term", tupleize_cols=False)
         if columns["estimate"].ndim == 2:

@@ -10,7 +10,7 @@ from jaxlogit.stats.inference.report import Report
 
 
 class Test(NamedTuple):
-    """A χ² test."""
+    """A Test holds the result of a χ² test."""
 
     statistic: float
     df: int
@@ -24,7 +24,7 @@ class Test(NamedTuple):
 
 
 class Prediction(NamedTuple):
-    """Probabilities and their intervals: (n,) each, or (n, K)."""
+    """A Prediction holds probabilities and the ends of their intervals: (n,) each, or (n, K)."""
 
     probability: np.ndarray
     lower: np.ndarray
@@ -32,7 +32,7 @@ class Prediction(NamedTuple):
 
 
 class Normal:
-    """Estimates whose errors are about normal."""
+    """This mixin gives z-values and p-values for estimates whose errors are about normal."""
 
     estimate: np.ndarray
     std_err: np.ndarray
@@ -58,7 +58,7 @@ def wald_interval(estimate: np.ndarray, std_err: np.ndarray, level: float) -> tu
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Effects(Normal, Report):
-    """Average marginal effects on the event's probability, (terms,); or on each class's, (terms, K).
+    """An Effects holds average marginal effects on the event's probability, (terms,), or each class's, (terms, K).
 
     `is_derivative` (terms,) tells the mean derivatives from the mean differences, between levels or from 0 to 1.
     """

@@ -37,7 +37,7 @@ def _measure(name: str) -> Any:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Table(Normal, Estimates):
-    """The result of `jl.infer`.
+    """A Table holds the estimates, standard errors, tests and intervals from `jl.infer`.
 
     `estimate`, `std_err`, `z`, `p_value`, `lower`, `upper` and `odds_ratio` are (terms,), in the order of `terms`: the
     intercept first. With K classes they are (terms, K − 1), for `classes` against `reference`. Under separation an
@@ -73,17 +73,20 @@ class Table(Normal, Estimates):
 
     @property
     def p_value(self) -> np.ndarray:
-        """They are Wald's; but beside Firth's profile intervals, those of penalised likelihood-ratio tests."""
+        """The p-values come from Wald tests; or with Firth's profile intervals, penalised likelihood-ratio tests."""
         return super().p_value if self._ratio_p_values is None else self._ratio_p_values
 
     @property
     def covariance(self) -> np.ndarray:
-        """Of the estimates, class by class, in the order of `to_frame()`."""
+        """The estimates' covariance matrix runs class by class, in the order of `to_frame()`."""
         known = np.where(np.isfinite(self.estimate.T.ravel()), 1, np.nan)
         return self._covariance.between(self._contrasts(self._positions.T.ravel())) * known * known[:, None]
 
     def interval(self, method: str | None = None, *, level: float | None = None, terms: Any = None) -> tuple[Any, Any]:
-        """The lower and upper ends by another method, "wald" or "profile", at another level, or of some terms alone."""
+        """Return the lower and upper ends of the intervals.
+
+        They can be by another method, "wald" or "profile", at another level, or of some terms alone.
+        """
         level, rows = (
             self.level if level is None else read_level(level),
             slice(None) if terms is None else self._rows(terms),
@@ -100,7 +103,7 @@ class Table(Normal, Estimates):
         return ends[0], ends[1]
 
     def wald_test(self, terms: Any = None, *, contrasts: Any = None, value: Any = 0.0) -> Test:
-        """That those terms, by default all but the intercept, are 0 in every class.
+        """Run a Wald test that those terms, by default all but the intercept, are 0 in every class.
 
         A formula's term is tested without the interactions that contain it: the type II test. With `contrasts` or a
         `value`, the test is that `contrasts @ estimate.T.ravel()`, or the terms' own coefficients, equal that value.
@@ -116,7 +119,7 @@ class Table(Normal, Estimates):
         return Test.of(self._wald(rows, value), len(rows))
 
     def lr_test(self, terms: Any = None) -> Test:
-        """The likelihood-ratio test that those terms, by default all but the intercept, are 0 in every class.
+        """Run a likelihood-ratio test that those terms, by default all but the intercept, are 0 in every class.
 
         A formula's term is tested without the interactions that contain it: the type II test.
         """
@@ -128,7 +131,7 @@ class Table(Normal, Estimates):
         return Test.of(2 * (self._extra_cost(joint) - self._extra_cost(within)), df)
 
     def marginal_effects(self, terms: Any = None) -> Effects:
-        """The mean change in the probabilities with each column, or with each variable of a formula.
+        """Return the mean change in the probabilities with each column, or with each variable of a formula.
 
         It is a difference for a factor and for a number that is only ever 0 or 1, and a derivative for the others.
         """
@@ -151,7 +154,7 @@ class Table(Normal, Estimates):
         return Effects(names, classes, values, errors, *ends, self.level, is_derivative)
 
     def predict_interval(self, X: Any, *, offset: Any = None, level: float | None = None) -> Prediction:
-        """Probabilities with Wald intervals on their log-odds, so that the ends lie within 0 and 1."""
+        """Predict probabilities with Wald intervals, formed on the log-odds so that the ends lie within 0 and 1."""
         from scipy.special import expit
 
         X, offset, complete = self._encode(X, offset)
@@ -199,7 +202,7 @@ class Table(Normal, Estimates):
         return np.arange(self._plain.data.fit_intercept, len(self.terms)) if terms is None else self._rows(terms)
 
     def _type_two(self, terms: Any) -> tuple[Hypothesis, Hypothesis, int]:
-        """The test of those terms is the difference between two hypotheses, which no choice of base levels changes.
+        """Return two hypotheses whose difference is the type II test of those terms, which no base level affects.
 
         The first drops the terms and the interactions that contain them, and the second those interactions alone. The
         last result is the difference in their degrees of freedom.
@@ -225,7 +228,7 @@ class Table(Normal, Estimates):
         return wald_statistic(gap, self._covariance.between(contrasts[:, used] @ self._contrasts(positions[used])))
 
     def _extra_cost(self, hypothesis: Hypothesis) -> float:
-        """The least cost under the hypothesis is so far above the optimum's."""
+        """Return how far the least cost under the hypothesis lies above the optimum's."""
         if not len(hypothesis.contrasts):
             return 0.0
         if self.firth:
