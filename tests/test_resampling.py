@@ -94,6 +94,17 @@ def test_separated_resamples_are_counted_and_reach_the_intervals():
     assert f"{boot.n_separated} SEPARATED" in str(pickle.loads(pickle.dumps(boot)))
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_a_separated_resample_has_the_signs_that_its_table_has():
+    X_few, y = X[:16], np.r_[X[:15, 0] > 0, X[15, 0] <= 0]
+    boot, n_unsigned = jl.bootstrap(X_few, y, n_resamples=12), 0
+    for index in np.flatnonzero(boot.status == jl.Status.SEPARATED):
+        limits = jl.infer(X_few, y, sample_weight=boot.weights(index), weight_kind="frequency").estimate
+        np.testing.assert_array_equal(np.r_[boot.intercept[index], boot.coef[index]], limits)
+        n_unsigned += np.isnan(limits).sum()
+    assert n_unsigned > 5
+
+
 def test_terms_that_a_resample_does_not_determine():
     # The reference level has two rows. Without them the intercept and the other level's dummy are one column.
     X_rare, y = np.column_stack([np.arange(150) >= 2, X[:, 1:3], X[:, 2]]), Y.astype(float)

@@ -17,7 +17,7 @@ from jaxlogit.preparation.answers import Answer, stacked
 from jaxlogit.selection.grid import MOST_WEIGHTS
 from jaxlogit.selection.leave_one_out import TooManyTerms
 from jaxlogit.stats.bootstrap_result import Bootstrap, read_interval
-from jaxlogit.stats.identification import limits
+from jaxlogit.stats.identification import limits, signed_limits
 from jaxlogit.stats.influence import moves_without
 from jaxlogit.stats.intervals import read_level
 from jaxlogit.stats.refits import Refitter, Variants
@@ -96,7 +96,7 @@ def _refit(
         rotated = study.rotated(data.of(kept), None)
     start = rotated.answer.params if answer.status is Status.CONVERGED else None
     refitter, draw = Refitter(rotated.data, start, study.tol, study.max_steps, chunk_size), scheme.drawer()
-    refits = refitter.run(lambda size: Variants(weight=draw(size)), total, count, limits)
+    refits = refitter.run(lambda size: Variants(weight=draw(size)), total, count, signed_limits)
     assert refits.params is not None
     coef, intercept = rotated.turn_back(refits.params)
     if answer.has_aliased:

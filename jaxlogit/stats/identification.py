@@ -3,6 +3,7 @@
 import numpy as np
 
 from jaxlogit.diagnostics.aliasing import find_aliasing
+from jaxlogit.diagnostics.separation import unsigned_terms
 from jaxlogit.inputs.data import Data
 from jaxlogit.model import Params
 from jaxlogit.preparation.answers import Answer, stacked
@@ -12,7 +13,7 @@ from jaxlogit.status import Status
 
 
 def limits(data: Data, answer: Answer) -> Params:
-    """The parameters, with ±infinity for those that run away and NaN for those that the data do not determine."""
+    """Give the parameters, with ±infinity for those that run away and NaN for those that the data do not determine."""
     theta = stacked(answer.params)
     if answer.status is Status.SEPARATED:
         running = _undetermined(data, data.weights() * _is_uncertain(data, answer))
@@ -28,22 +29,30 @@ def limits(data: Data, answer: Answer) -> Params:
     return Params(theta[1:], theta[0])
 
 
+def signed_limits(data: Data, answer: Answer) -> Params:
+    """Give `limits`, with NaN also for a term that could run away in either direction."""
+    theta = stacked(limits(data, answer))
+    if np.isinf(theta).sum() > 1:  # one term alone can go only the way that it went
+        theta[unsigned_terms(data, answer)] = np.nan
+    return Params(theta[1:], theta[0])
+
+
 def _is_uncertain(data: Data, answer: Answer) -> np.ndarray:
-    """The rows whose probabilities have not been driven to 0. Only they pin anything down."""
+    """Mark the rows whose probabilities have not been driven to 0. Only they pin anything down."""
     scores = host_scores(data, answer.params)
     least = log_probabilities(scores.reshape(len(scores), -1).T).min(axis=0)
     return least > np.log(1e-6 + data.tolerance * answer.cost * data.n_counted_rows / data.labels.totals.sum())
 
 
 def _undetermined(data: Data, weight: np.ndarray) -> np.ndarray:
-    """The terms, (1 + p,), in some unpenalised combination that is 0 in all rows with that weight."""
+    """Mark the terms, (1 + p,), in some unpenalised combination that is 0 in all rows with that weight."""
     free = np.concatenate([[data.fit_intercept], data.penalty.is_unpenalised])
     null = null_directions(data.reweighted(weight)) if weight.any() else None
     return free if null is None else free & null.any(axis=1)
 
 
 def null_directions(data: Data) -> np.ndarray | None:
-    """For each aliased column, the intercept and weights that change no score and give it −1: (1 + p, aliased)."""
+    """Give for each aliased column the theta that changes no score and has −1 for it: (1 + p, aliased)."""
     scaling = robust_scaling(data)
     if (aliasing := find_aliasing(data, scaling)) is None:
         return None
