@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 from numpy.testing import assert_allclose
-from oracle import objective, simulate
+from oracle import kkt_residual, objective, simulate
 from scipy.optimize import brentq
 from scipy.special import expit
 
@@ -96,3 +96,12 @@ def test_a_rare_dummy_in_a_batch_of_fits(columns):
     fits = jax.jit(jax.vmap(lambda X, alpha: jl.fit(X, y, alpha=alpha), (None, 0)))(X, alphas)
     assert fits.converged.all()
     assert_allclose(fits.coef[:, -1], [jl.fit(X, y, alpha=alpha).coef[-1] for alpha in alphas], atol=0.01)
+
+
+def test_a_traced_lasso_without_a_hessian_does_not_miss_a_flat_direction(monkeypatch, x64):
+    monkeypatch.setattr("jaxlogit.solver.proximal.plan._MOST_NEWTON_SIZE", 0)
+    options = {"alpha": 1.0, "l1_ratio": 1.0, "penalty_factor": np.r_[0, 0, np.ones(4)]}
+    (X, y), fit = simulate(400, 6), jax.jit(lambda X, y: jl.fit(X, y, **options))
+    near, nearer = (np.c_[X[:, 0], X[:, 0] + gap * X[:, 1], X[:, 2:]] for gap in (1e-3, 1e-7))
+    assert fit(near, y).converged and kkt_residual(fit(near, y), near, y, **options) < 1e-6
+    assert not fit(nearer, y).converged or abs(fit(nearer, y).cost / fit(near, y).cost - 1) < 1e-8

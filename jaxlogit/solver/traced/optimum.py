@@ -11,14 +11,16 @@ from jax import Array
 
 from jaxlogit.design import Buffer
 from jaxlogit.optim import Penalty
+from jaxlogit.optim.conjugate import newton_step
 from jaxlogit.solver.convergence import Goal, Solution
+from jaxlogit.solver.curvature.hessian import hessian_product
 from jaxlogit.solver.driver import Attempt, Driver
 from jaxlogit.solver.orthogonal import aliased_terms_matter, independent_basis
 from jaxlogit.solver.plan import Form, Stage, most_exact, stages
 from jaxlogit.solver.problem import Problem
 from jaxlogit.solver.proximal.follow import Halt, PathSettings, PathState, Position, Tolerances, blank_state, follow
 from jaxlogit.solver.proximal.plan import Plan
-from jaxlogit.solver.proximal.working_set import flat_misfit_and_gradient
+from jaxlogit.solver.proximal.working_set import WorkingSet, flat_misfit_and_gradient
 from jaxlogit.solver.traced.batching import batch_plan, fit_batch, lanes_of_whole_solver
 from jaxlogit.solver.traced.lanes import Lanes, any_batched, with_batch_rule
 from jaxlogit.solver.traced.task import Layout, Task
@@ -115,6 +117,11 @@ def fit_nonsmooth(task: Task, found: Solution, layout: Layout) -> Solution:
             _stage, task, nonsmooth_penalty, plan if plan is not layout.plans[-1] else plan._replace(patience=None)
         )
         found = jax.lax.cond(found.is_unfinished, stage, lambda found: found, found)
+    if layout.may_be_free and not all(plan.method.newton for plan in layout.plans):
+        gain = partial(_gain_of_free_terms, task.problem, nonsmooth_penalty, found.theta)
+        is_due = (found.status == Status.CONVERGED) & (free[1:].sum() > 1)
+        is_short = cond(is_due, gain, lambda: 0 * found.value) > task.goal.accept * found.value
+        found = found._replace(status=jnp.where(is_short, jnp.int32(Status.STALLED), found.status))
     if layout.may_be_free and layout.may_be_bounded:
         unbounded = is_unbounded(found.theta, lower[:, 0], upper[:, 0])
         separated |= _diagnose(task, layout, free & unbounded).status == Status.SEPARATED
@@ -123,6 +130,19 @@ def fit_nonsmooth(task: Task, found: Solution, layout: Layout) -> Solution:
         found = found._replace(status=jnp.where(is_lossy, jnp.int32(Status.STALLED), found.status))
     stopped = (found.status == Status.CONVERGED) | (found.status == Status.STALLED)
     return found._replace(status=jnp.where(separated & stopped, jnp.int32(Status.SEPARATED), found.status))
+
+
+def _gain_of_free_terms(problem: Problem, penalty: Penalty, theta: Array) -> Array:
+    """Find what Newton's step on the unpenalised terms would gain. L-BFGS is blind to a flat direction among them."""
+    w, whole = theta.ravel(), WorkingSet.everything(problem, theta.shape)
+    free = (penalty.l1 + penalty.l2 == 0) & (penalty.lower < w) & (w < penalty.upper)
+    (measure, on_free), times = whole.preconditioner(penalty.l2), hessian_product(problem, theta)
+    grad, accuracy = flat_misfit_and_gradient(problem, theta)[1], float(jnp.finfo(problem.dtype).eps) ** 0.6
+
+    def free_times(vector: Array) -> Array:
+        return free * times(vector.reshape(theta.shape)).ravel()
+
+    return newton_step(free_times, free * grad, on_free(measure(w), free), accuracy)[0].gain
 
 
 def is_unbounded(coef: Buffer, lower: Buffer, upper: Buffer) -> Buffer:
