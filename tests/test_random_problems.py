@@ -36,6 +36,7 @@ ONCE_WRONG = {
 ONCE_WRONG_IN_400_ROWS = {
     "plain": [13507, 14886],
     "float32 products": [20098, 20116, 20616, 21156, 21198, 21255],
+    "many classes": [50573],
     "many terms": [42040, 42062, 42107, 42134],
     "traced": [3038, 3168, 3265, 3351, 3377],
     "derivative": [3117, 3151],

@@ -82,6 +82,7 @@ class Evidence(NamedTuple):
     is_sure: Buffer | bool  # the curvature cannot fade, and needs no audit
     moves_a_score: Callable[[], Buffer] | None  # whether the next step would
     is_finest: bool  # whether the products are in float64
+    mixes_classes: bool  # whether the gradient is centred across the classes, which spreads each one's rounding
 
 
 def first_verdict(start: Iterate, goal: Goal) -> Verdict:
@@ -100,7 +101,7 @@ def is_routine(this_round: Round, goal: Goal) -> Buffer:
 
 def judge(last: Verdict, this_round: Round, goal: Goal, evidence: Evidence) -> Verdict:
     start, end, start_distance, distance, _ = this_round
-    hidden, audit, is_rough, is_sure, moves_a_score, is_finest = evidence
+    hidden, audit, is_rough, is_sure, moves_a_score, is_finest, mixes_classes = evidence
     idle = (start.value - end.value <= goal.accept * end.value) & ~(distance < last.distance / 2)
     spent = end.step >= goal.max_steps
     near = (distance <= goal.accept * end.value) & (np.True_ ^ is_rough)
@@ -129,7 +130,8 @@ def judge(last: Verdict, this_round: Round, goal: Goal, evidence: Evidence) -> V
         (spent, Status.MAX_STEPS),
         ((stalls >= _FADING_ROUNDS) | blind, Status.STALLED),
     )
-    return Verdict(status, distance, start_distance, hidden, unsettled | is_moving, stalls, last.is_proven)
+    is_resolved = np.True_ if is_finest or not mixes_classes else doubt.faint <= _DOUBTFUL
+    return Verdict(status, distance, start_distance, hidden, unsettled | is_moving, stalls, is_resolved)
 
 
 def moves_a_score(problem: Problem, theta: Buffer, step: Buffer) -> Buffer:
@@ -162,7 +164,7 @@ class Solution(NamedTuple):
     probes: Buffer  # random steps with covariance H⁻¹, which tell the rows that H rests on
     probed_distance: Buffer  # estimated cost above the optimum, at the point where the probes were made
     hidden: Buffer  # near 1 if some direction has too little curvature to be seen in this precision
-    is_proven: Buffer  # if not, a richer form of curvature could find separation, or a flat way to a lower cost
+    is_proven: Buffer  # if not, more curvature or more digits could find separation, or a flat way to a lower cost
     sees_aliasing: Buffer  # whether aliased columns would have shown as hidden
 
     @staticmethod

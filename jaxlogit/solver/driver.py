@@ -153,15 +153,14 @@ class Driver:
             is_due |= is_final & (new.status == Status.STALLED)
             new = cond(is_due & ~new.is_perfect, lambda: confirm(replace(solver, problem=pose(None)), new), lambda: new)
         has_stopped, is_hidden = new.status != Status.MAX_STEPS, new.hidden > HIDDEN
-        is_doubtful = (is_hidden | ~new.is_proven) & ~new.is_perfect
         # If the columns are orthogonal, it is the curvature that vanished.
         has_vanished = is_last & (self.is_well_conditioned or basis is not None) & is_hidden & goal.can_separate
         is_blurred = is_hidden & (method.form is Form.DIAGONAL and problem.dtype == np.float32)
+        is_doubtful = ((is_hidden & (~is_last | is_blurred)) | ~new.is_proven) & ~new.is_perfect
         is_from_sample = problem.for_curvature is not problem and new.status == Status.SEPARATED
         status = first_that_holds(
             (~xp.isfinite(new.value), Status.INVALID_INPUT),
-            ((has_stopped & is_doubtful & (~is_last | is_blurred)) | is_from_sample, Status.STALLED),
-            (has_stopped & last.is_lossy, Status.STALLED),
+            (has_stopped & (is_doubtful | is_from_sample | last.is_lossy), Status.STALLED),
             (has_stopped & has_vanished, Status.SEPARATED),
         )
 

@@ -27,6 +27,7 @@ _UNSETTLED = 0.05  # the square of how far a row's score could still move
 _OUTLYING = 1e-5  # the same, if the row were scaled so that its largest value is 1
 _EXTREME = 1e36  # the square of a standardised value
 _BELOW_ROUNDING = 1e11  # a variance, at that scale: float64 sums of a million rows err by a tenth of its inverse
+_FAINT = 1e5  # a variance, which turns an error of 1e-7 in the gradient into one of 0.01 in a score
 _MANY_CLASSES = 5  # with fewer, a product for each probe is the slower way
 
 
@@ -141,6 +142,7 @@ class UnstableLeverage(NamedTuple):
     outlying: Array  # unsettled by a huge value in the row, and not by coefficients that are free to run away
     unproven: Array  # faded or unsettled, if the curvature is allowed to have fallen further by the slack
     extreme: Array  # outlying so far that float64 cannot tell it from separation, as with a fill value of 1e30
+    faint: Array  # of a class so unlikely that the other classes' rounding in float32 would swamp its pull
 
 
 @compiled_on_device
@@ -161,10 +163,8 @@ def audit(
         below_rounding = variance > _BELOW_ROUNDING * xp.maximum(largest, 1)
         unsettled = (reach > _UNSETTLED) | below_rounding
         unproven = (slack * now < _FADED * then) | (slack**2 * reach > _UNSETTLED) | below_rounding
-        leverage, kinds = (
-            xp.where(then > 0, then * variance, 0),
-            (now < _FADED * then, unsettled, outlying, unproven, outlying & (largest > _EXTREME)),
-        )
+        leverage, extreme = xp.where(then > 0, then * variance, 0), outlying & (largest > _EXTREME)
+        kinds = now < _FADED * then, unsettled, outlying, unproven, extreme, variance > _FAINT
         return UnstableLeverage(*(xp.where(kind, leverage, 0).sum().astype(distance.dtype) for kind in kinds))
 
     return _statistics.total(

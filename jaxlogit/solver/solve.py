@@ -145,11 +145,12 @@ class Solver:
             is_sure=curvature.is_lower_bound | is_at_rest,
             moves_a_score=partial(self._moves_a_score, this_round, curvature, is_at_rest) if self.certify else None,
             is_finest=self.problem.dtype == np.float64,
+            mixes_classes=self._is_centred(theta),
         )
         verdict = judge(last, this_round, goal, evidence)
         is_due = self.certify and verdict.status == Status.CONVERGED
         is_proven = cond(is_due, partial(self._is_proven, this_round.end, curvature), lambda: np.True_)
-        verdict = verdict._replace(is_proven=is_proven)
+        verdict = verdict._replace(is_proven=is_proven & (verdict.is_proven | (np.True_ ^ is_due)))
         return SolverState(this_round.end, verdict, leverage.Survey(probes, theta, goal.can_separate))
 
     def _audit(self, this_round: Round, measured: Problem, probes: Buffer) -> leverage.UnstableLeverage:
