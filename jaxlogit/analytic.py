@@ -22,7 +22,9 @@ def gradient(
     offset: ArrayLike | None = None,
     penalty_factor: ArrayLike | None = None,
 ) -> Any:
-    """∇ = Σᵢ weightᵢ (pᵢ − yᵢ) xᵢ + alpha · penalty_factor · (l1_ratio · sign(w) + (1 − l1_ratio) · w), as `Params`.
+    """Return the gradient of `jl.cost`, as `Params`.
+
+    ∇ = Σᵢ weightᵢ (pᵢ − yᵢ) xᵢ + alpha · penalty_factor · (l1_ratio · sign(w) + (1 − l1_ratio) · w).
 
     >>> g = jl.analytic.gradient(jl.Params(jnp.zeros(1), 0.0), jnp.array([[2.0]]), jnp.array([1]))
     >>> g.coef.tolist(), float(g.intercept)
@@ -52,7 +54,9 @@ def hessian(
     offset: ArrayLike | None = None,
     penalty_factor: ArrayLike | None = None,
 ) -> Array:
-    """H = Σᵢ weightᵢ pᵢ (1 − pᵢ) xᵢ xᵢᵀ + alpha · (1 − l1_ratio) · diag(0, penalty_factor). It does not depend on y.
+    """Return the Hessian of `jl.cost`. It does not depend on y.
+
+    H = Σᵢ weightᵢ pᵢ (1 − pᵢ) xᵢ xᵢᵀ + alpha · (1 − l1_ratio) · diag(0, penalty_factor).
 
     The shape is (p + 1, p + 1), intercept first. With K classes, diag(pᵢ) − pᵢ pᵢᵀ stands for pᵢ (1 − pᵢ), the shape
     is ((p + 1) K, (p + 1) K), and the order is that of `jnp.vstack([intercept, coef]).ravel()`.
@@ -76,7 +80,7 @@ def _rows_with_ones(params: Any, X: ArrayLike) -> Array:
 
 
 def _probabilities(params: Any, rows: Array, offset: ArrayLike | None) -> tuple[Array, Array]:
-    """p and 1 − p, each accurate when it is tiny."""
+    """Return p and 1 − p, each accurate when it is tiny."""
     coef = jnp.asarray(params.coef, rows.dtype)
     intercept = jnp.broadcast_to(jnp.asarray(params.intercept, rows.dtype), (1, *coef.shape[1:]))
     s = _einsum("ij,j...->i...", rows, jnp.concatenate([intercept, coef]))

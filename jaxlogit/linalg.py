@@ -22,7 +22,7 @@ triangular_solve = partial(jax.lax.linalg.triangular_solve, left_side=True, lowe
 
 
 class Triangle(NamedTuple):
-    """This is the factor L of L Lᵀ, held as Lᵀ or as the inverse of that. A first axis may stack several.
+    """A Triangle holds the Cholesky factor L of L Lᵀ, as Lᵀ or as the inverse of that. A first axis may stack several.
 
     A product with the inverse is several times quicker than a triangular solve, which NumPy does not have at all.
     """
@@ -32,7 +32,7 @@ class Triangle(NamedTuple):
 
     @property
     def pivots(self) -> Buffer:
-        """These are NaN if the factorisation failed."""
+        """The pivots are the diagonal of L. They are NaN if the factorisation failed."""
         return 1 / self.inverse.diagonal() if self.upper is None else self.upper.diagonal()  # type: ignore[union-attr]
 
     def inverted(self) -> "Triangle":
@@ -58,7 +58,7 @@ class Triangle(NamedTuple):
 
 
 def cholesky(matrix: Buffer) -> Triangle:
-    """The factor is NaN if the matrix is not positive definite."""
+    """Return the Cholesky factor, which is NaN if the matrix is not positive definite."""
     if not isinstance(matrix, np.ndarray):
         return Triangle(jax.lax.linalg.cholesky(matrix, symmetrize_input=False).mT)
     try:
@@ -71,7 +71,10 @@ def cholesky(matrix: Buffer) -> Triangle:
 
 @contextmanager
 def _one_blas_thread() -> Iterator[None]:
-    """After a millisecond's work, BLAS's other threads would spin for a hundred on the cores that XLA needs."""
+    """Hold BLAS to one thread.
+
+    After a millisecond's work, BLAS's other threads would spin for a hundred on the cores that XLA needs.
+    """
     with _BLAS_LOCK, _thread_pools().limit(limits=1, user_api="blas"):
         yield
 
@@ -80,7 +83,10 @@ _thread_pools = cache(ThreadpoolController)
 
 
 def product(matrix: Buffer, right: Buffer, transpose: bool) -> Buffer:
-    """Multiply where the matrix lies. The result is in the namespace of `right`."""
+    """Multiply `right` by the matrix or its transpose, where the matrix lies.
+
+    The result is in the namespace of `right`.
+    """
     if isinstance(matrix, np.ndarray) and isinstance(right, np.ndarray):
         return (matrix.mT if transpose else matrix) @ right
     result = _compiled_product(matrix, right, transpose)
@@ -108,7 +114,10 @@ def inverse_factor(gram: np.ndarray) -> tuple[np.ndarray, float]:
 
 
 def _invert_in_place(upper: np.ndarray) -> None:
-    """It goes by halves. SciPy has a routine, but is slow to import, and its BLAS threads fight with NumPy's."""
+    """Invert an upper triangular matrix in place, by halves.
+
+    SciPy has a routine, but is slow to import, and its BLAS threads fight with NumPy's.
+    """
     if (half := len(upper) // 2) < 32:
         upper[:] = np.linalg.inv(upper)
         return

@@ -14,7 +14,7 @@ Loss = Callable[[Array, Array], Array]
 
 
 def cross_entropy(scores: Array, targets: Array) -> Array:
-    """This is −y log f(s) − (1 − y) log(1 − f(s)) for each row, or with K classes −Σₖ yₖ log softmax(s)ₖ."""
+    """Return −y log f(s) − (1 − y) log(1 − f(s)) for each row, or with K classes −Σₖ yₖ log softmax(s)ₖ."""
     if scores.ndim < 2:
         log_f, log_one_minus_f = log_sigmoids(scores)
         return -(targets * log_f + (1 - targets) * log_one_minus_f)
@@ -22,14 +22,17 @@ def cross_entropy(scores: Array, targets: Array) -> Array:
 
 
 class RowCurvature(NamedTuple):
-    """This is each row's Hessian in its own scores. Off the diagonal, its entries are −coupling[k] · coupling[l]."""
+    """A RowCurvature holds each row's Hessian in its own scores.
+
+    Off the diagonal, its entries are −coupling[k] · coupling[l].
+    """
 
     diagonal: Array  # (n, 1) or (n, K)
     coupling: Array | None  # (n, K); None for one score
 
 
 def row_curvature(loss: Loss, scores: Array, targets: Array) -> RowCurvature:
-    """With one score it is the loss's second derivative, by autodiff.
+    """Return each row's Hessian in its own scores. With one score it is the loss's second derivative, by autodiff.
 
     With K scores the softmax's diag(p) − p pᵀ is kept as p, since K products by autodiff would cost K times as much.
     """

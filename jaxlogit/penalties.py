@@ -9,17 +9,17 @@ from jaxlogit.tracing import namespace
 
 
 def l1(coef: Array) -> Array:
-    """|w| for each weight. Its derivative at 0 is taken as 0, where that of `abs` would be 1."""
+    """Return |w| for each weight. Its derivative at 0 is taken as 0, where that of `abs` would be 1."""
     return namespace(coef).sign(coef) * coef
 
 
 def l2(coef: Array) -> Array:
-    """w² / 2 for each weight."""
+    """Return w² / 2 for each weight."""
     return coef**2 / 2
 
 
 def elastic_net(coef: Any, l1_ratio: ArrayLike = 0.0, penalty_factor: ArrayLike | None = None) -> Array:
-    """Σⱼ penalty_factorⱼ · (l1_ratio · |wⱼ| + (1 − l1_ratio) · wⱼ² / 2), summed over the classes too."""
+    """Return Σⱼ penalty_factorⱼ · (l1_ratio · |wⱼ| + (1 − l1_ratio) · wⱼ² / 2), summed over the classes too."""
     xp = namespace(coef, l1_ratio, penalty_factor)
     coef = coef.astype(xp.result_type(coef.dtype, xp.float32))
     terms = l1_ratio * l1(coef) + (1 - l1_ratio) * l2(coef)

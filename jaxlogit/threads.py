@@ -20,7 +20,10 @@ def _pool() -> ThreadPoolExecutor:
 
 
 def map_in_threads[T, R](function: Callable[[T], R], items: Sequence[T]) -> Iterable[R]:
-    """Give the results in order. A thread of the pool does the work itself, as it could wait for ever for another."""
+    """Apply `function` to each item on the pool of threads, and give the results in order.
+
+    A thread of the pool does the work itself, as it could wait for ever for another.
+    """
     if len(items) > 1 and not vars(_worker):
         with suppress(RuntimeError):  # pools take no work once the main thread has ended
             return _pool().map(function, items)
@@ -56,7 +59,10 @@ if hasattr(os, "register_at_fork"):
 
 
 def require_unforked() -> None:
-    """A forked child inherits JAX's locks without its threads, so any computation there would hang."""
+    """Raise an error if this process was forked from one that had used JAX.
+
+    A forked child inherits JAX's locks without its threads, so any computation there would hang.
+    """
     if _is_unsafe:
         raise RuntimeError(
             "This process was forked from one that had used JAX, so a fit would hang. Start workers with "

@@ -25,17 +25,17 @@ with jax.core.eval_context():
 
 
 def is_tracing() -> bool:
-    """Whether a transformation is under way. Arguments would not tell: a closure can hold the traced value."""
+    """Tell whether a JAX transformation is under way. Arguments would not tell: a closure can hold the traced value."""
     return get_opaque_trace_state() != _UNTRACED
 
 
 def is_traced(values: Any) -> bool:
-    """Whether it is, or holds, an array whose values are unknown."""
+    """Tell whether `values` is, or holds, a traced array, whose values are unknown."""
     return is_tracing() and any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
 
 
 def namespace(*arrays: Any) -> Any:
-    """NumPy, unless one of the arrays is JAX's. On the host, every `jnp` call would compile."""
+    """Return `numpy`, or `jax.numpy` if one of the arrays is JAX's. On the host, every `jnp` call would compile."""
     for array in arrays:
         if not isinstance(array, _NUMPY_TYPES) and isinstance(array, jax.Array):  # the first test is the quicker
             return jnp
@@ -43,7 +43,10 @@ def namespace(*arrays: Any) -> Any:
 
 
 def clip(array: Any, lower: Any, upper: Any) -> Any:
-    """NumPy's own takes longer to check its arguments than to clip a short array."""
+    """Clip the array to the bounds.
+
+    NumPy's own `clip` takes longer to check its arguments than to clip a short array.
+    """
     xp = namespace(array, lower, upper)
     return xp.minimum(xp.maximum(array, lower), upper)
 

@@ -18,7 +18,7 @@ def centres_last(n_rows: int, n_columns: int) -> bool:
 
 
 class Dense(NamedTuple):
-    """The matrix `(values - centre) * scale`, of which only a block of rows exists at a time.
+    """A Dense represents the matrix `(values - centre) * scale`, of which only a block of rows exists at a time.
 
     `values` may have any real dtype. The dtype of `scale` is that of the products.
     """
@@ -48,7 +48,7 @@ class Dense(NamedTuple):
         return standardized()
 
     def transposed_times(self, by_row: Array) -> Array:
-        """`Xᵀ by_row`, (p, K), for a table (n, K)."""
+        """Return `Xᵀ by_row`, (p, K), for a table (n, K)."""
 
         def on_cpu() -> Array:
             # Its fast kernel cannot standardise on the way, so columns that would cancel are centred when copied in.
@@ -59,26 +59,26 @@ class Dense(NamedTuple):
         return jax.lax.platform_dependent(cpu=on_cpu, default=lambda: matmul(by_row.T, self.standardized()).T)
 
     def rows(self, pick: Callable[[Array], Array]) -> "Dense":
-        """The rows that `pick` takes from the first axis of an array."""
+        """Return the rows that `pick` takes from the first axis of an array."""
         return self._replace(values=pick(self.values))
 
     def columns(self, index: Array) -> "Dense":
         return Dense(*(jnp.take(part, index, axis=-1, mode="clip") for part in self))
 
     def power_sums(self, weights: Array) -> list[Array]:
-        """Σ weight · x and Σ weight · x² down each column, for each column of `weights` (n, K): (p, K) each."""
+        """Return Σ weight · x and Σ weight · x² down each column, (p, K) each, for the K columns of `weights`."""
         X = self.standardized()
         if weights.shape[1] == 1:
             return [lane_matmul(weights[:, 0], power)[:, None] for power in (X, X**2)]
         return [matmul(weights.T, power).T for power in (X, X**2)]
 
     def largest_squares(self) -> Array:
-        """The largest x² in each row."""
+        """Return the largest x² in each row."""
         return jnp.max(self.standardized() ** 2, axis=1, initial=0)
 
 
 class Shared(Dense):
-    """The same for the lanes of a `vmap`, which turns their products with it into one matrix product."""
+    """A Shared is a Dense that all lanes of a `vmap` use, so that their products with it become one matrix product."""
 
     def times(self, coef: Array) -> Array:
         return lane_matmul(coef.T, self.standardized().T).T

@@ -19,7 +19,7 @@ _MOST_STRIPS = 6  # each is a kernel to compile, and six skip five sixths of wha
 
 
 def gram_strips(roots: Buffer) -> list[Buffer]:
-    """Form `rootsᵀ roots`."""
+    """Form the Gram matrix `rootsᵀ roots`, as vertical strips that begin at the diagonal."""
     if isinstance(roots, np.ndarray):
         return [roots.T @ roots]  # BLAS knows of the symmetry
     width = roots.shape[1]
@@ -47,7 +47,7 @@ def summed_gram(blocks: Iterable[tuple[list[np.ndarray], np.ndarray]]) -> np.nda
 
 
 def symmetric(strips: list[Buffer]) -> Buffer:
-    """Give the matrix that those strips stand for. A first axis may stack several."""
+    """Assemble a symmetric matrix from its strips. A first axis may stack several."""
     if len(strips) == 1:
         return strips[0]
     width, xp, stack = strips[0].shape[-2], namespace(*strips), [(0, 0)] * (strips[0].ndim - 2)
@@ -56,7 +56,7 @@ def symmetric(strips: list[Buffer]) -> Buffer:
 
 
 def pairs(count: int, gap: int = 0) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Give the pairs i + gap ≤ j, and a symmetric table of their positions."""
+    """Return the index pairs with i + gap ≤ j < count, and a symmetric table of their positions."""
     first, second = np.triu_indices(count, gap)
     table = np.zeros((count, count), np.int32)
     table[first, second] = table[second, first] = np.arange(len(first))

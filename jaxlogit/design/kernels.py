@@ -27,7 +27,7 @@ def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
 
 
 def padded(column: np.ndarray, capacity: int) -> np.ndarray:
-    """Lengthen it with copies of its first row, which unlike zeros is sure to be a valid label."""
+    """Pad the array to `capacity` rows with copies of its first, which unlike zeros is sure to be a valid label."""
     longer = aligned_zeros((capacity, *column.shape[1:]), column.dtype)
     longer[: len(column)], longer[len(column) :] = column, column[0]
     return longer
@@ -38,12 +38,15 @@ def matmul(left: Buffer, right: Buffer) -> Buffer:
 
 
 def lane_matmul(left: Array, right: Array) -> Array:
-    """`matmul` for what may be a vector until `vmap` stacks it. A CPU never rounds, so it need not be asked."""
+    """Multiply like `matmul`, where an operand may be a vector until `vmap` stacks it.
+
+    A CPU never rounds, so it need not be asked for full precision.
+    """
     return jax.lax.platform_dependent(left, right, cpu=partial(jnp.matmul, precision="default"), default=matmul)
 
 
 def dot(left: Buffer, vector: Buffer) -> Buffer:
-    """`left @ vector`, without asking for the `highest` precision, for which the CPU has only a slow kernel."""
+    """Return `left @ vector`, without asking for the `highest` precision, for which the CPU has only a slow kernel."""
     if namespace(left, vector) is np:
         return np.einsum("...i,i->...", left, vector)  # BLAS would leave threads spinning on the cores that XLA needs
     if left.dtype == jnp.float64:
@@ -52,14 +55,14 @@ def dot(left: Buffer, vector: Buffer) -> Buffer:
 
 
 def dot_from_left(vector: Buffer, rows: Buffer) -> Buffer:
-    """`vector @ rows` for a few long rows. XLA reduces over so short an axis slowly."""
+    """Return `vector @ rows` for a few long rows. XLA reduces over so short an axis slowly."""
     if namespace(vector, rows) is np:
         return np.einsum("i,ij->j", vector, rows)
     return sum((vector[at] * rows[at] for at in range(1, len(rows))), vector[0] * rows[0])
 
 
 def take(array: Buffer, index: Buffer) -> Buffer:
-    """`array[index]` for indices known to be in range. Indexing would copy short integers to widen them."""
+    """Return `array[index]` for indices known to be in range. Indexing would copy short integers to widen them."""
     if namespace(array, index) is np:
         return array[index]
     layout = jax.lax.GatherDimensionNumbers(tuple(range(index.ndim, index.ndim + array.ndim - 1)), (0,), (0,))
@@ -68,7 +71,10 @@ def take(array: Buffer, index: Buffer) -> Buffer:
 
 @jax.custom_jvp
 def block_matmul(block: Array, coef: Array) -> Array:
-    """`(block @ coef).T`. The barriers, here and in the derivative, stop XLA from transposing the whole block."""
+    """Return `(block @ coef).T`.
+
+    The barriers, here and in the derivative, stop XLA from transposing the whole block.
+    """
     if block.shape[1] <= _NARROW:
         return _by_class(block, coef)
     return optimization_barrier(optimization_barrier(matmul(block, coef)).T)

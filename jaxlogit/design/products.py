@@ -13,7 +13,7 @@ Matrix = ArrayLike | Design  # or a SciPy sparse matrix
 
 
 def product(X: Matrix, coef: Array) -> Array:
-    """`X @ coef` for X of shape (n, p), or one row, and coef of shape (p,) or (p, K)."""
+    """Return `X @ coef` for X of shape (n, p), or one row, and coef of shape (p,) or (p, K)."""
     if isinstance(X, Design):
         return X.times(coef)
     table = X.reshape(-1, X.shape[-1]).tocsr() if hasattr(X, "tocsr") else jnp.asarray(X)  # type: ignore[union-attr]

@@ -22,7 +22,10 @@ _MOST_SUMS = 2**19  # chunks times classes, held at once
 
 
 class Chunks(NamedTuple):
-    """Each row fills whole chunks, padded with zeros, so memory follows the entries however long a row is."""
+    """Chunks hold the entries of a sparse matrix in runs of one length.
+
+    Each row fills whole chunks, padded with zeros, so memory follows the entries however long a row is.
+    """
 
     values: Buffer  # (chunks, width)
     columns: Buffer  # (chunks, width)
@@ -34,7 +37,7 @@ class Chunks(NamedTuple):
         return len(self.first) - 1
 
     def times(self, right: Array, power: int = 1) -> Array:
-        """`matrix @ right`, for a vector or a table, with each entry of the matrix raised to `power`."""
+        """Return `matrix @ right`, for a vector or a table, with each entry of the matrix raised to `power`."""
         right = jax.lax.optimization_barrier(right)  # or XLA computes it afresh for every entry that reads it
 
         def add(total: Array, values: Array, columns: Array, owner: Array) -> Array:
@@ -56,18 +59,21 @@ class Chunks(NamedTuple):
         return add(total, *(part[n_groups * size :] for part in self[:3]))
 
     def largest(self, scale: Array) -> Array:
-        """The largest size of an entry in each row, with the columns multiplied by `scale`."""
+        """Return the largest absolute entry in each row, with the columns multiplied by `scale`."""
         places = range(self.values.shape[1])
         sizes = reduce(jnp.maximum, (jnp.abs(self.values[:, at] * take(scale, self.columns[:, at])) for at in places))
         return jnp.zeros(self.n_rows, sizes.dtype).at[self.owner].max(sizes, indices_are_sorted=True, **_UNCHECKED)
 
     def gram(self, mass: Array, n_columns: int) -> Array:
-        """Σ mass · x xᵀ over the rows, from the pairs of entries in each. It suits short rows."""
+        """Return Σ mass · x xᵀ over the rows, from the pairs of entries in each. It suits short rows."""
         values, columns = self.values.astype(mass.dtype), self.columns.astype(jnp.int32)
         weighted, position = take(mass, self.owner)[:, None] * values, jnp.arange(len(self.owner), dtype=jnp.int32)
 
         def add_pairs(gap: Array, half: Array) -> Array:
-            """Of chunks that far apart. Adding the transpose counts those at no distance twice."""
+            """Add the products of a row's chunks that are `gap` apart.
+
+            Those at a gap of 0 are halved, as adding the transpose counts them twice.
+            """
             other = jnp.minimum(position + gap, len(position) - 1)
             share = jnp.where(position + gap < take(self.first, self.owner + 1), jnp.where(gap == 0, 0.5, 1), 0)
             products = (share.astype(mass.dtype)[:, None] * weighted)[:, :, None] * take(values, other)[:, None]
@@ -78,7 +84,7 @@ class Chunks(NamedTuple):
         return half + half.T
 
     def dense(self, rows: Array, n_columns: int) -> Array:
-        """Those rows, written out in full."""
+        """Return those rows as a dense array."""
         begin = take(self.first, rows)
         lengths = take(self.first, rows + 1) - begin
         ends, group = jnp.cumsum(lengths), min(len(self.owner), 2048)
@@ -96,7 +102,10 @@ class Chunks(NamedTuple):
 
 
 def summed_in_own_type(matrix: Any) -> Any:
-    """SciPy adds up repeated entries in the matrix's dtype, where True + True is True. Products would not."""
+    """Merge the repeated entries of a matrix of booleans or short integers.
+
+    SciPy adds up repeated entries in the matrix's dtype, where True + True is True. Products would not.
+    """
     if matrix.dtype.kind in "biu" and matrix.dtype.itemsize < 4 and not matrix.has_canonical_format:
         matrix = matrix.copy()
         matrix.sum_duplicates()
@@ -104,7 +113,10 @@ def summed_in_own_type(matrix: Any) -> Any:
 
 
 def pack(matrix: Any, dtype: Any, n_rows: int, capacity: Callable[[int], int] = int) -> Chunks:
-    """From SciPy's CSR form, with empty rows up to `n_rows`. `capacity` may round the number of chunks up."""
+    """Convert a SciPy CSR matrix to `Chunks`, with empty rows up to `n_rows`.
+
+    `capacity` may round the number of chunks up.
+    """
     lengths = np.diff(matrix.indptr)
     by_width = {width: (lengths + (width - 1)) // width for width in _WIDTHS}
     width, counts = min(by_width.items(), key=lambda item: int(item[1].sum()) * (item[0] + _CHUNK_PRICE))
@@ -128,7 +140,9 @@ _UNCHECKED: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indice
 
 
 class Sparse(NamedTuple):
-    """The matrix `values * scale`, held twice so that both products gather: scattering is several times slower.
+    """A Sparse represents the matrix `values * scale`.
+
+    It is held twice so that both products gather: scattering is several times slower.
 
     Products take all rows at once. Only rows or columns that are picked out, as for a Hessian, are written in full.
     """

@@ -20,7 +20,10 @@ _PANEL = 64  # columns at a time, so that most of the work is matrix products
 
 
 class Aliasing(NamedTuple):
-    """Indices are those of theta: 0 is the intercept."""
+    """An Aliasing lists the terms that are linear combinations of earlier ones, and those combinations.
+
+    Indices are those of theta: 0 is the intercept.
+    """
 
     aliased: np.ndarray
     kept: np.ndarray
@@ -33,14 +36,17 @@ class Aliasing(NamedTuple):
         return null
 
     def fold(self, theta: np.ndarray) -> np.ndarray:
-        """The same scores, from the kept terms alone."""
+        """Return a theta that gives the same scores from the kept terms alone."""
         theta = theta.copy()
         theta[self.kept] += self.combinations @ theta[self.aliased]
         theta[self.aliased] = 0
         return theta
 
     def sparsest(self, direction: np.ndarray) -> np.ndarray:
-        """The same change in scores, by fewer terms: a factor's last dummy, say, in place of all its others."""
+        """Return a direction that makes the same change in scores with fewer terms.
+
+        It may use a factor's last dummy, say, in place of all its others.
+        """
         direction = direction.copy()
         direction[self.aliased] = 0
         for term, combination in zip(self.aliased, self.combinations.T, strict=True):
@@ -52,7 +58,10 @@ class Aliasing(NamedTuple):
 
 
 def find_aliasing(data: Data, scaling: Scaling) -> Aliasing | None:
-    """Among the terms that no penalty pins down, those that earlier ones explain. None if sparse X has too many."""
+    """Find the terms that earlier ones explain, among those that no penalty pins down.
+
+    Return None if a sparse X has too many to examine.
+    """
     n = data.X.shape[0]
     free = np.flatnonzero(scaling.ridge(data) <= 1e-14 * data.n_rows)
     rows = spread_rows(data, 2 * len(free) + 256)
@@ -89,7 +98,7 @@ def near_combinations(
 
 
 def is_nearly_collinear(data: Data, scaling: Scaling) -> bool:
-    """Whether float32 would hide some direction that the penalty, L1 included, is too weak to hold."""
+    """Tell whether float32 would hide some direction that the penalty, L1 included, is too weak to hold."""
     strength = data.penalty.alpha * data.penalty.factors * scaling.scale / data.labels.totals.sum()
     ratio = data.penalty.l1_ratio
     weak = np.flatnonzero((ratio * strength < _NEARLY) & ((1 - ratio) * strength * scaling.scale < _NEARLY**2))
@@ -134,7 +143,10 @@ def _exceeds_rounding(terms: np.ndarray, rounding: np.ndarray, combination: np.n
 
 
 def aliasing_in_gram(gram: np.ndarray, free: np.ndarray) -> Aliasing:
-    """For `free` terms whose rows cannot be written out. It tells them apart only to 1e-6."""
+    """Find the aliased terms from a Gram matrix, for `free` terms whose rows cannot be written out.
+
+    It tells them apart only to 1e-6.
+    """
     floor = 1e-12 * np.diagonal(gram) + 1e-200
     is_aliased = floor @ inverse_factor(gram + np.diag(floor))[0] ** 2 > 0.5  # the floor's share of what is left of it
     root = inverse_factor(gram[np.ix_(~is_aliased, ~is_aliased)])[0]
@@ -153,9 +165,10 @@ def _norms(columns: np.ndarray) -> np.ndarray:
 def _independent_columns(
     terms: np.ndarray, errors: np.ndarray, by_entry: np.ndarray | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Gram–Schmidt in the given order, which pivoted QR would not respect.
+    """Mark the columns that earlier ones do not explain, and express the others as combinations of them.
 
-    `errors` bounds each column's rounding, and `by_entry` each entry's.
+    It uses Gram–Schmidt in the given order, which pivoted QR would not respect. `errors` bounds each column's rounding,
+    and `by_entry` each entry's.
     """
     is_kept, basis, rank = np.zeros(terms.shape[1], bool), np.empty((min(terms.shape), len(terms))), 0
 
@@ -194,7 +207,7 @@ def _independent_columns(
 
 
 def _violating_rows(data: Data, scaling: Scaling, found: Aliasing, noise: np.ndarray) -> np.ndarray:
-    """For each supposed combination that fails somewhere, the row where it fails most."""
+    """Find, for each supposed combination that fails somewhere, the row where it fails most."""
     n, p = data.X.shape
     violating, batch = [], max(2**24 // max(n, p), 1)
     for start in range(0, len(found.aliased), batch):

@@ -15,7 +15,7 @@ _NEGLIGIBLE = 1e-8  # the root of float64's rounding, which is what a Gram matri
 
 
 class Cone(NamedTuple):
-    """Directions of phi, flattened, are `span @ z` with `walls @ z ≥ 0`."""
+    """A Cone holds the separating directions of phi. Flattened, they are `span @ z` with `walls @ z ≥ 0`."""
 
     impossible: np.ndarray  # (K, n): the classes that the limit rules out in each row
     span: np.ndarray
@@ -23,14 +23,14 @@ class Cone(NamedTuple):
     inside: np.ndarray  # a z that is on no wall
 
     def moves(self, contrasts: Any) -> np.ndarray:
-        """What each z does to each row of `contrasts`, with rounding errors cleared."""
+        """Return how each entry of z changes each row of `contrasts`, with rounding errors cleared."""
         moves = contrasts @ self.span
         return np.where(
             np.abs(moves) > _NEGLIGIBLE * (abs(contrasts) @ np.abs(self.span)).max(axis=1, keepdims=True), moves, 0
         )
 
     def limits(self, contrasts: Any) -> np.ndarray:
-        """Where each contrast tends: ±infinity if all directions agree, NaN if they do not, and 0 if none moves it."""
+        """Return each contrast's limit: ±infinity if all directions agree, NaN if they do not, 0 if none moves it."""
         from scipy.optimize import nnls
 
         moves, which = _distinct(self.moves(contrasts))
@@ -53,9 +53,10 @@ class TooLarge(ValueError):
 
 
 def find_cone(likelihood: Likelihood, phi: np.ndarray, logs: np.ndarray) -> Cone | None:
-    """None if the classes are not separated. `phi` and its log-probabilities are a fit's, at the cost's infimum.
+    """Find the cone of separating directions, or return None if the classes are not separated.
 
-    Only a class that the fit has all but ruled out in a row can be separated from it. That keeps the program small.
+    `phi` and its log-probabilities are a fit's, at the cost's infimum. Only a class that the fit has all but ruled out
+    in a row can be separated from it. That keeps the program small.
     """
     from scipy.sparse import csr_array, eye_array, hstack
 
@@ -83,7 +84,7 @@ def find_cone(likelihood: Likelihood, phi: np.ndarray, logs: np.ndarray) -> Cone
 
 
 def suspect_below(likelihood: Likelihood, logs: np.ndarray) -> float:
-    """A fit leaves less probability than this to a class that is ruled out: what its tolerance on the cost allows."""
+    """Return a bound on the probability that a fit leaves to a ruled-out class, given its tolerance on the cost."""
     return max(1e-4, 4 * likelihood.data.tolerance * likelihood.cost(logs) / _mean_weight(likelihood))
 
 
@@ -92,7 +93,7 @@ def _mean_weight(likelihood: Likelihood) -> float:
 
 
 def _null_space(likelihood: Likelihood, impossible: np.ndarray) -> np.ndarray:
-    """A basis, as sparse as pivoting makes it, of the directions that keep the odds among the possible classes."""
+    """Find a basis, as sparse as pivoting makes it, of the directions that keep the odds among the possible classes."""
     from scipy.linalg import lapack, solve_triangular
 
     with np.errstate(divide="ignore"):
@@ -110,7 +111,10 @@ def _null_space(likelihood: Likelihood, impossible: np.ndarray) -> np.ndarray:
 
 
 def _walls(likelihood: Likelihood, impossible: np.ndarray, span: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """How each z moves a row's own class ahead of an impossible one. Gives the distinct rows, and which each is."""
+    """Compute how each z moves a row's own class ahead of an impossible one.
+
+    Return the distinct constraints, and which of them each is.
+    """
     (classes, rows), peers = np.nonzero(impossible), likelihood.data.peers
     if peers.sum(len(rows)) * span.shape[1] > _MOST_WALL_ENTRIES:
         raise TooLarge
@@ -125,7 +129,7 @@ def _walls(likelihood: Likelihood, impossible: np.ndarray, span: np.ndarray) -> 
 
 
 def _distinct(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Scaled to a length of 1."""
+    """Scale the rows to a length of 1, and return the distinct ones and which of them each row is."""
     rows = rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-300)
     fingerprint = np.einsum("nz,z->n", rows.round(12), np.random.default_rng(0).normal(size=rows.shape[1]))
     _, first, which = np.unique(fingerprint, return_index=True, return_inverse=True)

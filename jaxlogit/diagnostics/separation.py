@@ -17,7 +17,10 @@ from jaxlogit.status import Status
 
 
 def confirm_separation(data: Data, answer: Answer) -> Answer:
-    """With exactly the columns that diverge. Where the check does not apply, or is too large, the verdict stands."""
+    """Check a verdict of separation exactly, and name just the columns that diverge.
+
+    Where the check does not apply, or is too large, the verdict stands.
+    """
     if not _can_check(data):
         return answer
     try:
@@ -74,7 +77,7 @@ def _cone(data: Data, answer: Answer) -> tuple[Likelihood, Cone | None]:
 
 
 def runaway_columns(solution: Solution, aliasing: Aliasing | None) -> np.ndarray:
-    """The columns whose coefficients the cost no longer holds in place, the most prominent first."""
+    """Return the columns whose coefficients the cost no longer holds in place, the most prominent first."""
     perfect = solution.is_perfect
     directions = np.array([centred(direction) for direction in ([solution.theta] if perfect else solution.probes)])
     directions = np.moveaxis(directions.reshape(*directions.shape[:2], -1), 1, 0)

@@ -15,7 +15,7 @@ from jaxlogit.optim.loop import take_step
 
 @dataclass(frozen=True)
 class ClosedStep:
-    """This is a cost and its optimizer. Two are equal if a step of each traces to the same program."""
+    """A ClosedStep holds a cost and its optimizer. Two are equal if a step of each traces to the same program."""
 
     cost: Callable[..., Array] = field(compare=False)  # of (params, args, constants)
     optimizer: optax.GradientTransformation = field(compare=False)
@@ -67,6 +67,6 @@ def _nested(jaxpr: Jaxpr) -> Iterator[Jaxpr]:
 
 
 def _hides_values(jaxpr: Jaxpr) -> bool:
-    """The text of a program leaves out its arrays, and what its callbacks do."""
+    """Tell whether the program has arrays or callbacks, whose values and effects its text leaves out."""
     operands = [*jaxpr.outvars, *(operand for equation in jaxpr.eqns for operand in equation.invars)]
     return any(map(_is_array, operands)) or any("callback" in equation.params for equation in jaxpr.eqns)

@@ -30,7 +30,7 @@ MAX_EPOCHS = 100
 
 
 class Run(NamedTuple):
-    """How the caller wants a fit to be solved."""
+    """A Run holds the caller's choices of how a fit is to be solved."""
 
     optimizer: Any  # None for the default solver
     tol: float | None
@@ -41,7 +41,7 @@ class Run(NamedTuple):
 
 
 def fit_with_optimizer(data: Data, init: Params | None, run: Run) -> Answer:
-    """Call it with 64-bit types enabled."""
+    """Fit with the caller's Optax optimizer. Call it with 64-bit types enabled."""
     require_suitable(data, run)
     tol, scaling = data.tolerance if run.tol is None else run.tol, no_scaling(data)
     dtype = np.float32 if data.tolerance > 1e-8 and not is_small(data) else np.float64
@@ -66,13 +66,13 @@ def fit_with_optimizer(data: Data, init: Params | None, run: Run) -> Answer:
 
 
 def _step_time(data: Data, batch_size: int | None) -> float:
-    """A cautious guess, in nanoseconds, as an optimizer may search along each step."""
+    """Estimate the nanoseconds for one step, cautiously, as an optimizer may search along each."""
     shape = padded_shape(data)
     return 5 * shape.pass_time + 2e4 * (shape.rows / batch_size if batch_size else 1)
 
 
 def nonsmooth_penalty(data: Data) -> Penalty:
-    """The L1 term and the bounds, in the shape of the weights."""
+    """Return the L1 term and the bounds, in the shape of the weights."""
     alpha, l1_ratio, factors, lower, upper = data.penalty
     xp, shape = namespace(factors), (len(factors), *data.labels.score_shape)
     by_column = alpha * l1_ratio * factors, 0 * factors, lower, upper
@@ -102,7 +102,10 @@ def require_first_order(optimizer: optax.GradientTransformation, params: Any, re
 
 
 def _confirmed(answer: Answer, data: Data, tol: float) -> Answer:
-    """The loop's test is blind to separation and can miss a very flat direction, so the default solver checks it."""
+    """Check a converged answer with the default solver.
+
+    The loop's test is blind to separation and can miss a very flat direction.
+    """
     with in_float64():
         best = fit_any(data, answer.params, None, default.MAX_STEPS)
     status = best.status
@@ -123,14 +126,14 @@ def descend(
     history_length: int,
     batch_size: int | None,
 ) -> Job:
-    """In the caller's units, whatever those of the problem."""
+    """Build the job that runs `optimizer` on the cost in the caller's units, whatever those of the problem."""
 
     def cost(params: Params) -> Array:
         theta = scaling.to_theta(params)
         return scaling.unit * (problem.total_misfit(theta) + problem.penalty(theta))
 
     def batch_cost(params: Params, index: Array, real: Array) -> Array:
-        """An estimate of the whole cost, so that a learning rate means the same at any batch size."""
+        """Estimate the whole cost from one batch, so that a learning rate means the same at any batch size."""
         theta = scaling.to_theta(params)
         misfit = problem.capacity * problem.misfit(theta, problem.rows.take(Sample(index, real)))
         return scaling.unit * (misfit + jnp.sum(real, dtype=misfit.dtype) * problem.penalty(theta)) / len(index)

@@ -63,7 +63,10 @@ def fit_default(
 
 
 def _attempts(shape: Shape, planned: tuple[Stage, ...], is_narrow: bool) -> list[Attempt]:
-    """Leave out aliased columns; then go on in float64; and last in a basis that makes the columns orthogonal."""
+    """List the driver's attempts: the planned methods, and then the fallbacks.
+
+    Those leave out aliased columns; then go on in float64; and last use a basis that makes the columns orthogonal.
+    """
     exact = plan.most_exact(shape)
     is_last = not exact.is_full  # as no basis can follow
     # Beside an outlier, L-BFGS learns nothing that holds.
@@ -78,7 +81,7 @@ def _attempts(shape: Shape, planned: tuple[Stage, ...], is_narrow: bool) -> list
 
 @dataclass
 class HostSource:
-    """These are rows that the host can examine, so that it finds aliased columns in the caller's own X."""
+    """A HostSource gives the driver rows that the host can examine. It finds aliased columns in the caller's own X."""
 
     data: Data
     cache: DesignCache
@@ -149,7 +152,7 @@ class HostSource:
         return Answer(params, cost, int(solution.steps), status, history, aliased, separating)
 
     def _separating_columns(self, solution: Solution) -> np.ndarray | None:
-        """Give None if the classes are not separated."""
+        """Return the columns that separate the classes, or None if the classes are not separated."""
         data = self.data
         if solution.status != Status.CONVERGED:
             # A perfect fit that does not converge has a penalty too weak for float64 to feel, in these columns' units.

@@ -18,7 +18,7 @@ from jaxlogit.status import Status
 
 
 def fit_any(data: Data, init: Params | None, tol: float | None, max_steps: int, history: bool = False) -> Answer:
-    """By the default solver for that penalty. Call it with 64-bit types enabled."""
+    """Fit with the default solver for the data's penalty. Call it with 64-bit types enabled."""
     if narrowing := Narrowing.find(data):
         answer = fit_any(data.of(narrowing.columns), narrowing.narrow(init), tol, max_steps, history)
         return narrowing.widen(PathSegment.of(answer)).answer(0, data.X.shape[1])._replace(history=answer.history)
@@ -31,7 +31,10 @@ def fit_any(data: Data, init: Params | None, tol: float | None, max_steps: int, 
 def fit_cached(
     data: Data, cache: DesignCache, init: Params | None, tol: float | None, max_steps: int, history: bool = False
 ) -> Answer:
-    """The same, on a copy of X that other fits share. The cost may have the rounding of float32 products."""
+    """Fit with the default solver, on a copy of X that other fits share.
+
+    The cost may have the rounding of float32 products.
+    """
     answer = (fit_default if data.penalty.is_smooth else fit_proximal)(data, cache, init, tol, max_steps, history)
     if np.isinf(answer.params.coef).any():
         column = data.X.name(np.argwhere(np.isinf(answer.params.coef))[0, 0])

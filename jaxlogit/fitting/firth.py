@@ -13,7 +13,7 @@ from jaxlogit.status import Status
 
 
 def fit_firth(data: Data, tol: float | None, max_steps: int, reference: int = 0) -> tuple[Answer, Likelihood]:
-    """The fit, and the likelihood of the columns that are not aliased."""
+    """Fit with Firth's penalty. Return the answer, and the likelihood of the columns that are not aliased."""
     if not data.penalty.is_unpenalised.all() or data.penalty.is_bounded.any():
         raise ValueError("firth=True is a penalty of its own, and cannot be combined with alpha or bounds.")
     data.peers.refuse(JOB)

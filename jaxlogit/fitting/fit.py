@@ -49,7 +49,7 @@ def fit(
     history: bool = False,
     progress: bool | None = None,
 ) -> Fit:
-    """Minimise `jl.cost`. The default needs no tuning and no scaling of the columns.
+    """Fit a logistic regression by minimising `jl.cost`. The default needs no tuning and no scaling of the columns.
 
     It also runs under `jit`, `vmap` and `grad`. It then computes in the dtype of X, needs `n_classes` for a traced y
     of more than two classes, and reports trouble in `status` alone.
@@ -109,7 +109,7 @@ def fit(
 
 
 def fit_data(data: Data, init: Any, run: custom.Run, firth: bool = False) -> Fit:
-    """With the warnings and errors of `jl.fit`."""
+    """Fit data that have been checked, with the warnings and errors of `jl.fit`."""
     init, tol, budget = None if init is None else read_init(init, data), run.tol, run.max_steps
     with in_float64(debuggable=run.optimizer is not None):
         if firth:
@@ -133,7 +133,10 @@ def fit_data(data: Data, init: Any, run: custom.Run, firth: bool = False) -> Fit
 def report_trouble(
     result: Fit, data: Data, tol: float | None, spent_own_budget: bool, stacklevel: int, run: custom.Run | None = None
 ) -> None:
-    """Warn where the data or the caller's settings are the cause, and raise where the default solver is."""
+    """Report a fit that did not converge.
+
+    Warn where the data or the caller's settings are the cause, and raise where the default solver is.
+    """
     if result.status is Status.SEPARATED:
         warnings.warn(separation_message(result, data), SeparationWarning, stacklevel=stacklevel)
     elif result.status is Status.ROUNDED:

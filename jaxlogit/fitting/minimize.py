@@ -137,7 +137,7 @@ def _penalised(optimizer: optax.GradientTransformation, penalty: Any, params: An
 
 
 def _typed(params: Any) -> Any:
-    """Python numbers and integers take the type of the other parameters."""
+    """Convert the parameters to JAX arrays. Python numbers and integers take the type of the other parameters."""
     dtype = jnp.result_type(*jax.tree.leaves(params), float)
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype if _is_typeless(leaf) else jnp.result_type(leaf)), params)
 
@@ -147,7 +147,10 @@ def _is_typeless(leaf: Any) -> bool:
 
 
 def falls_short(status: Status, tol: float | None) -> bool:
-    """Whether to warn. With `tol=0` the caller has asked for the whole budget to be spent."""
+    """Tell whether the status calls for a warning.
+
+    With `tol=0` the caller has asked for the whole budget to be spent.
+    """
     return status is not Status.CONVERGED and not (tol == 0 and status is Status.MAX_STEPS)
 
 

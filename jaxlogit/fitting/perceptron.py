@@ -36,7 +36,7 @@ _MAX_PASSES = 10_000
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Perceptron(Classifier):
-    """The result of `jl.fit_perceptron`. `mistakes` counts the training rows that it gets wrong.
+    """A Perceptron holds the result of `jl.fit_perceptron`. `mistakes` counts the training rows that it gets wrong.
 
     `coef` is (p,) and `intercept` a scalar for two classes; (p, K) and (K,) for more. `converged` means no mistakes.
 
@@ -49,7 +49,7 @@ class Perceptron(Classifier):
 
     @property
     def separable(self) -> bool:
-        """Whether a linear classifier without mistakes exists, found or not."""
+        """The data are separable if a linear classifier without mistakes exists, whether or not it was found."""
         return self.status is not Status.NOT_SEPARABLE
 
     def __repr__(self) -> str:
@@ -98,7 +98,10 @@ def fit_perceptron(
 
 
 def _is_separable(data: Data) -> bool:
-    """The cross-entropy of separable data can be brought to 0, while any mistake costs at least log 2."""
+    """Tell whether a linear classifier without mistakes exists, by a logistic fit.
+
+    The cross-entropy of separable data can be brought to 0, while any mistake costs at least log 2.
+    """
     return default.fit_default(data, DesignCache(data), None, None, default.MAX_STEPS, history=False).cost < 0.5
 
 

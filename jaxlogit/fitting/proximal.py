@@ -41,9 +41,10 @@ _MOST_POLISHED_PATH = 2**15  # entries of X times classes, up to which a path's 
 
 
 class ProximalDriver:
-    """It keeps its place between alphas. Make it and call it with 64-bit types enabled.
+    """A ProximalDriver runs the proximal solver from the host, and keeps its place between alphas.
 
-    With a `head` it fits only that many rows, from the first, and compiles nothing new for them.
+    Make it and call it with 64-bit types enabled. With a `head` it fits only that many rows, from the first, and
+    compiles nothing new for them.
     """
 
     def __init__(
@@ -265,13 +266,14 @@ class ProximalDriver:
 
 
 def _padded(penalty: Penalty, size: int) -> Penalty:
-    """The terms of padding are bounded at 0."""
+    """Extend the penalty to `size` terms. The terms of padding are bounded at 0."""
     return Penalty(*(np.concatenate([side, np.zeros(size - len(side))]) for side in penalty))
 
 
 def fit_proximal(
     data: Data, cache: DesignCache, init: Params | None, tol: float | None, max_steps: int, history: bool
 ) -> Answer:
+    """Fit a cost with L1 or bounds, at the data's alpha. Call it with 64-bit types enabled."""
     diagnosis = diagnose(data)
     if init is None and max_steps and float32_suffices(data, tol):
         init = _head_start(data, cache)
@@ -285,9 +287,9 @@ def fit_proximal(
 
 
 def _head_start(data: Data, cache: DesignCache) -> Params | None:
-    """A rough fit to the first rows of a tall table, which saves the first and most wasteful steps on them all.
+    """Fit the first rows of a tall table roughly, which saves the first and most wasteful steps on them all.
 
-    None where those rows could be separated, or have other shares of the classes, as in a sorted table.
+    Return None where those rows could be separated, or have other shares of the classes, as in a sorted table.
     """
     totals, rows = data.labels.totals, plan.head_rows(cache.shape, data.n_rows, data.labels.totals)
     if rows is None or data.can_separate or data.X.spread:
@@ -305,7 +307,7 @@ def _head_start(data: Data, cache: DesignCache) -> Params | None:
 def follow_path(
     data: Data, cache: DesignCache, alphas: np.ndarray, init: Params | None, tol: float | None, max_steps: int
 ) -> Iterator[PathSegment]:
-    """For descending alphas, either all positive or all 0. Each `next` needs 64-bit types enabled."""
+    """Yield the fits for descending alphas, either all positive or all 0. Each `next` needs 64-bit types enabled."""
     data = data.at(alphas[0])
     diagnosis, polish = diagnose(data), data.n_rows * np.prod(data.theta_shape) <= _MOST_POLISHED_PATH
     driver = ProximalDriver(diagnosis.without_aliased(data), cache, init, tol, max_steps, bool(polish))
@@ -313,7 +315,10 @@ def follow_path(
 
 
 class _Diagnosis(NamedTuple):
-    """Only unpenalised columns can be aliased or can separate the classes, so a smooth fit to them alone tells."""
+    """A _Diagnosis names the columns that are aliased, and those that separate the classes.
+
+    Only unpenalised columns can be either, so a smooth fit to them alone tells.
+    """
 
     aliased: np.ndarray
     separating: np.ndarray | None

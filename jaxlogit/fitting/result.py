@@ -28,7 +28,7 @@ _SHOWN_CLASSES = 6
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Classifier:
-    """Parameters, with what is needed to apply them to the caller's kind of data."""
+    """A Classifier holds parameters, with what is needed to apply them to the caller's kind of data."""
 
     params: Params
     classes: np.ndarray
@@ -49,12 +49,12 @@ class Classifier:
 
     @property
     def converged(self) -> Any:
-        """Whether `status` is `CONVERGED`."""
+        """The fit has converged if `status` is `CONVERGED`."""
         return self.status == Status.CONVERGED
 
     @property
     def terms(self) -> tuple[Hashable, ...]:
-        """Names for the intercept and then each column."""
+        """The terms are named in order: the intercept, and then each column."""
         n_columns = self.coef.shape[len(self._lanes)]
         return "(intercept)" if "intercept" in (self.feature_names or ()) else "intercept", *(
             self.feature_names or (f"x{column}" for column in range(n_columns))
@@ -62,11 +62,11 @@ class Classifier:
 
     @property
     def _lanes(self) -> tuple[int, ...]:
-        """The leading axes that `vmap` has added."""
+        """The lanes are the leading axes that `vmap` has added."""
         return np.shape(self.status)
 
     def scores(self, X: Any, *, offset: Any = None) -> Any:
-        """x·w + b + offset for each row: (n,), or (n, K). A dataframe's columns are matched by name."""
+        """Return x·w + b + offset for each row: (n,), or (n, K). A dataframe's columns are matched by name."""
         X = on_device(X)
         if self.has_offset and offset is None:
             raise ValueError("The fit had an offset, so prediction needs offset= too. Pass offset=0 for none.")
@@ -94,7 +94,7 @@ class Classifier:
         return _without_overflow(s, self.params, features)
 
     def read_rows(self, X: Any, offset: Any) -> tuple[Features, np.ndarray | None]:
-        """New rows and their offset, checked against the fit."""
+        """Read new rows and their offset, and check them against the fit."""
         require_same_row_order(X, offset=offset)
         features = read_features(X, self.feature_names)
         if features.shape[1] != (n_columns := self.coef.shape[len(self._lanes)]):
@@ -114,7 +114,7 @@ class Classifier:
         return function(params)
 
     def predict(self, X: Any, *, offset: Any = None) -> Any:
-        """The label of each row, one of `classes`: shape (n,)."""
+        """Predict the label of each row, one of `classes`: shape (n,)."""
         s = self.scores(X, offset=offset)
         index = (s >= 0).astype(np.int32) if len(self.classes) == 2 else s.argmax(axis=-1)
         if isinstance(s, jax.Array) and self.classes.dtype.kind in "biuf":
@@ -126,7 +126,7 @@ class Classifier:
         return self.classes[np.asarray(index)]
 
     def describe_classes(self) -> str:
-        """The line of a summary that names them, and the event."""
+        """Return the line of a summary that names the classes, and the event."""
         event = f" (the event is {listing(self.classes[1:])})" if len(self.classes) == 2 else ""
         return f"classes: {listing(self.classes)}{event}"
 
@@ -150,7 +150,7 @@ _device_scores = jax.jit(model.scores)
 
 
 def _without_overflow(scores: Any, params: Params, features: Features) -> Any:
-    """Scores beyond the dtype's range are shrunk to lie within it. That keeps their signs, and their order in a row."""
+    """Shrink the scores that overflowed to within the dtype's range, keeping their signs and their order in a row."""
     mended, most = np.array(scores, np.float64), float(np.finfo(scores.dtype).max) / 4
     table, coef = mended.reshape(len(mended), -1), np.asarray(params.coef, np.float64)
     rows = np.flatnonzero(~np.isfinite(table).all(axis=1))
@@ -164,7 +164,7 @@ def _without_overflow(scores: Any, params: Params, features: Features) -> Any:
 
 
 def _labelled(labels: jax.Array, index: Any) -> jax.Array:
-    """`labels[index]`, which a sharded index would need to be told how to shard."""
+    """Return `labels[index]`, sharded like the index. Plain indexing would need to be told how to shard it."""
     sharding = jax.typeof(index).sharding
     return labels.at[index].get(out_sharding=sharding if any(sharding.spec) else None)
 
@@ -180,7 +180,10 @@ def _scores_in_place(params: Params, X: jax.Array, features: Features, offset: n
 
 
 def classifier_fields(answer: Answer, data: Data) -> dict[str, Any]:
-    """Call it outside the 64-bit scope, so that JAX results get the caller's float type."""
+    """Return the fields of a `Classifier` for that answer.
+
+    Call it outside the 64-bit scope, so that JAX results get the caller's float type.
+    """
     return {
         "params": data.deliver(answer.params),
         "classes": data.labels.classes.copy(),
@@ -193,7 +196,7 @@ def classifier_fields(answer: Answer, data: Data) -> dict[str, Any]:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Fit(Classifier):
-    """The result of `jl.fit`.
+    """A Fit holds the result of `jl.fit`, and predicts for new rows.
 
     `coef` is (p,) and `intercept` a scalar for two classes; (p, K) and (K,) for more, in the order of `classes`.
     `aliased` and `separating` list columns, by name for a dataframe and by position otherwise.
@@ -220,7 +223,7 @@ class Fit(Classifier):
     separating: tuple[Hashable, ...] | None
 
     def predict_proba(self, X: Any, *, offset: Any = None) -> Any:
-        """The probability of the event, shape (n,); or of each class, shape (n, K)."""
+        """Return the probability of the event, shape (n,); or of each class, shape (n, K)."""
         s = self.scores(X, offset=offset)
         if isinstance(s, jax.Array):
             return model.sigmoid(s) if len(self.classes) == 2 else jax.nn.softmax(s)
@@ -280,12 +283,12 @@ def to_fit(answer: Answer, data: Data) -> Fit:
 
 
 def aligned(table: list[list[str]]) -> list[str]:
-    """Indented lines, with the first column to the left and the others to the right."""
+    """Format a table as indented lines, with the first column to the left and the others to the right."""
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     return ["  ".join(["", row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in table]
 
 
 def tally(statuses: Any) -> str:
-    """How many fits ended in each way."""
+    """Return a line that says how many fits ended with each status."""
     found, counts = np.unique(statuses, return_counts=True)
     return ", ".join(f"{count:,} {Status(status).name}" for status, count in zip(found, counts, strict=True))

@@ -19,7 +19,7 @@ _LEAST_SIZE = 1e-12  # of a step
 
 
 class NewtonStep(NamedTuple):
-    """This is what one evaluation finds."""
+    """A NewtonStep holds what one evaluation finds: the cost, and the step from that point."""
 
     step: Buffer
     gain: Buffer  # of the step, by the quadratic model
@@ -31,7 +31,7 @@ class NewtonStep(NamedTuple):
 
 
 class BacktrackingState(NamedTuple):
-    """This is the latest point that paid, and the step from it."""
+    """A BacktrackingState holds the latest accepted point, and the step from it."""
 
     params: Buffer
     step: Buffer
@@ -66,7 +66,7 @@ def backtracking(kept: Any = None) -> optax.GradientTransformationExtraArgs:
 
 
 class NewtonRun(NamedTuple):
-    """This is where the steps stand."""
+    """A NewtonRun holds the state of `newton_steps`: the next point to try, and the best so far."""
 
     trial: Buffer
     best: BacktrackingState
@@ -98,7 +98,10 @@ def newton_steps(
     max_steps: Any,
     kept: Any = None,
 ) -> Job:
-    """Step until `is_done(best, the best before)`. `evaluate` takes a trial and the best point so far."""
+    """Build a job that takes Newton steps until `is_done(best, the best before)`.
+
+    `evaluate` takes a trial and the best point so far.
+    """
     optimizer = backtracking(kept)
 
     def take_step(last: NewtonRun) -> NewtonRun:

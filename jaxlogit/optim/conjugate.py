@@ -31,7 +31,10 @@ def conjugate_gradients(
     precondition: Callable[[Array], Array] = lambda residual: residual,
     damping: float = 0.0,
 ) -> Progress:
-    """Iterate from 0 while `going`. H gains `damping` times its own curvature along the first direction."""
+    """Solve H x = right from x = 0, for as long as `going` holds. `times` multiplies by H.
+
+    H gains `damping` times its own curvature along the first direction.
+    """
 
     def iterate(carry: tuple[Progress, Array, Array]) -> tuple[Progress, Array, Array]:
         last, direction, extra = carry
@@ -73,9 +76,10 @@ class Decrement(NamedTuple):
 
 
 def decrement(cost: Callable[[Any], Array], params: Any, grad: Any, enough: Array, wanted: Array) -> Decrement:
-    """gᵀ H⁻¹ g / 2 by conjugate gradients, which approach it from below and so can stop once it passes `enough`.
+    """Estimate the Newton decrement gᵀ H⁻¹ g / 2 by conjugate gradients.
 
-    Where `wanted` is false no work is done, under `vmap` too.
+    They approach it from below, and so can stop once it passes `enough`. Where `wanted` is false no work is done, under
+    `vmap` too.
     """
     (point, unravel), flat_grad = ravel_pytree(params), ravel_pytree(grad)[0]
     gradient = jax.grad(lambda vector: cost(unravel(vector)))

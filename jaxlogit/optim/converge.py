@@ -18,7 +18,9 @@ _POLISH = 1e-6  # within the tolerance, go on for this much of it or for as many
 
 
 class Minimum(NamedTuple):
-    """The result of `jl.minimize`. `params` is shaped like the start, and `converged` tells whether it is an optimum.
+    """A Minimum holds the result of `jl.minimize`.
+
+    `params` is shaped like the start, and `converged` tells whether it is an optimum.
 
     Under `jit` or `vmap` every field is an array, and NaN pads the history.
 
@@ -62,7 +64,9 @@ def converge(
     max_steps: ArrayLike,
     history_length: int,
 ) -> Job:
-    """Step until the Newton decrement is under `tol` times the cost. The `Minimum` is the best iterate after the start.
+    """Build a job that steps until the Newton decrement is under `tol` times the cost.
+
+    The `Minimum` is the best iterate after the start.
 
     Without a `tol` it takes all the steps, and compiles no test. The optimizer sees the smooth `cost` alone, and
     everything else here is of the whole cost.

@@ -17,9 +17,10 @@ _MOST_ITERATIONS = 5000
 
 
 def differentiably(run: Callable[[], Minimum], whole: Composite) -> Minimum:
-    """Run it, and let its parameters and cost vary with whatever the cost closes over. No step is differentiated.
+    """Call `run`, and make its parameters and cost differentiable in whatever the cost closes over.
 
-    The derivatives are NaN if it has not converged, or if H is too near to singular for the dtype.
+    No step is differentiated. The derivatives are NaN if it has not converged, or if H is too near to singular for the
+    dtype.
     """
     traced, shapes = jax.make_jaxpr(run, return_shape=True)()
     leaves = jax.core.eval_jaxpr(traced.jaxpr, jax.lax.stop_gradient(traced.consts))
@@ -28,7 +29,7 @@ def differentiably(run: Callable[[], Minimum], whole: Composite) -> Minimum:
     face = whole.on_face(end.params, optax.tree.zeros_like(end.params))
 
     def conditions(w: Array) -> Array:
-        """These are 0 at the minimum: the gradient of the free weights, and how far the others are from their rest."""
+        """Return what is 0 at the minimum: the free weights' gradient, and how far the others are from their rest."""
         return jax.grad(lambda w: face.cost(unravel(w)))(w) + (w - ravel_pytree(face.project(unravel(w)))[0])
 
     def solve(times: Callable[[Array], Array], right: Array) -> Array:

@@ -14,7 +14,7 @@ from jaxlogit.tracing import namespace, put, select
 
 
 class Secants(NamedTuple):
-    """A ring of the latest moves S and the changes Y in the gradient that they caused."""
+    """Secants hold a ring buffer of the latest moves S and the changes Y in the gradient that they caused."""
 
     n_pairs: Array
     moves: Array  # (memory, size)
@@ -28,7 +28,10 @@ class Secants(NamedTuple):
         return Secants(xp.int32(0), moves, changes, xp.zeros((memory, memory), like.dtype))
 
     def remember(self, move: Array, change: Array, keep_others: Array | bool = False) -> "Secants":
-        """A pair that teaches nothing, as after a failed search, clears the memory that led to it."""
+        """Add a move and the change in the gradient that it caused.
+
+        A pair that teaches nothing, as after a failed search, clears the memory that led to it.
+        """
         slot, ring, xp = self.n_pairs % len(self.moves), self.moves.dtype, namespace(self.moves)
         moves, changes = put(self.moves, slot, move.astype(ring)), put(self.changes, slot, change.astype(ring))
         overlaps, is_new = self._times(moves, change), xp.arange(len(moves)) == slot
@@ -38,7 +41,7 @@ class Secants(NamedTuple):
         return Secants(self.n_pairs + usable, moves, changes, xp.where(is_new[None], column[:, None], older))
 
     def solve(self, grad: Array, precondition: Callable[[Array], Array]) -> Array:
-        """H⁻¹ grad, where `precondition`, rescaled to fit the latest pair, is the first guess at H⁻¹."""
+        """Return H⁻¹ grad, where `precondition`, rescaled to fit the latest pair, is the first guess at H⁻¹."""
         latest, weights = (self.n_pairs - 1) % len(self.moves), self.inverse.diagonal()
         shares, change = dot(self.inverse, self._times(self.moves, grad)), self.changes[latest].astype(grad.dtype)
         stretch = weights[latest] * dot(change, precondition(change))
@@ -78,7 +81,9 @@ def scale_by_lbfgs(
 def preconditioned_lbfgs(
     precondition: Callable[[Any], Any] = lambda grad: grad, *, memory: int = 10, memory_dtype: Any = None
 ) -> optax.GradientTransformationExtraArgs:
-    """L-BFGS whose first guess at H⁻¹ is the linear map `precondition`, with steps from `with_line_search`.
+    """Build an L-BFGS optimizer whose first guess at H⁻¹ is the linear map `precondition`.
+
+    Its steps come from `with_line_search`.
 
     The last `memory` steps correct the guess, and are kept in `memory_dtype`, by default that of the parameters.
     `update` needs `value=` and `value_fn=`.

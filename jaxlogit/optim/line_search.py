@@ -20,7 +20,7 @@ _MOST_REFINEMENTS = 8  # trials that lower the cost but are too short
 
 @dataclass(frozen=True)
 class WithGradient:
-    """This is a cost whose gradient is compiled with it, so that Python can call both without tracing them again."""
+    """A WithGradient is a cost compiled with its gradient, so that Python can call both without tracing them again."""
 
     value_and_grad: Callable[[Any], tuple[Array, Any]]
 
@@ -38,7 +38,7 @@ def apply_updates(params: Any, updates: Any) -> Any:
 
 
 class SearchState(NamedTuple):
-    """The cost and gradient are those after the step, so that a loop need not compute them again."""
+    """A SearchState holds the cost and gradient after the step, so that a loop need not compute them again."""
 
     inner: optax.OptState
     step_size: Array
@@ -47,7 +47,7 @@ class SearchState(NamedTuple):
 
 
 class _Search(NamedTuple):
-    """`low` and `high` bracket the step. Each holds a step size, and the cost and its slope there."""
+    """A _Search brackets the step with `low` and `high`. Each holds a step size, and the cost and its slope there."""
 
     trials_left: Any
     size: Array  # to try next

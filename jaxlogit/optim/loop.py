@@ -12,7 +12,9 @@ from jaxlogit.tracing import namespace, put, while_loop
 
 
 class History(NamedTuple):
-    """The cost and the Euclidean norm of its gradient, at the start and after each step: shape (steps + 1,) each.
+    """A History holds the cost and the Euclidean norm of its gradient, at the start and after each step.
+
+    Each has shape (steps + 1,).
 
     >>> fit = jl.fit([[0], [1], [2], [3]], [0, 1, 0, 1], history=True)
     >>> round(float(fit.history.cost[0]), 4), len(fit.history.gradient_norm) == fit.steps + 1  # 4 log 2
@@ -33,14 +35,17 @@ class Iterate(NamedTuple):
 
 
 class Watch(Protocol):
-    """What a stopping rule carries from step to step."""
+    """A Watch holds what a stopping rule carries from step to step."""
 
     @property
     def going(self) -> Array: ...
 
 
 class Job(NamedTuple):
-    """A run of steps that can pause after any of them, and lose nothing. Its result has `steps` and a `cost`."""
+    """A Job is a run of steps that can pause after any of them, and lose nothing.
+
+    Its result has `steps` and a `cost`.
+    """
 
     begin: Callable[[], Any]
     advance: Callable[[Any, Array | None], Any]  # to the end, or up to the given step
@@ -55,6 +60,8 @@ def summary(iterate: Iterate) -> History:
 
 
 class Loop(NamedTuple):
+    """A Loop steps an Optax optimizer on a cost, and records the history."""
+
     cost: Callable[[Any], Array]
     optimizer: optax.GradientTransformation
     summarize: Callable[[Iterate], History] = summary
@@ -112,7 +119,7 @@ def take_step(
     grad: Any,
     state: optax.OptState,
 ) -> tuple[Any, optax.OptState]:
-    """One update, with the extra arguments that line searches and Polyak steps ask for."""
+    """Apply one update of the optimizer, with the extra arguments that line searches and Polyak steps ask for."""
     update = optax.with_extra_args_support(optimizer).update
     updates, state = update(grad, state, params, value=value, grad=grad, value_fn=cost)
     return apply_updates(params, updates), state

@@ -23,7 +23,7 @@ def by_epoch(
     batch_size: int,
     seed: Array,
 ) -> optax.GradientTransformation:
-    """Each update is one shuffled pass over the rows, with a step of `optimizer` for each batch.
+    """Wrap `optimizer` so that each update is one shuffled pass over the rows, with a step for each batch.
 
     `batch_cost(params, index, real)` is the cost of the indexed rows; `real` is false where the last batch is padded.
     """

@@ -16,7 +16,9 @@ MOST_PARAMETERS = 5000  # the Hessian and its eigenvectors then take about 600 M
 
 
 def newton(solve: Callable[[Any], Any] | None = None) -> optax.GradientTransformationExtraArgs:
-    """Newton's method, w ← w − t · H⁻¹ ∇C, with t from `with_line_search`. `update` needs `value=` and `value_fn=`.
+    """Build an optimizer that takes Newton steps, w ← w − t · H⁻¹ ∇C, with t from `with_line_search`.
+
+    `update` needs `value=` and `value_fn=`.
 
     `solve(gradient)` applies H⁻¹. By default H comes from autodiff of `value_fn`, and its eigenvalues are taken by
     their size, so that the step leads downhill where the cost is flat or not convex.

@@ -10,12 +10,12 @@ from jaxlogit.status import Status
 
 
 def stacked(params: Params) -> np.ndarray:
-    """A new array of the intercept and then the weights."""
+    """Return a new array of the intercept and then the weights."""
     return np.concatenate([np.asarray(params.intercept)[None], params.coef])
 
 
 class Answer(NamedTuple):
-    """What a solver found, on the host and in the caller's units."""
+    """An Answer holds what a solver found, on the host and in the caller's units."""
 
     params: Params
     cost: float
@@ -35,7 +35,10 @@ class Answer(NamedTuple):
 
 
 class PathSegment(NamedTuple):
-    """The answers for successive alphas, along the first axis. `coef` has only `columns`: the rest are 0."""
+    """A PathSegment holds the answers for successive alphas, along the first axis.
+
+    `coef` has only `columns`: the rest are 0.
+    """
 
     columns: np.ndarray
     coef: np.ndarray
@@ -60,5 +63,5 @@ class PathSegment(NamedTuple):
         return Answer(Params(coef, self.intercept[index]), *ending, None, self.aliased, self.separating)
 
     def diagnosis(self) -> Answer:
-        """What its answers have in common."""
+        """Return an `Answer` without parameters, for the aliased and separating columns that its answers share."""
         return Answer(Params(None, None), np.nan, 0, self.status[0], None, self.aliased, self.separating)

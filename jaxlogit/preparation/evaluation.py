@@ -20,7 +20,10 @@ _CHUNK_SCORES = 2**16  # stays in a core's cache
 
 
 def exact_cost(data: Data, params: Params) -> float:
-    """Float32 products find the optimum far better than they tell its cost. Call it with 64-bit types enabled."""
+    """Compute the cost in float64, from the caller's X. Call it with 64-bit types enabled.
+
+    Float32 products find the optimum far better than they tell its cost.
+    """
     n, shape = data.X.shape[0], data.labels.score_shape
     size = min(max(_CHUNK_SCORES // math.prod(shape), 1), 1 << n.bit_length())
     parts = []
@@ -40,7 +43,7 @@ def penalty_value(data: Data, coef: np.ndarray) -> float:
 
 
 def host_scores(data: Data, params: Params) -> np.ndarray:
-    """Of all rows, with their offset."""
+    """Return the scores of all rows, with their offset."""
     s = data.X.product(params.coef) if params.coef.any() else np.zeros((data.X.shape[0], *data.labels.score_shape))
     if data.peers.max(not np.isfinite(s).all()):
         data.X.require_finite()
@@ -48,13 +51,13 @@ def host_scores(data: Data, params: Params) -> np.ndarray:
 
 
 def score_gradient(data: Data, scores: np.ndarray) -> np.ndarray:
-    """Of the cross-entropy, with respect to each score. Call it with 64-bit types enabled."""
+    """Return the cross-entropy's gradient with respect to each score. Call it with 64-bit types enabled."""
     padding = (1 << (len(scores) - 1).bit_length()) - len(scores)
     return np.asarray(_score_gradient(*_padded(scores, data.labels.targets, data.weights(), padding)))[: len(scores)]
 
 
 def _padded(scores: np.ndarray, y: np.ndarray, weight: np.ndarray, count: int) -> tuple[np.ndarray, ...]:
-    """With `count` more rows, of no weight: fewer shapes mean fewer compilations."""
+    """Add `count` rows of no weight: fewer shapes mean fewer compilations."""
     length = len(scores) + count
     return (padded(scores, length), padded(y, length), np.pad(weight, (0, count))) if count else (scores, y, weight)
 
@@ -69,7 +72,10 @@ _score_gradient = jax.jit(jax.grad(_cost_of_scores))
 
 
 def null_model(data: Data) -> tuple[Buffer, Buffer]:
-    """No weights and the intercept that gives each class its share; and a generous bound on the cost of that."""
+    """Return the null model's theta, and a generous bound on its cost.
+
+    It has no weights, and the intercept that gives each class its share.
+    """
     totals, xp = data.labels.totals, namespace(data.labels.totals)
     odds = xp.where(totals > 0, totals, 1e-3 * xp.where(totals > 0, totals, np.inf).min())
     odds = odds if data.fit_intercept else xp.ones_like(odds)
@@ -105,7 +111,7 @@ def to_probabilities(scores: np.ndarray) -> np.ndarray:
 
 
 def log_probabilities(scores: np.ndarray) -> np.ndarray:
-    """Of each class, from one score or K. The classes are along the first axis."""
+    """Return each class's log-probability, from one score or K. The classes are along the first axis."""
     if len(scores) == 1:
         return np.minimum(np.concatenate([-scores, scores]), 0) - np.log1p(np.exp(-np.abs(scores)))
     from scipy.special import log_softmax
@@ -114,7 +120,7 @@ def log_probabilities(scores: np.ndarray) -> np.ndarray:
 
 
 def score_curvature(logs: np.ndarray) -> np.ndarray:
-    """The Hessian of each row's loss in the scores of some classes, (m, m, n), from their log-probabilities."""
+    """Return the Hessian of each row's loss in the scores of some classes, (m, m, n), from their log-probabilities."""
     p = np.exp(logs)
     curvature = -p[:, None] * p
     curvature[np.diag_indices(len(p))] = -p * np.expm1(logs)

@@ -64,20 +64,23 @@ def is_small(data: Data) -> bool:
 
 
 def float32_suffices(data: Data, tol: float | None, polish: bool = True) -> bool:
-    """Rounding X and the products moves the optimum a little, and the cost there only by the square of that."""
+    """Tell whether the fit should store X and take its products in float32.
+
+    Rounding X and the products moves the optimum a little, and the cost there only by the square of that.
+    """
     wide_on_device = bool(data.X.spread) and not np.can_cast(data.X.dtype, np.float32)
     is_slight = is_small(data) and (polish or data.n_rows * math.prod(data.theta_shape) <= SMALL // 8)
     return not (is_slight or wide_on_device or (tol is not None and tol < 1e-9))
 
 
 def require_writable_rows(data: Data, count: int, remedy: str) -> None:
-    """A batch of a sparse X's rows is written out in full."""
+    """Raise an error if a batch of `count` rows of a sparse X is too large to write out in full."""
     if isinstance(data.X, SparseFeatures) and not data.X.can_write(count, data.X.shape[1]):
         raise ValueError(f"A batch of {count:,} sparse rows of {data.X.shape[1]:,} columns is too large. {remedy}")
 
 
 class DesignCache:
-    """This is one copy of X, for problems that differ in their penalty or their weights.
+    """A DesignCache holds one copy of X, for problems that differ in their penalty or their weights.
 
     Its columns of padding are 0, and a penalty or a bound holds their weights at 0.
     """
@@ -103,7 +106,7 @@ class DesignCache:
 
     @property
     def dtype(self) -> type | None:
-        """Of the latest problem's products."""
+        """The dtype is that of the latest problem's products."""
         return None if self._kept is None else self._kept[0]
 
     def problem(self, data: Data, dtype: type) -> Problem:
@@ -120,12 +123,18 @@ class DesignCache:
 
 
 def _is_on_host(data: Data) -> bool:
-    """A CPU shares the host's arrays with each call, in less time than it takes to place them."""
+    """Tell whether the fit's arrays stay on the host.
+
+    A CPU shares the host's arrays with each call, in less time than it takes to place them.
+    """
     return not data.X.spread and platform(data) == "cpu" == jax.default_backend()
 
 
 def _placed(arrays: Any, data: Data) -> Any:
-    """The rows of a sharded fit are in place already."""
+    """Put the arrays on the fit's device, unless they stay on the host.
+
+    The rows of a sharded fit are in place already.
+    """
     return arrays if data.axes or _is_on_host(data) else jax.device_put(arrays, data.device)
 
 
@@ -162,7 +171,7 @@ def _problem(data: Data, scaling: Scaling, X: Design, shape: Shape) -> Problem:
 
 
 def _tile(shape: Shape, data: Data) -> Tile | None:
-    """On a device, all rows are one tile."""
+    """Choose the size of the tiles of rows. Return None on a device, where all rows are one tile."""
     if not _is_on_host(data):
         return None
     rows = _tile_rows(shape.terms, shape.scores)
@@ -225,7 +234,7 @@ def _is_extreme(scale: np.ndarray) -> np.ndarray:
 
 
 def block_rows(shape: Shape, data: Data) -> int:
-    """Rows per block: what a CPU's cache holds, or enough to keep an accelerator busy."""
+    """Choose the number of rows per block: what a CPU's cache holds, or enough to keep an accelerator busy."""
     if shape.entries is not None:
         return shape.rows
     shape = shape._replace(rows=shape.rows // (data.X.spread.n_shards if data.X.spread else 1))
@@ -237,19 +246,22 @@ def block_rows(shape: Shape, data: Data) -> int:
 
 
 def _least_block_rows(shape: Shape) -> int:
-    """Each block adds a gradient to the total, and must have enough rows to be worth that."""
+    """Return the fewest rows that make a block worth adding its gradient to the total."""
     return min(_floor_power_of_two(4 * shape.scores), 1024)
 
 
 def platform(data: Data) -> str:
-    """The kind of device that the fit runs on."""
+    """Return the kind of device that the fit runs on."""
     place = data.X.spread.sharding if data.X.spread else data.device
     device = next(iter(place.device_set)) if place else jax.config.jax_default_device or jax.default_backend()
     return getattr(device, "platform", device)
 
 
 def rounded_up(count: int, least: int) -> int:
-    """To a multiple of `least`, and to one of eight sizes in each doubling; or more, where time outweighs compiling."""
+    """Round `count` up to a multiple of `least`, and to one of eight sizes in each doubling.
+
+    Large counts, where time outweighs compiling, have more sizes.
+    """
     step = max(_floor_power_of_two(count) // (8 if count < 2**17 else 32), least)
     return max(-(-count // step), 1) * step
 

@@ -22,11 +22,16 @@ _ROWS_PER_FIT = 100  # rotating takes as long as one fit to the wide table for t
 
 
 class Narrowing(NamedTuple):
+    """A Narrowing leaves the empty columns out of a sparse X, and puts them back into the answers."""
+
     columns: np.ndarray  # those that stay
 
     @staticmethod
     def find(data: Data) -> "Narrowing | None":
-        """None where that would save little. A column goes only if the penalty is sure to hold its weight at 0."""
+        """Choose the columns to keep, or return None where leaving out the empty ones would save little.
+
+        A column goes only if the penalty is sure to hold its weight at 0.
+        """
         if not isinstance(data.X, SparseFeatures) or (p := data.X.shape[1]) < 2 * _LEAST_COLUMNS:
             return None
         matrix, stays = data.X.matrix, data.penalty.is_unpenalised | (data.penalty.nearest_zero != 0)
@@ -50,9 +55,10 @@ class Narrowing(NamedTuple):
 
 
 def rotate(data: Data, alphas: np.ndarray, always: bool = False) -> tuple[Data, Callable[[PathSegment], PathSegment]]:
-    """An equivalent problem, and what turns its answers back. Where that would not pay, both change nothing.
+    """Rotate a wide ridge problem into its row space, and return it with a function that turns its answers back.
 
-    It pays for enough alphas, or `always` where the wide table itself is of no use.
+    Where that would not pay, both change nothing. It pays for enough alphas, or `always` where the wide table itself is
+    of no use.
     """
     (n, p), penalty = data.X.shape, data.penalty
     turned, kept = np.flatnonzero(penalty.factors), np.flatnonzero(penalty.factors == 0)
@@ -89,7 +95,7 @@ def rotate(data: Data, alphas: np.ndarray, always: bool = False) -> tuple[Data, 
 
 
 def turned_back(turn_back: Callable[[PathSegment], PathSegment], params: Params) -> Params:
-    """For bare parameters, along a first axis."""
+    """Apply `turn_back` to bare parameters that are stacked along a first axis."""
     blank = np.zeros(len(params.coef))
     segment = turn_back(
         PathSegment(np.arange(params.coef.shape[1]), *params, blank, blank, [Status.CONVERGED] * len(blank))

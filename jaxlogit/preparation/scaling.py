@@ -18,7 +18,10 @@ SAMPLE_ROWS = 27  # rough medians are enough: the curvature does the exact scali
 
 
 class Scaling(NamedTuple):
-    """The solver sees the columns `(x - centre) * scale`, and the weights and the cost divided by `unit`."""
+    """A Scaling holds the change from the caller's units to the solver's.
+
+    The solver sees the columns `(x - centre) * scale`, and the weights and the cost divided by `unit`.
+    """
 
     centre: Buffer
     scale: Buffer  # 0 for a column that is left out
@@ -31,13 +34,13 @@ class Scaling(NamedTuple):
         return self._replace(scale=np.where(is_left_out, 0, self.scale))
 
     def ridge(self, data: Data) -> Buffer:
-        """The L2 strength of each term, intercept first. One that is left out gets 1, to hold it at 0."""
+        """Return the L2 strength of each term, intercept first. One that is left out gets 1, to hold it at 0."""
         xp = namespace(self.scale, data.penalty.factors)
         by_column = xp.where(self.scale > 0, data.penalty.ridge / self.unit * self.scale * self.scale, 1)
         return xp.concatenate([xp.full(1, 0 if data.fit_intercept else 1, by_column.dtype), by_column])
 
     def unit_penalty(self, data: Data) -> Penalty:
-        """For each term of theta, at an alpha of 1."""
+        """Return the penalty on each term of theta, at an alpha of 1."""
         (_, ratio, factors, lower, upper), scale, xp = data.penalty, self.scale, namespace(data.penalty.factors)
         strength, reach = factors * scale / self.unit, np.inf if data.fit_intercept else 0
         with np.errstate(over="ignore"):
@@ -50,11 +53,11 @@ class Scaling(NamedTuple):
         )
 
     def shift(self, coef: Buffer) -> Buffer:
-        """`centre @ coef`, but not by BLAS, whose threads would then spin on the cores that XLA needs."""
+        """Return `centre @ coef`, but not by BLAS, whose threads would then spin on the cores that XLA needs."""
         return (coef.T * self.centre).sum(axis=-1)
 
     def blurs(self, coef: np.ndarray, tol: float) -> np.ndarray:
-        """Whether float64 loses that share of the cost in the caller's units. `coef` is (..., p, scores).
+        """Tell whether float64 loses the share `tol` of the cost in the caller's units. `coef` is (..., p, scores).
 
         The intercept has to cancel `centre @ coef`, and an error of e in it can add e² / 2 of the cost.
         """
@@ -77,7 +80,7 @@ class Scaling(NamedTuple):
 
 
 def converged_or_rounded(params: Params, scaling: Scaling, tol: float) -> Status:
-    """The status of an optimum, once it is in the caller's units."""
+    """Return the status of an optimum, once it is in the caller's units."""
     return Status.ROUNDED if scaling.blurs(params.coef.reshape(-1, params.intercept.size), tol) else Status.CONVERGED
 
 
@@ -109,7 +112,7 @@ def _units(X: Features, sample: np.ndarray, centring: bool) -> tuple[np.ndarray,
 
 
 def rough_units(sample: Buffer, centring: bool) -> tuple[Buffer, Buffer]:
-    """Each column's centre and spread, from `SAMPLE_ROWS` rows."""
+    """Estimate each column's centre and spread, from `SAMPLE_ROWS` rows."""
     xp = namespace(sample)
     centre = _rough_median(sample) if centring else xp.zeros_like(sample[0])
     deviations = abs(sample - centre[None])
@@ -120,7 +123,10 @@ def rough_units(sample: Buffer, centring: bool) -> tuple[Buffer, Buffer]:
 
 
 def _rough_median(sample: Buffer) -> Buffer:
-    """Medians of medians of three rows, which on a wide table are several times quicker than a sort."""
+    """Approximate each column's median by medians of medians of three rows.
+
+    On a wide table that is several times quicker than a sort.
+    """
     xp = namespace(sample)
     while len(sample) > 1:
         a, b, c = sample.reshape(3, len(sample) // 3, sample.shape[1])
@@ -130,7 +136,10 @@ def _rough_median(sample: Buffer) -> Buffer:
 
 
 def _sparse_units(X: SparseFeatures, rows: np.ndarray, centring: bool) -> tuple[np.ndarray, np.ndarray]:
-    """Each column goes by the median of three entries. It is centred only if it is filled, and far from 0."""
+    """Estimate each sparse column's centre and spread.
+
+    A column goes by the median of three entries. It is centred only if it is filled, and far from 0.
+    """
     entries, edges = X.by_column.data, X.by_column.indptr
     counts, centre, spread = np.diff(edges), np.zeros(X.shape[1]), np.ones(X.shape[1])
     used = np.flatnonzero(counts)
@@ -145,7 +154,7 @@ def _sparse_units(X: SparseFeatures, rows: np.ndarray, centring: bool) -> tuple[
 
 
 def spread_rows(data: Data, count: int) -> np.ndarray:
-    """Up to `count` rows of positive weight."""
+    """Pick up to `count` rows of positive weight, spread over the table."""
     live = None if data.weight is None or data.weight.all() else np.flatnonzero(data.weight)
     n = data.X.shape[0] if live is None else len(live)
     picks = np.arange(n) if n <= count else (evenly_spread(count) * n).astype(np.intp)
@@ -153,7 +162,7 @@ def spread_rows(data: Data, count: int) -> np.ndarray:
 
 
 def evenly_spread(count: int) -> np.ndarray:
-    """Points in [0, 1). Steps of the golden ratio cover it and resonate with no period."""
+    """Return `count` points in [0, 1). Steps of the golden ratio cover it and resonate with no period."""
     return np.arange(count) * 0.6180339887498949 % 1
 
 

@@ -27,7 +27,7 @@ _RELATIVE_TOLERANCE = 1e-3  # or this much of its size
 
 
 class Goal(NamedTuple):
-    """When to stop. The three tolerances bound the distance from the optimal cost, relative to the cost."""
+    """A Goal says when to stop. The three tolerances bound the distance from the optimal cost, relative to the cost."""
 
     aim: Buffer  # stop here,
     accept: Buffer  # or here, if rounding or the step budget allows no more
@@ -42,7 +42,10 @@ class Goal(NamedTuple):
     def of(
         tol: Buffer, promised: float, dtype: Any, polish: bool, max_steps: Buffer, can_separate: Buffer, real: Any
     ) -> "Goal":
-        """Products are in `dtype`, and sums in `real`. To `polish` is to go on until rounding stops the steps."""
+        """Build the goal for a fit with products in `dtype` and sums in `real`.
+
+        To `polish` is to go on until rounding stops the steps.
+        """
         xp, is_coarse = namespace(tol, max_steps, can_separate), np.dtype(dtype) == np.float32
         aim = (1e-13 if is_coarse else 1e-21) if polish else tol / 2
         tolerances = (xp.asarray(number, real)[()] for number in (aim, tol, promised / 4 if is_coarse else 1e-11))
@@ -54,7 +57,7 @@ class Goal(NamedTuple):
 
 
 class Round(NamedTuple):
-    """The steps taken on one measurement of the curvature, and the distances from the optimum that it gives."""
+    """A Round holds the steps on one measurement of the curvature, and the distances from the optimum that it gives."""
 
     start: Iterate
     end: Iterate
@@ -74,7 +77,7 @@ class Verdict(NamedTuple):
 
 
 class Evidence(NamedTuple):
-    """This is what a round's verdict needs to know of its curvature."""
+    """Evidence holds what a round's verdict needs to know of its curvature."""
 
     hidden: Buffer
     audit: Callable[[], UnstableLeverage] | None  # without one, a small distance is taken on trust
@@ -100,6 +103,7 @@ def is_routine(this_round: Round, goal: Goal) -> Buffer:
 
 
 def judge(last: Verdict, this_round: Round, goal: Goal, evidence: Evidence) -> Verdict:
+    """Decide after a round whether the fit has converged, is separated, has stalled or should go on."""
     start, end, start_distance, distance, _ = this_round
     hidden, audit, is_rough, is_sure, moves_a_score, is_finest, mixes_classes = evidence
     idle = (start.value - end.value <= goal.accept * end.value) & ~(distance < last.distance / 2)
@@ -154,6 +158,8 @@ def _count_moves(problem: Problem, both: Params) -> Array:
 
 
 class Solution(NamedTuple):
+    """A Solution holds where a solver stopped and why, in the solver's units."""
+
     theta: Buffer
     value: Buffer
     steps: Buffer
@@ -192,7 +198,7 @@ class Solution(NamedTuple):
 
     @property
     def has_ended(self) -> Buffer:
-        """Tell whether it claims the least cost, at an optimum or at a limit."""
+        """A solution has ended if it claims the least cost, at an optimum or at a limit."""
         return (self.status == Status.CONVERGED) | (self.status == Status.SEPARATED)
 
     @property

@@ -27,7 +27,10 @@ _MOST_NARROW_WEIGHT = 1e3  # larger weights on standardised columns cancel each 
 
 
 class Attempt(NamedTuple):
-    """These are methods to run in turn, and what is changed for them. The first three fields shape compiled code."""
+    """An Attempt lists methods to run in turn, and what is changed for them.
+
+    The first three fields shape compiled code.
+    """
 
     stages: tuple[Stage, ...]
     in_float64: bool = False
@@ -38,7 +41,7 @@ class Attempt(NamedTuple):
 
 
 class Source(Protocol):
-    """This is what differs between rows in memory, in a stream and under a trace."""
+    """A Source gives the driver what differs between rows in memory, in a stream and under a trace."""
 
     def problem(self, attempt: Attempt, form: Form | None) -> Problem:
         """Pose the problem in a precision that suits that form of curvature, or else in the finest."""
@@ -52,7 +55,7 @@ class Source(Protocol):
 
 @dataclass(frozen=True)
 class Driver:
-    """It makes the attempts in order, each from where the one before stopped."""
+    """A Driver makes the attempts of a smooth fit in order, each from where the one before stopped."""
 
     source: Source
     attempts: list[Attempt]
@@ -64,7 +67,10 @@ class Driver:
     may_separate: bool = True  # as in `Solver`
 
     def solve(self, so_far: Solution, probes: Buffer | None = None) -> Solution:
-        """The `probes` of a pilot guide the first sample of rows."""
+        """Make each attempt that is due, starting from `so_far`.
+
+        The `probes` of a pilot guide the first sample of rows.
+        """
         for _, alike in groupby(self.attempts, lambda attempt: attempt[:3]):
             so_far, probes = self._attempt_each(list(alike), so_far, probes), None
         return so_far
@@ -79,7 +85,7 @@ class Driver:
         return self.solve(blank._replace(theta=select(is_fresh, theta, blank.theta)), probes)
 
     def _attempt_each(self, alike: list[Attempt], so_far: Solution, probes: Buffer | None) -> Solution:
-        """Attempts that differ only in their flags are the turns of one loop, which a trace compiles once."""
+        """Run attempts that differ only in their flags as the turns of one loop, which a trace compiles once."""
 
         def attempt_at(index: Buffer) -> Attempt:
             flags = zip(*(attempt[3:] for attempt in alike), strict=True)
@@ -176,7 +182,7 @@ class Driver:
         )
 
     def _from_sensible_start(self, solver: Solver, last: Solution, probes: Buffer | None) -> Solution:
-        """A start that costs more than the goal's ceiling, or that leads to overflow, gives way to no weights."""
+        """Solve from the last theta, or from no weights if that costs more than the goal's ceiling or overflows."""
         length, ceiling = 0 if last.history is None else len(last.history.cost), solver.goal.ceiling
         if ceiling is None:
             return solver.solve(last.theta, probes, length)
@@ -191,6 +197,6 @@ class Driver:
 
 
 def _entry(flags: tuple[bool, ...], index: Buffer) -> Buffer:
-    """It stays concrete if all are equal, so that a trace compiles less."""
+    """Return `flags[index]`. It stays concrete if all are equal, so that a trace compiles less."""
     xp = namespace(index)
     return np.bool_(flags[0]) if len(set(flags)) == 1 else xp.asarray(flags)[xp.minimum(index, len(flags) - 1)]

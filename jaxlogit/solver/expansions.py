@@ -23,7 +23,7 @@ _ROUNDING = 1e-14  # of the cost
 
 
 class Expansion(NamedTuple):
-    """This is the cost at theta, to second order."""
+    """An Expansion holds the cost at theta, with its gradient and Hessian."""
 
     theta: Buffer
     value: Buffer
@@ -32,7 +32,10 @@ class Expansion(NamedTuple):
 
 
 class Expansions:
-    """One pass gives the cost, its gradient and the Hessian, which is kept for the step that starts there."""
+    """Expansions compute the cost, its gradient and the Hessian in one pass.
+
+    The Hessian is kept for the step that starts there.
+    """
 
     def __init__(self, problem: Problem, basis: Buffer | None) -> None:
         self.problem, self.basis = problem, basis
@@ -55,7 +58,7 @@ class Expansions:
 
 
 class ShortTable(Expansions):
-    """One compiled loop takes the first steps. It judges nothing."""
+    """A ShortTable takes the first Newton steps in one compiled loop. It does not judge convergence."""
 
     def head_start(self, theta: Buffer, most_steps: Buffer, aim: Buffer) -> tuple[Buffer, Buffer]:
         """Step until the decrement is under `aim` times the cost."""
@@ -93,7 +96,10 @@ def _newton_steps(problem: Problem, theta: Array, most_steps: Array, aim: Array)
 
 
 def _expand_in_one_loop(problem: Problem, theta: Array) -> Expansion:
-    """This has a sixth fewer kernels than `_sums`, whose two loops have blocks that suit a wide Gram matrix."""
+    """Compute the cost, its gradient and the Hessian in one loop over the rows.
+
+    That has a sixth fewer kernels than `_sums`, whose two loops have blocks that suit a wide Gram matrix.
+    """
 
     def of_block(rows: Rows) -> tuple[Array, Array, Array]:
         gram = symmetric(jointly(problem, rows, theta, None).strips())
@@ -104,7 +110,7 @@ def _expand_in_one_loop(problem: Problem, theta: Array) -> Expansion:
 
 
 def _solve(matrix: Array, right: Array) -> Array:
-    """This is Gauss–Jordan elimination. Loading LAPACK would take as long as the rest of a first fit."""
+    """Solve by Gauss–Jordan elimination. Loading LAPACK would take as long as the rest of a first fit."""
     size = len(right)
 
     def eliminate(at: Array, rows: Array) -> Array:

@@ -57,7 +57,7 @@ def make_probes(curvature: Curvature, theta: Buffer) -> Buffer:
 
 
 class Survey(NamedTuple):
-    """What the last measurement of the curvature leaves behind to guide the next."""
+    """A Survey holds what the last measurement of the curvature leaves behind to guide the next."""
 
     probes: Array
     theta: Array  # where it was made
@@ -124,7 +124,7 @@ def sample_for_each_class(
 
 
 def _importance(statistics: Buffer, survey: Survey) -> Buffer:
-    """Give the rows' leverages, steadied."""
+    """Return each row's importance for sampling: its leverage, with floors against noise and faded curvature."""
     (curvatures, earlier, variance, _), xp = statistics, namespace(statistics)
     leverage = curvatures * variance
     # The estimates are noisy, so no row is taken to be much less variable than the typical one near it.
@@ -135,7 +135,7 @@ def _importance(statistics: Buffer, survey: Survey) -> Buffer:
 
 
 class UnstableLeverage(NamedTuple):
-    """This is the total leverage of the rows that make a small Newton decrement no proof of a small distance."""
+    """An UnstableLeverage totals the leverage of rows that keep a small Newton decrement from proving convergence."""
 
     faded: Array  # their curvature has fallen since it was measured
     unsettled: Array  # the optimum could be so far off, in their scores, that it would fall
@@ -149,7 +149,9 @@ class UnstableLeverage(NamedTuple):
 def audit(
     problem: Problem, measured_at: Array, theta: Array, probes: Array, distance: Array, slack: Array, *, per_class: bool
 ) -> UnstableLeverage:
-    """If the other rows determine every direction, a finite optimum exists and the decrement is the distance to it.
+    """Add up the leverage of the rows whose curvature has faded, or could still fade.
+
+    If the other rows determine every direction, a finite optimum exists and the decrement is the distance to it.
 
     A distance that is `slack` times smaller than it has to be leaves room for the curvature to have fallen as much.
     """

@@ -32,7 +32,7 @@ _OVERSTATED = 8  # times: a step of 0.08 in a score leaves under 0.01
 
 
 class NewtonState(NamedTuple):
-    """This describes the latest step."""
+    """A NewtonState holds the latest Newton direction, its gain, and whether its equations were solved."""
 
     uphill: Buffer
     gain: Buffer
@@ -67,7 +67,10 @@ class _Watch(NamedTuple):
 
 
 def confirm(solver: Solver, found: Solution) -> Solution:
-    """Go on from where that solver converged. Its form of curvature serves as the preconditioner."""
+    """Check a solution by true Newton steps from where that solver stopped.
+
+    Its form of curvature serves as the preconditioner.
+    """
     problem, goal, is_finest = solver.problem, solver.goal, solver.problem.dtype == np.float64
     latest = [found.theta, found.value]
 

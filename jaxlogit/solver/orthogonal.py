@@ -16,13 +16,16 @@ _REFINEMENTS = 4  # of a projection, each of which gains a few digits
 
 
 def orthogonal_basis(problem: Problem, cost: Array) -> Array:
-    """R⁻¹ from the QR factorisation of the terms, with the curvature that suits that cost, and of the penalty."""
+    """Find a basis that makes the terms orthogonal.
+
+    It is R⁻¹ from the QR factorisation of the terms, with the curvature that suits that cost, and of the penalty.
+    """
     triangle = _triangle(problem, cost)
     return _inverse(triangle, ~triangle.any(axis=0))
 
 
 def independent_basis(problem: Problem, cost: Array) -> tuple[Array, Array]:
-    """The same without the terms that earlier ones explain to within rounding; and which those are."""
+    """Return `orthogonal_basis` without the terms that earlier ones explain to within rounding, and a mask of those."""
     triangle = _triangle(problem, cost)
     norms = jnp.linalg.norm(triangle, axis=0)
     floor = jnp.where(norms > 0, (2e-6 if triangle.dtype == jnp.float32 else 1e-11) * norms, 1)
@@ -82,6 +85,6 @@ def _triangle(problem: Problem, cost: Array) -> Array:
 
 
 def _inverse(triangle: Array, diagonal: Array) -> Array:
-    """R⁻¹ with RᵀR = triangleᵀ triangle + diagonal²."""
+    """Return R⁻¹ with RᵀR = triangleᵀ triangle + diagonal²."""
     upper = jnp.linalg.qr(jnp.concatenate([jnp.diag(diagonal.astype(triangle.dtype)), triangle]), mode="r")
     return triangular_solve(upper, jnp.eye(len(upper), dtype=upper.dtype), lower=False)

@@ -24,7 +24,7 @@ _COMPILER_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
 
 
 class ByRow(NamedTuple):
-    """This marks a pass's arrays that have a row for each of a device's own, and so stay sharded."""
+    """A ByRow marks a pass's arrays that have a row for each of a device's own, and so stay sharded."""
 
     arrays: Any
 
@@ -48,7 +48,7 @@ def run_once(function: Callable[..., Any], problem: Problem, *arrays: Any) -> An
 
 
 class RowStatistics:
-    """This is a pass that gives a few numbers for each row, and serves several ends with one compiled program.
+    """RowStatistics is a pass that gives a few numbers for each row, and serves several ends with one program.
 
     `function(problem, rows, ...)` has the rows along its last axis, and gives 0 for those of no weight. What `finish`
     makes of that is worked out a tile at a time in NumPy, or under a trace a block at a time.
@@ -79,7 +79,7 @@ def _on_tiles(
     static: dict[str, Any],
     finish: Callable[[Any], Any] = lambda results: results,
 ) -> Iterable[Any]:
-    """The results are in order, so that sums of them are reproducible."""
+    """Run the compiled function on each tile. The results are in order, so that sums of them are reproducible."""
     program = compiled(function, tuple(static), problem.sharding, len(problem.ridge))
 
     def run(tile: Problem) -> Any:
@@ -126,7 +126,10 @@ def to_host(results: Any) -> Any:
 def compiled(
     function: Callable[..., Any], static: tuple[str, ...], sharding: NamedSharding | None, size: Any
 ) -> Callable[..., Any]:
-    """JAX keeps compiled code for as long as its function lives, so each `size` gets a function of its own."""
+    """Return the function under `jit`, from a cache.
+
+    JAX keeps compiled code for as long as its function lives, so each `size` gets a function of its own.
+    """
     own = wraps(function)(lambda *args, **keywords: function(*args, **keywords))
     return jax.jit(
         own if sharding is None else _on_each_device(function, static, sharding),
@@ -136,7 +139,10 @@ def compiled(
 
 
 def _on_each_device(function: Callable[..., Any], static: tuple[str, ...], rows: NamedSharding) -> Callable[..., Any]:
-    """Each device works on its own rows, and `Problem.total` adds up across them. All else is the same on each."""
+    """Wrap the function in `shard_map`.
+
+    Each device works on its own rows, and `Problem.total` adds up across them. All else is the same on each.
+    """
 
     def is_by_row(node: Any) -> bool:
         return isinstance(node, Rows | Sample | ByRow)

@@ -14,7 +14,7 @@ _MOST_IMPORTANCES = 2**24  # sampling rows for each class takes two numbers a ro
 
 
 class Form(Enum):
-    """How much of the Hessian the solver keeps."""
+    """A Form says how much of the Hessian the solver keeps."""
 
     JOINT = "all of it"
     PER_CLASS = "a block for each class"
@@ -24,6 +24,8 @@ class Form(Enum):
 
 
 class Shape(NamedTuple):
+    """A Shape holds the sizes of a problem, by which its method is chosen."""
+
     rows: int
     terms: int  # columns, and the intercept
     scores: int  # 1 for two classes, else K
@@ -36,14 +38,17 @@ class Shape(NamedTuple):
 
     @property
     def pass_time(self) -> float:
-        """Nanoseconds for a cost and gradient, fitted to timings on two cores. Only ratios of such times are used."""
+        """A pass for the cost and gradient takes about this many nanoseconds.
+
+        The model is fitted to timings on two cores. Only ratios of such times are used.
+        """
         if self.entries is not None:
             return self.entries * (1 + 0.3 * self.scores) + 10 * (self.rows + self.terms) * self.scores
         return self.rows * (self.terms * (0.2 + 0.04 * self.scores) + 10 * self.scores)
 
 
 class Method(NamedTuple):
-    """This is a form of curvature, and how dear it is to measure."""
+    """A Method holds a form of curvature, and how dear it is to measure."""
 
     form: Form
     sample: int | None  # rows for each block of the Hessian; None for all
@@ -51,12 +56,12 @@ class Method(NamedTuple):
 
     @property
     def is_full(self) -> bool:
-        """Whether it keeps the curvature between all columns, and so can work in an orthogonal basis."""
+        """A method is full if it keeps the curvature between all columns, and so can work in an orthogonal basis."""
         return self.form in (Form.JOINT, Form.PER_CLASS)
 
     @property
     def is_newton(self) -> bool:
-        """Whether the exact Hessian is cheap enough to measure at every step."""
+        """A method is Newton's if the exact Hessian is cheap enough to measure at every step."""
         return self.form is Form.JOINT and self.sample is None and self.price == 0
 
 
@@ -70,7 +75,7 @@ class Stage(NamedTuple):
 
 
 def stages(shape: Shape) -> tuple[Stage, ...]:
-    """The methods to run in turn, each from where the one before stopped, until one converges.
+    """Choose the methods to run in turn, each from where the one before stopped, until one converges.
 
     A cheap method gets about as many passes as the next would spend on its curvature, so neither can waste much.
     """
@@ -93,18 +98,18 @@ def is_short(shape: Shape) -> bool:
 
 
 def most_exact(shape: Shape) -> Method:
-    """The method that keeps the most of the Hessian."""
+    """Return the method that keeps the most of the Hessian."""
     return _method(Form.JOINT, shape) or stages(shape)[-1].method
 
 
 def has_short_rows(shape: Shape) -> bool:
-    """Whether the Hessian of a sparse X is best summed from the pairs of entries in each row."""
+    """Tell whether the Hessian of a sparse X is best summed from the pairs of entries in each row."""
     few = shape.entries is not None and shape.entries <= shape.rows * min(shape.terms / 50, 16)
     return few and shape.scores == 1
 
 
 def pilot_rows(shape: Shape) -> int | None:
-    """How many rows a first, rough fit should use; None where it would not save passes over them all."""
+    """Choose how many rows a first, rough fit should use, or None where it would not save passes over them all."""
     rows = _power_of_two(max(100 * shape.size, 8192))
     rows = max(rows, min(_power_of_two(shape.rows / 64), 4 * rows))
     return rows if shape.rows >= 8 * rows and shape.entries is None else None  # a sample is dense
@@ -114,14 +119,17 @@ _RANK = {Form.JOINT: 0, Form.PER_CLASS: 1, Form.ROW_SPACE: 1, Form.SHARED: 2, Fo
 
 
 def _expected_passes(method: Method, shape: Shape) -> float:
-    """Steps, and about four measurements of the curvature. The diagonal can take thousands of steps."""
+    """Estimate a fit's passes: its steps, and about four measurements of the curvature.
+
+    The diagonal can take thousands of steps.
+    """
     exact = method.form is Form.JOINT or shape.scores == 1
     steps = {Form.SHARED: 150, Form.DIAGONAL: 1e7}.get(method.form, 10 if exact else 45)
     return steps + 4 * method.price
 
 
 def _method(form: Form, shape: Shape) -> Method | None:
-    """The method of that form, if it fits in memory."""
+    """Return the method of that form, or None if it does not suit the shape or fit in memory."""
     n, terms, scores, entries, is_sharded = shape
     if form is Form.DIAGONAL:
         return BY_DIAGONAL
@@ -152,7 +160,7 @@ def _method(form: Form, shape: Shape) -> Method | None:
 
 
 def _price(time: float, shape: Shape) -> int:
-    """In passes; under a quarter of a millisecond counts as free."""
+    """Convert nanoseconds to passes. Under a quarter of a millisecond counts as free."""
     return 0 if time < 2.5e5 else 1 + int(time / shape.pass_time)
 
 

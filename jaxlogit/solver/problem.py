@@ -24,7 +24,7 @@ _WRITTEN_ENTRIES = 2**20  # 4 MB in float32
 
 
 class Sample(NamedTuple):
-    """Sums over these rows, each times its factor, estimate sums over all rows."""
+    """A Sample holds rows and factors. Sums over these rows, each times its factor, estimate sums over all rows."""
 
     rows: Buffer
     factor: Buffer
@@ -54,7 +54,7 @@ def draw(importance: Buffer, size: int) -> Sample:
 
 
 class Rows(NamedTuple):
-    """Everything that is known row by row."""
+    """Rows hold everything that is known row by row."""
 
     X: Design
     y: Buffer
@@ -68,7 +68,7 @@ class Rows(NamedTuple):
         return self.select(lambda array: array.at[sample.rows].get(mode="promise_in_bounds")).times(sample.factor)
 
     def times(self, factor: Array) -> "Rows":
-        """The same rows, with their weights multiplied."""
+        """Return the same rows, with their weights multiplied by `factor`."""
         return self._replace(weight=factor if self.weight is None else factor * self.weight)
 
     def weights(self, dtype: Any) -> Array:
@@ -76,7 +76,7 @@ class Rows(NamedTuple):
 
 
 class Tile(NamedTuple):
-    """A pass is compiled for so many rows, in blocks of at most that size."""
+    """A Tile gives the number of rows that a pass is compiled for, and the most rows in one of its blocks."""
 
     rows: int
     block: int
@@ -85,7 +85,9 @@ class Tile(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Problem:
-    """A cost over `theta`: the intercept stacked on the standardised columns' weights, (1 + p,) or (1 + p, K).
+    """A Problem holds the rows and the ridge that define a cost over `theta`.
+
+    `theta` is the intercept stacked on the standardised columns' weights, (1 + p,) or (1 + p, K).
 
     The arrays may be longer than `n_rows`, so that fits of similar size share compiled code. Blocks past it are never
     read. A sparse X is one block. Inside a `shard_map` over `axes`, the rows are one device's, and totals are of all.
@@ -107,7 +109,7 @@ class Problem:
 
     @property
     def dtype(self) -> np.dtype:
-        """This is the dtype of the products."""
+        """The dtype is that of the products with X."""
         return self.rows.X.scale.dtype
 
     @property
@@ -122,13 +124,16 @@ class Problem:
 
     @property
     def capacity(self) -> int:
-        """This is the number of rows that each device has room for."""
+        """The capacity is the number of rows that each device has room for."""
         length = len(self.rows.y if self.sample is None else self.sample.rows)
         return length // self.n_shards if self.axes and not is_tracing() else length
 
     @property
     def tiles(self) -> list["Problem"]:
-        """These problems' misfits add up to this one's. All have weights, so that they share compiled code."""
+        """The tiles are problems whose misfits add up to this one's.
+
+        All have weights, so that they share compiled code.
+        """
         return [self] if self.tile is None else self._tiles  # a kept [self] would be a cycle, and keep X alive
 
     @cached_property
@@ -149,15 +154,15 @@ class Problem:
 
     @property
     def for_curvature(self) -> "Problem":
-        """These are the rows to measure the curvature on."""
+        """The curvature is measured on this problem's own rows, unless a subclass has a stand-in."""
         return self
 
     def across[T](self, values: T, reduce: Callable[..., T] = jax.lax.psum) -> T:
-        """Over the devices that hold the rows."""
+        """Reduce the values over the devices that hold the rows, by default to their sum."""
         return reduce(values, self.axes) if self.axes else values
 
     def share(self, size: int) -> int:
-        """How many rows this device should give to a sample. The rows that matter may not be spread evenly."""
+        """Return how many rows this device should give to a sample. The rows that matter may not be spread evenly."""
         return min(size, -(-2 * size // self.n_shards), self.capacity) if self.axes else size
 
     def weights(self, dtype: Any = None) -> Buffer:
@@ -173,7 +178,7 @@ class Problem:
         return Params(theta[1:].astype(dtype), (self.constant * theta[0]).astype(dtype))
 
     def cost(self, theta: Array) -> Array:
-        """`jl.cost`, except that the penalty ignores a shift across classes, as the softmax does.
+        """Evaluate `jl.cost`, except that the penalty ignores a shift across classes, as the softmax does.
 
         That shift is then no direction of descent, so nothing has to keep a step out of it. The optimum is unchanged,
         since an L2 penalty is least where the classes' weights add up to zero.
@@ -184,11 +189,14 @@ class Problem:
         return elastic_net(theta, penalty_factor=self.ridge)
 
     def total_misfit(self, theta: Array) -> Array:
-        """The loss of all rows, differentiable in theta alone."""
+        """Return the loss of all rows, differentiable in theta alone."""
         return _misfit(self, theta)
 
     def misfit_and_gradient(self, params: Params) -> tuple[Array, Params]:
-        """Differentiating each block while it is in the cache reads X once, and keeps nothing for each row."""
+        """Return the loss of all rows, and its gradient.
+
+        Differentiating each block while it is in the cache reads X once, and keeps nothing for each row.
+        """
 
         def of_block(rows: Rows) -> tuple[Array, Params]:
             return jax.value_and_grad(total_loss, 1)(self.loss, params, *rows)
@@ -204,12 +212,15 @@ class Problem:
         return total_loss(self.loss, self.params(theta), *rows)
 
     def terms(self, rows: Rows) -> Array:
-        """The rows (1, x), standardised, in the dtype of the products."""
+        """Return the rows (1, x), standardised, in the dtype of the products."""
         X = rows.X.standardized()
         return jax.lax.pad(X, self.constant.astype(X.dtype), ((0, 0, 0), (1, 0, 0)))
 
     def curvature(self, theta: Array, rows: Rows) -> RowCurvature:
-        """The diagonal has the rows' weights in it, and the coupling has not. Both have the dtype of the products."""
+        """Return each row's Hessian in its own scores, in the dtype of the products.
+
+        The diagonal has the rows' weights in it, and the coupling has not.
+        """
         s = scores(self.params(theta), rows.X, offset=rows.offset).astype(self.dtype)
         diagonal, coupling = row_curvature(self.loss, s, targets(rows.y, s, theta.ndim == 1))
         return RowCurvature(rows.weights(self.dtype)[:, None] * diagonal, coupling)
@@ -243,7 +254,7 @@ class Problem:
         return rows.times(counted.astype(self.dtype)), start
 
     def total[T](self, function: Callable[[Rows], T], like: T) -> T:
-        """The sum over blocks of `function(rows)`, in the shapes and dtypes of `like`."""
+        """Sum `function(rows)` over the blocks, in the shapes and dtypes of `like`."""
 
         def add(carry: T, rows: Rows, _: Array) -> T:
             return jax.tree.map(lambda so_far, part: so_far + part.astype(so_far.dtype), carry, function(rows))
@@ -263,7 +274,7 @@ class Problem:
         return self.fold(fill, jnp.zeros((*like.shape[:-1], self.capacity), like.dtype))
 
     def on(self, sample: Sample | None) -> "Problem":
-        """The problem on a sample of the rows."""
+        """Return the problem on a sample of the rows."""
         if sample is None:
             return self
         if self.tile and isinstance(self.rows.X, Dense):
@@ -291,7 +302,7 @@ class Problem:
         return counted if self.tile and not is_tracing() else counted.in_blocks_of(self.block)
 
     def without(self, terms: Array) -> "Problem":
-        """The columns of these terms, (1 + p,), count for nothing, and a penalty holds their weights at 0."""
+        """Leave out those terms, (1 + p,): their columns count for nothing, and a penalty holds their weights at 0."""
         scale, ridge = self.rows.X.scale, self.ridge
         X = self.rows.X._replace(scale=namespace(terms, scale).where(terms[1:], 0, scale))
         return replace(self, rows=self.rows._replace(X=X), ridge=namespace(terms, ridge).where(terms, 1, ridge))
@@ -300,14 +311,17 @@ class Problem:
         return replace(self, rows=self.rows._replace(weight=None))
 
     def in_blocks_of(self, at_most: int) -> "Problem":
-        """The blocks of a sparse X are then written out in full, so they are kept small."""
+        """Cut the rows into equal blocks of `at_most` rows or fewer.
+
+        The blocks of a sparse X are then written out in full, so they are kept small.
+        """
         if isinstance(self.rows.X, Sparse):
             at_most = min(at_most, max(_WRITTEN_ENTRIES // len(self.ridge), LEAST_GRAM_ROWS))
         n_blocks = -(-self.capacity // at_most)
         return replace(self, block=-(-self.capacity // n_blocks))
 
     def raw_gradient_norm(self, grad: Array) -> Array:
-        """The norm of the gradient with respect to the parameters of the columns as they were given."""
+        """Return the norm of the gradient with respect to the parameters of the columns as they were given."""
         grad, (centre, scale) = grad.reshape(len(grad), -1), self.origin
         by_column = grad[1:] / scale[:, None] + centre[:, None] * grad[:1]
         return ((by_column**2).sum() + (grad[0] ** 2).sum()) ** 0.5
@@ -315,7 +329,10 @@ class Problem:
 
 @dataclass(frozen=True, kw_only=True)
 class Streamed(Problem):
-    """Its tiles are read afresh for each pass. Its `rows` are a sample, which may stand in for the curvature."""
+    """A Streamed problem reads its tiles afresh for each pass.
+
+    Its `rows` are a sample, which may stand in for the curvature.
+    """
 
     read: Callable[[Callable[[Problem], Any]], Iterator[Any]]  # gives what that function makes of each tile
     stand_in: Problem | None

@@ -48,7 +48,7 @@ _PATIENCE = 20  # steps without a new least distance, after which L-BFGS is only
 
 
 class SolverState(NamedTuple):
-    """This is where a fit stands between two measurements of the curvature."""
+    """A SolverState holds where a fit stands between two measurements of the curvature."""
 
     iterate: Iterate
     verdict: Verdict
@@ -57,9 +57,10 @@ class SolverState(NamedTuple):
 
 @dataclass(frozen=True)
 class Solver:
-    """Python runs it in a plain call, and `lax.while_loop` under a trace.
+    """A Solver minimises a smooth cost with one method, in rounds that each measure the curvature and descend.
 
-    Without `certify` nothing checks that a small decrement proves a small distance.
+    Python runs it in a plain call, and `lax.while_loop` under a trace. Without `certify` nothing checks that a small
+    decrement proves a small distance.
     """
 
     problem: Problem
@@ -193,7 +194,10 @@ class Solver:
         return cond(self.goal.can_separate, partial(self._is_faithful, end.params, curvature), lambda: np.True_)
 
     def _is_faithful(self, theta: Buffer, curvature: Curvature) -> Buffer:
-        """Conjugate gradients from a random gradient find any direction where it far overstates the Hessian."""
+        """Tell whether the curvature is nowhere far above the Hessian.
+
+        Conjugate gradients from a random gradient find any direction where it is.
+        """
 
         def times(white: Buffer) -> Buffer:
             return curvature.whiten(hessian_times(self.problem, theta, curvature.unwhiten(white[None])[0]))
@@ -211,7 +215,10 @@ class Solver:
         return is_fair(end) & ~is_open(end)
 
     def _expansions(self, theta: Buffer) -> Expansions | None:
-        """A pilot has none, since it shares the programs of the fit that it starts."""
+        """Return the `Expansions` for Newton's method on a stream or a short table, or else None.
+
+        A pilot has none, since it shares the programs of the fit that it starts.
+        """
         problem = self.problem
         if not (self.method.is_newton and self.certify and problem.tile):
             return None
@@ -226,7 +233,10 @@ class Solver:
         return self.method.form is Form.PER_CLASS and bool(self.method.sample)
 
     def _is_centred(self, theta: Buffer) -> bool:
-        """JOINT holds one class still. The other forms must be kept from drifting along a shift across classes."""
+        """Tell whether gradients and steps are centred across the classes.
+
+        JOINT holds one class still. The other forms must be kept from drifting along a shift across classes.
+        """
         return theta.ndim == 2 and self.method.form is not Form.JOINT
 
     def _loop(self, expansions: Expansions | None, optimizer: optax.GradientTransformation, theta: Buffer) -> Loop:
@@ -321,7 +331,7 @@ def descend(
 
 
 def cautious(decrement: Array, steps: Array, most_gain: Array, aim: Buffer, must_prove: Buffer | bool = False) -> Array:
-    """An estimate of the cost above the optimum.
+    """Estimate the cost above the optimum, with a margin.
 
     A direction that is all but flat, as between a factor's dummies and the intercept, slows no step until it is all
     that is left. So the estimate also heeds a bound on what could be gained there: in full if it `must_prove`.
@@ -332,7 +342,7 @@ def cautious(decrement: Array, steps: Array, most_gain: Array, aim: Buffer, must
 
 
 def caution(steps: Array) -> Array:
-    """How far a decrement may understate the distance, after that many steps of L-BFGS."""
+    """Return the factor by which a decrement may understate the distance, after that many steps of L-BFGS."""
     # By the condition number κ that the preconditioner leaves, which shows in the step count: that is several times
     # √κ. The 4 allows for a sample's error and for drift.
     return 4 + (select(steps < 250, steps, np.int32(250)).astype(np.float32) / 8) ** 2

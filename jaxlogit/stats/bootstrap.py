@@ -106,7 +106,7 @@ def _refit(
 
 
 def _acceleration(study: Study, data: Data, rotated: Rotated, scheme: Scheme) -> np.ndarray:
-    """A sixth of the skewness of the sum of the drawn units' influences."""
+    """Return BCa's acceleration: a sixth of the skewness of the sum of the drawn units' influences."""
     by_cluster = None if scheme.clusters is None else np.zeros((scheme.n_units, *data.theta_shape))
     omitted = observation_weights(data, study.weight_kind if by_cluster is None else None)
     powers, repeats = np.zeros((3, *data.theta_shape)), data.weights() / omitted

@@ -20,7 +20,7 @@ _Columns = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
 class Block(NamedTuple):
-    """Rows past `n_rows` are padding, which a sparse X lacks."""
+    """A Block holds consecutive rows of a stream. Rows past `n_rows` are padding, which a sparse X lacks."""
 
     X: Any
     y: np.ndarray
@@ -30,7 +30,10 @@ class Block(NamedTuple):
 
 
 def recut(pieces: Iterable[Piece], targets: Callable[[Piece], np.ndarray]) -> Iterator[Block]:
-    """`targets` must give one dtype for all pieces. X is kept in float32 for as long as that is exact."""
+    """Recut the pieces into blocks.
+
+    `targets` must give one dtype for all pieces. X is kept in float32 for as long as that is exact.
+    """
 
     def by_row(piece: Piece) -> _Columns:
         weight = np.ones(len(piece.labels.targets)) if piece.weight is None else piece.weight

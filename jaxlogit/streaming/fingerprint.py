@@ -32,7 +32,7 @@ class Checksum(NamedTuple):
 
 
 def row_tags(piece: Piece) -> np.ndarray:
-    """A number for each row's label and weight together."""
+    """Return a number for each row's label and weight together."""
     targets, classes, _ = piece.labels
     values = np.array([_as_number(label) for label in classes.tolist()] or [0.0], np.float64)
     if targets.ndim == 2:
@@ -47,7 +47,7 @@ def _as_number(label: Any) -> float:
 
 
 def fingerprint(X: Any, tags: Any, n_rows: int) -> Array:
-    """The sum of the hashes of a block's rows, with their values rounded to float32."""
+    """Return the sum of the hashes of a block's rows, with their values rounded to float32."""
     if hasattr(X, "tocsr"):
         column = np.zeros((len(tags), 1), np.float32)
         with np.errstate(all="ignore"):

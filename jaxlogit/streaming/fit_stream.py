@@ -35,7 +35,7 @@ def fit_stream(
     max_steps: int | None = None,
     progress: bool | None = None,
 ) -> Fit:
-    """`jl.fit` for more rows than memory holds: the same optimum, in a few passes. Other arguments are as there.
+    """Find the optimum of `jl.fit` for more rows than memory holds, in a few passes. Other arguments are as there.
 
     Args:
         batches: A function that yields `(X, y)` or `(X, y, weight)`, and starts afresh each time that it is called.

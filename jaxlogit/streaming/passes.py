@@ -29,7 +29,7 @@ _ROWS_TO_JUDGE = 2**20  # after which labels that look like an identifier are re
 
 
 class Stream(NamedTuple):
-    """What the first pass finds."""
+    """A Stream holds what the first pass finds: the classes, a sample of the rows and a checksum."""
 
     source: Source
     census: Census
@@ -79,7 +79,10 @@ class Stream(NamedTuple):
 
 
 def survey(source: Source, read_penalty: Callable[[Any], Regularization], fit_intercept: bool) -> Stream:
-    """The first pass. The penalty is checked as soon as the columns are known."""
+    """Make the first pass, which counts the classes and draws a sample.
+
+    The penalty is checked as soon as the columns are known.
+    """
     census, checksum, penalties = Census(), Checksum(), list[Regularization]()
     reservoir = Reservoir(census)
 
@@ -115,7 +118,7 @@ def survey(source: Source, read_penalty: Callable[[Any], Regularization], fit_in
 
 
 def _ahead(blocks: Iterable[Block], work: Callable[[Block], Any]) -> Iterator[tuple[Block, Any]]:
-    """Each block with its result on the host, which is awaited only once later blocks are under way."""
+    """Yield each block with its result on the host, which is awaited only once later blocks are under way."""
     under_way: deque[tuple[Block, Any]] = deque()
     for block in chain(blocks, [None] * IN_USE):
         if block is not None:

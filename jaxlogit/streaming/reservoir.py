@@ -26,7 +26,9 @@ class _Rows(NamedTuple):
 
 
 class Reservoir:
-    """A class's part of the sample goes by the root of its count. Rates only fall, so no row is dropped too soon.
+    """A Reservoir draws a weighted random sample of a stream, stratified by class.
+
+    A class's part of the sample goes by the root of its count. Rates only fall, so no row is dropped too soon.
 
     Until the classes are known, a row's label is a code: 2 or more for a class, and else its share of the event.
     """
@@ -41,7 +43,7 @@ class Reservoir:
 
     @property
     def is_complete(self) -> bool:
-        """Whether it holds every row that has some weight."""
+        """A reservoir is complete if it holds every row that has some weight."""
         return bool(np.isinf(self.rates).all())
 
     def encode(self, piece: Piece) -> np.ndarray:
@@ -54,7 +56,10 @@ class Reservoir:
         return np.array(codes or [0], np.float64).take(targets)
 
     def boosts(self, block: Block) -> Any:
-        """A sample that missed the outliers would start the fit far from the optimum. The first rows set the scale."""
+        """Score how far out each row lies, to raise an outlier's chance of being drawn.
+
+        A sample that missed the outliers would start the fit far from the optimum. The first rows set the scale.
+        """
         if hasattr(block.X, "tocsr"):
             return np.ones(block.n_rows)
         if self.units is None:
@@ -81,7 +86,10 @@ class Reservoir:
             self._thin(most=int(1.2 * size))
 
     def sample(self, whole: Labels) -> tuple[Any, Labels, np.ndarray]:
-        """X, labels with the classes of the whole, and weights that make its sums estimate those of the whole."""
+        """Return the sample's X, labels and weights.
+
+        The labels have the classes of the whole, and the weights make its sums estimate those of the whole.
+        """
         self._thin(most=self.n_held)
         (X, code, weight, boost, _), self.parts = self.parts[0], []
         targets, stratum = code, _strata(code)
@@ -124,6 +132,6 @@ def _strata(code: np.ndarray) -> np.ndarray:
 
 @jax.jit
 def _boosts(X: Array, centre: Array, spread: Array) -> Array:
-    """Not finite for a row that is not."""
+    """Return each row's scaled distance from the centre, which is not finite if the row is not."""
     squares = jnp.sum(((X - centre[None]) * (1 / spread)[None]) ** 2, axis=1)
     return jnp.sqrt(squares / (X.shape[1] + _ORDINARY**2))

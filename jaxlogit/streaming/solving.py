@@ -48,9 +48,9 @@ def _is_large(data: Data) -> bool:
 
 
 class StreamSolver:
-    """`data` is the sample, with the totals of the whole. Use it with 64-bit types enabled.
+    """A StreamSolver runs the default solvers on a stream. Use it with 64-bit types enabled.
 
-    `keep` is given the best fit so far, after each step.
+    `data` is the sample, with the totals of the whole. `keep` is given the best fit so far, after each step.
     """
 
     def __init__(self, stream: Stream, data: Data, tol: float, keep: Callable[[Answer], None]) -> None:
@@ -74,7 +74,10 @@ class StreamSolver:
         return self._solve_nonsmooth(start, max_steps, is_steady)
 
     def _solve_nonsmooth(self, start: Params, max_steps: int, is_steady: bool) -> Answer:
-        """The fits that diagnose the unpenalised columns take passes too, so their steps come out of the budget."""
+        """Fit the stream with L1 or bounds.
+
+        The fits that diagnose the unpenalised columns take passes too, so their steps come out of the budget.
+        """
         data, checks = self.data, list[Answer]()
 
         def spent() -> int:
@@ -109,7 +112,10 @@ class StreamSolver:
         may_be_aliased: bool,
         keep: Callable[[Answer], None],
     ) -> Answer:
-        """Go by the sample's Hessian while that serves, and then, as passes are dear, with every remedy at once."""
+        """Fit a smooth cost by the sample's Hessian while that serves.
+
+        Then, as passes are dear, go on with every remedy at once.
+        """
         cache, taken = _StreamCache(self.stream, data, scaling), 0
 
         def report(steps: Buffer, theta: Buffer, cost: Buffer) -> None:
@@ -126,7 +132,10 @@ class StreamSolver:
         return source.answer(driver.solve(Solution.unstarted(scaling.to_theta(start))))
 
     def _fit_columns(self, data: Data, columns: np.ndarray, max_steps: int) -> Answer:
-        """If the sample's fit to those columns has an optimum and no aliased column, so has the whole's."""
+        """Fit those columns alone, on the sample, and on the stream if that leaves a doubt.
+
+        If the sample's fit to those columns has an optimum and no aliased column, so has the whole's.
+        """
         found = proximal.fit_columns(data, columns)
         if found.status is Status.CONVERGED and not found.has_aliased:
             return found._replace(steps=0)
@@ -153,7 +162,10 @@ class StreamSolver:
         )
 
     def _cautious_fit(self) -> Params:
-        """Add a ridge worth a fraction of a sampled row, so that a column with few rows in the sample stays near 0."""
+        """Fit the sample with an added ridge, so that a column with few rows in it stays near 0.
+
+        The ridge is worth a fraction of a sampled row.
+        """
         sample, scaling = self.stream.sample, self.scaling
         if sample.X.shape[0] < np.prod(sample.theta_shape):
             return scaling.to_params(null_model(sample)[0])
@@ -162,14 +174,17 @@ class StreamSolver:
         return fit_any(replace(sample, penalty=penalty), None, 1e-6, default.MAX_STEPS).params
 
     def _start(self, own: Params, init: Params | None) -> Params:
-        """The sample's fit has fitted its noise too, by about half a row's weight for each term."""
+        """Return `init` if it costs little more on the sample than the sample's own fit, and else that fit.
+
+        The sample's fit has fitted its noise too, by about half a row's weight for each term.
+        """
         sample = self.stream.sample
         leeway = 3 * np.prod(sample.theta_shape) * sample.weights().mean()
         return init if init is not None and exact_cost(sample, init) <= exact_cost(sample, own) + leeway else own
 
 
 class _StreamCache(DesignCache):
-    """It holds the sample, and poses problems on the whole stream."""
+    """A _StreamCache holds the sample, and poses problems on the whole stream."""
 
     def __init__(self, stream: Stream, data: Data, scaling: Scaling, trusts_sample: bool = False) -> None:
         super().__init__(data, scaling, pad_columns=False)
@@ -180,7 +195,10 @@ class _StreamCache(DesignCache):
 
 
 class _StreamSource(default.HostSource):
-    """Its `data` is the sample, which cannot tell by itself whether a column is aliased."""
+    """A _StreamSource gives the driver a stream's problems.
+
+    Its `data` is the sample, which cannot tell by itself whether a column is aliased.
+    """
 
     cache: _StreamCache
 
@@ -198,7 +216,7 @@ class _StreamSource(default.HostSource):
         return goal._replace(limit=np.clip(_NOTHING / highest, 1e-13, self.tol / 4), ceiling=highest)
 
     def find_aliasing(self, so_far: Solution) -> Aliasing:
-        """A column that is rare in the stream looks aliased in the sample, so this takes a pass."""
+        """Find the aliased columns, in one pass: a column that is rare in the stream looks aliased in the sample."""
         self.cache.trusts_sample, basis = False, self._basis
         free = np.flatnonzero(self.cache.scaling.ridge(self.data) == 0)
         gram: Buffer = weighted_gram(self.cache.problem(self.data, np.float64), basis)
@@ -212,7 +230,7 @@ class _StreamSource(default.HostSource):
 
     @cached_property
     def _basis(self) -> Buffer | None:
-        """Swap each nearly collinear column for what the others leave of it, so that the Hessian keeps its digits."""
+        """The basis swaps each nearly collinear column for its residual, so that the Hessian keeps its digits."""
         sample = self.cache.stream.sample
         if _is_large(self.data) or isinstance(sample.X, SparseFeatures):
             return None
@@ -223,7 +241,10 @@ class _StreamSource(default.HostSource):
 
 
 class _ProximalDriver(ProximalDriver):
-    """No working set could be held in memory, so all terms take part, and Python takes one step in each turn."""
+    """A _ProximalDriver runs the proximal solver on a stream.
+
+    No working set could be held in memory, so all terms take part, and Python takes one step in each turn.
+    """
 
     def __init__(self, solver: StreamSolver, data: Data, start: Params, max_steps: int, is_steady: bool) -> None:
         self.is_large = solver.is_large

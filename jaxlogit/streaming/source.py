@@ -17,7 +17,7 @@ _MOST_MAPPED = 2**24  # entries of a memmap that are read before their pages are
 
 
 class Piece(NamedTuple):
-    """Rows of one batch."""
+    """A Piece holds consecutive rows of one batch."""
 
     X: Features  # the whole batch's
     rows: slice
@@ -26,11 +26,13 @@ class Piece(NamedTuple):
     order: list[Any] | None
 
     def values(self, rows: Any) -> Any:
-        """Of the batch, dense or sparse."""
+        """Return those rows of the batch's X, dense or sparse."""
         return self.X.matrix[rows] if isinstance(self.X, SparseFeatures) else self.X.rows(rows)
 
 
 class Source:
+    """A Source reads and checks the caller's batches, afresh for each pass."""
+
     def __init__(self, batches: Any, classes: Any, n_classes: Any, count: Callable[[int], Any]) -> None:
         if not callable(batches) and (isinstance(batches, Iterator) or not isinstance(batches, Iterable)):
             raise ValueError(
@@ -42,7 +44,7 @@ class Source:
         self.is_sparse, self.dtype = False, np.dtype(bool)
 
     def read(self, check_values: bool = False) -> Iterator[Piece]:
-        """One pass. Each piece must be used up before the next is asked for."""
+        """Yield the pieces of one pass. Each piece must be used up before the next is asked for."""
         unreleased = 0
         for number, batch in enumerate(self.batches() if callable(self.batches) else self.batches):
             with _in_batch(number):
@@ -95,7 +97,10 @@ def _in_batch(number: int) -> Iterator[None]:
 
 
 def _release(array: Any) -> None:
-    """Pages that have been read would count as the process's memory for as long as the file is mapped."""
+    """Release the pages of a memmap.
+
+    Pages that have been read would count as the process's memory for as long as the file is mapped.
+    """
     if isinstance(array, np.memmap) and array.mode != "c" and hasattr(mmap, "MADV_DONTNEED"):  # "c" has private changes
         base: Any = array
         while isinstance(base, np.ndarray):

@@ -26,7 +26,7 @@ from jaxlogit.status import Status
 
 
 class Outcome(NamedTuple):
-    """In the caller's units."""
+    """An Outcome holds the arrays that a traced fit returns, in the caller's units."""
 
     params: Params
     level: Array  # the scores at the columns' centres
@@ -38,6 +38,7 @@ class Outcome(NamedTuple):
 
 
 def fit_traced(X: Any, y: Any, options: dict[str, Any], init: Any, run: custom.Run) -> Fit:
+    """Run `jl.fit` under `jit`, `vmap` or `grad`."""
     data, init, traced = read_traced(X, y, init, options)
     if data.axes or ("X" in traced and any(jax.typeof(traced["X"]).sharding.spec)):
         raise ValueError("Under jit, vmap or grad, jl.fit cannot work on sharded rows. Call it outside them.")
@@ -69,7 +70,7 @@ def fit_traced(X: Any, y: Any, options: dict[str, Any], init: Any, run: custom.R
 
 @partial(jax.jit, static_argnames="setting")
 def fit_arrays(given: Inputs, setting: Setting) -> Outcome:
-    """By the default solver."""
+    """Fit with the default solver, as a compiled and differentiable function of the arrays."""
     task, data, scaling = pose(given, setting)
     found = attach_derivatives(find_optimum(task, setting.layout), task, setting.layout)
     return _in_callers_units(found, data, scaling, given, setting)
@@ -126,7 +127,7 @@ def _in_callers_units(found: Solution, data: Data, scaling: Scaling, given: Inpu
 
 
 def _anchor(given: Inputs, setting: Setting, data: Data) -> tuple[float, ...] | None:
-    """The columns' centres, where float32 would lose the scores between a huge intercept and a huge column."""
+    """Return the columns' centres if float32 would lose the scores between a huge intercept and a huge column."""
     if not isinstance(given.X, tuple) or setting.dtype != np.float32 or isinstance(data.X, SparseFeatures):
         return None
     centre, scale, _ = given.X[1]

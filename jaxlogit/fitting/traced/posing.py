@@ -34,7 +34,7 @@ _STAND_INS = {"alpha": 1.0, "l1_ratio": 0.5, "sample_weight": 1.0, "offset": 0.0
 
 
 class Inputs(NamedTuple):
-    """The arrays of a fit. Any may be traced."""
+    """Inputs hold the arrays of a fit. Any may be traced."""
 
     X: Buffer | tuple[Design, Scaling]  # as the caller has it, or as the host has standardised it
     y: Buffer
@@ -50,7 +50,7 @@ class Inputs(NamedTuple):
 
 
 class Setting(NamedTuple):
-    """What the fit is compiled for."""
+    """A Setting holds the static values that a traced fit is compiled for."""
 
     layout: Layout
     dtype: np.dtype  # of the products and the results
@@ -61,7 +61,7 @@ class Setting(NamedTuple):
 
 
 def read_traced(X: Any, y: Any, init: Any, options: dict[str, Any]) -> tuple[Data, Params | None, dict[str, Any]]:
-    """The data with a stand-in for each traced array, the start, and the traced arrays by name."""
+    """Return the data with a stand-in for each traced array, the start, and the traced arrays by name."""
     options = dict(options)
     traced = {name: jnp.asarray(options[name]) for name in _STAND_INS if is_traced(options[name])}
     options |= {name: np.broadcast_to(_STAND_INS[name], array.shape) for name, array in traced.items()}
@@ -88,7 +88,10 @@ def read_traced(X: Any, y: Any, init: Any, options: dict[str, Any]) -> tuple[Dat
 def prepare(
     data: Data, init: Params | None, traced: dict[str, Any], tol: float | None, max_steps: int, rows: int | None = None
 ) -> tuple[Inputs, Setting]:
-    """For that many `rows`, of which the last then need weights of 0."""
+    """Split a fit's arguments into its arrays and its static setting.
+
+    With `rows`, the arrays are padded to that many rows, of which the last then need weights of 0.
+    """
     shape = padded_shape(data)._replace(rows=rows or data.X.shape[0], terms=data.theta_shape[0])
     dtype = _working_dtype(data.X.dtype if rows is None else np.dtype(np.float64))
     X, centre_error = traced.get("X", data.X.accelerated), None
@@ -128,7 +131,7 @@ def _working_dtype(dtype: np.dtype) -> np.dtype:
 
 
 def pose(given: Inputs, setting: Setting) -> tuple[Task, Data, Scaling]:
-    """The task; the arguments, in their full shapes; and the units that lead from them to it."""
+    """Build the solver's task. Also return the arguments in their full shapes, and the scaling from them to it."""
     real = jax.dtypes.canonicalize_dtype(np.float64)  # of the parameters and of sums
     data = _shaped(given, setting, real)
     X, scaling, is_finite = _standardized(given.X, data, setting, real)
@@ -184,7 +187,10 @@ def _expanded(array: Any, shape: tuple[int, ...], real: Any) -> Any:
 
 
 def _labels(given: Inputs, n_classes: int, weight: Any, real: Any) -> Labels:
-    """A label that is out of range makes the totals NaN."""
+    """Build the labels and their class totals from a y that may be traced.
+
+    A label that is out of range makes the totals NaN.
+    """
     y: Any = jnp.asarray(given.y)
     y = y[:, 0] if y.shape[1:] == (1,) else y
     if given.coded_as is not None and y.ndim == 1:

@@ -75,7 +75,7 @@ def newton_method(
 
 
 def relative_damping(matrix: Array) -> float:
-    """A share of the diagonal that outweighs the Hessian's rounding."""
+    """Return the damping, as a share of the diagonal that outweighs the Hessian's rounding."""
     return 1e-5 if matrix.dtype == np.float32 else min(2e-15 * len(matrix), 1e-12)
 
 

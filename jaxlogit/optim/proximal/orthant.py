@@ -23,7 +23,7 @@ _ACCURACY = 1e-7  # of conjugate gradients, as a relative residual
 
 
 class Preconditioner(NamedTuple):
-    """A guess at the inverse Hessian of the whole cost, on the weights that are free."""
+    """A Preconditioner approximates the inverse Hessian of the whole cost, on the weights that are free."""
 
     measure: Callable[[Array], Any] = lambda w: None
     on_free: Callable[[Any, Array], Callable[[Array], Array]] = lambda measured, free: lambda vector: free * vector
@@ -36,7 +36,9 @@ def orthant_lbfgs(
     memory: int = 8,
     memory_dtype: Any = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """L-BFGS on the weights that are free to move, after Andrew and Gao's OWL-QN. It forms no matrix.
+    """Build an optimizer that runs L-BFGS on the weights that are free to move, after Andrew and Gao's OWL-QN.
+
+    It forms no matrix.
 
     The parameters are one vector. `update` takes the gradient, `value=` and `value_fn=` of the smooth cost, without
     the penalty.
@@ -58,7 +60,10 @@ def orthant_method(
     memory_dtype: Any,
     times: Callable[[Array, Array], Array] | None = None,
 ) -> StepRule:
-    """Given `times(w, vector)`, which multiplies by the smooth cost's Hessian, the steps are Newton's."""
+    """Build the step rule of orthant L-BFGS.
+
+    Given `times(w, vector)`, which multiplies by the smooth cost's Hessian, the steps are Newton's.
+    """
     measure, on_free = preconditioner
 
     def blank(w: Array) -> tuple[Any, Secants]:

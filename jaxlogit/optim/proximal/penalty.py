@@ -15,7 +15,9 @@ _HARMLESS = 0.01  # of its L1 strength: what is left to each weight of such a pu
 
 
 class Penalty(NamedTuple):
-    """Σ l1 · |w| + l2 · w² / 2, with lower ≤ w ≤ upper. Each field is one number, or an array shaped like w.
+    """A Penalty is Σ l1 · |w| + l2 · w² / 2, with lower ≤ w ≤ upper.
+
+    Each field is one number, or an array shaped like w.
 
     >>> penalty = jl.optim.Penalty(l1=1.0, upper=1.5)
     >>> penalty.prox(jnp.zeros(3), grad=jnp.array([0.5, 3.0, -3.0]), curvature=1.0).tolist()
@@ -28,30 +30,30 @@ class Penalty(NamedTuple):
     upper: Any = float("inf")
 
     def times(self, alpha: Any) -> "Penalty":
-        """With both strengths multiplied."""
+        """Return the penalty with both strengths multiplied by `alpha`."""
         return self._replace(l1=alpha * self.l1, l2=alpha * self.l2)
 
     def value(self, w: Array) -> Array:
-        """A scalar. It takes no note of the bounds."""
+        """Return the penalty at w, as a scalar. It takes no note of the bounds."""
         return (self.l1 * penalties.l1(w) + self.l2 * penalties.l2(w)).sum()
 
     def changes(self, w: Array, new: Array) -> Array:
-        """What moving each weight adds to `value`, without the rounding of a difference of two sums."""
+        """Return what moving each weight adds to `value`, without the rounding of a difference of two sums."""
         return self.l1 * (abs(new) - abs(w)) + self.l2 * (new - w) * (new + w) / 2
 
     def prox(self, w: Array, grad: Array, curvature: Any) -> Array:
-        """Where each weight minimises the penalty plus a parabola with that gradient and curvature at w."""
+        """Find where each weight minimises the penalty plus a parabola with that gradient and curvature at w."""
         pull = curvature * w - grad
         return clip((pull - clip(pull, -self.l1, self.l1)) / (curvature + self.l2), self.lower, self.upper)
 
     def steepest(self, w: Array, grad: Array) -> Array:
-        """The shortest subgradient of the whole cost, given its smooth part's gradient: the KKT residual."""
+        """Return the shortest subgradient of the whole cost, given its smooth part's gradient: the KKT residual."""
         smooth, xp = grad + self.l2 * w, namespace(w, grad, *self)
         above, below = smooth + xp.where(w >= 0, self.l1, -self.l1), smooth + xp.where(w > 0, self.l1, -self.l1)
         return xp.where((above < 0) & (w < self.upper), above, xp.where((below > 0) & (w > self.lower), below, 0))
 
     def most_gain(self, steepest: Array) -> Array:
-        """What the penalised weights could still gain from that KKT residual, even if the smooth cost were flat.
+        """Bound what the penalised weights could still gain from that KKT residual, even if the smooth cost were flat.
 
         Along a flat direction the L1 terms pull with about their whole strength, or not at all.
         """
@@ -59,7 +61,7 @@ class Penalty(NamedTuple):
         return namespace(steepest).where(counts, steepest**2 / (2 * self.l2), 0).sum()
 
     def face(self, w: Array, steepest: Array) -> "Face":
-        """The box around w, on the downhill side of any kink that it sits on, in which the penalty is smooth."""
+        """Return the box around w, on the downhill side of any kink that it sits on, in which the penalty is smooth."""
         xp = namespace(w, steepest, *self)
         side, has_l1 = xp.where(w != 0, w, -steepest), self.l1 > 0
         lower = xp.where(has_l1 & (side >= 0), xp.maximum(self.lower, 0), self.lower)
@@ -74,20 +76,20 @@ class Face(NamedTuple):
 
 
 class PenalisedState(NamedTuple):
-    """A proximal transformation shows its penalties in its state, so that a loop can judge the whole cost."""
+    """A PenalisedState shows a proximal transformation's penalties, so that a loop can judge the whole cost."""
 
     penalties: Any
     inner: optax.OptState
 
 
 def penalties_in(state: optax.OptState) -> Any:
-    """Give None if the optimizer has no penalty."""
+    """Return the penalties that an optimizer's state holds, or None if it has none."""
     leaves = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, PenalisedState))
     return next((leaf.penalties for leaf in leaves if isinstance(leaf, PenalisedState)), None)
 
 
 class Composite(NamedTuple):
-    """`penalties` has a `Penalty` for each array of parameters, or is None."""
+    """A Composite is a smooth cost plus `penalties`: a `Penalty` for each array of parameters, or None."""
 
     smooth: Callable[[Any], Array]
     penalties: Any
@@ -115,7 +117,7 @@ class Composite(NamedTuple):
         return self._map(lambda penalty, w: jnp.clip(w, penalty.lower, penalty.upper).astype(w.dtype), params)
 
     def on_face(self, point: Any, residual: Any) -> "FaceCost":
-        """Hold still the weights that rest on a kink or a bound at that point."""
+        """Return the cost in which the weights that rest on a kink or a bound at that point are held still."""
         if self.penalties is None:
             return FaceCost(self.smooth, lambda params: params)
 

@@ -51,9 +51,9 @@ def minimize_quadratic(
     negligible: Array,
     balance: Callable[[Array], Array],
 ) -> Progress:
-    """The quadratic has that gradient at `start`. A gain under `negligible` is of no interest.
+    """Minimise the penalty plus a quadratic with that Hessian, and with that gradient at `start`.
 
-    `balance` may lower the penalty by a move that the quadratic ignores.
+    A gain under `negligible` is of no interest. `balance` may lower the penalty by a move that the quadratic ignores.
     """
     curvature, xp = hessian.diagonal().astype(start.dtype), namespace(start)
     table = xp.stack(xp.broadcast_arrays(curvature, *penalty), axis=1)
@@ -67,7 +67,10 @@ def minimize_quadratic(
         return at.left > ACCURACY * abs(at.gain) + negligible
 
     def may_hide_a_gain(at: Progress) -> Array:
-        """Sweeps cannot see along a flat direction, as between nearly collinear columns. In float32 they never can."""
+        """Tell whether a flat direction could hide a gain from the sweeps.
+
+        Sweeps cannot see along one, as between nearly collinear columns. In float32 they never can.
+        """
         outweighs_l1 = abs(penalty.steepest(at.w, at.grad)) > _HARMLESS * penalty.l1
         return (at.gain <= _LAST_STEPS * cost) & outweighs_l1.any()
 
@@ -156,7 +159,7 @@ def _sweep(hessian: Array, table: Array, w: Array, grad: Array) -> tuple[Array, 
 
 
 def _in_turn(hessian: Array, table: Array, w: Array, grad: Array) -> tuple[Array, Array]:
-    """Coordinate descent. An accelerator would launch several kernels for each weight."""
+    """Take one sweep of coordinate descent. An accelerator would launch several kernels for each weight."""
 
     def visit(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         def read(array: Array) -> Array:
@@ -178,7 +181,7 @@ class _Momentum(NamedTuple):
 
 
 def _at_once(hessian: Array, table: Array, w: Array, grad: Array) -> tuple[Array, Array]:
-    """Accelerated proximal gradient steps (Beck and Teboulle, 2009). One that does not pay is taken back."""
+    """Take accelerated proximal gradient steps (Beck and Teboulle, 2009). One that does not pay is taken back."""
     curvature, penalty = table[:, 0], Penalty(*table.T[1:])
 
     def step(_: Array, last: _Momentum) -> _Momentum:

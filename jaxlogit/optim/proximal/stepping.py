@@ -20,7 +20,7 @@ _SLIGHT, _DATED, _WASTED = 0.1, 1, 4  # what a step adds to the curvature's age;
 
 
 class Proposal(NamedTuple):
-    """A step, to be clipped to a box."""
+    """A Proposal holds a step, and the box that it is to be clipped to."""
 
     step: Array
     lower: Array
@@ -33,7 +33,7 @@ class Proposal(NamedTuple):
 
 
 class StepRule(NamedTuple):
-    """A method's memory is a pytree that holds its curvature."""
+    """A StepRule holds the functions that define a proximal method. Its memory is a pytree that holds its curvature."""
 
     blank: Callable[[Array], Any]
     measure: Callable[[Any, Array, Array], Any]  # memory, w, cost
@@ -60,7 +60,10 @@ NearEnough = Callable[[ProximalState, Array, Proposal, Array, Array], Array]
 def proximal_steps(
     method: StepRule, penalty: Penalty, near_enough: NearEnough | None = None
 ) -> optax.GradientTransformationExtraArgs:
-    """The gradient, `value` and `value_fn` that `update` takes are those of the smooth part of the cost alone."""
+    """Turn a step rule into an Optax transformation with a line search.
+
+    The gradient, `value` and `value_fn` that `update` takes are those of the smooth part of the cost alone.
+    """
 
     def init(w: Array) -> SearchState:
         unknown, no = w.dtype.type(np.inf), np.False_
@@ -93,7 +96,10 @@ def proximal_steps(
 
 
 def public_steps(method: StepRule, penalty: Penalty) -> optax.GradientTransformationExtraArgs:
-    """Show the penalty in the state, and keep that in JAX arrays, since NumPy ones are updated in place."""
+    """Wrap `proximal_steps` for use outside the solver.
+
+    It shows the penalty in the state, and keeps that in JAX arrays, since NumPy ones are updated in place.
+    """
     optimizer = proximal_steps(method, penalty)
 
     def shown(state: SearchState) -> SearchState:
@@ -108,7 +114,7 @@ def public_steps(method: StepRule, penalty: Penalty) -> optax.GradientTransforma
 
 
 class Point(NamedTuple):
-    """With the smooth cost and its gradient there."""
+    """A Point holds weights, with the smooth cost and its gradient there."""
 
     w: Array
     value: Array
@@ -116,7 +122,7 @@ class Point(NamedTuple):
 
 
 def judge_trial(start: Point, trial: Point, penalty: Penalty, cost: Array) -> tuple[Array, Array]:
-    """Whether it meets Armijo's condition; and by what factor to change the step: under 1 if it does not.
+    """Tell whether the trial meets Armijo's condition, and by what factor to change the step: under 1 if not.
 
     Where rounding hides the change in cost, the gradients at both ends tell it.
     """

@@ -22,7 +22,7 @@ def measure(
     basis: Array | None = None,
     alike: Array | bool = False,
 ) -> Curvature:
-    """The curvature at theta, where the cost is `cost`, from all rows of the problem.
+    """Measure the curvature at theta, where the cost is `cost`, from all rows of the problem.
 
     PER_CLASS may have a `sample` of them for each class instead.
 

@@ -20,7 +20,10 @@ _BLOCK_WIDTH = 32  # such columns
 
 
 def diagonal(problem: Problem, theta: Array, with_block: bool = False) -> Curvature:
-    """It takes one pass, and no more memory than theta. `with_block` adds all the curvature among a few columns."""
+    """Measure the Hessian's diagonal, in one pass and with no more memory than theta.
+
+    `with_block` adds all the curvature among a few columns.
+    """
     mass, mean, spread = column_moments(problem, theta)
     ridge, xp = problem.ridge[1:, None], namespace(theta)
     # With more columns than rows, most directions have the penalty's curvature alone, so that measures the distance.
@@ -76,7 +79,7 @@ def _block(problem: Problem, theta: Array, columns: Array, mean: Array, is_wante
 
 
 def _joined(rest: Curvature, block: Curvature, terms: Array) -> Curvature:
-    """`rest` has a curvature of 1 for those terms, and `block` has theirs."""
+    """Combine two curvatures: `rest` has a curvature of 1 for those terms, and `block` has theirs."""
 
     def unwhiten(white: Array) -> Array:
         return rest.unwhiten(put(white.copy(), np.s_[:, terms], block.unwhiten(white[:, terms])))
@@ -89,7 +92,7 @@ def _joined(rest: Curvature, block: Curvature, terms: Array) -> Curvature:
 
 
 def shared_axes(problem: Problem, theta: Array) -> Curvature:
-    """With many classes, all have the principal axes of their pooled block, and each its own curvature along them."""
+    """Measure each class's curvature along the principal axes of their pooled block. It suits many classes."""
     basis, *moments = _principal_axes(problem, theta)
     mass, mean, entries, hidden = to_host(moments)
     return _from_moments(theta, mass, mean, entries)._replace(hidden=lambda _: hidden).via(basis)
@@ -112,7 +115,7 @@ def _principal_axes(problem: Problem, theta: Array) -> tuple[Array, ...]:
 
 
 def column_moments(problem: Problem, theta: Array, axes: Array | None = None) -> tuple[Array, Array, Array]:
-    """By class: the total curvature, each column's mean under it, and its sum of squares about that mean."""
+    """Return, by class, the total curvature, each column's mean under it, and its sum of squares about that mean."""
     mass, first, second = column_sums(problem, theta, axes)
     mean = problem.constant * first * inverse_root(mass) ** 2
     # The floor allows for cancellation.
@@ -121,7 +124,7 @@ def column_moments(problem: Problem, theta: Array, axes: Array | None = None) ->
 
 @summed
 def column_sums(problem: Problem, theta: Array, axes: Array | None = None) -> list[Array]:
-    """By class: of the curvature, and of that times x and times x²."""
+    """Sum the rows' curvatures, and those times x and times x², for each class."""
 
     def sums(rows: Rows) -> list[Array]:
         X, curvatures = rows.X, problem.curvature(theta, rows).diagonal
@@ -141,7 +144,10 @@ def _from_moments(theta: Array, mass: Array, mean: Array, entries: Array) -> Cur
 
 
 def centred_diagonal(scale: Array, mean: Array) -> Curvature:
-    """A curvature of 1 / scale² for the centred columns. The intercept takes up what a step does to the mean score."""
+    """Build a curvature of 1 / scale² for the centred columns.
+
+    The intercept takes up what a step does to the mean score.
+    """
 
     def unwhiten(white: Array) -> Array:
         steps = scale[None] * white

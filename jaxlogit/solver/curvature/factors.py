@@ -16,7 +16,7 @@ _POWER_ITERATIONS = 6  # the noise may have little of a hidden direction
 
 
 class Curvature(NamedTuple):
-    """Linear maps on arrays shaped like theta, with W Wᵀ ≈ H⁻¹.
+    """A Curvature approximates the Hessian H by linear maps on arrays shaped like theta, with W Wᵀ ≈ H⁻¹.
 
     `hidden` takes a stack of noise to the largest share that numerical damping has in any direction's curvature.
     """
@@ -32,7 +32,7 @@ class Curvature(NamedTuple):
         return self.precondition(grad) if self.precondition else self.unwhiten(self.whiten(grad)[None])[0]
 
     def decrement(self, grad: Array) -> Array:
-        """gᵀ H⁻¹ g / 2: what a Newton step would gain. It does not depend on the columns' units."""
+        """Return gᵀ H⁻¹ g / 2: what a Newton step would gain. It does not depend on the columns' units."""
         return (self.whiten(grad) ** 2).sum() / 2
 
     def via(self, basis: Buffer | None) -> "Curvature":
@@ -54,7 +54,7 @@ class Curvature(NamedTuple):
 
 
 def least_damping(dtype: np.dtype) -> float:
-    """What rounding can do to the eigenvalues of a Gram matrix with a unit diagonal."""
+    """Return a bound on what rounding can do to the eigenvalues of a Gram matrix with a unit diagonal."""
     return 1e-6 if dtype == np.float32 else 1e-14
 
 
@@ -64,19 +64,22 @@ def inverse_root(curvature: Array) -> Array:
 
 
 class Factors(NamedTuple):
-    """L Lᵀ = scale H scale + damping I, where `scale` gives H a unit diagonal. A first axis may stack several."""
+    """Factors hold L with L Lᵀ = scale H scale + damping I, where `scale` gives H a unit diagonal.
+
+    A first axis may stack several.
+    """
 
     scale: Buffer  # (width, 1)
     damping: Buffer
     triangle: Triangle
 
     def inverted(self) -> "Factors":
-        """This pays where they serve for many steps."""
+        """Return the factors with the triangle inverted, which pays where they serve for many steps."""
         return self._replace(triangle=self.triangle.inverted())
 
 
 def factorize(hessian: Buffer, cost: Buffer) -> Factors:
-    """Use the least damping that rounding allows."""
+    """Find the Hessian's Cholesky factors, with the least damping that rounding allows."""
     return _factorize(to_host(hessian) if len(hessian) <= LARGEST_ON_HOST else hessian, cost)
 
 
@@ -97,7 +100,7 @@ def _factorize(hessian: Buffer, cost: Buffer) -> Factors:
 def factorize_once(
     hessian: Buffer, cost: Buffer, damping: Buffer, cholesky: Callable[[Buffer], Triangle] = cholesky
 ) -> Factors:
-    """A factorisation that fails gives NaN."""
+    """Find the Hessian's Cholesky factors with that damping. A factorisation that fails gives NaN."""
     xp = namespace(hessian)
     # A term whose curvature has all but vanished must not be scaled up without bound: so would its rounding errors be.
     scale = inverse_root(hessian.diagonal()[:, None] + 1e-9 * cost.astype(hessian.dtype))
@@ -107,7 +110,7 @@ def factorize_once(
 
 
 def factorize_blocks(block: Callable[[Buffer], Buffer], count: int, cost: Buffer, alike: Buffer | bool) -> Factors:
-    """`block(i)` is the Hessian's block for class i. If `alike`, the first stands for all."""
+    """Factorise `block(i)`, the Hessian's block for class i, for each class. If `alike`, the first stands for all."""
     if not is_tracing():
         blocks = [block(at) for at in range(1 if alike else count)]  # first, while no thread of BLAS is spinning
         each = [factorize(blocks.pop(0), cost) for _ in range(len(blocks))]
@@ -122,19 +125,19 @@ def factorize_blocks(block: Callable[[Buffer], Buffer], count: int, cost: Buffer
 
 
 def from_factors(factors: Factors) -> Curvature:
-    """The factors are those of the whole Hessian, or of each class's block."""
+    """Build a `Curvature` from the factors of the whole Hessian, or of each class's block."""
     scale, damping = to_host(factors.scale), to_host(factors.damping)
     triangle = Triangle(*map(placed_for_products, factors.triangle))
 
     def to_blocks(stack: Buffer) -> Buffer:
-        """Each array of the stack becomes a column. The Hessian has the terms in order of class."""
+        """Turn each array of the stack into a column. The Hessian has the terms in order of class."""
         return stack.T.reshape(*scale.shape[:-1], len(stack)).astype(scale.dtype, copy=False)
 
     def from_blocks(blocks: Buffer, like: Buffer) -> Buffer:
         return blocks.reshape(like.shape[::-1]).T.astype(like.dtype, copy=False)
 
     def hidden(noise: Buffer) -> Buffer:
-        """This is a power iteration on damping · (H + damping)⁻¹."""
+        """Estimate damping's largest share of any direction, by a power iteration on damping · (H + damping)⁻¹."""
 
         def iterate(last: tuple[Buffer, Buffer, Buffer]) -> tuple[Buffer, Buffer, Buffer]:
             vector = damping[..., None, None] * triangle.divide(last[0] / last[1])

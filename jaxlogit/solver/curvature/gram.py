@@ -16,7 +16,10 @@ from jaxlogit.solver.problem import LEAST_GRAM_ROWS, Problem, Rows
 
 
 class Roots(NamedTuple):
-    """These are the rows `factor * (terms - shift)`. A first axis on the last two gives a stack of Gram matrices."""
+    """Roots hold the rows `factor * (terms - shift)`, whose Gram matrix is wanted.
+
+    A first axis on the last two gives a stack of Gram matrices.
+    """
 
     terms: Array
     factor: Array
@@ -54,12 +57,12 @@ def in_gram_blocks(problem: Problem, width: int) -> Problem:
 
 
 def by_weight(problem: Problem, rows: Rows, basis: Array | None) -> Roots:
-    """This gives Σ weight · x xᵀ."""
+    """Return the roots of Σ weight · x xᵀ."""
     return Roots(_terms(problem, rows, basis), jnp.sqrt(rows.weights(problem.dtype))[:, None])
 
 
 def jointly(problem: Problem, rows: Rows, theta: Array, basis: Array | None) -> Roots:
-    """This gives Σ p (1 − p) x xᵀ, or with K classes the blocks Σ pₖ pₗ x xᵀ."""
+    """Return the roots of Σ p (1 − p) x xᵀ, or with K classes of the blocks Σ pₖ pₗ x xᵀ."""
     (curvatures, p), terms = problem.curvature(theta, rows), _terms(problem, rows, basis)
     if p is None:
         return Roots(terms, jnp.sqrt(curvatures))
@@ -67,23 +70,26 @@ def jointly(problem: Problem, rows: Rows, theta: Array, basis: Array | None) -> 
 
 
 def by_class(problem: Problem, rows: Rows, theta: Array, basis: Array | None) -> Roots:
-    """This gives Σ pₖ (1 − pₖ) x xᵀ for each class."""
+    """Return the roots of Σ pₖ (1 − pₖ) x xᵀ for each class."""
     return Roots(_terms(problem, rows, basis), jnp.sqrt(problem.curvature(theta, rows).diagonal.T)[..., None])
 
 
 def pooled(problem: Problem, rows: Rows, theta: Array) -> Roots:
-    """This gives the sum of those over the classes."""
+    """Return the roots of Σ pₖ (1 − pₖ) x xᵀ, summed over the classes."""
     return Roots(problem.terms(rows), jnp.sqrt(problem.curvature(theta, rows).diagonal.sum(axis=1, keepdims=True)))
 
 
 def about_means(problem: Problem, rows: Rows, theta: Array, columns: Array, mean: Array) -> Roots:
-    """This gives each class's curvature among those columns, about their means (columns, classes)."""
+    """Return the roots of each class's curvature among those columns, about their means (columns, classes)."""
     factor = jnp.sqrt(problem.curvature(theta, rows).diagonal.T)[..., None]
     return Roots(rows.X.columns(columns).standardized(), factor, mean.T)
 
 
 def by_term(problem: Problem, rows: Rows, theta: Array, column: Array, kind: Array) -> Roots:
-    """For terms of those columns and classes, this gives Σ p (1 − p) x xᵀ, and with K classes also Σ pₖ pₗ x xᵀ."""
+    """Return the roots of Σ p (1 − p) x xᵀ for terms of those columns and classes.
+
+    With K classes, stack those of Σ pₖ pₗ x xᵀ after them.
+    """
     curvatures, p = problem.curvature(theta, rows)
     terms, own = problem.terms(rows)[:, column], jnp.sqrt(curvatures)
     if p is None:

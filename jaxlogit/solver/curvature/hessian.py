@@ -21,7 +21,7 @@ MOST_PAIRED_TERMS = 128  # past this, writing out the pairs takes longer than it
 
 @compiled_on_device
 def joint_hessian(problem: Problem, theta: Array, basis: Array | None) -> Array:
-    """Form all of it. With K classes the terms are in order of class."""
+    """Form the whole Hessian. With K classes the terms are in order of class."""
     return with_penalty(problem, joint_gram(problem, theta, basis), theta, basis)
 
 
@@ -45,7 +45,10 @@ def with_penalty(problem: Problem, by_rows: Array, theta: Array, basis: Array | 
 
 @summed
 def _from_entries(problem: Problem, theta: Array) -> Array:
-    """A sample of rows would miss the levels of a large factor, and writing out all rows would take far longer."""
+    """Form `joint_gram` from the pairs of entries in each row of a sparse X.
+
+    A sample of rows would miss the levels of a large factor, and writing out all rows would take far longer.
+    """
     X: Any = problem.rows.X
     mass = problem.curvature(theta, problem.rows._replace(weight=problem.weights())).diagonal.astype(theta.dtype)
     edge, corner = problem.constant * X.transposed_times(mass), problem.constant * jnp.sum(mass, keepdims=True)
@@ -53,7 +56,10 @@ def _from_entries(problem: Problem, theta: Array) -> Array:
 
 
 def _from_pairs(problem: Problem, theta: Array) -> Array:
-    """From the products of each row's pairs of terms, which all lanes of a `vmap` share: X is never weighted."""
+    """Form `joint_gram` from the products of each row's pairs of terms.
+
+    All lanes of a `vmap` share those: X is never weighted.
+    """
     one, other, by_classes = pairs(theta.size // len(theta), 1)
 
     def sums(rows: Rows) -> Array:
@@ -70,7 +76,10 @@ def _from_pairs(problem: Problem, theta: Array) -> Array:
 def class_blocks(
     problem: Problem, theta: Array, samples: Sample | None, basis: Array | None, blind: Array | bool
 ) -> Callable[[Array], Array]:
-    """The block of each class, by its index. The factors of `samples`, one for each class, include the curvatures."""
+    """Return a function that gives each class's block of the Hessian, by its index.
+
+    The factors of `samples`, one for each class, include the curvatures.
+    """
     if samples is None:
         blocks = gram(problem, by_class, theta.shape[::-1], theta, basis)
         return lambda index: blocks[index] + _penalty(problem, basis)
@@ -91,7 +100,10 @@ def pooled_block(problem: Problem, theta: Array) -> Array:
 
 
 def hessian_product(problem: Problem, theta: Array) -> Callable[[Array], Array]:
-    """The cross-entropy's Hessian as a linear map. The rows' curvatures are kept, so each use reads X only once."""
+    """Return the cross-entropy's Hessian as a linear map.
+
+    The rows' curvatures are kept, so each use reads X only once.
+    """
 
     def masses(rows: Rows) -> Array:
         curvatures, p = problem.curvature(theta, rows)

@@ -23,7 +23,10 @@ class _Factors(NamedTuple):
 
 
 def row_space(problem: Problem, theta: Array) -> Curvature:
-    """H = B + XᵀDX for a diagonal B. With Z = √D X B^-½ and L Lᵀ = I + Z Zᵀ, W = B^-½ (I − Zᵀ L⁻ᵀ (L + I)⁻¹ Z)."""
+    """Measure each class's block H = B + XᵀDX, for a diagonal B, through matrices with a side of n.
+
+    With Z = √D X B^-½ and L Lᵀ = I + Z Zᵀ, W = B^-½ (I − Zᵀ L⁻ᵀ (L + I)⁻¹ Z).
+    """
     factors = _factorize(replace(problem, tile=None), theta)
     return Curvature(lambda white: to_host(_unwhiten(factors, white)), lambda grad: to_host(_whiten(factors, grad)))
 

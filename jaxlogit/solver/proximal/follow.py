@@ -33,7 +33,7 @@ _MOST_CHOICES = 12  # of a working set for one alpha, after which it is taken to
 
 
 class Halt(IntEnum):
-    """Why `follow` returned."""
+    """A Halt says why `follow` returned."""
 
     NOT_YET = RUNNING
     PAUSED = 1  # it ran out of alphas, or of its allowance
@@ -76,7 +76,7 @@ class Position(NamedTuple):
 
 
 class Points(NamedTuple):
-    """The optima, one for each alpha, in the first `count` rows."""
+    """Points hold the optima, one for each alpha, in the first `count` rows."""
 
     count: Buffer
     terms: Buffer | None  # None where all terms take part
@@ -100,7 +100,10 @@ def blank_state(problem: Problem, theta: Array, settings: PathSettings, method: 
 
 
 def follow(problem: Problem, position: Position, state: Any, settings: PathSettings, method: Method) -> PathState:
-    """An alpha is done when its working set is at its optimum, and no other term violates the KKT conditions."""
+    """Solve for each alpha in turn, until there is a reason to `Halt`.
+
+    An alpha is done when its working set is at its optimum, and no other term violates the KKT conditions.
+    """
     theta, batch, zero, xp = position.theta, len(settings.alphas), np.int32(0), namespace(position.theta)
     values = xp.zeros((batch, method.size or theta.size), theta.dtype)
     terms = xp.zeros(values.shape, np.int32) if method.size else None
@@ -244,7 +247,7 @@ def _optimizer(
 
 
 def _has_faded(chosen: WorkingSet, end: Iterate, method: Method, due: Array) -> Buffer:
-    """Whether the distance was judged on curvature that may no longer be there, as a rare column's soon is not."""
+    """Tell whether the distance was judged on curvature that may no longer be there, as a rare column's soon is not."""
     inner = end.state.inner
     if not (method.newton and method.price):
         return inner.age >= 1
@@ -257,7 +260,10 @@ def _has_faded(chosen: WorkingSet, end: Iterate, method: Method, due: Array) -> 
 
 
 def _snapped_to_kinks(inner: ProximalState, penalty: Penalty, settings: PathSettings, method: Method) -> Array:
-    """At the very alpha where a term enters, rounding decides between 0 and next to 0."""
+    """Return the best weights, with those that are negligibly far from 0 set to it, as far as their bounds allow.
+
+    At the very alpha where a term enters, rounding decides between 0 and next to 0.
+    """
     if not method.newton:
         return inner.best
     rest = clip(0.0, penalty.lower, penalty.upper)

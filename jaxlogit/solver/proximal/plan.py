@@ -21,7 +21,7 @@ _DENSE_STEPS, _SPARSE_STEPS = 80, 8  # of L-BFGS for one alpha: sparse columns a
 
 
 class Method(NamedTuple):
-    """This is a kind of step, and the working set that it moves."""
+    """A Method holds a kind of step, and the size of the working set that it moves."""
 
     newton: bool  # or else L-BFGS
     size: int | None  # of the working set; None for all terms
@@ -39,7 +39,7 @@ class Plan(NamedTuple):
 
 
 def plan(shape: Shape, wanted: int, block: Callable[[Shape], int], insist: bool) -> Plan:
-    """For a working set with room for `wanted` terms. `insist` asks for Newton's method."""
+    """Choose the method for a working set with room for `wanted` terms. `insist` asks for Newton's method."""
     # Each size takes seconds to compile, so pass over those that would serve only briefly or save little.
     wanted = max(wanted, 2 * shape.scores, min(shape.rows * min(shape.scores, 2) // 5, 100) * (shape.entries is None))
     sizes = [size for size in _SIZES if FULL * size >= wanted] or [shape.size]
@@ -67,7 +67,7 @@ def suits_python(plan: Plan, shape: Shape, n_alphas: int) -> bool:
 
 
 def ladder(shape: Shape, has_l1: bool, block: Callable[[Shape], int]) -> tuple[Plan, ...]:
-    """Plans that are fixed beforehand, each for when the one before has run out of room or of patience."""
+    """Choose a traced fit's plans beforehand, each for when the one before has run out of room or of patience."""
     first = plan(shape, min(shape.rows * shape.scores, _USUAL_SUPPORT) if has_l1 else shape.size, block, insist=False)
     last = plan(shape, shape.size, block, insist=True)
     if last.method.is_exact:  # which needs float64, and as long again to compile
@@ -81,7 +81,7 @@ def ladder(shape: Shape, has_l1: bool, block: Callable[[Shape], int]) -> tuple[P
 
 
 def head_rows(shape: Shape, n_rows: int, class_totals: np.ndarray) -> int | None:
-    """How many rows a first, rough fit should use; None where it would not save time."""
+    """Choose how many rows a first, rough fit should use, or None where it would not save time."""
     outside_largest = 1 - class_totals.max() / class_totals.sum()
     enough = int(max(_EVENTS_PER_TERM * shape.size / outside_largest, n_rows / 32, 4096))
     pays = shape.entries is None and n_rows >= enough and shape.pass_time > 10 * _OVERHEAD
@@ -89,7 +89,7 @@ def head_rows(shape: Shape, n_rows: int, class_totals: np.ndarray) -> int | None
 
 
 def _plans(shape: Shape, size: int, block: Callable[[Shape], int]) -> list[Plan]:
-    """Newton's method, if it fits, and L-BFGS."""
+    """Return the plans for a working set of that size: Newton's method, if it fits, and L-BFGS."""
     size = min(size, shape.size)
     part = Shape(shape.rows, 1 + size - shape.scores, shape.scores)
     affordable = shape.entries is None or shape.rows * size <= max(4 * shape.entries, 2**22)

@@ -36,14 +36,17 @@ def flat_misfit_and_gradient(problem: Problem, theta: Array) -> tuple[Array, Arr
 
 
 class Diagonal(NamedTuple):
-    """For each term: its column's mean under the curvature, and its curvature about that mean."""
+    """A Diagonal holds, for each term, its column's mean under the curvature, and its curvature about that mean."""
 
     spread: Array
     mean: Array
 
 
 class WorkingSet(NamedTuple):
-    """A term is an entry of theta, flattened: an intercept, or one column's weight in one class."""
+    """A WorkingSet holds the terms that may move, and the problem on their columns.
+
+    A term is an entry of theta, flattened: an intercept, or one column's weight in one class.
+    """
 
     whole: Problem
     whole_shape: tuple[int, ...]  # of its theta
@@ -58,7 +61,10 @@ class WorkingSet(NamedTuple):
 
     @staticmethod
     def choose(problem: Problem, theta: Array, priority: Array, size: int, block: int | None) -> "WorkingSet":
-        """The terms that are not 0, and those nearest to leaving it. With a `block`, their columns are copied out."""
+        """Choose the terms that are not 0, and those nearest to leaving it.
+
+        With a `block`, their columns are copied out.
+        """
         n_scores, xp = theta.size // len(theta), namespace(theta)
         priority = xp.where(theta.ravel() != 0, np.inf, xp.minimum(priority, 1e38))
         picked, intercepts = largest(priority[n_scores:], size - n_scores), xp.arange(n_scores, dtype=np.int32)
@@ -72,7 +78,7 @@ class WorkingSet(NamedTuple):
         return WorkingSet(problem, theta.shape, terms, part, shape, None if n_scores == 1 else places)
 
     def select(self, whole: Array) -> Array:
-        """The terms' entries of an array over all terms."""
+        """Take this set's entries from an array over all terms."""
         return _gather(whole, self.terms)
 
     def expand(self, w: Array) -> Array:
@@ -145,7 +151,7 @@ class WorkingSet(NamedTuple):
         return _gather(xp.where(better[:, None], shifted, theta).ravel(), self.places)
 
     def preconditioner(self, ridge: Array) -> Preconditioner:
-        """The Hessian's diagonal, for columns centred on their curvature."""
+        """Build a preconditioner from the Hessian's diagonal, for columns centred on their curvature."""
 
         def measure(w: Array) -> Diagonal:
             mass, mean, spread = column_moments(self.part.for_curvature, self._theta(w))

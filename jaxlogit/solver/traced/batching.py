@@ -47,7 +47,7 @@ class BatchPlan(NamedTuple):
 
 
 def batch_plan(layout: Layout, shares_X: bool) -> BatchPlan | None:
-    """None where fits in step would be no quicker than fits in turn."""
+    """Choose how to fit the lanes in step, or return None where that would be no quicker than fits in turn."""
     shape = layout.shape
     is_cheap = plan.stages(shape)[0].method.is_newton
     if shape.scores > 1:
@@ -78,20 +78,20 @@ def lanes_of_whole_solver(layout: Layout) -> int:
 
 
 def in_step(problem: Problem, chosen: BatchPlan, shares_X: bool) -> Problem:
-    """The problem in the form that suits `vmap`."""
+    """Return the problem in the form that suits `vmap`."""
     X = Shared(*problem.rows.X) if shares_X else problem.rows.X
     return replace(problem, rows=problem.rows._replace(X=X)).in_blocks_of(chosen.block)
 
 
 def fit_batch(lanes: Lanes, chosen: BatchPlan, typical: Task) -> Solution:
-    """`typical` is like the lanes' tasks, and sets the curvature that they share."""
+    """Fit the lanes in step. `typical` is like the lanes' tasks, and sets the curvature that they share."""
     shares_X = not any_batched(lanes.batched.problem.rows.X)
     fit = by_newton if chosen.newton else partial(by_lbfgs, common_axes(typical))
     return lanes.map(lambda task: fit(task._replace(problem=in_step(task.problem, chosen, shares_X))), chosen.lanes)
 
 
 def by_newton(task: Task) -> Solution:
-    """A lane that is not proven optimal is left at its start."""
+    """Fit one lane by Newton's method. A lane that is not proven optimal is left at its start."""
     problem, blank, goal = task.problem, task.unstarted(), task.goal
     aim = jnp.maximum(goal.aim, 1e-10)  # the last step squares it
 
@@ -119,7 +119,7 @@ def by_newton(task: Task) -> Solution:
 
 
 class Axes(NamedTuple):
-    """Directions along which the typical Hessian and its penalty are both diagonal."""
+    """Axes hold directions along which the typical Hessian and its penalty are both diagonal."""
 
     directions: Array
     spread: Array  # the cross-entropy's curvature along each, for a total curvature of 1
@@ -149,6 +149,7 @@ class _Watch(NamedTuple):
 
 
 def by_lbfgs(axes: Axes, task: Task) -> Solution:
+    """Fit one lane by L-BFGS, preconditioned along the axes that all lanes share."""
     problem, blank, n_witnesses = task.problem, task.unstarted(), len(axes.witnesses.rows)
     mass = _total_curvature(problem, blank.theta)
     scale = inverse_root(mass * axes.spread + matmul(problem.ridge, axes.directions**2))
@@ -188,12 +189,15 @@ def by_lbfgs(axes: Axes, task: Task) -> Solution:
 
 
 def _penalty_bound(problem: Problem, by_column: Array) -> Array:
-    """On the distance from the optimum, were the intercept at its best. It is of no use if a column is unpenalised."""
+    """Bound the distance from the optimum by the ridge, were the intercept at its best.
+
+    It is of no use if a column is unpenalised.
+    """
     return jnp.sum(by_column**2 / problem.ridge[1:]) / 2
 
 
 def _is_bounded(task: Task, end: Iterate) -> Array:
-    """Whether the penalty's curvature, which cannot fade, proves the optimum near."""
+    """Tell whether the penalty's curvature, which cannot fade, proves the optimum near."""
     problem = task.problem
 
     def sums(rows: Rows) -> Array:
@@ -206,7 +210,10 @@ def _is_bounded(task: Task, end: Iterate) -> Array:
 
 
 def _is_witnessed(few: Task, end: Iterate) -> Array:
-    """The task has a few of the rows, and the iterate's gradient is that of all."""
+    """Tell whether the Hessian of a few rows proves the optimum near.
+
+    The task has those rows, and the iterate's gradient is that of all.
+    """
     floor = measure(few.problem, end.params, end.value, Form.JOINT)
     return is_proven(few, floor, floor.solve(end.grad), floor.decrement(end.grad), end.value)
 
@@ -221,7 +228,7 @@ def may_go_on(task: Task, steps: Array, most_steps: int) -> Array:
 
 
 def is_proven(task: Task, curvature: Curvature, step: Array, distance: Array, cost: Array) -> Array:
-    """From a Newton step on the Hessian of some or all rows.
+    """Tell whether a Newton step, on the Hessian of some or all rows, proves that the optimum exists and is near.
 
     Changing those rows' probabilities to first order along the step cancels the gradient exactly. If they are still
     probabilities, they are a feasible point of the dual problem: an optimum exists, and `distance` is about the gap.
@@ -242,7 +249,10 @@ def small_cholesky(matrix: Array) -> Triangle:
 
 
 def _across_lanes(lanes: Lanes) -> Triangle:
-    """Column by column, with the lanes along the last axis, where they fill the vector registers."""
+    """Find all lanes' Cholesky factors at once, column by column.
+
+    The lanes are along the last axis, where they fill the vector registers.
+    """
     position = jnp.arange(lanes.tree.shape[-1], dtype=jnp.int32)[:, None]
 
     def eliminate(at: Array, rest: Array) -> Array:

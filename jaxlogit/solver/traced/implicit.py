@@ -42,7 +42,7 @@ LinearMap = Callable[[Array], Array]
 
 
 class Point(NamedTuple):
-    """Where the Hessian is taken."""
+    """A Point holds the optimum at which the Hessian is taken, with its problem and its free terms."""
 
     problem: Problem
     nonsmooth_penalty: Penalty | None
@@ -53,7 +53,7 @@ class Point(NamedTuple):
     aim: Array  # for the square of the relative error
 
     def confine(self, vector: Array) -> Array:
-        """To the directions in which the optimum can move."""
+        """Project the vector onto the directions in which the optimum can move."""
         return jnp.where(self.free, centred(vector) if self.nonsmooth_penalty is None else vector, 0)
 
     def penalty(self, theta: Array) -> Array:
@@ -65,7 +65,7 @@ class Point(NamedTuple):
 
 
 def solve_at(point: Point, right: Array, layout: Layout) -> Array:
-    """NaN if the iteration fails."""
+    """Solve H x = right on the free terms, for the Hessian at that point. Return NaN if the iteration fails."""
 
     def alone(pair: tuple[Point, Array]) -> Array:
         return _solve(*pair, layout)
@@ -133,7 +133,7 @@ def _smooth_preconditioner(method: Method, point: Point) -> LinearMap:
 
 
 def _nonsmooth_preconditioner(method: proximal_plan.Method, point: Point) -> LinearMap:
-    """The Hessian of as many free terms as a working set holds, and the diagonal for any others."""
+    """Precondition by the Hessian of as many free terms as a working set holds, and the diagonal for any others."""
     assert point.nonsmooth_penalty is not None
     problem, theta, free, ridge = point.problem, point.theta, point.free.ravel(), point.nonsmooth_penalty.l2
     whole = WorkingSet.everything(problem, theta.shape)
@@ -179,7 +179,10 @@ def _has_aliased(point: Point, may_alias: Array) -> Array:
 
 
 def _on_independent(hessian: Array, free: Array, w: Array, cost: Array, has_aliased: Callable[[], Array]) -> LinearMap:
-    """H⁻¹ on the free terms that earlier ones do not explain. Under L1 or bounds, collinear columns can all be free."""
+    """Return H⁻¹ as a linear map on the free terms that earlier ones do not explain.
+
+    Under L1 or bounds, collinear columns can all be free.
+    """
 
     def factorize_on(used: Array) -> tuple[Array, Factors]:
         return used, factorize(
@@ -198,7 +201,10 @@ def _on_independent(hessian: Array, free: Array, w: Array, cost: Array, has_alia
 
 
 def attach_derivatives(found: Solution, task: Task, layout: Layout) -> Solution:
-    """Its theta and value then vary with the task's problem and penalty. Unless it converged, they vary by NaN."""
+    """Make the solution's theta and value differentiable in the task's problem and penalty.
+
+    Unless it converged, the derivatives are NaN.
+    """
     aim = jnp.clip(task.goal.aim / 5, (10 * jnp.finfo(found.theta.dtype).eps) ** 2, 1e-7)
     # An aliased term is held by its penalty: taking its column out would give each lane of a `vmap` its own X.
     problem = replace(task.problem, ridge=jnp.where(found.aliased, 1e15, task.problem.ridge))
@@ -209,7 +215,7 @@ def attach_derivatives(found: Solution, task: Task, layout: Layout) -> Solution:
 
 
 def active_set(table: Buffer, penalty: Penalty) -> Buffer:
-    """The terms of theta, as a table (1 + p, scores), that are at no kink and no bound."""
+    """Mark the terms of theta, as a table (1 + p, scores), that are at no kink and no bound."""
     l1, l2, lower, upper = (side.reshape(table.shape) for side in penalty)
     free = ((table != 0) | (l1 == 0)) & (lower < table) & (table < upper)
     # Where nothing resists a shift across classes, the first one is held still.
@@ -269,7 +275,7 @@ def _following_bounds(point: Point, theta: Array) -> Array:
 
 
 def _cost(point: Point, theta: Array) -> Array:
-    """Of all rows at once, which unlike `Problem.cost` is differentiable in everything."""
+    """Evaluate the cost on all rows at once, which unlike `Problem.cost` is differentiable in everything."""
     problem = point.problem
     X = Shared(*problem.rows.X) if isinstance(problem.rows.X, Dense) else problem.rows.X
     return problem.misfit(theta, problem.rows._replace(X=X)).astype(theta.dtype) + point.penalty(theta)

@@ -14,7 +14,10 @@ from jax.custom_batching import custom_vmap
 
 
 class Lanes(NamedTuple):
-    """A pytree for each of `size` lanes. The leaves that `batched` marks have the lanes along their first axis."""
+    """Lanes hold a pytree for each of `size` lanes.
+
+    The leaves that `batched` marks have the lanes along their first axis.
+    """
 
     tree: Any
     batched: Any
@@ -24,7 +27,7 @@ class Lanes(NamedTuple):
         return jax.tree.map(lambda leaf, own: leaf[index] if own else leaf, self.tree, self.batched)
 
     def map(self, function: Callable[[Any], Any], at_once: int = 1) -> Any:
-        """`function` of each lane. Up to `at_once` run in step, under `vmap`."""
+        """Apply `function` to each lane. Up to `at_once` run in step, under `vmap`."""
         if at_once == 1 and self.size:
             return jax.lax.map(lambda index: function(self.pick(index)), jnp.arange(self.size))
         in_step = jax.vmap(function, (jax.tree.map(lambda own: 0 if own else None, self.batched),), 0, None, self.size)
@@ -55,7 +58,10 @@ def any_batched(batched: Any) -> bool:
 
 
 def with_batch_rule(function: Callable[[Any], Any], rule: Callable[[Lanes], Any] | None = None) -> Callable[[Any], Any]:
-    """Under `vmap` it runs as `rule`, or else one lane at a time. So does the outer of two nested `vmap`s."""
+    """Wrap `function` so that under `vmap` it runs as `rule`, or else one lane at a time.
+
+    So does the outer of two nested `vmap`s.
+    """
     wrapped = custom_vmap(function)
 
     @wrapped.def_vmap

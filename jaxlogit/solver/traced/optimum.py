@@ -29,7 +29,7 @@ from jaxlogit.tracing import cond, select
 
 
 def find_optimum(task: Task, layout: Layout) -> Solution:
-    """It has no derivatives: `implicit.attach_derivatives` adds them."""
+    """Solve a traced fit's task. The result has no derivatives: `implicit.attach_derivatives` adds them."""
     return with_batch_rule(partial(fit_alone, layout=layout), partial(_fit_lanes, layout))(jax.lax.stop_gradient(task))
 
 
@@ -47,7 +47,7 @@ def _fit_lanes(layout: Layout, lanes: Lanes) -> Solution:
 
 
 def _common_part(lanes: Lanes) -> Task:
-    """What the lanes share, with plain values for the rest."""
+    """Build a task from what the lanes share, with plain values for the rest."""
     task, own = lanes.pick(jnp.int32(0)), lanes.batched
     problem, rows = task.problem, task.problem.rows
     weight = task.usual_weight if own.problem.rows.weight else rows.weight
@@ -61,7 +61,10 @@ def _common_part(lanes: Lanes) -> Task:
 
 
 class _TracedSource(NamedTuple):
-    """One QR factorisation gives both the aliased terms and the basis, so that it is compiled once."""
+    """A _TracedSource gives the driver a traced fit's problem.
+
+    One QR factorisation gives both the aliased terms and the basis, so that it is compiled once.
+    """
 
     task: Task
 
@@ -146,7 +149,7 @@ def _gain_of_free_terms(problem: Problem, penalty: Penalty, theta: Array) -> Arr
 
 
 def is_unbounded(coef: Buffer, lower: Buffer, upper: Buffer) -> Buffer:
-    """For each column, whether it has no bound on the side that its weights have moved to."""
+    """Tell, for each column, whether it has no bound on the side that its weights have moved to."""
     open_below, open_above = lower == -float("inf"), upper == float("inf")
     if coef.ndim == 2:  # a shift across classes gets any weights inside a single bound
         return open_below | open_above
@@ -154,7 +157,7 @@ def is_unbounded(coef: Buffer, lower: Buffer, upper: Buffer) -> Buffer:
 
 
 def _diagnose(task: Task, layout: Layout, free: Array) -> Solution:
-    """Only the free terms can be aliased or can separate the classes, so a smooth fit to them alone tells."""
+    """Fit the free terms alone with the smooth solver, as only they can be aliased or can separate the classes."""
     problem = replace(task.problem, ridge=jnp.zeros_like(task.problem.ridge).at[0].set(1 - task.problem.constant))
     part = task._replace(problem=problem.without(~free.at[0].set(True)), nonsmooth_penalty=None, start=None)
     blank, smooth = part.unstarted(), Layout(layout.shape, layout.on_cpu)

@@ -11,7 +11,7 @@ from jaxlogit.solver.proximal.plan import Plan
 
 
 class Task(NamedTuple):
-    """One fit. Under `vmap`, any of its arrays may differ between the lanes."""
+    """A Task holds the arrays of one traced fit. Under `vmap`, any of them may differ between the lanes."""
 
     problem: Problem
     nonsmooth_penalty: Penalty | None  # with L1 or bounds, the whole penalty, in place of the problem's ridge
@@ -27,7 +27,7 @@ class Task(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """What is known of a fit when it is compiled."""
+    """A Layout holds what is known of a fit when it is compiled."""
 
     shape: Shape
     on_cpu: bool
