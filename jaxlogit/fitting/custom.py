@@ -23,7 +23,7 @@ from jaxlogit.preparation.placement import DesignCache, is_small, padded_shape, 
 from jaxlogit.preparation.scaling import Scaling, no_scaling
 from jaxlogit.solver.problem import Problem, Sample
 from jaxlogit.status import Status
-from jaxlogit.tracing import in_float64, namespace
+from jaxlogit.tracing import in_float64, namespace, select
 
 MAX_STEPS = 10_000
 MAX_EPOCHS = 100
@@ -108,10 +108,14 @@ def _confirmed(answer: Answer, data: Data, tol: float) -> Answer:
     """
     with in_float64():
         best = fit_any(data, answer.params, None, default.MAX_STEPS)
-    status = best.status
-    if status is Status.CONVERGED and answer.cost - best.cost > max(tol, data.tolerance) * best.cost:
-        status = Status.STALLED
+    status = Status(int(confirmed_status(answer.cost, best.cost, np.int32(best.status), tol, data)))
     return answer._replace(status=status, aliased=best.aliased, separating=best.separating)
+
+
+def confirmed_status(cost: Any, least_cost: Any, status: Any, tol: Any, data: Data) -> Any:
+    """Turn the status and cost of the default solver's fit into the status of an optimizer's, which has that cost."""
+    is_short = cost - least_cost > namespace(tol).maximum(tol, data.tolerance) * least_cost
+    return select((status == Status.CONVERGED) & is_short, np.int32(Status.STALLED), status)
 
 
 def descend(

@@ -110,8 +110,8 @@ def has_short_rows(shape: Shape) -> bool:
 
 def pilot_rows(shape: Shape) -> int | None:
     """Choose how many rows a first, rough fit should use, or None where it would not save passes over them all."""
-    rows = _power_of_two(max(100 * shape.size, 8192))
-    rows = max(rows, min(_power_of_two(shape.rows / 64), 4 * rows))
+    rows = _next_power_of_two(max(100 * shape.size, 8192))
+    rows = max(rows, min(_next_power_of_two(shape.rows / 64), 4 * rows))
     return rows if shape.rows >= 8 * rows and shape.entries is None else None  # a sample is dense
 
 
@@ -164,5 +164,5 @@ def _price(time: float, shape: Shape) -> int:
     return 0 if time < 2.5e5 else 1 + int(time / shape.pass_time)
 
 
-def _power_of_two(at_least: float) -> int:
+def _next_power_of_two(at_least: float) -> int:
     return 1 << max(int(at_least) - 1, 0).bit_length()

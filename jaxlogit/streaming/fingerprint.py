@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxlogit.preparation.scaling import evenly_spread
 from jaxlogit.streaming.source import Piece
 
 
@@ -51,7 +52,7 @@ def fingerprint(X: Any, tags: Any, n_rows: int) -> Array:
     if hasattr(X, "tocsr"):
         column = np.zeros((len(tags), 1), np.float32)
         with np.errstate(all="ignore"):
-            column[:n_rows, 0] = X @ (1 + np.arange(X.shape[1]) * 0.6180339887498949 % 1)
+            column[:n_rows, 0] = X @ (1 + evenly_spread(X.shape[1]))
         X = column
     return _fingerprint(X, tags, np.int32(n_rows))
 

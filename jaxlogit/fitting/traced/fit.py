@@ -93,8 +93,8 @@ def _with_optimizer(given: Inputs, setting: Setting, run: custom.Run) -> Outcome
     goal = task.goal._replace(max_steps=jnp.int32(default.MAX_STEPS))
     best = find_optimum(task._replace(start=theta, goal=goal, valid=end.status == Status.CONVERGED), setting.layout)
     value = end.cost / scaling.unit
-    is_short = (best.status == Status.CONVERGED) & (value - best.value > 2 * given.tol * best.value)
-    status = jnp.where(end.status == Status.CONVERGED, jnp.where(is_short, Status.STALLED, best.status), end.status)
+    confirmed = custom.confirmed_status(value, best.value, best.status, given.tol, data)
+    status = jnp.where(end.status == Status.CONVERGED, confirmed, end.status)
     status = jnp.where(task.valid, status, Status.INVALID_INPUT).astype(jnp.int32)
     history = jax.tree.map(lambda series: series / scaling.unit, end.history)
     found = jax.lax.stop_gradient(
