@@ -19,7 +19,7 @@ from jaxlogit.solver.curvature.factors import inverse_root
 from jaxlogit.solver.curvature.gram import by_term, gram, jointly
 from jaxlogit.solver.curvature.hessian import misfit_hessian_times, softmax_hessian
 from jaxlogit.solver.passes import compiled_on_device, misfit_and_gradient
-from jaxlogit.solver.problem import Problem, Rows
+from jaxlogit.solver.problem import Problem, Rows, centred
 from jaxlogit.tracing import largest, namespace, put
 
 
@@ -31,8 +31,9 @@ def entry_alphas(unit: Penalty, grad: Array) -> Array:
 
 
 def flat_misfit_and_gradient(problem: Problem, theta: Array) -> tuple[Array, Array]:
-    misfit, grad = misfit_and_gradient(problem, theta, centre=True)
-    return misfit, grad.ravel()
+    # Centring theta too would round away a minute weight on a huge column, beside another class's ordinary one.
+    misfit, grad = misfit_and_gradient(problem, theta, centre=False)
+    return misfit, centred(grad).ravel()
 
 
 class Diagonal(NamedTuple):
