@@ -1,7 +1,7 @@
 """Cholesky factors, by NumPy on the host and by JAX on a device or under a trace."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -69,6 +69,24 @@ def cholesky(matrix: Buffer) -> Triangle:
     return Triangle(None, upper)
 
 
+def scaled_cholesky(
+    matrix: Buffer, floor: Any = 0.0, damping: Any = 0.0, cholesky: Callable[[Buffer], Triangle] = cholesky
+) -> tuple[Buffer, Triangle]:
+    """Find L Lᵀ = scale · matrix · scale + damping I, where `scale`, (width, 1), is (diagonal + floor)^-½."""
+    scale = inverse_root(matrix.diagonal()[:, None] + floor)
+    scaled = scale * matrix * scale.T
+    if isinstance(scaled, np.ndarray):
+        scaled.flat[:: len(scale) + 1] += damping  # a wide identity would take as long as the scaling
+        return scale, cholesky(scaled)
+    return scale, cholesky(scaled + damping * jnp.eye(len(scale), dtype=scale.dtype))
+
+
+def inverse_root(curvature: Buffer) -> Buffer:
+    """Return 1 / √curvature, or 1 where there is none."""
+    xp = namespace(curvature)
+    return 1 / xp.sqrt(xp.where(curvature > 0, curvature, 1))
+
+
 @contextmanager
 def _one_blas_thread() -> Iterator[None]:
     """Hold BLAS to one thread.
@@ -108,9 +126,8 @@ def inverse_factor(gram: np.ndarray) -> tuple[np.ndarray, float]:
     """Find W with W Wᵀ = gram⁻¹, and the least pivot on a unit diagonal: 0 if it is not positive definite."""
     if not len(gram):
         return gram, 1.0
-    scale = (np.diagonal(gram) + 1e-300) ** -0.5
-    factor = cholesky(scale[:, None] * gram * scale)
-    return scale[:, None] * factor.inverse, float(np.nan_to_num(factor.pivots.min()) ** 2)
+    scale, factor = scaled_cholesky(gram)
+    return scale * factor.inverse, float(np.nan_to_num(factor.pivots.min()) ** 2)
 
 
 def _invert_in_place(upper: np.ndarray) -> None:

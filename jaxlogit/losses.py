@@ -1,13 +1,14 @@
 """The loss of each row as a function of its scores, and the curvature that the solvers take from it."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxlogit.model import log_sigmoids, log_softmax
+from jaxlogit.tracing import namespace
 
 # Scores (n,) or (n, K), and targets that are probabilities in that shape, give one loss for each row.
 Loss = Callable[[Array, Array], Array]
@@ -29,6 +30,14 @@ class RowCurvature(NamedTuple):
 
     diagonal: Array  # (n, 1) or (n, K)
     coupling: Array | None  # (n, K); None for one score
+
+
+def row_hessians(diagonal: Any, coupling: Any) -> Any:
+    """Write out the rows' Hessians as (m, m, n), from the entries of a `RowCurvature` for m classes, (m, n) each."""
+    if len(diagonal) == 1:
+        return diagonal[None]
+    xp = namespace(diagonal)
+    return xp.where(xp.eye(len(diagonal), dtype=bool)[..., None], diagonal[None], -coupling[:, None] * coupling[None])
 
 
 def row_curvature(loss: Loss, scores: Array, targets: Array) -> RowCurvature:

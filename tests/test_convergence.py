@@ -105,3 +105,9 @@ def test_a_traced_lasso_without_a_hessian_does_not_miss_a_flat_direction(monkeyp
     near, nearer = (np.c_[X[:, 0], X[:, 0] + gap * X[:, 1], X[:, 2:]] for gap in (1e-3, 1e-7))
     assert fit(near, y).converged and kkt_residual(fit(near, y), near, y, **options) < 1e-6
     assert not fit(nearer, y).converged or abs(fit(nearer, y).cost / fit(near, y).cost - 1) < 1e-8
+
+
+def test_a_step_that_is_taken_back_spends_none_of_the_budget():
+    X, y = (np.arange(2000) < 20)[:, None], (np.arange(2000) >= 10) & (np.arange(2000) < 30)
+    with pytest.warns(jl.ConvergenceWarning):
+        assert 2 < jl.fit(X, y, max_steps=2).coef[0] < 8  # the optimum is log 197, and the first full step is 49

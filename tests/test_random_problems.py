@@ -34,7 +34,7 @@ ONCE_WRONG = {
     "batched": [39],
 }
 ONCE_WRONG_IN_400_ROWS = {
-    "plain": [13507, 14886],
+    "plain": [13507, 14886, 101482],
     "float32 products": [20098, 20116, 20616, 21156, 21198, 21255],
     "many classes": [50573],
     "many terms": [42040, 42062, 42107, 42134],

@@ -154,8 +154,7 @@ def aliasing_in_gram(gram: np.ndarray, free: np.ndarray) -> Aliasing:
 
 
 def _terms(data: Data, scaling: Scaling, rows: slice | np.ndarray) -> np.ndarray:
-    columns = (data.X.rows(rows).astype(np.float64) - scaling.centre) * scaling.scale
-    return np.column_stack([np.full(len(columns), float(data.fit_intercept)), columns])
+    return scaling.terms(data.X.rows(rows), data.fit_intercept)
 
 
 def _norms(columns: np.ndarray) -> np.ndarray:

@@ -11,7 +11,7 @@ from jaxlogit import losses
 from jaxlogit.costs import cross_entropy, targets
 from jaxlogit.design import Buffer, class_strips, from_pairs, matmul, pair_products, symmetric
 from jaxlogit.linalg import cholesky
-from jaxlogit.losses import row_curvature
+from jaxlogit.losses import row_curvature, row_hessians
 from jaxlogit.model import Params, scores
 
 _MOST_PAIRS = 2**23  # in all rows together
@@ -53,11 +53,8 @@ class Model(NamedTuple):
         """Return the Fisher information at `phi`, for rows of those weights."""
         s, (n, d), m = scores(self.params(phi), self.terms, offset=self.offset), self.terms.shape, len(self.coding)
         diagonal, p = row_curvature(losses.cross_entropy, s, targets(self.y, s, m == 1))
-        if p is None:
-            masses = (weight[None] * diagonal.T)[None]
-        else:
-            diagonal, p = (matmul(self.coding, by_class.T)[:, None] for by_class in (diagonal, p))
-            masses = weight[None, None] * jnp.where(jnp.eye(m, dtype=bool)[..., None], diagonal, -p * p.swapaxes(0, 1))
+        by_class = (diagonal.T, None) if p is None else (matmul(self.coding, part.T) for part in (diagonal, p))
+        masses = weight[None, None] * row_hessians(*by_class)
         if self.products is None:
             return symmetric(class_strips([self.terms] * m, masses))
         return from_pairs(masses.reshape(m * m, n) @ self.products, np.arange(m * m).reshape(m, m), d)

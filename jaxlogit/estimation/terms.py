@@ -135,8 +135,7 @@ class InPlace:
         return total if self.basis is None else total @ self.basis
 
     def __getitem__(self, rows: slice | np.ndarray) -> np.ndarray:
-        columns = (self.X.rows(rows) - self.units[0]) * self.units[1]
-        terms = np.hstack([np.ones((len(columns), self.first)), columns])
+        terms = Scaling(*self.units, 1.0).terms(self.X.rows(rows))[:, 1 - self.first :]
         return terms if self.basis is None else terms @ self.basis
 
     def toarray(self) -> np.ndarray:

@@ -37,8 +37,9 @@ class BacktrackingState(NamedTuple):
     step: Buffer
     gain: Buffer
     value: Buffer
-    size: Buffer  # 0 before the first evaluation
+    size: Buffer
     kept: Any
+    count: Buffer  # of the steps that have paid; −1 before the first evaluation
 
 
 def backtracking(kept: Any = None) -> optax.GradientTransformationExtraArgs:
@@ -49,7 +50,8 @@ def backtracking(kept: Any = None) -> optax.GradientTransformationExtraArgs:
 
     def init(params: Buffer) -> BacktrackingState:
         zero = params.dtype.type(0)
-        return BacktrackingState(params, namespace(params).zeros_like(params), zero + np.inf, zero + np.inf, zero, kept)
+        no_step, unknown = namespace(params).zeros_like(params), zero + np.inf
+        return BacktrackingState(params, no_step, unknown, unknown, zero, kept, np.int32(-1))
 
     def update(
         step: Buffer, base: BacktrackingState, params: Buffer, *, found: NewtonStep, **_: Any
@@ -58,8 +60,9 @@ def backtracking(kept: Any = None) -> optax.GradientTransformationExtraArgs:
         # Where rounding hides the change in the cost, the gain must fall, or an overshoot could swing on for ever.
         is_closer = (surplus >= -found.rounding) & (found.gain <= (1 - base.size / 10) * base.gain)
         has_paid = ((surplus > found.rounding) | is_closer) & (abs(found.gain) < np.inf)
-        accepted = BacktrackingState(params, step, found.gain, found.value, 0 * base.size + found.size, found.kept)
-        base = select(has_paid | (base.size == 0), accepted, base._replace(size=base.size / 3))
+        size = 0 * base.size + found.size
+        accepted = BacktrackingState(params, step, found.gain, found.value, size, found.kept, base.count + 1)
+        base = select(has_paid | (base.count < 0), accepted, base._replace(size=base.size / 3))
         return base.params + base.size * base.step - params, base
 
     return optax.GradientTransformationExtraArgs(init, update)
@@ -70,8 +73,11 @@ class NewtonRun(NamedTuple):
 
     trial: Buffer
     best: BacktrackingState
-    steps: Buffer  # one fewer than the evaluations
     going: Buffer
+
+    @property
+    def steps(self) -> Buffer:
+        return self.best.count
 
     @property
     def params(self) -> Buffer:
@@ -107,11 +113,11 @@ def newton_steps(
     def take_step(last: NewtonRun) -> NewtonRun:
         found = evaluate(last.trial, last.best)
         update, best = optimizer.update(found.step, last.best, last.trial, found=found)
-        can_step = (best.size > _LEAST_SIZE) & (abs(best.gain) < np.inf) & (last.steps + 1 < max_steps)
+        can_step = (best.size > _LEAST_SIZE) & (abs(best.gain) < np.inf) & (best.count < max_steps)
         going = can_step & ~is_done(best, last.best)
-        return NewtonRun(last.trial + update, best, last.steps + 1, going)
+        return NewtonRun(last.trial + update, best, going)
 
     def advance(first: NewtonRun, pause_at: Buffer | None) -> NewtonRun:
         return while_loop(lambda at: at.going & (pause_at is None or at.steps < pause_at), take_step, first)
 
-    return Job(lambda: NewtonRun(start, optimizer.init(start), np.int32(-1), np.True_), advance, lambda last: last)
+    return Job(lambda: NewtonRun(start, optimizer.init(start), np.True_), advance, lambda last: last)

@@ -10,6 +10,7 @@ from jax import Array
 from jaxlogit.costs import cross_entropy
 from jaxlogit.design import Buffer, padded
 from jaxlogit.inputs.data import Data
+from jaxlogit.losses import row_hessians
 from jaxlogit.model import Params
 from jaxlogit.penalties import elastic_net
 from jaxlogit.threads import CHUNK_ENTRIES, chunks, map_chunks
@@ -122,6 +123,4 @@ def log_probabilities(scores: np.ndarray) -> np.ndarray:
 def score_curvature(logs: np.ndarray) -> np.ndarray:
     """Return the Hessian of each row's loss in the scores of some classes, (m, m, n), from their log-probabilities."""
     p = np.exp(logs)
-    curvature = -p[:, None] * p
-    curvature[np.diag_indices(len(p))] = -p * np.expm1(logs)
-    return curvature
+    return row_hessians(-p * np.expm1(logs), p)

@@ -33,6 +33,13 @@ class Scaling(NamedTuple):
     def without(self, is_left_out: np.ndarray) -> "Scaling":
         return self._replace(scale=np.where(is_left_out, 0, self.scale))
 
+    def terms(self, rows: np.ndarray, constant: float = 1.0) -> np.ndarray:
+        """Standardise some rows on the host, in float64, and put the intercept's constant before them."""
+        terms = np.empty((len(rows), 1 + len(self.scale)))
+        terms[:, 0] = constant
+        np.multiply(rows - self.centre, self.scale, out=terms[:, 1:])
+        return terms
+
     def ridge(self, data: Data) -> Buffer:
         """Return the L2 strength of each term, intercept first. One that is left out gets 1, to hold it at 0."""
         xp = namespace(self.scale, data.penalty.factors)

@@ -104,6 +104,5 @@ class LeaveOneOut:
         n_scores, n = len(self.free), self.data.X.shape[0]
         size = max(_BLOCK_ENTRIES // (n_scores * (int(self.free.sum()) + n_scores)), 256 // n_scores, 1)
         for rows in chunks(0, n, size):
-            terms = np.ones((rows.stop - rows.start, self.free.shape[1]))
-            terms[:, 1:] = (self.part.X.rows(rows) - self.scaling.centre) * self.scaling.scale
+            terms = self.scaling.terms(self.part.X.rows(rows))
             yield rows, terms, np.moveaxis(score_curvature(log_probabilities(self.scores[rows].T)[-n_scores:]), -1, 0)

@@ -127,15 +127,16 @@ def judge(last: Verdict, this_round: Round, goal: Goal, evidence: Evidence) -> V
     # What a further round in float64 has failed to reduce is rounding.
     is_checked = proven & finished & goal.settles_scores & ~(last.unsettled & idle & is_finest)
     is_moving = np.False_ if moves_a_score is None else cond(is_checked, moves_a_score, lambda: np.False_)
+    is_swamped = mixes_classes and not is_finest and proven & finished & (doubt.faint > _DOUBTFUL)
     status = first_that_holds(
         (~(abs(end.value) < np.inf), Status.INVALID_INPUT),
         (at_limit | goal.is_perfect(end), Status.SEPARATED),
+        (is_swamped & goal.settles_scores, Status.STALLED),
         (proven & finished & ~is_moving, Status.CONVERGED),
         (spent, Status.MAX_STEPS),
         ((stalls >= _FADING_ROUNDS) | blind, Status.STALLED),
     )
-    is_resolved = np.True_ if is_finest or not mixes_classes else doubt.faint <= _DOUBTFUL
-    return Verdict(status, distance, start_distance, hidden, unsettled | is_moving, stalls, is_resolved)
+    return Verdict(status, distance, start_distance, hidden, unsettled | is_moving, stalls, last.is_proven)
 
 
 def moves_a_score(problem: Problem, theta: Buffer, step: Buffer) -> Buffer:
@@ -170,7 +171,7 @@ class Solution(NamedTuple):
     probes: Buffer  # random steps with covariance H⁻¹, which tell the rows that H rests on
     probed_distance: Buffer  # estimated cost above the optimum, at the point where the probes were made
     hidden: Buffer  # near 1 if some direction has too little curvature to be seen in this precision
-    is_proven: Buffer  # if not, more curvature or more digits could find separation, or a flat way to a lower cost
+    is_proven: Buffer  # if not, a richer form of curvature could find separation, or a flat way to a lower cost
     sees_aliasing: Buffer  # whether aliased columns would have shown as hidden
 
     @staticmethod

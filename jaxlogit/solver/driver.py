@@ -7,6 +7,7 @@ same functions become `lax.cond` and `lax.while_loop`.
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
+from operator import attrgetter
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -27,10 +28,7 @@ _MOST_NARROW_WEIGHT = 1e3  # larger weights on standardised columns cancel each 
 
 
 class Attempt(NamedTuple):
-    """An Attempt lists methods to run in turn, and what is changed for them.
-
-    The first three fields shape compiled code.
-    """
+    """An Attempt lists methods to run in turn, and what is changed for them. The last three fields may be traced."""
 
     stages: tuple[Stage, ...]
     in_float64: bool = False
@@ -71,7 +69,7 @@ class Driver:
 
         The `probes` of a pilot guide the first sample of rows.
         """
-        for _, alike in groupby(self.attempts, lambda attempt: attempt[:3]):
+        for _, alike in groupby(self.attempts, attrgetter("stages", "in_float64", "is_fallback")):
             so_far, probes = self._attempt_each(list(alike), so_far, probes), None
         return so_far
 
@@ -88,8 +86,11 @@ class Driver:
         """Run attempts that differ only in their flags as the turns of one loop, which a trace compiles once."""
 
         def attempt_at(index: Buffer) -> Attempt:
-            flags = zip(*(attempt[3:] for attempt in alike), strict=True)
-            return Attempt(*alike[0][:3], *(_entry(values, index) for values in flags))
+            return alike[0]._replace(
+                is_last=_entry([attempt.is_last for attempt in alike], index),
+                drops_aliased=_entry([attempt.drops_aliased for attempt in alike], index),
+                is_orthogonal=_entry([attempt.is_orthogonal for attempt in alike], index),
+            )
 
         def going(carry: tuple[Solution, Buffer]) -> Buffer:
             last, index = carry
@@ -112,10 +113,11 @@ class Driver:
             np.bool_(self.attempts[-1].in_float64),
             (status == Status.STALLED) | (is_blurred & ~((status == Status.SEPARATED) & last.is_perfect)),
         )
-        is_doubtful = select(status == Status.MAX_STEPS, last.steps < goal.max_steps, is_doubtful)
+        has_steps_left = last.steps < goal.max_steps
         if not self.names_aliased:
-            return is_doubtful
-        return is_doubtful | (attempt.drops_aliased & goal.can_separate & (~last.sees_aliasing | last.is_perfect))
+            return (is_doubtful | (status == Status.MAX_STEPS)) & has_steps_left
+        is_unseen = attempt.drops_aliased & goal.can_separate & (~last.sees_aliasing | last.is_perfect)
+        return select(status == Status.MAX_STEPS, has_steps_left, is_doubtful) | is_unseen
 
     def _attempt(self, attempt: Attempt, last: Solution, probes: Buffer | None) -> Solution:
         start, basis = self.source.prepare(attempt, last) if attempt.is_fallback else (last, None)
@@ -154,19 +156,19 @@ class Driver:
 
         if method.form is Form.DIAGONAL or (method.form is not Form.JOINT and self.may_separate):
             # In float32, a direction that is hidden or a fit that has stalled gets another try in float64 first.
-            is_final = is_last & ~goal.stop_if_hidden
-            is_due = is_last & ~new.is_proven & (is_final | (new.hidden <= HIDDEN))
-            is_due |= is_final & (new.status == Status.STALLED)
+            has_no_other_try = is_last & ~goal.stop_if_hidden
+            is_due = is_last & ~new.is_proven & (has_no_other_try | (new.hidden <= HIDDEN))
+            is_due |= has_no_other_try & (new.status == Status.STALLED)
             new = cond(is_due & ~new.is_perfect, lambda: confirm(replace(solver, problem=pose(None)), new), lambda: new)
         has_stopped, is_hidden = new.status != Status.MAX_STEPS, new.hidden > HIDDEN
         # If the columns are orthogonal, it is the curvature that vanished.
         has_vanished = is_last & (self.is_well_conditioned or basis is not None) & is_hidden & goal.can_separate
-        is_blurred = is_hidden & (method.form is Form.DIAGONAL and problem.dtype == np.float32)
-        is_doubtful = ((is_hidden & (~is_last | is_blurred)) | ~new.is_proven) & ~new.is_perfect
+        needs_float64 = is_hidden & (method.form is Form.DIAGONAL and problem.dtype == np.float32)
+        is_unproven = (((is_hidden | ~new.is_proven) & ~is_last) | needs_float64) & ~new.is_perfect
         is_from_sample = problem.for_curvature is not problem and new.status == Status.SEPARATED
         status = first_that_holds(
             (~xp.isfinite(new.value), Status.INVALID_INPUT),
-            (has_stopped & (is_doubtful | is_from_sample | last.is_lossy), Status.STALLED),
+            (has_stopped & (is_unproven | is_from_sample | last.is_lossy), Status.STALLED),
             (has_stopped & has_vanished, Status.SEPARATED),
         )
 
@@ -196,7 +198,7 @@ class Driver:
         return while_loop(lambda carry: carry[1] < 2, attempt, (last, np.int32(0)))[0]
 
 
-def _entry(flags: tuple[bool, ...], index: Buffer) -> Buffer:
+def _entry(flags: list[bool], index: Buffer) -> Buffer:
     """Return `flags[index]`. It stays concrete if all are equal, so that a trace compiles less."""
     xp = namespace(index)
     return np.bool_(flags[0]) if len(set(flags)) == 1 else xp.asarray(flags)[xp.minimum(index, len(flags) - 1)]

@@ -91,8 +91,8 @@ def _newton_steps(problem: Problem, theta: Array, most_steps: Array, aim: Array)
         return is_near(best.gain, before.gain, aim * best.value, _ROUNDING * best.value)
 
     blank = theta, jnp.zeros((theta.size,) * 2, problem.dtype)
-    _, best, steps, _ = newton_steps(evaluate, theta, is_done, most_steps, blank).run()
-    return Expansion(best.params, best.value, *best.kept), steps
+    best = newton_steps(evaluate, theta, is_done, most_steps, blank).run().best
+    return Expansion(best.params, best.value, *best.kept), best.count
 
 
 def _expand_in_one_loop(problem: Problem, theta: Array) -> Expansion:

@@ -27,7 +27,7 @@ _UNSETTLED = 0.05  # the square of how far a row's score could still move
 _OUTLYING = 1e-5  # the same, if the row were scaled so that its largest value is 1
 _EXTREME = 1e36  # the square of a standardised value
 _BELOW_ROUNDING = 1e11  # a variance, at that scale: float64 sums of a million rows err by a tenth of its inverse
-_FAINT = 1e5  # a variance, which turns an error of 1e-7 in the gradient into one of 0.01 in a score
+_FAINT = 2e5  # a variance times its row's largest curvature: float32 then moves the score by about 0.002
 _MANY_CLASSES = 5  # with fewer, a product for each probe is the slower way
 
 
@@ -166,7 +166,8 @@ def audit(
         unsettled = (reach > _UNSETTLED) | below_rounding
         unproven = (slack * now < _FADED * then) | (slack**2 * reach > _UNSETTLED) | below_rounding
         leverage, extreme = xp.where(then > 0, then * variance, 0), outlying & (largest > _EXTREME)
-        kinds = now < _FADED * then, unsettled, outlying, unproven, extreme, variance > _FAINT
+        faint = len(then) > 1 and variance * then.max(axis=0, keepdims=True) > _FAINT
+        kinds = now < _FADED * then, unsettled, outlying, unproven, extreme, faint
         return UnstableLeverage(*(xp.where(kind, leverage, 0).sum().astype(distance.dtype) for kind in kinds))
 
     return _statistics.total(

@@ -151,7 +151,7 @@ class Solver:
         verdict = judge(last, this_round, goal, evidence)
         is_due = self.certify and verdict.status == Status.CONVERGED
         is_proven = cond(is_due, partial(self._is_proven, this_round.end, curvature), lambda: np.True_)
-        verdict = verdict._replace(is_proven=is_proven & (verdict.is_proven | (np.True_ ^ is_due)))
+        verdict = verdict._replace(is_proven=is_proven)
         return SolverState(this_round.end, verdict, leverage.Survey(probes, theta, goal.can_separate))
 
     def _audit(self, this_round: Round, measured: Problem, probes: Buffer) -> leverage.UnstableLeverage:

@@ -7,8 +7,9 @@ import numpy as np
 from jax import Array
 
 from jaxlogit.design import Buffer, Dense, matmul
+from jaxlogit.linalg import inverse_root
 from jaxlogit.optim import Penalty
-from jaxlogit.solver.curvature.factors import Curvature, factorize_blocks, from_factors, inverse_root, least_damping
+from jaxlogit.solver.curvature.factors import Curvature, factorize_blocks, from_factors, least_damping
 from jaxlogit.solver.curvature.gram import about_means, gram, in_gram_blocks
 from jaxlogit.solver.curvature.hessian import pooled_block
 from jaxlogit.solver.passes import compiled_on_device, summed, to_host

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxlogit.design import Buffer
-from jaxlogit.linalg import LARGEST_ON_HOST, Triangle, cholesky, placed_for_products, product
+from jaxlogit.linalg import LARGEST_ON_HOST, Triangle, cholesky, placed_for_products, product, scaled_cholesky
 from jaxlogit.solver.passes import compiled_on_device, to_host
 from jaxlogit.tracing import is_tracing, namespace, while_loop
 
@@ -58,11 +58,6 @@ def least_damping(dtype: np.dtype) -> float:
     return 1e-6 if dtype == np.float32 else 1e-14
 
 
-def inverse_root(curvature: Array) -> Array:
-    xp = namespace(curvature)
-    return 1 / xp.sqrt(xp.where(curvature > 0, curvature, 1))
-
-
 class Factors(NamedTuple):
     """Factors hold L with L Lᵀ = scale H scale + damping I, where `scale` gives H a unit diagonal.
 
@@ -101,12 +96,9 @@ def factorize_once(
     hessian: Buffer, cost: Buffer, damping: Buffer, cholesky: Callable[[Buffer], Triangle] = cholesky
 ) -> Factors:
     """Find the Hessian's Cholesky factors with that damping. A factorisation that fails gives NaN."""
-    xp = namespace(hessian)
     # A term whose curvature has all but vanished must not be scaled up without bound: so would its rounding errors be.
-    scale = inverse_root(hessian.diagonal()[:, None] + 1e-9 * cost.astype(hessian.dtype))
-    return Factors(
-        scale, damping, cholesky(scale * hessian * scale.T + damping * xp.eye(len(scale), dtype=scale.dtype))
-    )
+    scale, triangle = scaled_cholesky(hessian, 1e-9 * cost.astype(hessian.dtype), damping, cholesky)
+    return Factors(scale, damping, triangle)
 
 
 def factorize_blocks(block: Callable[[Buffer], Buffer], count: int, cost: Buffer, alike: Buffer | bool) -> Factors:

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxlogit.design import dot, gram_strips, matmul, symmetric
-from jaxlogit.linalg import cholesky, triangular_solve
-from jaxlogit.solver.curvature.factors import Curvature, inverse_root
+from jaxlogit.linalg import cholesky, inverse_root, triangular_solve
+from jaxlogit.solver.curvature.factors import Curvature
 from jaxlogit.solver.passes import compiled_on_device, to_host
 from jaxlogit.solver.problem import Problem
 

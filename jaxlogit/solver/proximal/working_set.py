@@ -10,12 +10,12 @@ import numpy as np
 from jax import Array
 
 from jaxlogit.design import Dense, aligned_zeros, take
+from jaxlogit.linalg import inverse_root
 from jaxlogit.optim import Penalty
 from jaxlogit.optim.line_search import WithGradient
 from jaxlogit.optim.proximal.orthant import Preconditioner
 from jaxlogit.solver.convergence import moves_a_score
 from jaxlogit.solver.curvature.diagonal import centred_diagonal, column_moments, column_sums
-from jaxlogit.solver.curvature.factors import inverse_root
 from jaxlogit.solver.curvature.gram import by_term, gram, jointly
 from jaxlogit.solver.curvature.hessian import misfit_hessian_times, softmax_hessian
 from jaxlogit.solver.passes import compiled_on_device, misfit_and_gradient

@@ -13,7 +13,7 @@ import optax
 from jax import Array
 
 from jaxlogit.design import Dense, Shared, lane_matmul, matmul
-from jaxlogit.linalg import Triangle, cholesky
+from jaxlogit.linalg import Triangle, cholesky, inverse_root
 from jaxlogit.model import scores
 from jaxlogit.optim import with_line_search
 from jaxlogit.optim.backtracking import BacktrackingState, NewtonStep, is_near, newton_steps
@@ -23,7 +23,7 @@ from jaxlogit.optim.loop import Iterate, Loop
 from jaxlogit.solver import leverage, plan
 from jaxlogit.solver.convergence import HIDDEN, Solution, moves_a_score
 from jaxlogit.solver.curvature import Curvature, measure
-from jaxlogit.solver.curvature.factors import Factors, factorize_once, from_factors, inverse_root, least_damping
+from jaxlogit.solver.curvature.factors import Factors, factorize_once, from_factors, least_damping
 from jaxlogit.solver.curvature.hessian import MOST_PAIRED_TERMS, joint_hessian
 from jaxlogit.solver.plan import Form
 from jaxlogit.solver.problem import Problem, Rows, Sample
@@ -110,10 +110,10 @@ def by_newton(task: Task) -> Solution:
 
     unfactorized = jax.tree.map(jnp.zeros_like, jax.eval_shape(factorized, blank.theta))
     most_steps = jnp.minimum(goal.max_steps, _MOST_NEWTON_STEPS) - 1  # the last is taken without an evaluation
-    _, end, steps, _ = newton_steps(evaluate, blank.theta, is_done, most_steps, unfactorized).run()
-    proven = is_proven(task, from_factors(end.kept), end.step, end.gain, end.value) & (steps < goal.max_steps)
+    end = newton_steps(evaluate, blank.theta, is_done, most_steps, unfactorized).run().best
+    proven = is_proven(task, from_factors(end.kept), end.step, end.gain, end.value) & (end.count < goal.max_steps)
     found = blank._replace(
-        theta=end.params + end.step, value=end.value - end.gain, steps=steps + 1, status=jnp.int32(Status.CONVERGED)
+        theta=end.params + end.step, value=end.value - end.gain, steps=end.count + 1, status=jnp.int32(Status.CONVERGED)
     )
     return optax.tree.where(proven, found, blank)
 

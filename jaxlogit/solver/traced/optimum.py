@@ -123,7 +123,7 @@ def fit_nonsmooth(task: Task, found: Solution, layout: Layout) -> Solution:
     if layout.may_be_free and not all(plan.method.newton for plan in layout.plans):
         gain = partial(_gain_of_free_terms, task.problem, nonsmooth_penalty, found.theta)
         is_due = (found.status == Status.CONVERGED) & (free[1:].sum() > 1)
-        is_short = cond(is_due, gain, lambda: 0 * found.value) > task.goal.accept * found.value
+        is_short = cond(is_due, lambda: ~(gain() <= task.goal.accept * found.value), lambda: is_due)
         found = found._replace(status=jnp.where(is_short, jnp.int32(Status.STALLED), found.status))
     if layout.may_be_free and layout.may_be_bounded:
         unbounded = is_unbounded(found.theta, lower[:, 0], upper[:, 0])
@@ -145,7 +145,8 @@ def _gain_of_free_terms(problem: Problem, penalty: Penalty, theta: Array) -> Arr
     def free_times(vector: Array) -> Array:
         return free * times(vector.reshape(theta.shape)).ravel()
 
-    return newton_step(free_times, free * grad, on_free(measure(w), free), accuracy)[0].gain
+    end, is_solved = newton_step(free_times, free * grad, on_free(measure(w), free), accuracy)
+    return jnp.where(is_solved, end.gain, jnp.inf)
 
 
 def is_unbounded(coef: Buffer, lower: Buffer, upper: Buffer) -> Buffer:
