@@ -48,6 +48,7 @@ def row_curvature(loss: Loss, scores: Array, targets: Array) -> RowCurvature:
     if scores.ndim == 1:
         slopes = jax.grad(lambda scores: jnp.sum(loss(scores, targets)))
         return RowCurvature(jax.jvp(slopes, (scores,), (jnp.ones_like(scores),))[1][:, None], None)
+    assert loss is cross_entropy, "another loss has a Hessian of another form"
     log_p = log_softmax(scores.T).T
     p = jnp.exp(log_p)
     return RowCurvature(-p * jnp.expm1(log_p), p)

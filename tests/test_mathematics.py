@@ -1,11 +1,13 @@
 """The pure functions: identities from the textbook, and values far into the tails."""
 
+import dataclasses
 import math
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import statsmodels.api as sm
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
@@ -14,6 +16,7 @@ from oracle import objective, simulate
 from scipy.special import expit, softmax
 
 import jaxlogit as jl
+from jaxlogit.preparation.placement import DesignCache
 
 N, P, K = 7, 3, 4
 pytestmark = pytest.mark.usefixtures("x64")
@@ -182,3 +185,14 @@ def test_products_ask_for_full_precision():
     text = gradient.lower(jl.Params(np.ones((2, 3), np.float32), 0.0), X.astype(np.float32), y).as_text()
     products = [line for line in text.splitlines() if "dot_general" in line]
     assert products and all("HIGHEST" in line for line in products)
+
+
+def test_the_solver_takes_its_gradient_and_curvature_from_the_loss(monkeypatch):
+    def probit(s, y):
+        return -y * jax.scipy.special.log_ndtr(s) - (1 - y) * jax.scipy.special.log_ndtr(-s)
+
+    (X, y), pose = simulate(300, 4), DesignCache.problem
+    monkeypatch.setattr(DesignCache, "problem", lambda *given: dataclasses.replace(pose(*given), loss=probit))
+    fit, expected = jl.fit(X, y), sm.Probit(y, sm.add_constant(X)).fit(disp=False)
+    np.testing.assert_allclose(np.r_[fit.intercept, fit.coef], expected.params, atol=1e-8)
+    assert fit.converged and fit.steps < 8  # with the logistic curvature it would not be Newton's method

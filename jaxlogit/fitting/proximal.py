@@ -24,9 +24,9 @@ from jaxlogit.solver.convergence import Goal
 from jaxlogit.solver.passes import to_host
 from jaxlogit.solver.problem import Problem, Streamed
 from jaxlogit.solver.proximal import plan
+from jaxlogit.solver.proximal.diagnosis import diagnosed, has_empty_class, held_at_zero, is_unbounded
 from jaxlogit.solver.proximal.follow import Halt, PathSettings, Points, Position, Tolerances, blank_state, follow
 from jaxlogit.solver.proximal.working_set import entry_alphas, flat_misfit_and_gradient
-from jaxlogit.solver.traced.optimum import is_unbounded
 from jaxlogit.status import Status
 
 _LEAST_TURN = 40  # steps: a working set is chosen afresh after each turn
@@ -244,7 +244,7 @@ class ProximalDriver:
         now = self.latest(0.0, Status.MAX_STEPS).answer(0, data.X.shape[1]).params
         table = now.coef.reshape(len(now.coef), -1)
         is_inside = (penalty.lower < table.min(axis=1)) & (table.max(axis=1) < penalty.upper)
-        free = penalty.is_unpenalised & (is_inside | is_unbounded(now.coef, penalty.lower, penalty.upper))
+        free = penalty.is_unpenalised & (is_inside | is_unbounded(penalty.lower, penalty.upper, now.coef))
         coef = (now.coef.T * ~free).T
         rest = replace(data, offset=host_scores(data, Params(coef, 0.0)), is_exact=True)
         found = fit_columns(rest, np.flatnonzero(free))
@@ -315,10 +315,7 @@ def follow_path(
 
 
 class _Diagnosis(NamedTuple):
-    """A _Diagnosis names the columns that are aliased, and those that separate the classes.
-
-    Only unpenalised columns can be either, so a smooth fit to them alone tells.
-    """
+    """A _Diagnosis names the columns that are aliased, and those that separate the classes."""
 
     aliased: np.ndarray
     separating: np.ndarray | None
@@ -326,8 +323,8 @@ class _Diagnosis(NamedTuple):
     def without_aliased(self, data: Data) -> Data:
         if not len(self.aliased):
             return data
-        lower, upper = data.penalty.lower.copy(), data.penalty.upper.copy()
-        lower[self.aliased] = upper[self.aliased] = 0
+        aliased = np.isin(np.arange(data.X.shape[1]), self.aliased)
+        lower, upper = held_at_zero(aliased, data.penalty.lower, data.penalty.upper)
         return replace(data, penalty=data.penalty._replace(lower=lower, upper=upper))
 
 
@@ -346,7 +343,7 @@ def diagnose(
     unbounded = ~data.penalty.is_bounded if unbounded is None else unbounded
     columns = np.flatnonzero(data.penalty.is_unpenalised & unbounded)
     if not len(columns):
-        return _Diagnosis(columns, columns if data.fit_intercept and not data.labels.totals.all() else None)
+        return _Diagnosis(columns, columns if has_empty_class(data.fit_intercept, data.labels.totals) else None)
     found = fit_columns(data, columns)
     return _Diagnosis(columns[:0] if found.aliased is None else found.aliased, found.separating)
 
@@ -360,8 +357,7 @@ def segments(
         if separating is None and (data.penalty.is_unpenalised & data.penalty.is_bounded).any():
             # A column that is bounded only on the side that it has moved away from can separate the classes too.
             coef = segment.answer(-1, data.X.shape[1]).params.coef
-            separating = diagnose(data, is_unbounded(coef, data.penalty.lower, data.penalty.upper)).separating
+            separating = diagnose(data, is_unbounded(data.penalty.lower, data.penalty.upper, coef)).separating
         if separating is not None:
-            stopped = Status.CONVERGED, Status.STALLED, Status.ROUNDED
-            segment = segment._replace(status=[Status.SEPARATED if s in stopped else s for s in segment.status])
+            segment = segment._replace(status=[Status(diagnosed(status, True)) for status in segment.status])
         yield segment._replace(aliased=diagnosis.aliased, separating=separating)

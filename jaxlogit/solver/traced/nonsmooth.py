@@ -1,0 +1,119 @@
+"""A fit with L1 or bounds under a trace, where the sizes of its working sets are fixed beforehand."""
+
+from dataclasses import replace
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from jaxlogit.optim import Penalty
+from jaxlogit.optim.conjugate import newton_step
+from jaxlogit.solver.convergence import Solution
+from jaxlogit.solver.curvature.hessian import hessian_product
+from jaxlogit.solver.problem import Problem
+from jaxlogit.solver.proximal.diagnosis import diagnosed, has_empty_class, held_at_zero, is_unbounded
+from jaxlogit.solver.proximal.follow import Halt, PathSettings, PathState, Position, Tolerances, blank_state, follow
+from jaxlogit.solver.proximal.plan import Plan
+from jaxlogit.solver.proximal.working_set import WorkingSet, flat_misfit_and_gradient
+from jaxlogit.solver.traced.smooth import fit_smooth
+from jaxlogit.solver.traced.task import Layout, Task
+from jaxlogit.status import Status, first_that_holds
+from jaxlogit.tracing import cond, select
+
+
+@partial(jax.jit, static_argnames="layout")
+def fit_nonsmooth(task: Task, found: Solution, layout: Layout) -> Solution:
+    assert task.nonsmooth_penalty is not None
+    n_scores = found.theta.size // len(found.theta)
+    l1, l2, lower, upper = (side[::n_scores] for side in task.nonsmooth_penalty)  # the same in each class
+    free, separated = l1 + l2 == 0, has_empty_class(task.problem.constant, task.totals)
+    if layout.may_be_free:
+        is_plain = free & is_unbounded(lower, upper)
+        diagnosis = _diagnose(task, layout, is_plain)
+        lower, upper = held_at_zero(diagnosis.aliased, lower, upper)
+        separated |= diagnosis.status == Status.SEPARATED
+        # With no penalty and no bounds at all, that fit is the answer.
+        is_whole = jnp.all(is_plain[1:]) & (layout.history_length == 0)
+        found = select(is_whole, diagnosis._replace(history=found.history), found._replace(aliased=diagnosis.aliased))
+    nonsmooth_penalty = task.nonsmooth_penalty._replace(lower=lower.repeat(n_scores), upper=upper.repeat(n_scores))
+    inside = jnp.clip(found.theta.ravel(), nonsmooth_penalty.lower, nonsmooth_penalty.upper)
+    found = found._replace(theta=inside.reshape(found.theta.shape))
+    for plan in layout.plans:
+        stage = partial(
+            _stage, task, nonsmooth_penalty, plan if plan is not layout.plans[-1] else plan._replace(patience=None)
+        )
+        found = jax.lax.cond(found.is_unfinished, stage, lambda found: found, found)
+    if layout.may_be_free and not all(plan.method.newton for plan in layout.plans):
+        gain = partial(_gain_of_free_terms, task.problem, nonsmooth_penalty, found.theta)
+        is_due = (found.status == Status.CONVERGED) & (free[1:].sum() > 1)
+        is_short = cond(is_due, lambda: ~(gain() <= task.goal.accept * found.value), lambda: is_due)
+        found = found._replace(status=jnp.where(is_short, jnp.int32(Status.STALLED), found.status))
+    if layout.may_be_free and layout.may_be_bounded:
+        unbounded = is_unbounded(lower, upper, found.theta)
+        separated |= _diagnose(task, layout, free & unbounded).status == Status.SEPARATED
+    if layout.may_be_free:  # the terms that were left out may have mattered
+        is_lossy = found.aliased.any() & (diagnosis.status == Status.STALLED) & found.has_ended
+        found = found._replace(status=jnp.where(is_lossy, jnp.int32(Status.STALLED), found.status))
+    return found._replace(status=diagnosed(found.status, separated))
+
+
+def _gain_of_free_terms(problem: Problem, penalty: Penalty, theta: Array) -> Array:
+    """Find what Newton's step on the unpenalised terms would gain. L-BFGS is blind to a flat direction among them."""
+    w, whole = theta.ravel(), WorkingSet.everything(problem, theta.shape)
+    free = (penalty.l1 + penalty.l2 == 0) & (penalty.lower < w) & (w < penalty.upper)
+    (measure, on_free), times = whole.preconditioner(penalty.l2), hessian_product(problem, theta)
+    grad, accuracy = flat_misfit_and_gradient(problem, theta)[1], float(jnp.finfo(problem.dtype).eps) ** 0.6
+
+    def free_times(vector: Array) -> Array:
+        return free * times(vector.reshape(theta.shape)).ravel()
+
+    end, is_solved = newton_step(free_times, free * grad, on_free(measure(w), free), accuracy)
+    return jnp.where(is_solved, end.gain, jnp.inf)
+
+
+def _diagnose(task: Task, layout: Layout, free: Array) -> Solution:
+    """Fit the free terms alone with the smooth solver, as only they can be aliased or can separate the classes."""
+    problem = replace(task.problem, ridge=jnp.zeros_like(task.problem.ridge).at[0].set(1 - task.problem.constant))
+    part = task._replace(problem=problem.without(~free.at[0].set(True)), nonsmooth_penalty=None, start=None)
+    blank, smooth = part.unstarted(), Layout(layout.shape, layout.on_cpu)
+    return jax.lax.cond(free[1:].any(), lambda: fit_smooth(part, blank, smooth), lambda: blank)
+
+
+def _stage(task: Task, nonsmooth_penalty: Penalty, plan: Plan, last: Solution) -> Solution:
+    problem, goal, method = task.problem, task.goal, plan.method
+    most_steps = jnp.minimum(goal.max_steps, last.steps + (plan.patience or goal.max_steps))
+    tight, loose = Tolerances.of(goal, method), Tolerances.of(goal._replace(aim=goal.accept / 2), method)
+    one, no_pause = jnp.ones(1, last.theta.dtype), jnp.int32(2**30)
+
+    def attempt(carry: tuple[Solution, Array]) -> tuple[Solution, Array]:
+        last, tries = carry
+        # If rounding stops the first try short of its aim, the promised accuracy will do.
+        tolerances = optax.tree.where(tries == 0, tight, loose)
+        settings = PathSettings(nonsmooth_penalty, one, jnp.int32(1), tolerances, most_steps, no_pause)
+        position = Position(last.theta, *flat_misfit_and_gradient(problem, last.theta), last.steps, last.history)
+        state = blank_state(problem, last.theta, settings, method) if method.size is None else None
+        path = follow(problem, position, state, settings, method)
+        return _outcome(path, nonsmooth_penalty, last), tries + 1
+
+    def going(carry: tuple[Solution, Array]) -> Array:
+        return (carry[1] == 0) | ((carry[1] == 1) & (carry[0].status == Status.STALLED))
+
+    return jax.lax.while_loop(going, attempt, (last, jnp.int32(0)))[0]
+
+
+def _outcome(path: PathState, nonsmooth_penalty: Penalty, last: Solution) -> Solution:
+    points, position, done = path.points, path.position, path.points.count > 0
+    best = points.values[0]
+    if points.terms is not None:
+        best = jnp.zeros(last.theta.size, best.dtype).at[points.terms[0]].set(best)
+    value = position.misfit + nonsmooth_penalty.value(position.theta.ravel())
+    status = first_that_holds(
+        (~jnp.isfinite(value), Status.INVALID_INPUT),
+        (done, Status.CONVERGED),
+        (path.halt == Halt.STUCK, Status.STALLED),
+        (jnp.bool_(True), Status.MAX_STEPS),
+    )
+    theta = jnp.where(done, best.reshape(last.theta.shape), position.theta)
+    return last._replace(theta=theta, value=value, steps=points.steps[0], status=status, history=position.history)
