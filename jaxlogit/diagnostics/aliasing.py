@@ -132,9 +132,14 @@ def _exceeds_rounding(terms: np.ndarray, rounding: np.ndarray, combination: np.n
 
     A missing-value code makes a column's rounding huge as a whole, but not in the rows that hold its values.
     """
-    null = np.append(-combination, 1)
-    allowed = rounding @ np.abs(null) + _ALIASED * np.sqrt(np.mean(terms[:, -1] ** 2)) / _ROW_MARGIN
-    if np.mean((terms @ null / allowed) ** 2) <= _ROW_MARGIN**2:
+    residual, floor = terms[:, -1] - terms[:, :-1] @ combination, _ALIASED * np.sqrt(np.mean(terms[:, -1] ** 2))
+    if np.mean(residual**2) <= floor**2:
+        return False
+    # A coefficient that only fits noise brings no allowance: on two timestamps, it would cover any residual.
+    std_errors = _norms(np.linalg.inv(np.linalg.qr(terms[:, :-1], "r")).T)
+    is_needed = np.abs(combination) > np.linalg.norm(residual) * std_errors
+    allowed = rounding @ np.abs(np.append(combination * is_needed, 1)) + floor / _ROW_MARGIN
+    if np.mean((residual / allowed) ** 2) <= _ROW_MARGIN**2:
         return False
     weighted = terms / allowed[:, None]  # the rows with the most rounding may have spoilt the combination
     weighted[:, :-1] /= _norms(weighted[:, :-1])

@@ -65,7 +65,9 @@ def _inexact_sizes(problem: Problem, rows: Rows) -> Array:
     (centre, scale), X = (part.astype(problem.dtype) for part in problem.origin), rows.X.rows(lambda array: array)
     sizes = jnp.abs(X.values.astype(problem.dtype) * X.scale[None] + (centre * scale - X.centre * X.scale)[None])
     raw = sizes / scale[None]
-    return jnp.where((raw <= _SMALL_COUNT) & (raw == jnp.round(raw)), 0, sizes)
+    # Subtracting a huge centre may itself have made a value whole.
+    is_count = (raw <= _SMALL_COUNT) & (raw == jnp.round(raw)) & (jnp.abs(centre) <= _SMALL_COUNT)[None]
+    return jnp.where(is_count, 0, sizes)
 
 
 def _typical_curvature(problem: Problem, cost: Array) -> Array:

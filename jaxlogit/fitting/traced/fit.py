@@ -9,7 +9,7 @@ import numpy as np
 import optax
 from jax import Array
 
-from jaxlogit.design import Buffer
+from jaxlogit.design import Buffer, Sparse
 from jaxlogit.fitting import custom, default
 from jaxlogit.fitting.result import Fit
 from jaxlogit.fitting.traced.posing import Inputs, Setting, pose, prepare, read_traced
@@ -18,11 +18,14 @@ from jaxlogit.inputs.features import SparseFeatures
 from jaxlogit.model import Params
 from jaxlogit.optim.loop import History
 from jaxlogit.preparation.scaling import Scaling, power_of_two
-from jaxlogit.solver.convergence import Solution
-from jaxlogit.solver.problem import centred
+from jaxlogit.solver.convergence import SCORE_TOLERANCE, Solution
+from jaxlogit.solver.problem import Problem, Rows, centred
 from jaxlogit.solver.traced.implicit import attach_derivatives
 from jaxlogit.solver.traced.optimum import find_optimum
+from jaxlogit.solver.traced.task import Task
 from jaxlogit.status import Status
+
+_CANCELLING = 100  # a weight on a standardised column that is so large has another against it
 
 
 class Outcome(NamedTuple):
@@ -73,7 +76,7 @@ def fit_arrays(given: Inputs, setting: Setting) -> Outcome:
     """Fit with the default solver, as a compiled and differentiable function of the arrays."""
     task, data, scaling = pose(given, setting)
     found = attach_derivatives(find_optimum(task, setting.layout), task, setting.layout)
-    return _in_callers_units(found, data, scaling, given, setting)
+    return _in_callers_units(found, task, data, scaling, given, setting)
 
 
 def _with_optimizer(given: Inputs, setting: Setting, run: custom.Run) -> Outcome:
@@ -100,10 +103,12 @@ def _with_optimizer(given: Inputs, setting: Setting, run: custom.Run) -> Outcome
     found = jax.lax.stop_gradient(
         best._replace(theta=theta, value=value, steps=end.steps, status=status, history=history)
     )
-    return _in_callers_units(attach_derivatives(found, task, setting.layout), data, scaling, given, setting)
+    return _in_callers_units(attach_derivatives(found, task, setting.layout), task, data, scaling, given, setting)
 
 
-def _in_callers_units(found: Solution, data: Data, scaling: Scaling, given: Inputs, setting: Setting) -> Outcome:
+def _in_callers_units(
+    found: Solution, task: Task, data: Data, scaling: Scaling, given: Inputs, setting: Setting
+) -> Outcome:
     theta = found.theta if setting.layout.plans else centred(found.theta)
     coef, level = (theta[1:].T * scaling.scale).T + 0.0, theta[0]  # adding 0 turns -0.0 into 0.0
     if setting.layout.plans and coef.ndim == 2:
@@ -111,11 +116,11 @@ def _in_callers_units(found: Solution, data: Data, scaling: Scaling, given: Inpu
     # XLA could otherwise compute it twice, with other rounding, and the intercept would suit the wrong one.
     coef = jax.lax.optimization_barrier(coef.astype(setting.dtype))
     intercept, error = intercept_for(level, coef, scaling.centre, given.centre_error)
-    # Weights that cancel each other lose digits too. An error of e in the scores can add e² / 2 of the cost.
-    error += np.finfo(setting.dtype).eps / 4 * jnp.linalg.norm(jax.lax.stop_gradient(theta))
-    is_rounded = (found.status == Status.CONVERGED) & (
-        error**2 > jnp.maximum(given.tol, 1e-8 if setting.dtype == np.float64 else 1e-6)
-    )
+    # Weights that cancel each other lose digits too, the more so in the long tail of a column.
+    # An error of e in the scores can add e² / 2 of the cost.
+    error += 2 * np.finfo(setting.dtype).eps * jnp.linalg.norm(jax.lax.stop_gradient(theta))
+    is_rounded = error**2 > jnp.maximum(given.tol, 1e-8 if setting.dtype == np.float64 else 1e-6)
+    is_rounded = (found.status == Status.CONVERGED) & (is_rounded | _blurs_a_row(task.problem, theta))
     status = jnp.where(is_rounded, jnp.int32(Status.ROUNDED), found.status)
     history = jax.tree.map(lambda series: jax.lax.stop_gradient(scaling.unit * series), found.history)
     if coef.ndim == 2:
@@ -124,6 +129,22 @@ def _in_callers_units(found: Solution, data: Data, scaling: Scaling, given: Inpu
     blank = jnp.where(found.status == Status.INVALID_INPUT, jnp.nan, 0)  # added, so that derivatives pass it by
     params, level, cost = jax.tree.map(lambda array: (array + blank).astype(setting.dtype), numbers)
     return Outcome(params, level, cost, found.steps, status, found.aliased[1:], optax.tree.cast(history, setting.dtype))
+
+
+def _blurs_a_row(problem: Problem, theta: Array) -> Array | bool:
+    """Tell whether float32's rounding of weights that cancel each other could move a far row's score too much."""
+    if problem.dtype != np.float32 or isinstance(problem.rows.X, Sparse):
+        return False
+    problem, sizes = jax.lax.stop_gradient((problem, jnp.abs(theta.reshape(len(theta), -1)[1:]).max(axis=1)))
+
+    def check() -> Array:
+        def widen(largest: Array, rows: Rows, _: Array) -> Array:
+            return jnp.maximum(largest, jnp.abs(rows.X.standardized()).max(axis=0))
+
+        largest = problem.unweighted().fold(widen, jnp.zeros(len(sizes), problem.dtype))
+        return jnp.any((sizes > _CANCELLING) & (np.finfo(np.float32).eps * sizes * largest > SCORE_TOLERANCE / 2))
+
+    return jax.lax.cond(jnp.any(sizes > _CANCELLING), check, lambda: False)
 
 
 def _anchor(given: Inputs, setting: Setting, data: Data) -> tuple[float, ...] | None:

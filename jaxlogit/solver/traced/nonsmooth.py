@@ -22,6 +22,9 @@ from jaxlogit.solver.traced.task import Layout, Task
 from jaxlogit.status import Status, first_that_holds
 from jaxlogit.tracing import cond, select
 
+# Larger weights on standardised columns cancel each other, along a direction that a damped float32 Hessian cannot see.
+_MOST_NARROW_WEIGHT = 300
+
 
 @partial(jax.jit, static_argnames="layout")
 def fit_nonsmooth(task: Task, found: Solution, layout: Layout) -> Solution:
@@ -40,16 +43,19 @@ def fit_nonsmooth(task: Task, found: Solution, layout: Layout) -> Solution:
     nonsmooth_penalty = task.nonsmooth_penalty._replace(lower=lower.repeat(n_scores), upper=upper.repeat(n_scores))
     inside = jnp.clip(found.theta.ravel(), nonsmooth_penalty.lower, nonsmooth_penalty.upper)
     found = found._replace(theta=inside.reshape(found.theta.shape))
+    was_unfinished = found.is_unfinished
     for plan in layout.plans:
         stage = partial(
             _stage, task, nonsmooth_penalty, plan if plan is not layout.plans[-1] else plan._replace(patience=None)
         )
         found = jax.lax.cond(found.is_unfinished, stage, lambda found: found, found)
+    is_unproven = task.problem.dtype == jnp.float32 and jnp.abs(found.theta).max() > _MOST_NARROW_WEIGHT
     if layout.may_be_free and not all(plan.method.newton for plan in layout.plans):
         gain = partial(_gain_of_free_terms, task.problem, nonsmooth_penalty, found.theta)
         is_due = (found.status == Status.CONVERGED) & (free[1:].sum() > 1)
-        is_short = cond(is_due, lambda: ~(gain() <= task.goal.accept * found.value), lambda: is_due)
-        found = found._replace(status=jnp.where(is_short, jnp.int32(Status.STALLED), found.status))
+        is_unproven |= cond(is_due, lambda: ~(gain() <= task.goal.accept * found.value), lambda: is_due)
+    is_unproven &= (found.status == Status.CONVERGED) & was_unfinished
+    found = found._replace(status=jnp.where(is_unproven, jnp.int32(Status.STALLED), found.status))
     if layout.may_be_free and layout.may_be_bounded:
         unbounded = is_unbounded(lower, upper, found.theta)
         separated |= _diagnose(task, layout, free & unbounded).status == Status.SEPARATED
