@@ -167,7 +167,7 @@ class Solution(NamedTuple):
     status: Buffer
     history: History | None
     aliased: Buffer  # (1 + p,): the terms that were left out
-    is_lossy: Buffer  # whether those may have mattered, being aliased only to within float32's rounding
+    blur: Buffer  # as in `Independent`, if a trace has examined the terms; infinite if those left out may have mattered
     probes: Buffer  # random steps with covariance H⁻¹, which tell the rows that H rests on
     probed_distance: Buffer  # estimated cost above the optimum, at the point where the probes were made
     hidden: Buffer  # near 1 if some direction has too little curvature to be seen in this precision
@@ -185,7 +185,7 @@ class Solution(NamedTuple):
             status=status,
             history=blank_history(history_length, theta),
             aliased=none,
-            is_lossy=np.False_,
+            blur=zero,
             probes=white_noise(theta),
             probed_distance=zero + np.inf,
             hidden=zero,

@@ -166,9 +166,11 @@ class Driver:
         needs_float64 = is_hidden & (method.form is Form.DIAGONAL and problem.dtype == np.float32)
         is_unproven = (((is_hidden | ~new.is_proven) & ~is_last) | needs_float64) & ~new.is_perfect
         is_from_sample = problem.for_curvature is not problem and new.status == Status.SEPARATED
+        # Rounding in the gradient alone could leave that much to gain.
+        is_lossy = select(new.status == Status.CONVERGED, 10 * last.blur**2 > goal.accept * new.value, last.blur > 1)
         status = first_that_holds(
             (~xp.isfinite(new.value), Status.INVALID_INPUT),
-            (has_stopped & (is_unproven | is_from_sample | last.is_lossy), Status.STALLED),
+            (has_stopped & (is_unproven | is_from_sample | is_lossy), Status.STALLED),
             (has_stopped & has_vanished, Status.SEPARATED),
         )
 
@@ -180,7 +182,7 @@ class Driver:
             status=select(status == RUNNING, new.status, status),
             history=jax.tree.map(join, last.history, new.history),
             aliased=last.aliased,
-            is_lossy=last.is_lossy,
+            blur=last.blur,
         )
 
     def _from_sensible_start(self, solver: Solver, last: Solution, probes: Buffer | None) -> Solution:

@@ -1,5 +1,7 @@
 """A basis in which the terms are orthogonal, so that nearly collinear columns can be told apart."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -24,13 +26,23 @@ def orthogonal_basis(problem: Problem, cost: Array) -> Array:
     return _inverse(triangle, ~triangle.any(axis=0))
 
 
-def independent_basis(problem: Problem, cost: Array) -> tuple[Array, Array]:
-    """Return `orthogonal_basis` without the terms that earlier ones explain to within rounding, and a mask of those."""
+class Independent(NamedTuple):
+    """An Independent holds an orthogonal basis for the terms that earlier ones do not explain to within rounding."""
+
+    basis: Array
+    aliased: Array
+    blur: Array  # the relative error that rounding leaves along the flattest direction of the other terms
+
+
+def independent_basis(problem: Problem, cost: Array) -> Independent:
+    """Find the aliased terms and `orthogonal_basis` without them, from one QR factorisation of the rows."""
     triangle = _triangle(problem, cost)
     norms = jnp.linalg.norm(triangle, axis=0)
     floor = jnp.where(norms > 0, (2e-6 if triangle.dtype == jnp.float32 else 1e-11) * norms, 1)
     aliased = jnp.sum((floor[:, None] * _inverse(triangle, floor)) ** 2, axis=0) > 0.5  # the floor's share
-    return _inverse(jnp.where(aliased[None], 0, triangle), aliased), aliased
+    basis = _inverse(jnp.where(aliased[None], 0, triangle), aliased)
+    condition = jnp.max(jnp.where(aliased, 0, norms)[:, None] * jnp.abs(basis))
+    return Independent(basis, aliased, jnp.finfo(basis.dtype).eps * condition)
 
 
 def aliased_terms_matter(problem: Problem, cost: Array, basis: Array, aliased: Array) -> Array:

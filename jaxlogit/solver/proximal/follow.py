@@ -8,7 +8,7 @@ import numpy as np
 import optax
 from jax import Array
 
-from jaxlogit.design import Buffer
+from jaxlogit.design import Buffer, dot
 from jaxlogit.optim import Penalty
 from jaxlogit.optim.loop import History, Iterate, Loop
 from jaxlogit.optim.proximal.newton import newton_method, relative_damping
@@ -223,7 +223,8 @@ def _optimizer(
                 bound = cautious(distance, last.steps, penalty.most_gain(residual), tolerance, must_prove=True)
             curvature = last.memory.diagonal() if method.newton else last.memory[0].spread
             # No step can remove what the rounding of the weights leaves.
-            counts = (curvature > _BELIEVABLE * cost) & (abs(residual) > _WEIGHT_ROUNDING * abs(w) * curvature)
+            pull = dot(abs(last.memory), abs(w).astype(curvature.dtype)) if method.newton else abs(w) * curvature
+            counts = (curvature > _BELIEVABLE * cost) & (abs(residual) > _WEIGHT_ROUNDING * pull)
             behind_outlier = xp.where(counts, residual**2, 0).max() / (_BEHIND_OUTLIER * cost)
             is_near = xp.maximum(bound, behind_outlier) <= tolerance * cost
             is_rounding = distance <= select(has_levelled, _LEVELLED_ROUNDING, _ROUNDING) * cost

@@ -20,7 +20,7 @@ from jaxlogit.optim import Penalty
 from jaxlogit.optim.conjugate import Progress, conjugate_gradients
 from jaxlogit.solver import plan
 from jaxlogit.solver.convergence import HIDDEN, Solution
-from jaxlogit.solver.curvature.factors import Factors, factorize, from_factors
+from jaxlogit.solver.curvature.factors import Factors, factorize, from_factors, least_damping
 from jaxlogit.solver.curvature.hessian import hessian_product
 from jaxlogit.solver.leverage import Survey
 from jaxlogit.solver.orthogonal import aliased_terms_matter, independent_basis
@@ -152,7 +152,7 @@ def _nonsmooth_preconditioner(method: proximal_plan.Method, point: Point) -> Lin
         inside,
         w,
         point.value,
-        partial(_has_aliased, point, free & (ridge == 0)),
+        partial(_examine, point, free, ridge),
     )
     if method.size is None:
         return lambda vector: exact(vector.ravel()).reshape(theta.shape)
@@ -165,20 +165,29 @@ def _nonsmooth_preconditioner(method: proximal_plan.Method, point: Point) -> Lin
     return precondition
 
 
-def _has_aliased(point: Point, may_alias: Array) -> Array:
-    """Tell whether those terms' columns are collinear. A Hessian cannot tell that from their being nearly so."""
+def _examine(point: Point, free: Array, ridge: Array) -> tuple[Array, Array]:
+    """Tell whether the free terms' columns are collinear, and whether they are too nearly so for a derivative.
+
+    A Hessian cannot tell the one from the other.
+    """
     if len(point.theta) > _MOST_EXAMINED:
-        return jnp.bool_(False)
-    is_used = may_alias.reshape(len(point.theta), -1).any(axis=1).at[0].set(True)
-    problem = replace(point.problem, ridge=0 * point.problem.ridge).without(~is_used)
-    basis, aliased = independent_basis(problem, point.value)
+        return jnp.bool_(False), jnp.bool_(False)
+    is_used = free.reshape(len(point.theta), -1).any(axis=1).at[0].set(True)
+    ridge, dtype = ridge.reshape(len(point.theta), -1)[:, 0], point.problem.dtype
+    problem = replace(point.problem, ridge=ridge).without(~is_used)
+    basis, aliased, blur = independent_basis(problem, point.value)
     aliased = aliased.at[0].set(False)
-    if problem.dtype == jnp.float32:
-        return aliased.any() & ~aliased_terms_matter(problem, point.value, basis, aliased)
-    return aliased.any()
+    # Leaving out the aliased terms would take with them any that the damping hides.
+    is_hidden = (blur / jnp.finfo(dtype).eps) ** 2 * least_damping(dtype) > HIDDEN / 10
+    matters = (aliased & (ridge > 0)).any() | is_hidden
+    if dtype == jnp.float32:
+        matters |= aliased_terms_matter(problem, point.value, basis, aliased)
+    return aliased.any(), (blur > _WORST_ERROR) | (aliased.any() & matters)
 
 
-def _on_independent(hessian: Array, free: Array, w: Array, cost: Array, has_aliased: Callable[[], Array]) -> LinearMap:
+def _on_independent(
+    hessian: Array, free: Array, w: Array, cost: Array, examine: Callable[[], tuple[Array, Array]]
+) -> LinearMap:
     """Return H⁻¹ as a linear map on the free terms that earlier ones do not explain.
 
     Under L1 or bounds, collinear columns can all be free.
@@ -195,9 +204,9 @@ def _on_independent(hessian: Array, free: Array, w: Array, cost: Array, has_alia
 
     first = factorize_on(free)[1]
     is_suspect = jnp.min(first.triangle.pivots) ** 2 < len(w) * first.damping / HIDDEN
-    is_suspect = jax.lax.cond(is_suspect, has_aliased, lambda: False)
-    used, factors = jax.lax.cond(is_suspect, without_explained, lambda: (free, first))
-    return lambda vector: used * from_factors(factors).solve(used * vector)
+    has_aliased, is_blurred = jax.lax.cond(is_suspect, examine, lambda: (False, False))
+    used, factors = jax.lax.cond(has_aliased, without_explained, lambda: (free, first))
+    return lambda vector: jnp.where(is_blurred, jnp.nan, used) * from_factors(factors).solve(used * vector)
 
 
 def attach_derivatives(found: Solution, task: Task, layout: Layout) -> Solution:
@@ -210,7 +219,7 @@ def attach_derivatives(found: Solution, task: Task, layout: Layout) -> Solution:
     problem = replace(task.problem, ridge=jnp.where(found.aliased, 1e15, task.problem.ridge))
     theta = jnp.where(found.status == Status.INVALID_INPUT, 0, found.theta)
     point = Point(problem, task.nonsmooth_penalty, theta, found.value, _free(found, task), found.probes, aim)
-    theta, value = _optimum(layout, point, found.status == Status.CONVERGED)
+    theta, value = _optimum(layout, point, (found.status == Status.CONVERGED) & (found.blur <= _WORST_ERROR))
     return found._replace(theta=theta, value=value)
 
 

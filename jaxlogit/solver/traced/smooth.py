@@ -34,11 +34,12 @@ class _TracedSource(NamedTuple):
         problem, identity = self.task.problem, jnp.eye(len(so_far.theta), dtype=self.task.problem.dtype)
 
         def examine() -> tuple[Solution, Array]:
-            basis, aliased = independent_basis(problem, so_far.value)
+            basis, aliased, blur = independent_basis(problem, so_far.value)
             test = partial(aliased_terms_matter, problem, so_far.value, basis, aliased)
-            is_lossy = cond(problem.dtype == jnp.float32 and aliased.any(), test, lambda: so_far.is_lossy)
+            is_lossy = cond(problem.dtype == jnp.float32 and aliased.any(), test, lambda: False)
             theta = jnp.where((aliased == so_far.aliased).all(), so_far.theta, self.task.null)
-            start = so_far._replace(theta=theta, aliased=aliased, is_lossy=is_lossy)
+            blur = jnp.where(is_lossy, jnp.inf, blur).astype(theta.dtype)
+            start = so_far._replace(theta=theta, aliased=aliased, blur=blur)
             return start, select(attempt.is_orthogonal, basis, identity)
 
         return cond(attempt.drops_aliased, examine, lambda: (so_far, identity))
