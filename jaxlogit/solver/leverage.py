@@ -22,6 +22,7 @@ from jaxlogit.solver.problem import Problem, Rows, Sample, draw
 from jaxlogit.tracing import clip, cond, map_stacked, namespace, select
 
 _FADED = 0.4  # of a row's curvature; one Newton step along a separating direction leaves 1 / e
+_REMEMBERED = 0.2  # of a row's earlier curvature: the least that counts towards its chance of being drawn
 _MOST_SLACK = 100  # how much further it may fall, if the distance is that far under what is asked
 _UNSETTLED = 0.05  # the square of how far a row's score could still move
 _OUTLYING = 1e-5  # the same, if the row were scaled so that its largest value is 1
@@ -126,7 +127,8 @@ def sample_for_each_class(
 def _importance(statistics: Buffer, survey: Survey) -> Buffer:
     """Return each row's importance for sampling: its leverage, with floors against noise and faded curvature."""
     (curvatures, earlier, variance, _), xp = statistics, namespace(statistics)
-    leverage = curvatures * variance
+    # A direction's rows share a leverage of 1 however their curvature fades, and one drawn by luck would overstate it.
+    leverage = xp.maximum(curvatures, _REMEMBERED * earlier) * variance
     # The estimates are noisy, so no row is taken to be much less variable than the typical one near it.
     typical = xp.minimum(leverage, 0.1).sum(axis=1) / (curvatures.sum(axis=1) + 1e-30)
     # A row that carried a direction by itself still does, however little curvature it has left.
