@@ -115,7 +115,7 @@ def confirm(solver: Solver, found: Solution) -> Solution:
         is_open = goal.can_separate & ((status == Status.CONVERGED) | (status == Status.STALLED))
         probe = cond(is_open, lambda: _probe(problem, end, direction), lambda: 0 * step)
         # A score that has run far along that direction must not get an allowance to match.
-        check = partial(moves_a_score, problem, 1e-4 * end.params, probe / _VANISHED)
+        check = partial(moves_a_score, problem, 1e-6 * end.params, probe / _VANISHED)
         has_vanished = cond(is_open, check, lambda: np.False_)
         status, step = select(has_vanished, (np.int32(Status.SEPARATED), probe), (status, step))
     runaway = namespace(step).broadcast_to(step, found.probes.shape)
