@@ -40,7 +40,7 @@ COMMON_CALLS = {
     "lasso": (lambda: jl.fit(*simulate(500, 10), alpha=5.0, l1_ratio=1.0), 3, 33),
     "table": (lambda: jl.infer(*simulate(500, 10)), 2, 44),
     "wide path": (lambda: jl.fit_path(*simulate(100, 3000), l1_ratio=1.0, n_alphas=20), 4, 530),
-    "jit": (lambda: TRACED_FIT(*simulate(500, 10)), 1, 245),
+    "jit": (lambda: TRACED_FIT(*simulate(500, 10)), 1, 250),
 }
 
 

@@ -150,3 +150,9 @@ def test_an_optimizer_of_ones_own_and_labels_that_are_not_positions():
 def test_what_can_be_checked_while_tracing_is(call, message):
     with pytest.raises(ValueError, match=message):
         jax.eval_shape(call, jnp.ones(3))
+
+
+def test_leaving_out_an_aliased_column_loses_no_progress():
+    fit = jax.jit(lambda X: jl.fit(X, Y, history=True, max_steps=30))(np.c_[X, X[:, 0] - X[:, 1]])
+    costs = np.asarray(fit.history.cost[: fit.steps + 1])
+    assert fit.converged and fit.coef[-1] == 0 and np.diff(costs).max() < 1e-5 * costs[-1]

@@ -146,7 +146,8 @@ def report_trouble(
         warnings.warn(message, ConvergenceWarning, stacklevel=stacklevel)
     elif falls_short(result.status, tol):
         too_tight, own_optimizer = tol is not None and tol < data.tolerance, bool(run and run.optimizer)
-        message = f"The fit stopped after {result.steps:,} steps, at a best cost of {result.cost:.10g}: "
+        steps = f"{result.steps:,} step{'s' * (result.steps != 1)}"
+        message = f"The fit stopped after {steps}, at a best cost of {result.cost:.10g}: "
         message += _cause(result, data, too_tight, own_optimizer, bool(run and run.batch_size))
         if not (own_optimizer or too_tight or spent_own_budget):
             raise ConvergenceError(f"{message} The last iterate is this error's .fit.", result)

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from jaxlogit.diagnostics.aliasing import COLLINEAR, can_examine, flat_directions, is_nearly_collinear
+from jaxlogit.diagnostics.separation import confirm_separation
 from jaxlogit.execution.jobs import TURN, compiled
 from jaxlogit.execution.progress import announce
 from jaxlogit.fitting import default
@@ -333,6 +334,7 @@ def fit_columns(data: Data, columns: np.ndarray) -> Answer:
     part = data.of(columns)
     part = replace(part, penalty=part.penalty.without_bounds())
     found = default.fit_default(part, DesignCache(part), None, None, default.MAX_STEPS, history=False)
+    found = confirm_separation(part, found) if found.status is Status.SEPARATED else found
     aliased, separating = (None if named is None else columns[named] for named in (found.aliased, found.separating))
     return found._replace(aliased=aliased, separating=separating)
 

@@ -102,7 +102,9 @@ class Driver:
 
         first = so_far, np.int32(0)
         rest = partial(take_turn, first) if len(alike) == 1 else partial(while_loop, going, take_turn, first)
-        return cond(going(first), lambda: rest()[0], lambda: so_far)  # XLA would hoist work out of an idle loop
+        is_usual = alike[0] is self.attempts[0] and len(alike) > 1
+        # XLA would hoist work out of a loop that seldom runs.
+        return cond(is_usual or going(first), lambda: rest()[0], lambda: so_far)
 
     def _is_due(self, attempt: Attempt, last: Solution) -> Buffer:
         """Tell whether that attempt could end differently."""

@@ -31,6 +31,7 @@ class Independent(NamedTuple):
 
     basis: Array
     aliased: Array
+    fold: Array  # takes theta to one with the same scores and no aliased terms
     blur: Array  # the relative error that rounding leaves along the flattest direction of the other terms
 
 
@@ -42,7 +43,9 @@ def independent_basis(problem: Problem, cost: Array) -> Independent:
     aliased = jnp.sum((floor[:, None] * _inverse(triangle, floor)) ** 2, axis=0) > 0.5  # the floor's share
     basis = _inverse(jnp.where(aliased[None], 0, triangle), aliased)
     condition = jnp.max(jnp.where(aliased, 0, norms)[:, None] * jnp.abs(basis))
-    return Independent(basis, aliased, jnp.finfo(basis.dtype).eps * condition)
+    kept = jnp.where(aliased[None], 0, basis)
+    fold = matmul(kept, matmul(matmul(triangle, kept).T, triangle))
+    return Independent(basis, aliased, fold, jnp.finfo(basis.dtype).eps * condition)
 
 
 def aliased_terms_matter(problem: Problem, cost: Array, basis: Array, aliased: Array) -> Array:

@@ -120,7 +120,8 @@ class Bootstrap:
             yield (
                 UserWarning,
                 f"{unknown.any(axis=(1, 2)).sum():,} of {total:,} resamples lack the rows that determine some terms, "
-                f"which are NaN there and left out of the intervals: {named(unknown)}.",
+                "or are separated in a way that leaves their sign free. "
+                f"They are NaN there and left out of the intervals: {named(unknown)}.",
             )
 
     @cached_property

@@ -175,7 +175,7 @@ def _examine(point: Point, free: Array, ridge: Array) -> tuple[Array, Array]:
     is_used = free.reshape(len(point.theta), -1).any(axis=1).at[0].set(True)
     ridge, dtype = ridge.reshape(len(point.theta), -1)[:, 0], point.problem.dtype
     problem = replace(point.problem, ridge=ridge).without(~is_used)
-    basis, aliased, blur = independent_basis(problem, point.value)
+    basis, aliased, _, blur = independent_basis(problem, point.value)
     aliased = aliased.at[0].set(False)
     # Leaving out the aliased terms would take with them any that the damping hides.
     is_hidden = (blur / jnp.finfo(dtype).eps) ** 2 * least_damping(dtype) > HIDDEN / 10

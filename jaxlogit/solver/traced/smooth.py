@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxlogit.design import matmul
 from jaxlogit.solver.convergence import Goal, Solution
 from jaxlogit.solver.driver import Attempt, Driver
 from jaxlogit.solver.orthogonal import aliased_terms_matter, independent_basis
@@ -34,10 +35,10 @@ class _TracedSource(NamedTuple):
         problem, identity = self.task.problem, jnp.eye(len(so_far.theta), dtype=self.task.problem.dtype)
 
         def examine() -> tuple[Solution, Array]:
-            basis, aliased, blur = independent_basis(problem, so_far.value)
+            basis, aliased, fold, blur = independent_basis(problem, so_far.value)
             test = partial(aliased_terms_matter, problem, so_far.value, basis, aliased)
             is_lossy = cond(problem.dtype == jnp.float32 and aliased.any(), test, lambda: False)
-            theta = jnp.where((aliased == so_far.aliased).all(), so_far.theta, self.task.null)
+            theta = jnp.where((aliased == so_far.aliased).all(), so_far.theta, matmul(fold, so_far.theta))
             blur = jnp.where(is_lossy, jnp.inf, blur).astype(theta.dtype)
             start = so_far._replace(theta=theta, aliased=aliased, blur=blur)
             return start, select(attempt.is_orthogonal, basis, identity)
