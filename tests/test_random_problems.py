@@ -92,7 +92,7 @@ def test_a_history_changes_nothing_on_the_way_to_a_distant_optimum():
 
 
 def test_the_problems_that_once_went_wrong():
-    assert faults([42, 77, 623], narrow=False) == []
+    assert faults([42, 77, 503, 623], narrow=False) == []
 
 
 @pytest.mark.filterwarnings("ignore")

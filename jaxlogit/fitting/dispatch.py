@@ -12,9 +12,11 @@ from jaxlogit.inputs.data import Data
 from jaxlogit.model import Params
 from jaxlogit.preparation.answers import Answer, PathSegment
 from jaxlogit.preparation.evaluation import exact_cost
-from jaxlogit.preparation.placement import DesignCache
+from jaxlogit.preparation.placement import DesignCache, is_small
 from jaxlogit.preparation.reduction import Narrowing
 from jaxlogit.status import Status
+
+_CANCELLING = 1e6  # a weight on a standardised column that leaves a float64 score with ten digits
 
 
 def fit_any(data: Data, init: Params | None, tol: float | None, max_steps: int, history: bool = False) -> Answer:
@@ -25,7 +27,10 @@ def fit_any(data: Data, init: Params | None, tol: float | None, max_steps: int, 
     with DesignCache(data) as cache:
         answer = fit_cached(data, cache, init, tol, max_steps, history)
         is_coarse = cache.dtype is np.float32 and data.tolerance < 1e-6
-    return answer._replace(cost=exact_cost(data, answer.params)) if is_coarse else answer
+    # In many rows, the rounding of the scores averages out of the cost.
+    is_few = is_small(data) and not data.X.spread
+    cancels = is_few and bool(np.any(np.abs(answer.params.coef.T) > _CANCELLING * cache.scaling.scale))
+    return answer._replace(cost=exact_cost(data, answer.params, cancels)) if is_coarse or cancels else answer
 
 
 def fit_cached(

@@ -20,7 +20,7 @@ _SHORT_ROW = 32  # classes: NumPy reduces along so short an axis slowly
 _CHUNK_SCORES = 2**16  # stays in a core's cache
 
 
-def exact_cost(data: Data, params: Params) -> float:
+def exact_cost(data: Data, params: Params, extended: bool = False) -> float:
     """Compute the cost in float64, from the caller's X. Call it with 64-bit types enabled.
 
     Float32 products find the optimum far better than they tell its cost.
@@ -30,7 +30,11 @@ def exact_cost(data: Data, params: Params) -> float:
     parts = []
     at_once = n if data.X.spread else 16 * size
     for start in range(0, n, at_once):
-        scores = data.X.product(params.coef, slice(start, min(start + at_once, n))) + params.intercept
+        within = slice(start, min(start + at_once, n))
+        if extended:  # which is slow, but keeps the digits of weights that cancel each other
+            scores = (data.X.rows(within).astype(np.longdouble) @ params.coef + params.intercept).astype(np.float64)
+        else:
+            scores = data.X.product(params.coef, within) + params.intercept
         for at in range(0, len(scores), size):
             rows = slice(start + at, start + at + size)
             s = scores[at : at + size] + (0 if data.offset is None else data.offset[rows])
