@@ -5,12 +5,13 @@ same functions become `lax.cond` and `lax.while_loop`.
 """
 
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import groupby
 from operator import attrgetter
 from typing import Any, NamedTuple, Protocol
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxlogit.design import Buffer
@@ -79,13 +80,20 @@ class Driver:
             return self.solve(blank)
         first = self.attempts[0]
         theta, probes = pilot(self.source.problem(first, Form.JOINT), self.null, class_totals, size)
-        is_fresh = (blank.steps == 0) & (self.source.goal(first).max_steps > 0)
+        is_fresh = (blank.steps == 0) & (self._first_goal.max_steps > 0)
         return self.solve(blank._replace(theta=select(is_fresh, theta, blank.theta)), probes)
+
+    @cached_property
+    def _first_goal(self) -> Goal:
+        """All attempts share its budget of steps."""
+        return self.source.goal(self.attempts[0])
 
     def _attempt_each(self, alike: list[Attempt], so_far: Solution, probes: Buffer | None) -> Solution:
         """Run attempts that differ only in their flags as the turns of one loop, which a trace compiles once."""
 
         def attempt_at(index: Buffer) -> Attempt:
+            if not is_traced(index):
+                return alike[min(index, len(alike) - 1)]
             return alike[0]._replace(
                 is_last=_entry([attempt.is_last for attempt in alike], index),
                 drops_aliased=_entry([attempt.drops_aliased for attempt in alike], index),
@@ -108,7 +116,7 @@ class Driver:
 
     def _is_due(self, attempt: Attempt, last: Solution) -> Buffer:
         """Tell whether that attempt could end differently."""
-        goal, status = self.source.goal(attempt), last.status
+        goal, status = self._first_goal, last.status
         is_blurred = (last.hidden > HIDDEN) | (self.is_narrow and abs(last.theta).max() > _MOST_NARROW_WEIGHT)
         is_doubtful = select(
             status == Status.INVALID_INPUT,
@@ -123,32 +131,32 @@ class Driver:
 
     def _attempt(self, attempt: Attempt, last: Solution, probes: Buffer | None) -> Solution:
         start, basis = self.source.prepare(attempt, last) if attempt.is_fallback else (last, None)
-        is_idle = attempt.drops_aliased & ~attempt.is_orthogonal
-        is_idle = is_idle & (start.aliased == last.aliased).all() if attempt.is_fallback else is_idle
+        is_idle = attempt.is_fallback and (start.aliased == last.aliased).all()
+        is_idle = is_idle & attempt.drops_aliased & (np.True_ ^ attempt.is_orthogonal)
         return cond(is_idle, lambda: start, partial(self._run_stages, attempt, start, probes, basis))
 
     def _run_stages(self, attempt: Attempt, so_far: Solution, probes: Buffer | None, basis: Buffer | None) -> Solution:
         """Run the stages until one ends the fit."""
         for at, stage in enumerate(attempt.stages):
-            own = attempt if at == len(attempt.stages) - 1 else attempt._replace(is_last=np.False_)
+            own = attempt if at == len(attempt.stages) - 1 else attempt._replace(is_last=False)
             run = partial(self._run_stage, stage, own, so_far, probes, basis)
             # No richer form helps with a hidden direction, so the remedies for one come first.
             is_due = so_far.is_unfinished & ((so_far.hidden <= HIDDEN) | attempt.is_last)
-            is_due &= so_far.steps < self.source.goal(attempt).max_steps
+            is_due &= so_far.steps < self._first_goal.max_steps
             so_far, probes = cond(at == 0 or is_due, run, lambda last=so_far: last), None  # type: ignore[misc]
         return so_far
 
     def _run_stage(
         self, stage: Stage, attempt: Attempt, last: Solution, probes: Buffer | None, basis: Buffer | None
     ) -> Solution:
-        (method, most_steps), is_last, xp = stage, attempt.is_last, namespace(last.theta)
+        (method, most_steps), is_last, xp = stage, np.True_ & attempt.is_last, namespace(last.theta)
 
         def pose(form: Form | None) -> Problem:
             problem = self.source.problem(attempt, form)
             has_aliased = attempt.is_fallback and (is_traced(last.aliased) or last.aliased.any())
             return problem.without(last.aliased) if has_aliased else problem
 
-        problem, goal = pose(method.form), self.source.goal(attempt)
+        problem, goal = pose(method.form), self.source.goal(attempt) if attempt.is_fallback else self._first_goal
         left = goal.max_steps - last.steps
         if most_steps := most_steps or (method.form is Form.JOINT and plan.JOINT_STEPS):
             left = select(is_last, left, xp.minimum(left, most_steps))
@@ -204,5 +212,4 @@ class Driver:
 
 def _entry(flags: list[bool], index: Buffer) -> Buffer:
     """Return `flags[index]`. It stays concrete if all are equal, so that a trace compiles less."""
-    xp = namespace(index)
-    return np.bool_(flags[0]) if len(set(flags)) == 1 else xp.asarray(flags)[xp.minimum(index, len(flags) - 1)]
+    return flags[0] if len(set(flags)) == 1 else jnp.take(jnp.array(flags), index, mode="clip")
