@@ -1,7 +1,7 @@
 """The attempts that the driver makes at a smooth fit under a trace."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -37,7 +37,7 @@ class _TracedSource(NamedTuple):
         def examine() -> tuple[Solution, Array]:
             basis, aliased, fold, blur = independent_basis(problem, so_far.value)
             test = partial(aliased_terms_matter, problem, so_far.value, basis, aliased)
-            is_lossy = cond(problem.dtype == jnp.float32 and aliased.any(), test, lambda: False)
+            is_lossy: Any = cond(problem.dtype == jnp.float32 and aliased.any(), test, lambda: False)
             theta = jnp.where((aliased == so_far.aliased).all(), so_far.theta, matmul(fold, so_far.theta))
             blur = jnp.where(is_lossy, jnp.inf, blur).astype(theta.dtype)
             start = so_far._replace(theta=theta, aliased=aliased, blur=blur)
