@@ -116,9 +116,8 @@ def _in_callers_units(
     # XLA could otherwise compute it twice, with other rounding, and the intercept would suit the wrong one.
     coef = jax.lax.optimization_barrier(coef.astype(setting.dtype))
     intercept, error = intercept_for(level, coef, scaling.centre, given.centre_error)
-    # Weights that cancel each other lose digits too, the more so in the long tail of a column.
-    # An error of e in the scores can add e² / 2 of the cost.
-    error += 2 * np.finfo(setting.dtype).eps * jnp.linalg.norm(jax.lax.stop_gradient(theta))
+    # Weights that cancel each other lose digits too. An error of e in the scores can add e² / 2 of the cost.
+    error += np.finfo(setting.dtype).eps / 4 * jnp.linalg.norm(jax.lax.stop_gradient(theta))
     is_rounded = error**2 > jnp.maximum(given.tol, 1e-8 if setting.dtype == np.float64 else 1e-6)
     is_rounded = (found.status == Status.CONVERGED) & (is_rounded | _blurs_a_row(task.problem, theta))
     status = jnp.where(is_rounded, jnp.int32(Status.ROUNDED), found.status)
