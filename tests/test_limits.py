@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 import scipy.sparse as sp
 from numpy.testing import assert_allclose
-from oracle import simulate
+from oracle import assert_optimal, simulate
 
 import jaxlogit as jl
 from jaxlogit.formula import logit
@@ -101,8 +101,13 @@ def test_rows_whose_scores_overflow_have_the_limits_of_their_probabilities(class
 
 
 @pytest.mark.parametrize("alpha", [0.0, 1.0])
-def test_a_value_too_extreme_to_fit_past_is_neither_an_optimum_nor_separation(alpha):
+def test_an_extreme_value_gives_the_optimum_or_an_error_and_never_separation(alpha):
     rows = X.copy()
     rows[0, 1] = 1e100
-    with pytest.raises(jl.ConvergenceError, match="rescale extreme values"):
-        jl.fit(rows, Y, alpha=alpha)
+    try:  # rounding decides whether the steps get past it
+        fit = jl.fit(rows, Y, alpha=alpha)
+    except jl.ConvergenceError as error:
+        assert "rescale extreme values" in str(error)
+    else:  # that row is then fitted exactly, and has no pull
+        assert_optimal(fit, X[1:], Y[1:], alpha=alpha)
+        assert (fit.coef[1] > 0) == Y[0]
