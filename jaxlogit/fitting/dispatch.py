@@ -16,7 +16,7 @@ from jaxlogit.preparation.placement import DesignCache, is_small
 from jaxlogit.preparation.reduction import Narrowing
 from jaxlogit.status import Status
 
-_CANCELLING = 1e6  # a weight on a standardised column that leaves a float64 score with ten digits
+_MOST_FLOAT64_WEIGHT = 1e6  # a weight on a standardised column that leaves a float64 score with ten digits
 
 
 def fit_any(data: Data, init: Params | None, tol: float | None, max_steps: int, history: bool = False) -> Answer:
@@ -29,7 +29,7 @@ def fit_any(data: Data, init: Params | None, tol: float | None, max_steps: int, 
         is_coarse = cache.dtype is np.float32 and data.tolerance < 1e-6
     # In many rows, the rounding of the scores averages out of the cost.
     is_few = is_small(data) and not data.X.spread
-    cancels = is_few and bool(np.any(np.abs(answer.params.coef.T) > _CANCELLING * cache.scaling.scale))
+    cancels = is_few and bool(np.any(np.abs(answer.params.coef.T) > _MOST_FLOAT64_WEIGHT * cache.scaling.scale))
     return answer._replace(cost=exact_cost(data, answer.params, cancels)) if is_coarse or cancels else answer
 
 

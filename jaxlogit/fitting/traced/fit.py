@@ -25,7 +25,7 @@ from jaxlogit.solver.traced.optimum import find_optimum
 from jaxlogit.solver.traced.task import Task
 from jaxlogit.status import Status
 
-_CANCELLING = 100  # a weight on a standardised column that is so large has another against it
+_LEAST_CANCELLING_WEIGHT = 100  # a weight on a standardised column that is so large has another against it
 
 
 class Outcome(NamedTuple):
@@ -141,9 +141,11 @@ def _blurs_a_row(problem: Problem, theta: Array) -> Array | bool:
             return jnp.maximum(largest, jnp.abs(rows.X.standardized()).max(axis=0))
 
         largest = problem.unweighted().fold(widen, jnp.zeros(len(sizes), problem.dtype))
-        return jnp.any((sizes > _CANCELLING) & (np.finfo(np.float32).eps * sizes * largest > SCORE_TOLERANCE / 2))
+        return jnp.any(
+            (sizes > _LEAST_CANCELLING_WEIGHT) & (np.finfo(np.float32).eps * sizes * largest > SCORE_TOLERANCE / 2)
+        )
 
-    return jax.lax.cond(jnp.any(sizes > _CANCELLING), check, lambda: False)
+    return jax.lax.cond(jnp.any(sizes > _LEAST_CANCELLING_WEIGHT), check, lambda: False)
 
 
 def _anchor(given: Inputs, setting: Setting, data: Data) -> tuple[float, ...] | None:

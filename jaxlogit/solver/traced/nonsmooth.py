@@ -23,7 +23,7 @@ from jaxlogit.status import Status, first_that_holds
 from jaxlogit.tracing import cond, select
 
 # Larger weights on standardised columns cancel each other, along a direction that a damped float32 Hessian cannot see.
-_MOST_NARROW_WEIGHT = 300
+_MOST_DAMPED_WEIGHT = 300
 
 
 @partial(jax.jit, static_argnames="layout")
@@ -49,7 +49,7 @@ def fit_nonsmooth(task: Task, found: Solution, layout: Layout) -> Solution:
             _stage, task, nonsmooth_penalty, plan if plan is not layout.plans[-1] else plan._replace(patience=None)
         )
         found = jax.lax.cond(found.is_unfinished, stage, lambda found: found, found)
-    is_unproven = task.problem.dtype == jnp.float32 and jnp.abs(found.theta).max() > _MOST_NARROW_WEIGHT
+    is_unproven = task.problem.dtype == jnp.float32 and jnp.abs(found.theta).max() > _MOST_DAMPED_WEIGHT
     if layout.may_be_free and not all(plan.method.newton for plan in layout.plans):
         gain = partial(_gain_of_free_terms, task.problem, nonsmooth_penalty, found.theta)
         is_due = (found.status == Status.CONVERGED) & (free[1:].sum() > 1)
