@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from jaxlogit import analytic, optim
+from jaxlogit import analytic, losses, optim
 from jaxlogit.costs import cost, cross_entropy, likelihood, log_likelihood
 from jaxlogit.fitting.fit import fit
 from jaxlogit.fitting.minimize import minimize
@@ -15,12 +15,15 @@ from jaxlogit.optim.converge import Minimum
 from jaxlogit.optim.loop import History
 from jaxlogit.selection.cross_validation import cross_validate
 from jaxlogit.selection.path import fit_path
+from jaxlogit.selection.per_label import PerLabel
 from jaxlogit.selection.results import CrossValidation, Path
 from jaxlogit.stats.bootstrap import bootstrap
 from jaxlogit.stats.bootstrap_result import Bootstrap
+from jaxlogit.stats.inference.anova import anova
 from jaxlogit.stats.inference.infer import infer
 from jaxlogit.stats.inference.table import Table
 from jaxlogit.stats.influence import Influence, influence
+from jaxlogit.stats.laplace import Posterior, laplace
 from jaxlogit.stats.permutation import PermutationTest, permutation_test
 from jaxlogit.status import ConvergenceError, ConvergenceWarning, SeparationWarning, Status
 from jaxlogit.storage import load, save
@@ -41,12 +44,15 @@ __all__ = [
     "Minimum",
     "Params",
     "Path",
+    "PerLabel",
     "Perceptron",
     "PermutationTest",
+    "Posterior",
     "SeparationWarning",
     "Status",
     "Table",
     "analytic",
+    "anova",
     "assert_gradient",
     "bootstrap",
     "check_gradient",
@@ -59,9 +65,11 @@ __all__ = [
     "fit_stream",
     "infer",
     "influence",
+    "laplace",
     "likelihood",
     "load",
     "log_likelihood",
+    "losses",
     "minimize",
     "optim",
     "permutation_test",

@@ -3,10 +3,12 @@
 Below, xᵢ = (1, xᵢ) includes the intercept, and pᵢ is the predicted probability f(sᵢ), or the vector softmax(sᵢ).
 """
 
+from itertools import combinations
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -71,6 +73,40 @@ def hessian(
     total = _einsum("i,ij,ikl,im->jkml", _or_ones(sample_weight, len(rows), p), rows, covariance, rows)
     ridge = alpha * (1 - l1_ratio) * jnp.pad(_or_ones(penalty_factor, width - 1, p), (1, 0))
     return total.reshape(width * n_scores, -1) + jnp.diag(jnp.repeat(ridge, n_scores))
+
+
+def ordinal_gradient(coef: ArrayLike, thresholds: ArrayLike, X: ArrayLike, y: ArrayLike) -> tuple[Array, Array]:
+    """Return the gradient of Σ `jl.losses.ordinal`, with respect to the weights and to the thresholds.
+
+    For a row of level k, let a = f(tₖ − x·w) and b = f(tₖ₋₁ − x·w), with 1 and 0 past the ends. It adds (1 − a − b) x
+    to the first, −a (1 − a) / (a − b) for tₖ, and b (1 − b) / (a − b) for tₖ₋₁.
+
+    >>> [part.tolist() for part in jl.analytic.ordinal_gradient([0.0], [0.0], [[2.0]], [1])]
+    [[-1.0], [0.5]]
+    """
+    (X, y), ends = map(jnp.asarray, (X, y)), jnp.pad(jnp.asarray(thresholds), 1, constant_values=(-jnp.inf, jnp.inf))
+    s = _einsum("ij,j->i", X, jnp.asarray(coef))
+    a, b = (1 / (1 + jnp.exp(s - ends[y + side])) for side in (1, 0))
+    by_end = jnp.zeros_like(ends).at[y + 1].add(-a * (1 - a) / (a - b)).at[y].add(b * (1 - b) / (a - b))
+    return _einsum("i,ij->j", 1 - a - b, X), by_end[1:-1]
+
+
+def conditional_gradient(coef: ArrayLike, X: ArrayLike, y: ArrayLike, strata: Any) -> Array:
+    """Return the gradient of Σ `jl.losses.conditional`, by listing every choice of events. That suits small strata.
+
+    ∇ = Σᵢ (πᵢ − yᵢ) xᵢ, where πᵢ is the chance that row i is among its stratum's k events, given that there are k.
+
+    >>> jl.analytic.conditional_gradient([0.0], [[3.0], [1.0]], [1, 0], ["a", "a"]).tolist()
+    [-1.0]
+    """
+    X, events, strata = jnp.asarray(X), np.asarray(y), np.asarray(strata)
+    s, residual = _einsum("ij,j->i", X, jnp.asarray(coef)), -jnp.asarray(events, X.dtype)
+    for label in np.unique(strata):
+        rows = np.flatnonzero(strata == label)
+        choices = jnp.array([np.isin(rows, own) for own in combinations(rows, int(events[rows].sum()))], X.dtype)
+        chances = jax.nn.softmax(_einsum("ci,i->c", choices, s[rows]))
+        residual = residual.at[rows].add(_einsum("c,ci->i", chances, choices))
+    return _einsum("i,ij->j", residual, X)
 
 
 def _rows_with_ones(params: Any, X: ArrayLike) -> Array:

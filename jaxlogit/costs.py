@@ -4,15 +4,19 @@ With two classes, y is (n,) and holds 0, 1 or fractions between them. With K cla
 or (n, K) and holds class probabilities. Any other label, a negative weight or a NaN makes the result NaN.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxlogit import losses
 from jaxlogit.design import Matrix
 from jaxlogit.model import Params, is_binary, predict, scores
 from jaxlogit.penalties import elastic_net
+from jaxlogit.row_loss import LOGISTIC, RowLoss
 
 ROW_SUM_TOLERANCE = 1e-3  # class probabilities rounded to four decimals, or to float16, still add up to 1 within this
 
@@ -27,11 +31,11 @@ def cross_entropy(
     >>> round(float(jl.cross_entropy(jl.Params(jnp.zeros(1), 0.0), jnp.ones((2, 1)), jnp.array([0, 1]))), 4)  # 2 log 2
     1.3863
     """
-    return total_loss(losses.cross_entropy, params, X, y, sample_weight, offset)
+    return total_loss(LOGISTIC, params, X, y, sample_weight, offset)
 
 
 def total_loss(
-    loss: losses.Loss,
+    loss: RowLoss,
     params: Params,
     X: Matrix,
     y: ArrayLike,
@@ -42,8 +46,20 @@ def total_loss(
     s, binary = scores(params, X, offset=offset), is_binary(params)
     y = targets(y, s, binary)
     rows = s.shape if binary else s.shape[:-1]  # X may be one row, or have several leading axes
-    by_row = loss(*(array.reshape(-1, *s.shape[len(rows) :]) for array in (s, y)))
+    s, y = (array.reshape(-1, *s.shape[len(rows) :]) for array in (s, y))
+    by_row = loss(counted_scores(loss, s, sample_weight), y)
+    if jnp.shape(by_row) != s.shape[:1]:
+        raise ValueError(
+            f"The loss must give one number for each row, shape {s.shape[:1]}, but gives {jnp.shape(by_row)}."
+        )
     return _weighted_sum(by_row.reshape(rows), sample_weight)
+
+
+def counted_scores(loss: RowLoss, s: Array, weight: ArrayLike | None) -> Array:
+    """Set the scores of the rows without weight to 0, if the loss is one that could overflow at an outlier."""
+    if loss.is_logistic or weight is None or jnp.size(weight) != len(s):
+        return s
+    return jnp.where(jnp.reshape(jnp.asarray(weight), (-1,) + (1,) * (s.ndim - 1)) == 0, 0, s)
 
 
 def log_likelihood(
@@ -78,17 +94,23 @@ def cost(
     sample_weight: ArrayLike | None = None,
     offset: ArrayLike | None = None,
     penalty_factor: ArrayLike | None = None,
+    penalty_groups: Any = None,
+    prior_mean: ArrayLike | None = None,
+    loss: Callable[[Array, Array], Array] | None = None,
 ) -> Array:
     """Return C + alpha · Σⱼ penalty_factorⱼ · (l1_ratio · |wⱼ| + (1 − l1_ratio) · wⱼ² / 2).
 
-    C is the cross-entropy, and `penalty_factor` is (p,).
+    C is the cross-entropy, or the sum of another `loss`, and `penalty_factor` is (p,). The penalty is on w less any
+    `prior_mean`. With labels in `penalty_groups`, (p,), its L1 term is the group lasso's.
 
     >>> params, X, y = jl.Params(jnp.array([3.0]), 0.0), jnp.zeros((2, 1)), jnp.array([0, 1])
     >>> round(float(jl.cost(params, X, y, alpha=2.0)), 4)  # 2 log 2 + 2 · 3² / 2
     10.3863
     """
-    misfit = cross_entropy(params, X, y, sample_weight=sample_weight, offset=offset)
-    return misfit + alpha * elastic_net(jnp.asarray(params.coef), l1_ratio, penalty_factor)
+    misfit = total_loss(LOGISTIC if loss is None else RowLoss(loss), params, X, y, sample_weight, offset)
+    coef = jnp.asarray(params.coef) if prior_mean is None else jnp.asarray(params.coef) - jnp.asarray(prior_mean)
+    groups = None if penalty_groups is None else np.unique(penalty_groups, return_inverse=True)[1]
+    return misfit + alpha * elastic_net(coef, l1_ratio, penalty_factor, groups)
 
 
 def perceptron_cost(params: Params, X: Matrix, y: ArrayLike, *, sample_weight: ArrayLike | None = None) -> Array:

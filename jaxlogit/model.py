@@ -11,6 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxlogit.design import Matrix, product
+from jaxlogit.tracing import namespace
 
 
 class Params(NamedTuple):
@@ -55,14 +56,16 @@ def sigmoid(s: ArrayLike) -> Array:
 
 def log_sigmoids(s: Array) -> tuple[Array, Array]:
     """Return log f(s) and log(1 − f(s)), which is log f(−s)."""
-    shared = jnp.log1p(_exp_minus_abs(s))
-    return jnp.where(s >= 0, 0, s) - shared, jnp.where(s >= 0, -s, 0) - shared
+    xp = namespace(s)
+    shared = xp.log1p(_exp_minus_abs(s))
+    return xp.where(s >= 0, 0, s) - shared, xp.where(s >= 0, -s, 0) - shared
 
 
 def _exp_minus_abs(s: Array) -> Array:
     # Each formula above has a form for s ≥ 0 and one for s < 0, in which nothing overflows or cancels. All their parts
     # must switch on the same test: `abs` and `maximum` break the tie differently, which ruins the gradient at s = 0.
-    return jnp.exp(jnp.where(s >= 0, -s, s))
+    xp = namespace(s)
+    return xp.exp(xp.where(s >= 0, -s, s))
 
 
 def log_softmax(s: Array) -> Array:
@@ -71,6 +74,16 @@ def log_softmax(s: Array) -> Array:
     is_top = jax.lax.broadcasted_iota(jnp.int32, s.shape, 0) == jax.lax.argmax(s, 0, jnp.int32)[None]
     below_top = jnp.where(is_top, 0, s - jnp.sum(jnp.where(is_top, s, 0), axis=0, keepdims=True))
     return below_top - jnp.log1p(jnp.sum(jnp.where(is_top, 0, jnp.exp(below_top)), axis=0, keepdims=True))
+
+
+def level_logs(excess: Any) -> Any:
+    """Return the log-probabilities of K ordered levels, from x·w less each of K − 1 thresholds, along the first axis.
+
+    P(y = k) = f(x·w − tₖ₋₁) · f(tₖ − x·w) · (1 − exp(tₖ₋₁ − tₖ)), in which nothing cancels.
+    """
+    xp, (above, below) = namespace(excess), log_sigmoids(excess)
+    gaps = xp.log(-xp.expm1(excess[1:] - excess[:-1]))
+    return xp.concatenate([below[:1], above[:-1] + below[1:] + gaps, above[-1:]])
 
 
 def is_binary(params: Params) -> bool:

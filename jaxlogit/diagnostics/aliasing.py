@@ -99,9 +99,9 @@ def near_combinations(
 
 def is_nearly_collinear(data: Data, scaling: Scaling) -> bool:
     """Tell whether float32 would hide some direction that the penalty, L1 included, is too weak to hold."""
-    strength = data.penalty.alpha * data.penalty.factors * scaling.scale / data.labels.totals.sum()
-    ratio = data.penalty.l1_ratio
-    weak = np.flatnonzero((ratio * strength < _NEARLY) & ((1 - ratio) * strength * scaling.scale < _NEARLY**2))
+    penalty, by_row = data.penalty, scaling.scale / data.labels.totals.sum()
+    l1, l2 = penalty.alpha * penalty.l1_ratio * penalty.l1_factors * by_row, penalty.ridge * by_row * scaling.scale
+    weak = np.flatnonzero((l1 < _NEARLY) & (l2 < _NEARLY**2))
     return can_examine(data, len(weak)) and flat_directions(data.of(weak), scaling.of(weak)).size > 0
 
 

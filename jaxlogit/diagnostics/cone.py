@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxlogit.estimation.reference import Likelihood
+from jaxlogit.inputs.data import Data
+from jaxlogit.losses import ordinal_parts
 from jaxlogit.preparation.evaluation import score_curvature
 
 MOST_ENTRIES = 250_000  # of the linear program, after equal rows are merged
@@ -52,6 +54,11 @@ class TooLarge(ValueError):
         )
 
 
+def can_find_cone(data: Data) -> bool:
+    """Tell whether each row gains from a wider margin, whatever the other rows do."""
+    return data.loss.is_likelihood and not data.loss.couples_rows
+
+
 def find_cone(likelihood: Likelihood, phi: np.ndarray, logs: np.ndarray) -> Cone | None:
     """Find the cone of separating directions, or return None if the classes are not separated.
 
@@ -60,7 +67,8 @@ def find_cone(likelihood: Likelihood, phi: np.ndarray, logs: np.ndarray) -> Cone
     """
     from scipy.sparse import csr_array, eye_array, hstack
 
-    weight, unseen = likelihood.data.weights(), likelihood.data.labels.shares(slice(None)).T == 0
+    weight, shares = likelihood.data.weights(), likelihood.data.labels.shares(slice(None)).T
+    unseen = shares < 0.5 if likelihood.data.loss.function is ordinal_parts else shares == 0  # a gap can only gain
     limit = min(suspect_below(likelihood, logs), MOST_SUSPECT) * _mean_weight(likelihood)
     impossible = unseen & (np.exp(logs) * weight < limit)
     while likelihood.data.peers.max(impossible.any()):
@@ -85,7 +93,7 @@ def find_cone(likelihood: Likelihood, phi: np.ndarray, logs: np.ndarray) -> Cone
 
 def suspect_below(likelihood: Likelihood, logs: np.ndarray) -> float:
     """Return a bound on the probability that a fit leaves to a ruled-out class, given its tolerance on the cost."""
-    return max(1e-4, 4 * likelihood.data.tolerance * likelihood.cost(logs) / _mean_weight(likelihood))
+    return max(1e-4, 4 * likelihood.data.tolerance * likelihood.cross_entropy(logs) / _mean_weight(likelihood))
 
 
 def _mean_weight(likelihood: Likelihood) -> float:

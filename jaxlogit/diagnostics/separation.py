@@ -5,12 +5,12 @@ from contextlib import suppress
 import numpy as np
 
 from jaxlogit.diagnostics.aliasing import Aliasing
-from jaxlogit.diagnostics.cone import MOST_SUSPECT, Cone, TooLarge, find_cone, suspect_below
+from jaxlogit.diagnostics.cone import MOST_SUSPECT, Cone, TooLarge, can_find_cone, find_cone, suspect_below
 from jaxlogit.estimation.reference import MOST_COEFFICIENTS, MOST_MODEL_ENTRIES, Likelihood, read_likelihood
 from jaxlogit.inputs.data import Data
 from jaxlogit.inputs.features import SparseFeatures
 from jaxlogit.preparation.answers import Answer
-from jaxlogit.preparation.evaluation import host_scores, log_probabilities
+from jaxlogit.preparation.evaluation import class_logs, host_scores
 from jaxlogit.solver.convergence import PERFECT_FIT, Solution
 from jaxlogit.solver.problem import centred
 from jaxlogit.status import Status
@@ -58,7 +58,9 @@ def unsigned_terms(data: Data, answer: Answer) -> np.ndarray:
 
 def _can_check(data: Data) -> bool:
     free = data.penalty.is_unpenalised
-    return bool(free.any() and not (free & data.penalty.is_bounded).any() and data.labels.totals.all())
+    return bool(
+        can_find_cone(data) and free.any() and not (free & data.penalty.is_bounded).any() and data.labels.totals.all()
+    )
 
 
 def _cone(data: Data, answer: Answer) -> tuple[Likelihood, Cone | None]:
@@ -69,7 +71,7 @@ def _cone(data: Data, answer: Answer) -> tuple[Likelihood, Cone | None]:
         raise TooLarge
     likelihood = read_likelihood(data, columns).well_conditioned()
     scores = host_scores(data, answer.params)
-    logs = log_probabilities(scores[data.weights() > 0].reshape(-1, scores.size // data.X.shape[0]).T)
+    logs = class_logs(data, scores[data.weights() > 0].reshape(-1, scores.size // data.X.shape[0]).T)
     cone = find_cone(likelihood, likelihood.to_phi(answer.params), logs)
     if cone is None and suspect_below(likelihood, logs) > MOST_SUSPECT:
         raise TooLarge

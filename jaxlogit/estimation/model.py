@@ -7,12 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxlogit import losses
-from jaxlogit.costs import cross_entropy, targets
+from jaxlogit.costs import targets, total_loss
 from jaxlogit.design import Buffer, class_strips, from_pairs, matmul, pair_products, symmetric
 from jaxlogit.linalg import cholesky
-from jaxlogit.losses import row_curvature, row_hessians
 from jaxlogit.model import Params, scores
+from jaxlogit.row_loss import RowLoss, coupled_hessian, exact_row_hessians, row_curvature, row_hessians
 
 _MOST_PAIRS = 2**23  # in all rows together
 _REACH = 5  # a score so far from 0 has a fortieth of the curvature
@@ -29,6 +28,7 @@ class Model(NamedTuple):
     weight: Buffer
     offset: Buffer
     coding: Buffer  # (classes − 1, scores): 1 where a row of phi belongs
+    loss: RowLoss
     pins: Buffer | None = None  # a curvature for the directions that the cost ignores
     products: Buffer | None = None  # of each row's pairs of terms, (n, pairs)
 
@@ -50,11 +50,18 @@ class Model(NamedTuple):
         return Params(table[0] if len(table) == 1 else matmul(table.T, self.coding), 0.0)
 
     def information(self, phi: Array, weight: Array) -> Array:
-        """Return the Fisher information at `phi`, for rows of those weights."""
+        """Return the observed information at `phi`, for rows of those weights."""
         s, (n, d), m = scores(self.params(phi), self.terms, offset=self.offset), self.terms.shape, len(self.coding)
-        diagonal, p = row_curvature(losses.cross_entropy, s, targets(self.y, s, m == 1))
-        by_class = (diagonal.T, None) if p is None else (matmul(self.coding, part.T) for part in (diagonal, p))
-        masses = weight[None, None] * row_hessians(*by_class)
+        y = targets(self.y, s, m == 1)
+        if self.loss.couples_rows:
+            return coupled_hessian(self.loss, s, y, weight, self.terms)
+        if self.loss.is_logistic:
+            diagonal, p = row_curvature(self.loss, s, y)
+            by_class = (diagonal.T, None) if p is None else (matmul(self.coding, part.T) for part in (diagonal, p))
+            masses = weight[None, None] * row_hessians(*by_class)
+        else:
+            by_score = exact_row_hessians(self.loss, s, y)
+            masses = weight[None, None] * jnp.einsum("ak,bl,kln->abn", self.coding, self.coding, by_score)
         if self.products is None:
             return symmetric(class_strips([self.terms] * m, masses))
         return from_pairs(masses.reshape(m * m, n) @ self.products, np.arange(m * m).reshape(m, m), d)
@@ -68,8 +75,8 @@ class Model(NamedTuple):
         return 1 / jnp.maximum(jnp.max(move / (_REACH + s)), 1)
 
     def cost(self, phi: Array, firth: bool, weight: Array | None = None) -> Array:
-        """Return the cross-entropy; under `firth`, less half the log-determinant of the information at `weight`."""
-        misfit = cross_entropy(self.params(phi), self.terms, self.y, sample_weight=self.weight, offset=self.offset)
+        """Return the loss; under `firth`, less half the log-determinant of the information at `weight`."""
+        misfit = total_loss(self.loss, self.params(phi), self.terms, self.y, self.weight, self.offset)
         if not firth:
             return misfit
         return misfit - _log_determinant(self.information(phi, self.weight if weight is None else weight)) / 2

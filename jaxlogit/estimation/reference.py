@@ -4,6 +4,7 @@ from copy import copy
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxlogit.design import padded
@@ -13,12 +14,21 @@ from jaxlogit.inputs.data import Data
 from jaxlogit.inputs.features import Features
 from jaxlogit.model import Params
 from jaxlogit.preparation.answers import stacked
-from jaxlogit.preparation.evaluation import log_probabilities, score_curvature, score_gradient
+from jaxlogit.preparation.evaluation import (
+    class_logs,
+    score_curvature,
+    score_gradient,
+    score_hessians,
+    summed_loss,
+)
 from jaxlogit.preparation.placement import rounded_up
+from jaxlogit.row_loss import coupled_hessian
 from jaxlogit.tracing import in_float64
 
 MOST_MODEL_ENTRIES = 2**26  # rows times terms times the square of the classes less one
 _RULED_OUT = 1e3  # a score this far down has a probability of exactly 0
+
+_coupled_hessian = jax.jit(coupled_hessian)
 
 
 class Likelihood(NamedTuple):
@@ -29,34 +39,54 @@ class Likelihood(NamedTuple):
     others: np.ndarray  # the classes that have a row of phi
     whole: Data | None = None  # as the caller gave them, if X lies on devices
 
-    def logs(self, phi: np.ndarray, rows: Any = None, offset: Any = None) -> np.ndarray:
-        """Return the log-probabilities, (K, n), of its own rows, or of other `rows` of terms with their `offset`."""
-        return log_probabilities(self._scores(phi, rows, offset))
+    def logs(self, phi: np.ndarray) -> np.ndarray:
+        """Return the log-probabilities, (K, n)."""
+        return class_logs(self.data, self._scores(phi).T.reshape(-1, self.terms.matrix.shape[0]))
 
-    def _scores(self, phi: np.ndarray, rows: Any = None, offset: Any = None) -> np.ndarray:
-        rows, offset = (self.terms.matrix, self.data.offset) if rows is None else (rows, offset)
-        scores = (rows @ phi.T).T
-        if len(phi) > 1:
-            scores = np.insert(scores, self.reference, 0, axis=0)
-        return scores if offset is None else scores + offset.T
+    def _scores(self, phi: np.ndarray) -> np.ndarray:
+        """Return the scores as a loss takes them: (n,), or (n, K)."""
+        scores = self.terms.matrix @ phi.T
+        scores = scores[:, 0] if len(phi) == 1 else np.insert(scores.T, self.reference, 0, axis=0).T
+        return scores if self.data.offset is None else scores + self.data.offset
 
     @property
     def reference(self) -> int:
         return sum(range(len(self.others) + 1)) - int(self.others.sum())
 
-    def cost(self, logs: np.ndarray) -> float:
+    def cross_entropy(self, logs: np.ndarray) -> float:
         own = -np.einsum("kn,nk,n->", logs, self.data.labels.shares(slice(None)), self.data.weights())
         return float(self.data.peers.sum(own))
 
+    def cost(self, phi: np.ndarray, logs: np.ndarray) -> float:
+        """Return the loss at phi, whose log-probabilities are `logs`."""
+        data = self.data
+        if data.loss.is_logistic:
+            return self.cross_entropy(logs)
+        return float(data.peers.sum(summed_loss(data.loss, self._scores(phi), data.labels.targets, data.weights())))
+
     def residuals(self, phi: np.ndarray) -> np.ndarray:
         """Return the cost's gradient with respect to the scores of the classes in phi: (m, n)."""
-        scores = self._scores(phi)
         with in_float64():
-            by_score = score_gradient(self.data, scores[0] if len(phi) == 1 else scores.T)
+            by_score = score_gradient(self.data, self._scores(phi))
         return by_score[None] if len(phi) == 1 else by_score.T[self.others]
 
-    def information(self, logs: np.ndarray) -> np.ndarray:
-        return self.terms.gram(score_curvature(logs[self.others]) * self.data.weights())
+    def curvature(self, phi: np.ndarray, logs: np.ndarray, expected: bool = False) -> np.ndarray:
+        """Return each row's Hessian in the scores of the classes in phi, (m, m, n), or its mean under the model."""
+        if self.data.loss.is_logistic:
+            return score_curvature(logs[self.others])
+        y = np.exp(logs[1] if len(phi) == 1 else logs.T) if expected else self.data.labels.targets
+        hessians = score_hessians(self.data.loss, self._scores(phi), y)
+        return hessians if len(phi) == 1 else hessians[np.ix_(self.others, self.others)]
+
+    def information(self, phi: np.ndarray, logs: np.ndarray, expected: bool = False) -> np.ndarray:
+        data = self.data
+        if not data.loss.couples_rows:
+            return self.terms.gram(self.curvature(phi, logs, expected) * data.weights())
+        with in_float64():
+            targets = data.labels.targets.astype(np.float64)
+            return np.asarray(
+                _coupled_hessian(data.loss, self._scores(phi), targets, data.weights(), self.terms.matrix)
+            )
 
     def well_conditioned(self) -> "Likelihood":
         """Make the terms orthogonal, if they are so nearly collinear that a Gram matrix would lose its digits."""
@@ -98,7 +128,7 @@ class Likelihood(NamedTuple):
             np.concatenate([data.weights(), np.zeros(rows - n)]),
             np.eye(m + 1)[self.others] if m > 1 else np.ones((1, 1)),
         )
-        return Model(terms, y.astype(np.float64), weight, offset, coding)
+        return Model(terms, y.astype(np.float64), weight, offset, coding, data.loss)
 
 
 def require_model_size(n_rows: int, n_terms: int, n_others: int, job: str) -> None:
@@ -117,11 +147,12 @@ def against(params: Params, others: np.ndarray) -> np.ndarray:
 
 def read_likelihood(data: Data, columns: np.ndarray, reference: int = 0) -> Likelihood:
     """Build the likelihood from those columns, and from the rows that have a nonzero weight."""
-    whole = replace(data, device=None) if data.X.spread else None
+    whole = replace(data, device=None, recoding=None) if data.X.spread else None
     if data.n_counted_rows < data.n_rows:
         data = data.on(np.flatnonzero(data.weights()))
     weight, offset, targets = copy(data.weight), copy(data.offset), copy(data.labels.targets)
     rest: Any = {"weight": weight, "offset": offset, "labels": data.labels._replace(targets=targets), "device": None}
+    rest["recoding"] = None  # which holds the caller's X
     others = np.delete(np.arange(len(data.labels.classes)), reference)
     return Likelihood(
         read_terms(data, columns), replace(data, X=Features.unread(data.X.shape, data.X.dtype), **rest), others, whole

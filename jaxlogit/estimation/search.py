@@ -5,7 +5,7 @@ score. Local optima therefore differ in which of a few such rows, as outliers ar
 """
 
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -82,14 +82,14 @@ class Search:
         return [first] if self.is_regular(first.params) else self._widened([first], self.null, None, _BREADTH)
 
     def constrained(
-        self, contrasts: np.ndarray, value: float, optima: Iterable[np.ndarray], is_regular: bool
+        self, contrasts: np.ndarray, value: float, optima: Iterable[np.ndarray], is_regular: bool, **options: Any
     ) -> NewtonRun:
         """Return the best point at which each of `contrasts @ phi` is `value`, given the unconstrained `optima`."""
         size = np.linalg.norm(contrasts, axis=1)
         left, singular, axes = np.linalg.svd(unit := contrasts / size[:, None])
         inverse, free = axes[: len(unit)].T @ (left / singular).T, axes[len(unit) :].T
         null, *starts = (phi - inverse @ (unit @ phi - value / size) for phi in (self.null, *optima))
-        found = [self.descend(start, free) for start in starts]
+        found = [self.descend(start, free, **options) for start in starts]
         if is_regular or not free.size:
             return found[0]
         return self._widened([*found, self.descend(null, free)], null, free, _CONSTRAINED_BREADTH)[0]
@@ -128,7 +128,7 @@ class Search:
         likelihood, (n, d) = self.likelihood, self.likelihood.terms.matrix.shape
         terms, own, rows = self.model.terms[:n], likelihood.data.labels.likeliest(), np.arange(n)
         logs = likelihood.logs(phi.reshape(-1, d))
-        information = likelihood.information(logs)
+        information = likelihood.information(phi, logs)
         root = inverse_factor(information)[0] if free is None else free @ inverse_factor(free.T @ information @ free)[0]
         by_class = np.zeros((len(logs), n, root.shape[1]))
         by_class[likelihood.others] = terms @ root.reshape(len(logs) - 1, d, -1)

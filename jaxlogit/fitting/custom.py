@@ -8,13 +8,15 @@ import numpy as np
 import optax
 from jax import Array
 
+from jaxlogit.closures import Program, program_key
 from jaxlogit.execution.jobs import Turns, in_turns
 from jaxlogit.fitting import default
 from jaxlogit.fitting.dispatch import fit_any
+from jaxlogit.inputs.arrays import as_key
 from jaxlogit.inputs.data import Data
 from jaxlogit.model import Params
 from jaxlogit.optim import Penalty, within_orthant
-from jaxlogit.optim.converge import converge
+from jaxlogit.optim.converge import Tracking, converge
 from jaxlogit.optim.loop import Job, trimmed
 from jaxlogit.optim.minibatch import by_epoch
 from jaxlogit.preparation.answers import Answer
@@ -35,9 +37,9 @@ class Run(NamedTuple):
     optimizer: Any  # None for the default solver
     tol: float | None
     max_steps: int
-    history_length: int
-    batch_size: int | None
-    seed: int
+    tracking: Tracking = Tracking()
+    batch_size: int | None = None
+    seed: Any = 0
 
 
 def fit_with_optimizer(data: Data, init: Params | None, run: Run) -> Answer:
@@ -49,10 +51,11 @@ def fit_with_optimizer(data: Data, init: Params | None, run: Run) -> Answer:
     theta = np.zeros(data.theta_shape) if init is None else scaling.to_theta(init)
     nonsmooth = None if data.penalty.is_smooth else nonsmooth_penalty(data)
     inputs = problem, scaling, Params(theta[1:], theta[0]), nonsmooth, tol or None, run.max_steps
-    static = {"optimizer": run.optimizer, "history_length": run.history_length, "batch_size": run.batch_size}
+    tracking = keyed(run.tracking, run.optimizer, inputs[2])
+    static = {"optimizer": run.optimizer, "tracking": tracking, "batch_size": run.batch_size}
     outcome = _descend_in_turns(data, Turns(_step_time(data, run.batch_size)), *inputs, run.seed, **static)
     del problem, inputs
-    end, value, steps, status, record = jax.device_get(outcome)
+    end, value, steps, status, history, recorded = jax.device_get(outcome)
     if status == Status.INVALID_INPUT:
         data.X.require_finite()
         raise ValueError("The cost overflows at the start. Rescale X, sample_weight, offset or init.")
@@ -61,8 +64,17 @@ def fit_with_optimizer(data: Data, init: Params | None, run: Run) -> Answer:
     if coef.ndim == 2:
         params = Params(data.penalty.centred(coef), intercept - intercept.mean())
     saved_by_centring = penalty_value(data, coef) - penalty_value(data, params.coef) if coef.ndim == 2 else 0
-    answer = Answer(params, float(value - saved_by_centring), int(steps), Status(int(status)), trimmed(record, steps))
+    answer = Answer(params, float(value - saved_by_centring), int(steps), Status(int(status)), trimmed(history, steps))
+    answer = answer._replace(recorded=trimmed(recorded, steps))
     return _confirmed(answer, data, tol) if answer.status is Status.CONVERGED else answer
+
+
+def keyed(tracking: Tracking, optimizer: optax.GradientTransformation, params: Any) -> Tracking:
+    """Make `record` share compiled code only while it reads the same values."""
+    if tracking.record is None:
+        return tracking
+    key = program_key(tracking.record, params, jax.eval_shape(optimizer.init, params))
+    return tracking._replace(record=Program(tracking.record, key))
 
 
 def _step_time(data: Data, batch_size: int | None) -> float:
@@ -73,18 +85,21 @@ def _step_time(data: Data, batch_size: int | None) -> float:
 
 def nonsmooth_penalty(data: Data) -> Penalty:
     """Return the L1 term and the bounds, in the shape of the weights."""
-    alpha, l1_ratio, factors, lower, upper = data.penalty
+    (alpha, l1_ratio, _, lower, upper, *_), factors = data.penalty, data.penalty.l1_factors
     xp, shape = namespace(factors), (len(factors), *data.labels.score_shape)
     by_column = alpha * l1_ratio * factors, 0 * factors, lower, upper
     return Penalty(*(xp.broadcast_to(array, shape[::-1]).T for array in by_column))
 
 
 def require_suitable(data: Data, run: Run) -> None:
+    data.refuse_recoding("optimizer=")
     require_writable_rows(data, min(run.batch_size or 0, data.X.shape[0]), "Lower batch_size.")
     if run.batch_size:
         data.require_one_device("batch_size")
     if data.penalty.is_smooth:
         return
+    if data.penalty.groups is not None:
+        raise ValueError("penalty_groups needs the default solver. Leave out optimizer.")
     optimizer, theta = run.optimizer, np.zeros(data.theta_shape)
     remedy = "With L1 or bounds, use the default solver, or a first-order optimizer such as optax.sgd on all rows."
     if run.batch_size:
@@ -127,7 +142,7 @@ def descend(
     max_steps: Array,
     seed: Any,
     optimizer: optax.GradientTransformation,
-    history_length: int,
+    tracking: Tracking,
     batch_size: int | None,
 ) -> Job:
     """Build the job that runs `optimizer` on the cost in the caller's units, whatever those of the problem."""
@@ -143,10 +158,11 @@ def descend(
         return scaling.unit * (misfit + jnp.sum(real, dtype=misfit.dtype) * problem.penalty(theta)) / len(index)
 
     if batch_size:
-        optimizer = by_epoch(optimizer, batch_cost, problem.capacity, min(batch_size, problem.capacity), seed)
+        size, tracking = min(batch_size, problem.capacity), tracking.unwrapped()
+        optimizer = by_epoch(optimizer, batch_cost, problem.capacity, size, as_key(seed))
     if nonsmooth_penalty is not None:
-        optimizer = within_orthant(optimizer, Params(nonsmooth_penalty, Penalty()))
-    return converge(cost, optimizer, params, tol, max_steps, history_length)
+        optimizer, tracking = within_orthant(optimizer, Params(nonsmooth_penalty, Penalty())), tracking.unwrapped()
+    return converge(cost, optimizer, params, tol, max_steps, tracking)
 
 
 _descend_in_turns = in_turns(descend)

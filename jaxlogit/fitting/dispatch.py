@@ -14,8 +14,10 @@ from jaxlogit.preparation.answers import Answer, PathSegment
 from jaxlogit.preparation.evaluation import exact_cost
 from jaxlogit.preparation.placement import DesignCache, is_small
 from jaxlogit.preparation.reduction import Narrowing
+from jaxlogit.row_loss import LOGISTIC
 from jaxlogit.status import Status
 
+START_TOLERANCE, _START_STEPS = 1e-5, 200
 _MOST_FLOAT64_WEIGHT = 1e6  # a weight on a standardised column that leaves a float64 score with ten digits
 
 
@@ -40,6 +42,7 @@ def fit_cached(
 
     The cost may have the rounding of float32 products.
     """
+    init = logistic_start(data, cache) if init is None and max_steps else init
     answer = (fit_default if data.penalty.is_smooth else fit_proximal)(data, cache, init, tol, max_steps, history)
     if np.isinf(answer.params.coef).any():
         column = data.X.name(np.argwhere(np.isinf(answer.params.coef))[0, 0])
@@ -47,6 +50,13 @@ def fit_cached(
             f"The values in X's column {column!r} are so small that its coefficient overflows. Rescale it."
         )
     return answer
+
+
+def logistic_start(data: Data, cache: DesignCache) -> Params | None:
+    """Fit the cross-entropy roughly if the loss may not be convex, so that its own fit finds the minimum near that."""
+    if data.loss.is_exact or data.loss.couples_rows:
+        return None
+    return fit_cached(replace(data, loss=LOGISTIC, link=None), cache, None, START_TOLERANCE, _START_STEPS).params
 
 
 def checked(data: Data, answer: Answer, tol: float | None, max_steps: int) -> Answer:

@@ -16,6 +16,8 @@ def fit_firth(data: Data, tol: float | None, max_steps: int, reference: int = 0)
     """Fit with Firth's penalty. Return the answer, and the likelihood of the columns that are not aliased."""
     if not data.penalty.is_unpenalised.all() or data.penalty.is_bounded.any():
         raise ValueError("firth=True is a penalty of its own, and cannot be combined with alpha or bounds.")
+    if not data.loss.is_logistic or data.recoding:
+        raise ValueError("firth=True is for the logistic model, and takes no loss, ordinal, strata or prior_mean.")
     data.peers.refuse(JOB)
     require_model_size(data.n_counted_rows, data.theta_shape[0], len(data.labels.classes) - 1, JOB)
     data.X.require_finite()

@@ -10,10 +10,11 @@ from jaxlogit.execution.progress import step_counter
 from jaxlogit.fitting import custom, default
 from jaxlogit.fitting.dispatch import checked, fit_any
 from jaxlogit.fitting.firth import fit_firth
-from jaxlogit.fitting.minimize import falls_short, read_budget, require_optimizer
+from jaxlogit.fitting.minimize import falls_short, read_budget, read_tracking, require_optimizer
+from jaxlogit.fitting.multilabel import fit_multilabel
 from jaxlogit.fitting.result import Fit, to_fit
 from jaxlogit.fitting.traced.fit import fit_traced
-from jaxlogit.inputs.arrays import read_count, read_flag
+from jaxlogit.inputs.arrays import read_count, read_flag, read_seed
 from jaxlogit.inputs.data import Data
 from jaxlogit.inputs.features import listing
 from jaxlogit.inputs.reading import read_data, read_init
@@ -36,17 +37,26 @@ def fit(
     offset: Any = None,
     fit_intercept: bool = True,
     penalty_factor: Any = None,
+    penalty_groups: Any = None,
+    prior_mean: Any = None,
+    standardize: bool = False,
     bounds: Any = None,
     classes: Any = None,
     n_classes: int | None = None,
+    loss: Any = None,
+    ordinal: bool = False,
+    strata: Any = None,
+    multilabel: bool = False,
     firth: bool = False,
     optimizer: optax.GradientTransformation | None = None,
     batch_size: int | None = None,
-    seed: int = 0,
+    seed: Any = 0,
     init: Any = None,
     tol: float | None = None,
     max_steps: int | None = None,
     history: bool = False,
+    record: Any = None,
+    keep: str = "best",
     progress: bool | None = None,
 ) -> Fit:
     """Fit a logistic regression by minimising `jl.cost`. The default needs no tuning and no scaling of the columns.
@@ -63,17 +73,26 @@ def fit(
         offset: A fixed addition to the scores: (n,), or (n, K).
         fit_intercept: If false, the intercept is 0.
         penalty_factor: (p,) multipliers of `alpha`; 0 leaves a column unpenalised.
+        penalty_groups: (p,) labels. The L1 term then keeps or drops each group of columns as a whole, in all classes.
+        prior_mean: Weights, or an earlier fit, that the penalty shrinks towards in place of 0.
+        standardize: Whether the penalty is on each weight times its column's standard deviation.
         bounds: (lower, upper) for the coefficients. Each is None, a number, or (p,) numbers.
         classes: The labels in order. Of two, the last is the event.
         n_classes: Short for `classes=range(n_classes)`.
+        loss: A function `(scores, targets)` that gives each row's loss, or a `jl.losses.Loss` such as `probit`.
+        ordinal: Whether the classes are ordered levels, with P(y ≤ k) = f(thresholds[k] − x·w).
+        strata: (n,) labels of matched sets or choice sets, for the exact conditional likelihood. It has no intercept.
+        multilabel: Whether y is (n, m), with a column of 0 and 1 for each of m fits. `alpha` may then be (m,).
         firth: Whether to add Firth's penalty, which reduces bias and keeps the fit finite under separation.
         optimizer: Any Optax optimizer, to use in place of the default solver.
         batch_size: Rows per update of `optimizer`. A step is then a whole shuffled pass over the rows.
-        seed: Seeds that shuffle.
+        seed: A number or a PRNG key, which seeds that shuffle.
         init: `Params` to start from, or an earlier fit.
         tol: The distance from the optimal cost, relative to it: 1e-8 by default, or 1e-6 for float32 X.
         max_steps: The step budget: 5,000 by default; 10,000 with `optimizer`, or 100 with `batch_size`.
         history: Whether to record the cost and the gradient's norm at each step.
+        record: With `optimizer`, a function of the parameters and its state, whose results are stacked in `recorded`.
+        keep: With `optimizer`, which iterate to return: "best" or "last".
         progress: Whether to show the steps and the cost. By default only long fits do, on a terminal or in a notebook.
 
     Raises:
@@ -86,9 +105,18 @@ def fit(
     (True, [0, 1])
     """
     _require_static(
-        fit_intercept=fit_intercept, classes=classes, n_classes=n_classes, tol=tol, max_steps=max_steps, history=history
+        fit_intercept=fit_intercept,
+        classes=classes,
+        n_classes=n_classes,
+        tol=tol,
+        max_steps=max_steps,
+        history=history,
+        ordinal=ordinal,
+        multilabel=multilabel,
+        penalty_groups=penalty_groups,
+        standardize=standardize,
     )
-    run = _read_run(optimizer, tol, max_steps, history, batch_size, seed)
+    run = _read_run(optimizer, tol, max_steps, history, batch_size, seed, record, keep)
     options = {
         "alpha": alpha,
         "l1_ratio": l1_ratio,
@@ -99,9 +127,20 @@ def fit(
         "bounds": bounds,
         "classes": classes,
         "n_classes": n_classes,
+        "loss": loss,
+        "ordinal": ordinal,
+        "strata": strata,
+        "penalty_groups": penalty_groups,
+        "prior_mean": prior_mean,
+        "standardize": standardize,
     }
-    if _read_firth(firth, optimizer=optimizer, init=init, history=history or None) and is_tracing():
+    if (
+        _read_firth(firth, optimizer=optimizer, init=init, history=history or None, multilabel=multilabel or None)
+        and is_tracing()
+    ):
         raise ValueError("firth=True cannot run under jit, vmap or grad. A small alpha also keeps a fit finite.")
+    if read_flag(multilabel, "multilabel"):
+        return fit_multilabel(X, y, options, init, run, progress)
     if is_tracing():
         return fit_traced(X, y, options, init, run)
     with step_counter(progress, "jl.fit"):
@@ -115,7 +154,7 @@ def fit_data(data: Data, init: Any, run: custom.Run, firth: bool = False) -> Fit
         if firth:
             answer = fit_firth(data, tol, budget)[0]
         elif run.optimizer is None:
-            answer = fit_any(data, init, tol, budget, bool(run.history_length))
+            answer = fit_any(data, init, tol, budget, bool(run.tracking.history_length))
         else:
             answer = custom.fit_with_optimizer(data, init, run)
         if run.optimizer is None:
@@ -154,16 +193,20 @@ def report_trouble(
         warnings.warn(message, ConvergenceWarning, stacklevel=stacklevel)
 
 
-def _read_run(optimizer: Any, tol: Any, max_steps: Any, history: bool, batch_size: Any, seed: Any) -> custom.Run:
+def _read_run(
+    optimizer: Any, tol: Any, max_steps: Any, history: bool, batch_size: Any, seed: Any, record: Any, keep: Any
+) -> custom.Run:
     if optimizer is not None:
         require_optimizer(optimizer)
-    elif batch_size is not None:
-        raise ValueError("batch_size needs an optimizer, such as optimizer=optax.adam(0.01).")
+    elif batch_size is not None or record is not None or keep != "best":
+        name = "batch_size" if batch_size is not None else "keep" if record is None else "record"
+        raise ValueError(f"{name} needs an optimizer, such as optimizer=optax.adam(0.01).")
     batch_size = None if batch_size is None else read_count(batch_size, "batch_size", 1)
     usual = default.MAX_STEPS if optimizer is None else custom.MAX_EPOCHS if batch_size else custom.MAX_STEPS
     tol, budget = read_budget(tol, max_steps, usual, history)
-    seed = seed if optimizer is None or is_traced(seed) else read_count(seed, "seed", 0)
-    return custom.Run(optimizer, tol, budget, budget + 1 if history else 0, batch_size, seed)
+    if optimizer is not None and not is_traced(seed):
+        read_seed(seed)
+    return custom.Run(optimizer, tol, budget, read_tracking(history, record, keep, budget), batch_size, seed)
 
 
 def _read_firth(firth: Any, **others: Any) -> bool:
@@ -186,9 +229,11 @@ def require_concrete(name: str) -> None:
 def separation_message(result: Fit, data: Data) -> str:
     if len(empty := data.labels.classes[data.labels.totals == 0]):
         return f"No row has the class {listing(empty)}, so no finite optimum exists; leave it out of classes, and of y."
+    if not data.loss.is_likelihood:
+        return f"This loss has no finite minimum here; set alpha. Columns involved: {listing(result.separating or ())}."
     idle = " Without alpha, l1_ratio does nothing." * bool(result.l1_ratio and not result.alpha)
     firth = ", or use firth=True in jl.fit or jl.infer" * bool(
-        data.penalty.is_unpenalised.all() and not data.penalty.is_bounded.any()
+        data.penalty.is_unpenalised.all() and not data.penalty.is_bounded.any() and data.loss.is_logistic
     )
     return f"{result.status.message.capitalize()}{firth}. Columns involved: {listing(result.separating or ())}.{idle}"
 

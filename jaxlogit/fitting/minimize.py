@@ -12,16 +12,16 @@ import numpy as np
 import optax
 from jax import Array
 
+from jaxlogit.closures import Program, lift, program_key
 from jaxlogit.execution.jobs import Turns, in_turns
 from jaxlogit.execution.progress import step_counter
-from jaxlogit.fitting.closures import ClosedStep, close
-from jaxlogit.fitting.custom import MAX_STEPS, require_first_order
+from jaxlogit.fitting.custom import MAX_STEPS, keyed, require_first_order
 from jaxlogit.inputs.arrays import read_count, read_floats
 from jaxlogit.model import Params
 from jaxlogit.optim import Penalty, within_orthant
-from jaxlogit.optim.converge import Minimum, converge, whole_cost
+from jaxlogit.optim.converge import Minimum, Tracking, converge, whole_cost
 from jaxlogit.optim.implicit import differentiably
-from jaxlogit.optim.loop import Job, trimmed
+from jaxlogit.optim.loop import Job, take_step, trimmed
 from jaxlogit.optim.proximal.penalty import Composite, penalties_in
 from jaxlogit.status import ConvergenceWarning, Status
 from jaxlogit.threads import require_unforked
@@ -41,6 +41,8 @@ def minimize(
     tol: float | None = None,
     max_steps: int | None = None,
     history: bool = False,
+    record: Callable[[Any, Any], Any] | None = None,
+    keep: str = "best",
     progress: bool | None = None,
 ) -> Minimum:
     """Minimise the scalar `cost_fn(params, *args)` over the pytree `params`, with any Optax optimizer.
@@ -53,6 +55,9 @@ def minimize(
     `penalty` adds L1, L2 and bounds for a first-order optimizer: one `jl.optim.Penalty`, which spares the intercept of
     `jl.Params`, or one for each array. The cost then includes it, as it does that of a proximal transformation.
 
+    `record(params, state)` is called at the start and after each step, with the optimizer's state, and its results are
+    stacked in `recorded`. `keep="last"` returns the last iterate.
+
     >>> result = jl.minimize(lambda w: 1 + (w["a"] - 3) ** 2, {"a": 0.0}, optax.sgd(0.1))
     >>> result.converged, round(float(result.params["a"]), 4)
     (True, 3.0)
@@ -60,7 +65,7 @@ def minimize(
     require_unforked()
     require_optimizer(optimizer)
     tol, budget = read_budget(tol, max_steps, MAX_STEPS, history)
-    options: dict[str, Any] = {"tol": tol, "history_length": budget + 1 if history else 0}
+    options: dict[str, Any] = {"tol": tol, "tracking": read_tracking(history, record, keep, budget)}
     args = jax.tree.map(lambda leaf: np.asarray(leaf) if hasattr(leaf, "to_numpy") else leaf, args)
     if is_tracing():
         run = partial(_job, params, args, penalty, budget, cost_fn=cost_fn, optimizer=optimizer, **options)
@@ -70,10 +75,7 @@ def minimize(
         return differentiably(lambda: run().run(), whole)
     on_host = not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(params))
     with jax.enable_x64(True) if on_host else nullcontext(), step_counter(progress, "jl.minimize"):
-        if closed := close(cost_fn, optimizer, jax.eval_shape(_typed, params), args):
-            job, args = _kept_job(closed[0], **options), (args, closed[1])
-        else:
-            job = in_turns(partial(_job, cost_fn=cost_fn, optimizer=optimizer, **options))
+        job, args = _compiled_job(cost_fn, optimizer, jax.eval_shape(_typed, params), args, **options)
         outcome = job(None, Turns(np.inf), params, args, penalty, budget)
         end = jax.device_get(outcome.params) if on_host else outcome.params
         if outcome.status == Status.INVALID_INPUT and not _whole(cost_fn, optimizer, penalty, params).is_valid(params):
@@ -85,12 +87,37 @@ def minimize(
         )
     if falls_short(status, tol):
         warnings.warn(f"jl.minimize stopped after {steps:,} steps: {status.message}.", ConvergenceWarning, stacklevel=2)
-    return Minimum(end, float(outcome.cost), steps, status, trimmed(jax.device_get(outcome.history), steps))
+    kept = trimmed(jax.device_get((outcome.history, outcome.recorded)), steps)
+    return Minimum(end, float(outcome.cost), steps, status, *kept)
+
+
+def _compiled_job(
+    cost_fn: Callable[..., Array],
+    optimizer: optax.GradientTransformation,
+    params: Any,
+    args: tuple[Any, ...],
+    tol: float | None,
+    tracking: Tracking,
+) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    """Give a job that shares compiled code with any whose step traces to the same program, and its arguments."""
+    lifted, constants, _ = lift(cost_fn, params, *args)
+
+    def cost(params: Any, args: tuple[Any, ...], constants: Any) -> Array:
+        return lifted(constants, params, *args)
+
+    def step(params: Any, *inputs: Any) -> Any:
+        value, grad = jax.value_and_grad(cost)(params, *inputs)
+        return take_step(optimizer, lambda params: cost(params, *inputs), params, value, grad, optimizer.init(params))
+
+    key = program_key(step, params, args, constants)
+    make = Program(partial(_job, cost_fn=cost, optimizer=optimizer), key)
+    keep = _kept_job if isinstance(key, str) else _kept_job.__wrapped__
+    return keep(make, tol, keyed(tracking, optimizer, params)), (args, constants)
 
 
 @lru_cache(_MOST_KEPT)
-def _kept_job(step: ClosedStep, **options: Any) -> Callable[..., Any]:
-    return in_turns(partial(_job, cost_fn=step.cost, optimizer=step.optimizer, **options))
+def _kept_job(make: Program, tol: float | None, tracking: Tracking) -> Callable[..., Any]:
+    return in_turns(partial(make, tol=tol, tracking=tracking))
 
 
 def _job(
@@ -102,12 +129,13 @@ def _job(
     cost_fn: Callable[..., Array],
     optimizer: optax.GradientTransformation,
     tol: float | None,
-    history_length: int,
+    tracking: Tracking,
 ) -> Job:
     params = _typed(params)
     tol = (1e-8 if optax.tree.dtype(params, "highest") == np.float64 else 1e-6) if tol is None else tol
     optimizer = _penalised(optimizer, penalty, params)
-    return converge(lambda params: cost_fn(params, *args), optimizer, params, tol or None, max_steps, history_length)
+    tracking = tracking if penalty is None else tracking.unwrapped()
+    return converge(lambda params: cost_fn(params, *args), optimizer, params, tol or None, max_steps, tracking)
 
 
 def _whole(cost: Callable[..., Array], optimizer: optax.GradientTransformation, penalty: Any, params: Any) -> Composite:
@@ -157,6 +185,14 @@ def falls_short(status: Status, tol: float | None) -> bool:
 def require_optimizer(optimizer: Any) -> None:
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise ValueError(f"optimizer must be an Optax optimizer, such as optax.adam(0.01), but is {optimizer!r}.")
+
+
+def read_tracking(history: bool, record: Any, keep: Any, budget: int) -> Tracking:
+    if not (record is None or callable(record)):
+        raise ValueError(f"record must be a function of (params, state), but is {record!r}.")
+    if not (isinstance(keep, str) and keep in ("best", "last")):
+        raise ValueError(f"keep must be 'best' or 'last', but is {keep!r}.")
+    return Tracking(budget + 1 if history else 0, record, budget + 1 if record else 0, keep == "last")
 
 
 def read_budget(tol: Any, max_steps: Any, usual_steps: int, history: bool) -> tuple[float | None, int]:

@@ -16,7 +16,7 @@ from jaxlogit.execution.progress import step_counter
 from jaxlogit.fitting import default
 from jaxlogit.fitting.fit import require_concrete
 from jaxlogit.fitting.result import Classifier, classifier_fields
-from jaxlogit.inputs.arrays import read_count
+from jaxlogit.inputs.arrays import read_count, read_seed
 from jaxlogit.inputs.data import Data
 from jaxlogit.inputs.reading import read_data
 from jaxlogit.model import predict
@@ -64,7 +64,7 @@ def fit_perceptron(
     fit_intercept: bool = True,
     classes: Any = None,
     max_steps: int = _MAX_PASSES,
-    seed: int = 0,
+    seed: Any = 0,
     progress: bool | None = None,
 ) -> Perceptron:
     """Train the hard classifier on X (n, p) and labels y (n,) by Rosenblatt's rule, w ← w + (y − ŷ) x.
@@ -78,7 +78,7 @@ def fit_perceptron(
     (True, [1, 0])
     """
     require_concrete("jl.fit_perceptron")
-    max_steps, seed = read_count(max_steps, "max_steps", 1), read_count(seed, "seed", 0)
+    max_steps, seed = read_count(max_steps, "max_steps", 1), read_seed(seed)
     data = read_data(X, y, fit_intercept=fit_intercept, classes=classes)
     data.require_one_device("jl.fit_perceptron")
     if data.labels.targets.dtype.kind == "f":
@@ -115,7 +115,9 @@ def _train(data: Data, max_passes: int, seed: int) -> Answer:
     batch_size = -(-problem.capacity // _UPDATES_PER_PASS)
     require_writable_rows(data, batch_size, "Use jl.fit.")
     turns = Turns(10 * cache.shape.pass_time + 1e7)
-    best = jax.device_get(_train_in_turns(data, turns, problem, theta, max_passes, seed, batch_size=batch_size))
+    best = jax.device_get(
+        _train_in_turns(data, turns, problem, theta, max_passes, np.uint64(seed % 2**64), batch_size=batch_size)
+    )
     return Answer(cache.scaling.to_params(best.params), float(best.cost), int(best.steps), Status(best.status), None)
 
 
@@ -148,7 +150,7 @@ def _job(problem: Problem, theta: Array, max_passes: Array, seed: Array, batch_s
         end, (_, best, fewest) = carry
         return Minimum(best, fewest, end.step, jnp.where(fewest > 0, Status.MAX_STEPS, Status.CONVERGED), None)
 
-    optimizer = by_epoch(optax.sgd(1.0), batch_cost, problem.capacity, batch_size, seed)
+    optimizer = by_epoch(optax.sgd(1.0), batch_cost, problem.capacity, batch_size, jax.random.key(seed))
     loop = Loop(lambda theta: mistakes(jax.lax.stop_gradient(theta)), optimizer)
     return Job(begin, lambda carry, pause_at: loop.run(carry[0], carry[1], observe, pause_at), result)
 

@@ -1,4 +1,4 @@
-"""Fits and paths with L1 or bounds. The host chooses the working set's size, the method and the precision."""
+"""Fits and paths with L1 or bounds in a plain call, where the host chooses the driver's attempts as it goes."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -16,23 +16,21 @@ from jaxlogit.execution.progress import announce
 from jaxlogit.fitting import default
 from jaxlogit.inputs.data import Data
 from jaxlogit.model import Params
-from jaxlogit.optim import Penalty
 from jaxlogit.optim.loop import History, trimmed
+from jaxlogit.optim.proximal.groups import AnyPenalty
 from jaxlogit.preparation.answers import Answer, PathSegment
 from jaxlogit.preparation.evaluation import host_scores, null_model
 from jaxlogit.preparation.placement import DesignCache, block_rows, float32_suffices, is_small
 from jaxlogit.solver.convergence import Goal
-from jaxlogit.solver.passes import to_host
 from jaxlogit.solver.problem import Problem, Streamed
 from jaxlogit.solver.proximal import plan
 from jaxlogit.solver.proximal.diagnosis import diagnosed, has_empty_class, held_at_zero, is_unbounded
-from jaxlogit.solver.proximal.follow import Halt, PathSettings, Points, Position, Tolerances, blank_state, follow
-from jaxlogit.solver.proximal.working_set import entry_alphas, flat_misfit_and_gradient
+from jaxlogit.solver.proximal.driver import Attempt, ProximalDriver, Run, as_points, position_at
+from jaxlogit.solver.proximal.follow import Halt, Points, Position
 from jaxlogit.status import Status
 
 _LEAST_TURN = 40  # steps: a working set is chosen afresh after each turn
 _MOST_REFITS = 5  # of the free columns, at one alpha
-_MOST_POINTS = 32  # in one turn
 # Times the root of the rows. Where classes all but separate, a weaker penalty's pull is lost in float32's rounding.
 _LEAST_NARROW_PENALTY = 1e-4
 _NEWTON_STEPS_IN_FLOAT32 = 80  # more mean that rounding is in the way
@@ -41,8 +39,8 @@ _HEAD_STEPS = 25  # on an eighth of the rows, they take as long as three on all
 _MOST_POLISHED_PATH = 2**15  # entries of X times classes, up to which a path's extra steps cost next to nothing
 
 
-class ProximalDriver:
-    """A ProximalDriver runs the proximal solver from the host, and keeps its place between alphas.
+class ProximalSource:
+    """A ProximalSource chooses the driver's attempts on the host, and keeps the fit's place between alphas.
 
     Make it and call it with 64-bit types enabled. With a `head` it fits only that many rows, from the first, and
     compiles nothing new for them.
@@ -70,7 +68,6 @@ class ProximalDriver:
         self.is_separated = False  # as a refit found, so that scores cannot settle
         self.steps = 0  # at the alphas that are done
         self.plan: plan.Plan | None = None
-        self.state: Any = None
         self.position: Position
         null, ceiling = null_model(data)
         self._move_to(null if init is None else cache.scaling.to_theta(init))
@@ -85,52 +82,52 @@ class ProximalDriver:
         self.position = self.position._replace(history=History(*np.full((2, self.max_steps + 2), np.nan)))
 
     def follow(self, alphas: np.ndarray) -> Iterator[PathSegment]:
-        """Give the answers for the descending alphas, as many at a time as a turn takes."""
+        """Give the answers for the descending alphas, as many at a time as an attempt takes."""
+        driver, run = ProximalDriver(self, self.unit, self.max_steps), Run.at(self.position)
         while len(alphas):
-            points, halt = self._turn(alphas)
-            if count := int(points.count):
-                yield self._segment(points, Status.CONVERGED)
-            if halt == Halt.CROWDED:
-                self.wanted, self.plan = points.values.shape[1], None
-            elif halt != Halt.PAUSED and not self._try_harder():
-                is_spent = halt != Halt.STUCK and self.position.steps >= self.max_steps
-                last = self.latest(alphas[count], Status.MAX_STEPS if is_spent else Status.STALLED)
-                self.steps, self.refits = self.steps + int(self.position.steps), 0
-                self.position, self.plan, count = self.position._replace(steps=np.int32(0)), None, count + 1
-                yield last
-            alphas = alphas[count:]
+            run, points, status = driver.solve(run, alphas)
+            if status != Status.CONVERGED:
+                self.steps, self.refits, self.plan = self.steps + int(self.position.steps), 0, None
+                run = Run.at(self.position._replace(steps=np.int32(0)))
+                self.position = run.position
+            yield self._segment(points, Status(int(status)))
+            alphas = alphas[points.count :]
 
-    def _turn(self, alphas: np.ndarray) -> tuple[Points, int]:
+    def next_attempt(self, last: Run, alphas: np.ndarray) -> Attempt | None:
+        if last.halt == Halt.CROWDED:
+            self.wanted, self.plan = last.points.values.shape[1], None
+        elif last.halt in (Halt.OUT_OF_STEPS, Halt.STUCK) and not self._try_harder():
+            return None
         if self.dtype is np.float32:
             strengths = alphas * (self.unit.l1 + self.unit.l2).max()
             if len(strong := alphas[strengths >= _LEAST_NARROW_PENALTY * self.data.n_rows**0.5]):
                 alphas = strong
             else:
                 self._use_float64()
+        resumes = self.plan is not None
         if self.plan is None:
-            self.plan = self.choose_plan(alphas[0], len(alphas))
-            self.state, self.steps_before = None, int(self.position.steps)
-        is_rough = bool(self.plan.patience) and self._may_be_flat  # so that Newton's method has to confirm it
-        method, settings = self.plan.method, self._settings(alphas[:1] if is_rough else alphas, self.plan)
-        start, run = blank_state, follow
-        if not self.plan.in_python:
-            start, run = (compiled(function, self.data, "method") for function in (start, run))
-        if method.size is None and self.state is None:
-            self.state = start(self.problem, self.position.theta, settings, method)
-        position = self.position._replace(history=jax.tree.map(np.copy, self.position.history))
-        path = run(self.problem, position, self.state, settings, method)
-        before, points = int(self.position.steps), to_host(path.points)
-        self.position, self.state = to_host(path.position), path.state
-        halt = int(path.halt)
-        if is_rough and points.count:
-            self.position, halt = self.position._replace(steps=points.steps[0]), Halt.OUT_OF_STEPS
-            points = points._replace(count=0)
+            self.plan, self.steps_before = self.choose_plan(alphas[0], len(alphas)), int(self.position.steps)
+        method, step_time, _, patience, in_python = self.plan
+        least_turn = 1 if method.size is None else 4 if method.newton else _LEAST_TURN
+        return Attempt(
+            self.problem,
+            method,
+            self._goal(self.plan),
+            alphas,
+            self.position,
+            resumes,
+            allowance=np.int32(max(1e9 * TURN / step_time, least_turn)),
+            is_rough=bool(patience) and self._may_be_flat,
+            compile=lambda function: function if in_python else compiled(function, self.data, "method"),
+        )
+
+    def report(self, run: Run) -> None:
+        before, self.position, points = int(self.position.steps), run.position, run.points
         self.steps += (finished := int(points.steps[: points.count].sum()))
         cost = self.cache.scaling.unit * float(points.cost[max(points.count - 1, 0)])
         announce(finished + int(self.position.steps) - before, cost)
         if points.count:
             self.steps_before = self.refits = 0
-        return points, halt
 
     @cached_property
     def _may_be_flat(self) -> bool:
@@ -144,9 +141,7 @@ class ProximalDriver:
 
     def latest(self, alpha: float, status: Status) -> PathSegment:
         """Give the present iterate as an answer."""
-        theta, misfit, _, steps, _ = self.position
-        cost = misfit + self.unit.times(alpha).value(theta.ravel())
-        return self._segment(Points(1, None, theta.reshape(1, -1), np.array([cost]), np.array([steps])), status)
+        return self._segment(as_points(self.position, self.unit.times(alpha)), status)
 
     def _segment(self, points: Points, status: Status) -> PathSegment:
         """Put the points into the caller's units."""
@@ -176,15 +171,12 @@ class ProximalDriver:
         return problem if self.head is None else replace(problem, n_rows=np.int32(self.head))
 
     def _move_to(self, theta: np.ndarray, steps: Any = 0, history: History | None = None) -> None:
-        theta = self.cache.pad(theta)
-        theta = np.clip(theta, self.unit.lower.reshape(theta.shape), self.unit.upper.reshape(theta.shape))
-        misfit, grad = flat_misfit_and_gradient(self.problem, theta)
-        self.position = Position(theta, misfit, grad, np.int32(steps), history)
+        self.position = position_at(self.problem, self.unit, self.cache.pad(theta), np.int32(steps), history)
 
     def choose_plan(self, alpha: float, n_alphas: int) -> plan.Plan:
-        active = np.asarray(self.position.theta).ravel() != 0
+        active = self.unit.in_use(w := self.position.theta.ravel())
         n_active, shape = int(active.sum()), self.cache.shape
-        entering = int(np.sum(~active & (entry_alphas(self.unit, self.position.grad) > alpha)))
+        entering = int(np.sum(~active & (self.unit.entry_alphas(w, self.position.grad) > alpha)))
         # Correlated terms crowd each other out, and the lasso keeps fewer terms than there are rows.
         most = self.data.n_counted_rows // 2 if self.data.penalty.l1_ratio == 1 else shape.size
         self.wanted = max(self.wanted, n_active + 1, min(n_active + entering // 2, most))
@@ -193,24 +185,14 @@ class ProximalDriver:
         chosen = plan.plan(shape, self.wanted, lambda part: block_rows(part, self.data), self.insist)
         return chosen._replace(in_python=self.problem.tile is not None and plan.suits_python(chosen, shape, n_alphas))
 
-    def _settings(self, alphas: np.ndarray, current: plan.Plan) -> PathSettings:
-        padded = np.zeros(max(min(_MOST_POINTS, 2**20 // (current.method.size or len(self.unit.l1))), 1))
-        count = min(len(alphas), len(padded))
-        padded[:count] = alphas[:count]
+    def _goal(self, current: plan.Plan) -> Goal:
         in_float32 = current.method.newton and self.dtype is np.float32
         patience = _NEWTON_STEPS_IN_FLOAT32 + current.method.price if in_float32 else current.patience
         if current.method.is_exact or ((self._may_refit or self.polish) and not patience):
             patience = _NEWTON_STEPS_IN_FLOAT64
-        least_turn = 1 if current.method.size is None else 4 if current.method.newton else _LEAST_TURN
-        goal = Goal.of(self.tol, self.data.tolerance, np.float64, self.polish, 0, self.data.can_separate, np.float64)
-        return PathSettings(
-            self.unit,
-            padded,
-            np.int32(count),
-            Tolerances.of(goal._replace(settles_scores=goal.settles_scores & (not self.is_separated)), current.method),
-            max_steps=np.int32(min(self.max_steps, self.steps_before + (patience or self.max_steps))),
-            allowance=np.int32(max(1e9 * TURN / current.step_time, least_turn)),
-        )
+        steps, data = min(self.max_steps, self.steps_before + (patience or self.max_steps)), self.data
+        goal = Goal.of(self.tol, data.tolerance, np.float64, self.polish, steps, data.can_separate, np.float64)
+        return goal._replace(settles_scores=goal.settles_scores & (not self.is_separated))
 
     def _try_harder(self) -> bool:
         assert self.plan is not None
@@ -266,9 +248,9 @@ class ProximalDriver:
         self._move_to(np.asarray(self.position.theta), self.position.steps, self.position.history)
 
 
-def _padded(penalty: Penalty, size: int) -> Penalty:
+def _padded(penalty: AnyPenalty, size: int) -> AnyPenalty:
     """Extend the penalty to `size` terms. The terms of padding are bounded at 0."""
-    return Penalty(*(np.concatenate([side, np.zeros(size - len(side))]) for side in penalty))
+    return type(penalty)(*(np.concatenate([side, np.zeros(size - len(side), side.dtype)]) for side in penalty))
 
 
 def fit_proximal(
@@ -278,12 +260,12 @@ def fit_proximal(
     diagnosis = diagnose(data)
     if init is None and max_steps and float32_suffices(data, tol):
         init = _head_start(data, cache)
-    driver = ProximalDriver(diagnosis.without_aliased(data), cache, init, tol, max_steps, polish=is_small(data))
+    source = ProximalSource(diagnosis.without_aliased(data), cache, init, tol, max_steps, polish=is_small(data))
     if history:
-        driver.record_history()
-    (segment,) = segments(driver, np.array([data.penalty.alpha]), diagnosis)
+        source.record_history()
+    (segment,) = segments(source, np.array([data.penalty.alpha]), diagnosis)
     answer = segment.answer(0, data.X.shape[1])
-    record = trimmed(jax.device_get(driver.position.history), answer.steps)
+    record = trimmed(jax.device_get(source.position.history), answer.steps)
     return answer._replace(history=jax.tree.map(lambda series: cache.scaling.unit * series, record))
 
 
@@ -300,8 +282,8 @@ def _head_start(data: Data, cache: DesignCache) -> Params | None:
     if np.any(head <= share * totals / 2):
         return None
     # Its optimum is itself off by about (parameters / rows) of the cost, so there is no use in getting much nearer.
-    driver = ProximalDriver(data, cache, None, cache.shape.size / rows, _HEAD_STEPS, polish=False, head=rows)
-    (segment,) = driver.follow(np.array([share * data.penalty.alpha]))
+    source = ProximalSource(data, cache, None, cache.shape.size / rows, _HEAD_STEPS, polish=False, head=rows)
+    (segment,) = source.follow(np.array([share * data.penalty.alpha]))
     return segment.answer(0, data.X.shape[1]).params
 
 
@@ -311,8 +293,8 @@ def follow_path(
     """Yield the fits for descending alphas, either all positive or all 0. Each `next` needs 64-bit types enabled."""
     data = data.at(alphas[0])
     diagnosis, polish = diagnose(data), data.n_rows * np.prod(data.theta_shape) <= _MOST_POLISHED_PATH
-    driver = ProximalDriver(diagnosis.without_aliased(data), cache, init, tol, max_steps, bool(polish))
-    yield from segments(driver, alphas, diagnosis)
+    source = ProximalSource(diagnosis.without_aliased(data), cache, init, tol, max_steps, bool(polish))
+    yield from segments(source, alphas, diagnosis)
 
 
 class _Diagnosis(NamedTuple):
@@ -351,10 +333,10 @@ def diagnose(
 
 
 def segments(
-    driver: ProximalDriver, alphas: np.ndarray, diagnosis: _Diagnosis, diagnose: Callable[..., _Diagnosis] = diagnose
+    source: ProximalSource, alphas: np.ndarray, diagnosis: _Diagnosis, diagnose: Callable[..., _Diagnosis] = diagnose
 ) -> Iterator[PathSegment]:
-    data = driver.data
-    for segment in driver.follow(alphas):
+    data = source.data
+    for segment in source.follow(alphas):
         separating = diagnosis.separating
         if separating is None and (data.penalty.is_unpenalised & data.penalty.is_bounded).any():
             # A column that is bounded only on the side that it has moved away from can separate the classes too.

@@ -2,8 +2,9 @@
 
 from collections.abc import Hashable, Iterable
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
+from numbers import Integral
 from typing import Any
 
 import jax
@@ -14,13 +15,16 @@ from jaxlogit import model
 from jaxlogit.inputs.arrays import on_device, read_floats
 from jaxlogit.inputs.data import Data
 from jaxlogit.inputs.features import Features, SparseFeatures, listing, read_features
-from jaxlogit.inputs.reading import require_same_row_order
+from jaxlogit.inputs.reading import read_row_labels, require_same_row_order
+from jaxlogit.inputs.recoding import threshold_names
+from jaxlogit.losses import LINKS, Loss
 from jaxlogit.model import Params
 from jaxlogit.optim.loop import History
+from jaxlogit.penalties import group_sums
 from jaxlogit.preparation.answers import Answer
-from jaxlogit.preparation.evaluation import to_probabilities
+from jaxlogit.preparation.evaluation import link_probabilities, to_probabilities
 from jaxlogit.status import Status
-from jaxlogit.tracing import is_traced
+from jaxlogit.tracing import is_traced, namespace
 
 _SHOWN_TERMS = 12
 _SHOWN_CLASSES = 6
@@ -56,9 +60,15 @@ class Classifier:
     def terms(self) -> tuple[Hashable, ...]:
         """The terms are named in order: the intercept, and then each column."""
         n_columns = self.coef.shape[len(self._lanes)]
-        return "(intercept)" if "intercept" in (self.feature_names or ()) else "intercept", *(
-            self.feature_names or (f"x{column}" for column in range(n_columns))
-        )
+        return *self._intercept_names, *(self.feature_names or (f"x{column}" for column in range(n_columns)))
+
+    @property
+    def _intercept_names(self) -> tuple[str, ...]:
+        return ("(intercept)" if "intercept" in (self.feature_names or ()) else "intercept",)
+
+    @property
+    def _intercept_rows(self) -> list[tuple[str, Any]]:
+        return [("intercept", np.ravel(self.intercept))]
 
     @property
     def _lanes(self) -> tuple[int, ...]:
@@ -73,6 +83,9 @@ class Classifier:
         if isinstance(X, jax.core.Tracer):
             return self._by_lane(X, offset)
         features, offset = self.read_rows(X, offset)
+        is_on_host = isinstance(self.coef, np.ndarray) and not isinstance(X, jax.Array) and not self._anchor
+        if self._lanes and is_on_host and not is_traced(offset):  # in float64, as for a single fit
+            return _scores_of_lanes(self.params, self._lanes, features, offset)
         if self._lanes or self._anchor or is_traced((self.params, offset)):
             if not isinstance(X, jax.Array):
                 features.require_finite()
@@ -116,7 +129,9 @@ class Classifier:
     def predict(self, X: Any, *, offset: Any = None) -> Any:
         """Predict the label of each row, one of `classes`: shape (n,)."""
         s = self.scores(X, offset=offset)
-        index = (s >= 0).astype(np.int32) if len(self.classes) == 2 else s.argmax(axis=-1)
+        return self._labels_of(s, (s >= 0).astype(np.int32) if len(self.classes) == 2 else s.argmax(axis=-1))
+
+    def _labels_of(self, s: Any, index: Any) -> Any:
         if isinstance(s, jax.Array) and self.classes.dtype.kind in "biuf":
             labels = jnp.asarray(self.classes)
             if isinstance(s, jax.core.Tracer) or np.array_equal(labels, self.classes):  # 32 bits may not hold them
@@ -137,7 +152,7 @@ class Classifier:
         n_used, shown = len(shown), shown[:_SHOWN_TERMS]
         names = [str(self.feature_names[column]) if self.feature_names else f"x{column}" for column in shown]
         table = [["", *map(str, self.classes[:_SHOWN_CLASSES])]] if self.coef.ndim == 2 else []
-        for name, row in zip(["intercept", *names], [np.ravel(self.intercept), *coef[shown]], strict=True):
+        for name, row in [*self._intercept_rows, *zip(names, coef[shown], strict=True)]:
             table.append([name, *(f"{value:.6g}" for value in row[:_SHOWN_CLASSES])])
         lines += aligned(table)
         if len(coef) > _SHOWN_TERMS or len(self.classes) > _SHOWN_CLASSES:
@@ -147,6 +162,14 @@ class Classifier:
 
 
 _device_scores = jax.jit(model.scores)
+
+
+def _scores_of_lanes(params: Params, lanes: tuple[int, ...], features: Features, offset: Any) -> np.ndarray:
+    by_column = np.moveaxis(params.coef, len(lanes), 0).astype(np.float64)
+    s = features.product(by_column.reshape(len(by_column), -1)).reshape(-1, *by_column.shape[1:]) + params.intercept
+    if not np.isfinite(s).all():
+        features.require_finite()
+    return np.ascontiguousarray(np.moveaxis(s, 0, len(lanes))) + (0 if offset is None else offset)
 
 
 def _without_overflow(scores: Any, params: Params, features: Features) -> Any:
@@ -186,9 +209,9 @@ def classifier_fields(answer: Answer, data: Data) -> dict[str, Any]:
     """
     return {
         "params": data.deliver(answer.params),
-        "classes": data.labels.classes.copy(),
-        "feature_names": data.X.names,
-        "has_offset": data.offset is not None,
+        "classes": data.observed.labels.classes.copy(),
+        "feature_names": data.observed.X.names,
+        "has_offset": data.observed.offset is not None,
         "steps": answer.steps,
         "status": answer.status,
     }
@@ -199,10 +222,11 @@ class Fit(Classifier):
     """A Fit holds the result of `jl.fit`, and predicts for new rows.
 
     `coef` is (p,) and `intercept` a scalar for two classes; (p, K) and (K,) for more, in the order of `classes`.
-    `aliased` and `separating` list columns, by name for a dataframe and by position otherwise.
+    `aliased` and `separating` list columns, by name for a dataframe and by position otherwise. An ordinal fit
+    has `thresholds`, (K − 1,), beside a `coef` of (p,). A conditional one lists its `uninformative_strata`.
 
     It is a pytree. From `jit`, `vmap` or `grad` its numbers and `status` are JAX arrays, and those two lists are None.
-    `vmap` puts its axis in front of each, and of the predictions.
+    `vmap` puts its axis in front of each, and of the predictions. `fits[j]` is one fit of such a batch.
 
     >>> fit = jl.fit([[0.0], [0.0], [0.0], [1.0], [1.0], [1.0]], ["no", "no", "yes", "no", "yes", "yes"])
     >>> print(fit)  # doctest: +ELLIPSIS
@@ -221,13 +245,88 @@ class Fit(Classifier):
     history: History | None
     aliased: tuple[Hashable, ...] | None
     separating: tuple[Hashable, ...] | None
+    thresholds: Any = field(default=None, kw_only=True)
+    link: Loss | None = field(default=None, kw_only=True)  # the loss, if it has probabilities of its own
+    uninformative_strata: tuple[Hashable, ...] | None = field(default=None, kw_only=True)  # None without strata
+    recorded: Any = field(default=None, kw_only=True)
 
-    def predict_proba(self, X: Any, *, offset: Any = None) -> Any:
-        """Return the probability of the event, shape (n,); or of each class, shape (n, K)."""
+    def predict_proba(self, X: Any, *, offset: Any = None, strata: Any = None) -> Any:
+        """Return the probability of the event, shape (n,); or of each class or level, shape (n, K).
+
+        A conditional fit needs the rows' `strata`, and gives each row's chance of being the one event in its stratum.
+        """
+        if (strata is None) != (self.uninformative_strata is None):
+            needs = "predicts only within strata: pass strata=" if strata is None else "had no strata: leave them out"
+            raise ValueError(f"The fit {needs}.")
         s = self.scores(X, offset=offset)
+        if strata is not None:
+            return _within_strata(s, read_row_labels(strata, "strata", X, s.shape[-1])[1])
+        return self.probabilities_of(s)
+
+    def probabilities_of(self, s: Any) -> Any:
+        """Turn scores into probabilities. NumPy's may be overwritten."""
+        if self.thresholds is not None:
+            xp = namespace(s, self.thresholds)
+            return xp.moveaxis(
+                xp.exp(model.level_logs(s[None] - xp.moveaxis(self.thresholds, -1, 0)[..., None])), 0, -1
+            )
+        if self.link is not None:
+            rows = s.reshape(-1, *s.shape[len(self._lanes) + 1 :])
+            p = self.link.probabilities(rows) if isinstance(s, jax.Array) else link_probabilities(self.link, rows)
+            return p.reshape(s.shape)
         if isinstance(s, jax.Array):
             return model.sigmoid(s) if len(self.classes) == 2 else jax.nn.softmax(s)
-        return to_probabilities(s)
+        return to_probabilities(s.reshape(-1, *s.shape[len(self._lanes) + 1 :])).reshape(s.shape)
+
+    def predict(self, X: Any, *, offset: Any = None, strata: Any = None) -> Any:
+        """Predict the likeliest label of each row, one of `classes`: shape (n,)."""
+        if self.thresholds is None and self.link is None and self.uninformative_strata is None and strata is None:
+            return super().predict(X, offset=offset)
+        p = self.predict_proba(X, offset=offset, strata=strata)
+        if strata is not None:  # the likeliest row of each stratum, or all that tie for it
+            ids = read_row_labels(strata, "strata", X, p.shape[-1])[1]
+            return self._labels_of(p, (p == _largest_within(p, ids)).astype(np.int32))
+        return self._labels_of(p, p.argmax(axis=-1) if p.ndim > len(self._lanes) + 1 else (p >= 0.5).astype(np.int32))
+
+    def __getitem__(self, index: Any) -> "Fit":
+        if not self._lanes:
+            raise TypeError("This is a single fit. Only a batch, from multilabel=True or vmap, can be indexed.")
+        if isinstance(index, Integral) and not -self._lanes[0] <= int(index) < self._lanes[0]:
+            raise IndexError(f"The batch has {self._lanes[0]} fits, and no fit {index}.")
+        fit = jax.tree.map(lambda array: array[index], self)
+        return replace(fit, status=Status(int(fit.status))) if isinstance(fit.status, np.integer) else fit
+
+    def __len__(self) -> int:
+        if not self._lanes:
+            raise TypeError("This is a single fit. Only a batch, from multilabel=True or vmap, has a length.")
+        return self._lanes[0]
+
+    def __bool__(self) -> bool:
+        return True
+
+    @property
+    def model_name(self) -> str:
+        if self.thresholds is not None or self.uninformative_strata is not None:
+            return "Conditional logistic regression" if self.thresholds is None else "Ordinal logistic regression"
+        named = (f"{name.capitalize()} regression" for name, link in LINKS.items() if link is self.link)
+        return next(named, "Logistic regression" if self.link is None else "Regression with a link of its own")
+
+    def describe_classes(self) -> str:
+        if self.thresholds is not None:
+            return f"levels, from the lowest: {listing(self.classes)}"
+        lost = self.uninformative_strata
+        note = lost and f"\nstrata with one outcome, which carry no information: {listing(lost)}"
+        return super().describe_classes() + (note or "")
+
+    @property
+    def _intercept_names(self) -> tuple[str, ...]:
+        return super()._intercept_names if self.thresholds is None else threshold_names(self.classes)
+
+    @property
+    def _intercept_rows(self) -> list[tuple[str, Any]]:
+        if self.thresholds is None:
+            return super()._intercept_rows if self.uninformative_strata is None else []
+        return list(zip(self._intercept_names, np.reshape(self.thresholds, (-1, 1)), strict=True))[:_SHOWN_TERMS]
 
     def __repr__(self) -> str:
         if is_traced(self) or np.asarray(self.status).dtype.kind != "i":
@@ -244,13 +343,29 @@ class Fit(Classifier):
         notes += [f"aliased columns: {listing(self.aliased)}"] if self.aliased else []
         ratio = f", l1_ratio = {self.l1_ratio:g}" if self.l1_ratio else ""
         return self._summary(
-            f"Logistic regression on {self.n_rows:,} rows, alpha = {self.alpha:g}{ratio}: "
+            f"{self.model_name} on {self.n_rows:,} rows, alpha = {self.alpha:g}{ratio}: "
             f"{status.name} after {int(self.steps):,} steps, cost {self.cost:.10g}",
             *notes,
         )
 
 
-_ARRAYS = "params", "cost", "steps", "status", "alpha", "l1_ratio", "history", "_level"
+def _largest_within(values: Any, strata: np.ndarray) -> Any:
+    if isinstance(values, jax.Array):
+        return jax.ops.segment_max(values.T, strata, len(strata))[strata].T
+    np.maximum.at(largest := np.full(values.T.shape, -np.inf), strata, values.T)
+    return largest[strata].T
+
+
+def _within_strata(s: Any, strata: np.ndarray) -> Any:
+    """Return the softmax of the scores over the rows of each stratum, which are along the last axis."""
+    if isinstance(s, jax.Array):
+        odds = jnp.exp(s - jax.lax.stop_gradient(_largest_within(s, strata)))
+        return odds / group_sums(odds.T, strata).T
+    odds = np.exp(s - _largest_within(s, strata))
+    return odds / np.apply_along_axis(group_sums, -1, odds, strata)
+
+
+_ARRAYS = "params", "cost", "steps", "status", "alpha", "l1_ratio", "history", "_level", "thresholds", "recorded"
 
 
 def _flatten(fit: Fit) -> tuple[list[tuple[Any, Any]], Hashable]:
@@ -268,14 +383,22 @@ jax.tree_util.register_pytree_with_keys(Fit, _flatten, _unflatten)
 
 def to_fit(answer: Answer, data: Data) -> Fit:
     def names(columns: np.ndarray | None) -> tuple[Hashable, ...]:
-        return () if columns is None else tuple(map(data.X.name, columns))
+        first = data.recoding.n_thresholds if data.recoding else 0
+        return () if columns is None else tuple(map(data.X.name, columns[columns >= first]))
 
+    params, thresholds = answer.params, None
+    if data.recoding and params.coef is not None:
+        params, thresholds = data.recoding.decode(params)
     return Fit(
-        **classifier_fields(answer, data),
+        **classifier_fields(answer._replace(params=params), data),
+        thresholds=data.deliver(thresholds),
+        link=data.link,
+        uninformative_strata=data.recoding and data.recoding.uninformative,
+        recorded=answer.recorded,
         cost=answer.cost,
         alpha=data.penalty.alpha,
         l1_ratio=data.penalty.l1_ratio,
-        n_rows=data.n_rows,
+        n_rows=data.observed.n_rows,
         history=answer.history,
         aliased=names(answer.aliased),
         separating=names(answer.separating),

@@ -58,7 +58,7 @@ class Evaluator:
             return _without_unused_levels(frame[factor])
         if code is None:
             return _for_formulaic(column(factor), factor, len(frame))
-        names = {**TRANSFORMS, **_BASES, **expressions.HELPERS, "C": _categorical, **self.side.context}
+        names = {**TRANSFORMS, **BASES, **expressions.HELPERS, "C": _categorical, **self.side.context}
         names |= {name: column(name) for name in self.side.inputs[factor]}
         try:
             with np.errstate(all="ignore"):  # a value that is not finite gets an error that names its column
@@ -126,7 +126,7 @@ def _sized(basis: Callable[..., Any]) -> Callable[..., Any]:
     return checked
 
 
-_BASES = {name: _sized(TRANSFORMS[name]) for name in ("poly", "bs", "cr", "cs", "cc")}
+BASES = {name: _sized(TRANSFORMS[name]) for name in ("poly", "bs", "cr", "cs", "cc")}
 
 
 def _categorical(data: Any, contrasts: Any = None, *, levels: Any = None, **options: Any) -> FactorValues:

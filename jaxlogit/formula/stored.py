@@ -37,6 +37,7 @@ def _to_fields(encoding: Encoding, target: Target) -> Fields:
     return {
         **{name: getattr(encoding, name) for name in _AS_THEY_ARE},
         **({} if target.is_file else {"is_trusted": encoding.is_trusted}),
+        "strata": encoding.strata,
         "terms": list(map(list, side.terms)),
         "code": side.code,
         "fills_gaps": side.fills_gaps,
@@ -62,6 +63,7 @@ def _from_fields(fields: Fields) -> Encoding:
         training=training,
         missing_context=tuple(name for name in wanted if name not in context),
         is_trusted=fields["is_trusted"],
+        strata=fields.get("strata"),
         **{name: fields[name] for name in _AS_THEY_ARE},
     )
 

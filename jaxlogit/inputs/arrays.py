@@ -124,6 +124,22 @@ def read_count(value: Any, name: str, least: int) -> int:
     return int(float(value))
 
 
+def read_seed(seed: Any) -> int:
+    """Read a whole number, or a PRNG key. `jax.random.key(n)` stands for n."""
+    if hasattr(seed, "dtype") and (jnp.issubdtype(seed.dtype, jax.dtypes.prng_key) or np.shape(seed) == (2,)):
+        words = np.asarray(jax.random.key_data(as_key(seed)))
+        if words.ndim == 1:
+            return int.from_bytes(words.astype(">u4").tobytes())
+    return read_count(seed, "seed", 0)
+
+
+def as_key(seed: Any) -> jax.Array:
+    """Turn a number, or a PRNG key in either of JAX's forms, into a key."""
+    if jnp.issubdtype(getattr(seed, "dtype", int), jax.dtypes.prng_key):
+        return seed
+    return jax.random.wrap_key_data(seed) if np.shape(seed) == (2,) else jax.random.key(seed)
+
+
 def read_flag(value: Any, name: str) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise ValueError(f"{name} must be True or False, but is {value!r}.")

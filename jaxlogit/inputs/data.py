@@ -1,113 +1,23 @@
-"""The checked arguments of a fit: its rows, its penalty and bounds, and what its weights mean."""
+"""The checked arguments of a fit: its rows, its loss and penalty, and what its weights mean."""
 
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import jax
 import numpy as np
 
-from jaxlogit.design import Buffer
-from jaxlogit.inputs.arrays import MOST_COUNT, as_numbers, read_floats, to_numpy
+from jaxlogit.inputs.arrays import MOST_COUNT
 from jaxlogit.inputs.devices.spread import ALONE, Peers
-from jaxlogit.inputs.features import Features, listing
+from jaxlogit.inputs.features import Features
 from jaxlogit.inputs.labels import Labels
-from jaxlogit.tracing import namespace
+from jaxlogit.inputs.penalty import Regularization
+from jaxlogit.losses import Loss
+from jaxlogit.row_loss import LOGISTIC, RowLoss
+
+if TYPE_CHECKING:
+    from jaxlogit.inputs.recoding import Recoding
 
 _KINDS = "'frequency' (repeated rows), 'trials' (binomial counts) or 'sampling' (survey weights)"
-
-
-class Regularization(NamedTuple):
-    """A Regularization holds a fit's penalty and bounds. Each array has an entry for each column."""
-
-    alpha: float
-    l1_ratio: float
-    factors: np.ndarray
-    lower: np.ndarray
-    upper: np.ndarray
-
-    @property
-    def ridge(self) -> np.ndarray:
-        return self.alpha * (1 - self.l1_ratio) * self.factors
-
-    @property
-    def is_bounded(self) -> np.ndarray:
-        return np.isfinite(self.lower) | np.isfinite(self.upper)
-
-    @property
-    def is_unpenalised(self) -> np.ndarray:
-        return self.alpha * self.factors == 0
-
-    @property
-    def is_smooth(self) -> bool:
-        """The cost is smooth if it has no L1 term and no bounds."""
-        return bool(self.l1_ratio == 0 or self.is_unpenalised.all()) and not self.is_bounded.any()
-
-    @property
-    def nearest_zero(self) -> np.ndarray:
-        return np.clip(0.0, self.lower, self.upper)
-
-    def centred(self, coef: Buffer) -> Buffer:
-        """Remove any shift common to all classes, the last axis, as far as the penalty and the bounds leave it free."""
-        xp, by_mean = namespace(coef), self.is_unpenalised | (self.l1_ratio == 0)
-        # A median of a whole path takes a sort, so the host works it out only for the lasso.
-        median = xp.median(coef, axis=-1) if xp is not np or self.l1_ratio == 1 else 0
-        shift = xp.where(by_mean, coef.mean(axis=-1), xp.where(self.l1_ratio == 1, median, 0))
-        least, most = coef.max(axis=-1) - self.upper, coef.min(axis=-1) - self.lower
-        return coef - xp.where(shift < least, least, xp.where(shift > most, most, shift))[..., None]
-
-    def without_bounds(self) -> "Regularization":
-        return self._replace(lower=np.full_like(self.factors, -np.inf), upper=np.full_like(self.factors, np.inf))
-
-    def of(self, columns: np.ndarray) -> "Regularization":
-        return Regularization(self.alpha, self.l1_ratio, *(array[columns] for array in self[2:]))
-
-
-def read_regularization(X: Features, alpha: Any, l1_ratio: Any, penalty_factor: Any, bounds: Any) -> Regularization:
-    alpha = float(read_floats(alpha, "alpha", (), non_negative=True))
-    factors = 1.0 if penalty_factor is None else _by_name(penalty_factor, "penalty_factor", X)
-    factors = read_floats(factors, "penalty_factor", X.shape[1:], non_negative=True, axis="column")
-    return Regularization(alpha, read_l1_ratio(l1_ratio), factors, *_read_bounds(bounds, X))
-
-
-def read_l1_ratio(l1_ratio: Any) -> float:
-    ratio = float(read_floats(l1_ratio, "l1_ratio", ()))
-    if not 0 <= ratio <= 1:
-        raise ValueError(f"l1_ratio must be from 0 (L2 alone) to 1 (L1 alone), but is {ratio:g}.")
-    return ratio
-
-
-def _read_bounds(bounds: Any, X: Features) -> tuple[np.ndarray, np.ndarray]:
-    if bounds is None:
-        return np.full(X.shape[1], -np.inf), np.full(X.shape[1], np.inf)
-    if not isinstance(bounds, tuple | list) or len(bounds) != 2:
-        raise ValueError("bounds must be a pair (lower, upper). Each is None, a number, or a number for each column.")
-    lower, upper = _read_bound(bounds[0], "lower", -np.inf, X), _read_bound(bounds[1], "upper", np.inf, X)
-    if not (possible := (lower <= upper) & (lower < np.inf) & (upper > -np.inf)).all():
-        at = possible.argmin()
-        raise ValueError(
-            f"bounds leave column {X.name(at)!r} no value: lower is {lower[at]:g} and upper is {upper[at]:g}. "
-            "Use -inf or inf for no bound."
-        )
-    return lower, upper
-
-
-def _read_bound(bound: Any, side: str, none: float, X: Features) -> np.ndarray:
-    if isinstance(bound, list | tuple):
-        bound = [none if value is None else value for value in bound]
-    name = f"The {side} bound"
-    array = as_numbers(to_numpy(none if bound is None else _by_name(bound, name, X), name), name).astype(np.float64)
-    if array.shape not in ((), X.shape[1:]):
-        raise ValueError(f"{name} has shape {array.shape}; expected one number, or {X.shape[1:]}.")
-    return np.broadcast_to(array, X.shape[1:])
-
-
-def _by_name(values: Any, name: str, X: Features) -> Any:
-    """Put a pandas Series in the order of X's column names. One that has none of those names goes by position."""
-    if not (hasattr(values, "iloc") and X.names and values.index.isin(X.names).any()):
-        return values
-    if lacking := [column for column in X.names if column not in values.index]:
-        raise ValueError(f"{name} is matched to X's columns by name, and has no value for {listing(lacking)}.")
-    return values if tuple(values.index) == X.names else values.loc[list(X.names)]
 
 
 @dataclass(frozen=True)
@@ -122,6 +32,32 @@ class Data:
     peers: Peers = ALONE  # the processes with other rows. The totals of the labels are of all
     has_optimum: bool = False  # whether the exact check has ruled separation out
     is_exact: bool = False  # whether a column counts that differs from others only by float32's rounding
+    loss: RowLoss = LOGISTIC
+    link: Loss | None = None  # the caller's loss, if it has probabilities of its own
+    recoding: "Recoding | None" = None  # if these are not the rows or the weights that the caller sees
+
+    @property
+    def observed(self) -> "Data":
+        """These are the data as the caller gave them."""
+        return self if self.recoding is None else self.recoding.observed
+
+    @property
+    def origins(self) -> np.ndarray | None:
+        """The origins give the caller's row for each row, if an ordinal or conditional model has recoded them."""
+        return None if self.recoding is None else self.recoding.origins
+
+    def standardized(self) -> "Data":
+        """Put the penalty on each weight times its column's weighted standard deviation, or 1 if that is 0."""
+        weight = self.weights()
+        spread, size = (self.X.sums_of_squares(weight, about_mean) for about_mean in (True, False))
+        if not np.isfinite(size).all():
+            self.refuse_overflow()
+        deviations = np.sqrt(spread / self.labels.totals.sum())
+        return replace(self, penalty=self.penalty._replace(deviations=np.where(spread > 1e-28 * size, deviations, 1)))
+
+    def refuse_recoding(self, job: str, prior_too: bool = False) -> None:
+        if self.origins is not None or (prior_too and self.recoding):
+            raise ValueError(f"{job} does not take ordinal=True or strata{', nor prior_mean' * prior_too}.")
 
     def at(self, alpha: float) -> "Data":
         return replace(self, penalty=self.penalty._replace(alpha=float(alpha)))
@@ -149,7 +85,8 @@ class Data:
 
     def refuse_overflow(self) -> NoReturn:
         self.X.require_finite()
-        raise ValueError("The cost overflows float64. Rescale X, sample_weight or offset, whichever is extreme.")
+        loss = " Or the loss is not finite at some scores." * (not self.loss.is_likelihood)
+        raise ValueError(f"The cost overflows float64. Rescale X, sample_weight or offset, whichever is extreme.{loss}")
 
     @property
     def theta_shape(self) -> tuple[int, ...]:

@@ -55,10 +55,16 @@ class Labels(NamedTuple):
 
 def read_ids(ids: Any, name: str, n_rows: int) -> np.ndarray:
     """Read a label of any type for each row, and return its rank among the distinct labels."""
+    return read_distinct(ids, name, n_rows)[1]
+
+
+def read_distinct(ids: Any, name: str, n_rows: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the distinct labels in order, and each row's rank among them."""
     values = to_numpy(ids, name)
     if values.shape not in ((n_rows,), (n_rows, 1)):
         raise ValueError(f"{name} has shape {values.shape}, but X has {n_rows} rows. Give one label for each row.")
-    return _factorize(_without_missing(values.reshape(-1), name), name)[1].astype(np.intp)
+    found, ranks = _factorize(_without_missing(values.reshape(-1), name), name)
+    return found, ranks.astype(np.intp)
 
 
 def read_labels(
@@ -93,6 +99,23 @@ def require_two_classes(labels: Labels, weighted: bool) -> None:
         where = " among the rows with a positive sample_weight" * weighted
         only = listing(labels.classes[labels.totals > 0])
         raise ValueError(f"y has only one class{where}: {only}. A fit needs rows of at least two.")
+
+
+def require_ordered(y: Any, labels: Labels, is_given: bool) -> None:
+    """Refuse levels of an ordinal outcome whose order is in doubt, or that have no rows."""
+    classes, declared = labels.classes.tolist(), None if is_given else declared_levels(y)
+    if empty := [*labels.classes[labels.totals == 0], *(level for level in declared or () if level not in classes)]:
+        raise ValueError(
+            f"No row has the level {listing(empty)}, so its thresholds cannot be estimated. "
+            "List the other levels in classes=."
+        )
+    is_sorted_text = isinstance(classes[0], str) and len(classes) > 2 and classes == sorted(classes)
+    is_declared = declared is not None and getattr(getattr(y, "dtype", None), "ordered", True)
+    if is_sorted_text and labels.targets.ndim == 1 and not (is_given or is_declared):
+        raise ValueError(
+            f"ordinal=True needs the order of the levels {listing(classes)}. "
+            "List them in classes= from the lowest to the highest, or make y an ordered categorical."
+        )
 
 
 def require_few_classes(n_classes: int, n_rows: int) -> None:
@@ -160,7 +183,7 @@ def _require_known_columns(n_columns: int, given: np.ndarray | None, named: bool
     if n_columns == 2 and not named:
         raise ValueError(
             "y has two columns, and conventions differ on which is the event. Pass the event's column alone, "
-            "or list the two classes in classes=, with the event last."
+            "or list the two classes in classes=, with the event last. For two separate labels, pass multilabel=True."
         )
     if given is not None and len(given) != n_columns:
         raise ValueError(f"y has {n_columns} columns, but {len(given)} classes were given.")
@@ -177,7 +200,8 @@ def _from_probabilities(
     if (off := np.abs(sums - 1) > ROW_SUM_TOLERANCE).any():
         raise ValueError(
             f"y's rows must be class probabilities, but row {off.argmax()} adds up to {sums[off.argmax()]:g}. "
-            "For counts, divide each row by its sum and pass the sums as sample_weight."
+            + "If each column is a label of its own, pass multilabel=True. " * bool(np.isin(values, (0, 1)).all())
+            + "For counts, divide each row by its sum and pass the sums as sample_weight."
         )
     values = values / sums[:, None]
     classes = given if given is not None else np.array(names) if names else np.arange(n_columns)

@@ -1,16 +1,29 @@
 """Checking the arguments of a fit. Every way in comes through here."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxlogit.inputs.arrays import MOST_PARAMETERS, read_flag, read_floats, require_few_rows, require_memory
-from jaxlogit.inputs.data import Data, read_regularization
+from jaxlogit.inputs.data import Data
 from jaxlogit.inputs.devices.spread import ALONE, Peers
 from jaxlogit.inputs.features import Features, SparseFeatures, read_features
-from jaxlogit.inputs.labels import NO_WEIGHT, Census, Labels, declared_order, read_ids, read_labels
+from jaxlogit.inputs.labels import (
+    NO_WEIGHT,
+    Census,
+    Labels,
+    declared_order,
+    read_distinct,
+    read_labels,
+    require_ordered,
+)
+from jaxlogit.inputs.loss import read_loss
+from jaxlogit.inputs.penalty import read_regularization, require_l1_for_groups
+from jaxlogit.inputs.recoding import as_ordinal, read_coef, with_prior, within_strata
+from jaxlogit.losses import Loss
 from jaxlogit.model import Params
 from jaxlogit.threads import require_unforked
 from jaxlogit.tracing import is_traced
@@ -29,6 +42,12 @@ def read_data(
     bounds: Any = None,
     classes: Any = None,
     n_classes: Any = None,
+    loss: Any = None,
+    ordinal: Any = False,
+    strata: Any = None,
+    penalty_groups: Any = None,
+    prior_mean: Any = None,
+    standardize: Any = False,
 ) -> Data:
     """Check everything but the values in X, which are checked as they are copied."""
     require_unforked()
@@ -38,6 +57,7 @@ def read_data(
         raise ValueError("X has no rows. A fit needs rows of at least two classes.")
     require_few_rows(n)
     fit_intercept = read_flag(fit_intercept, "fit_intercept")
+    _require_one_model(loss, ordinal := read_flag(ordinal, "ordinal"), strata, fit_intercept, y)
     require_same_row_order(X, y=y, sample_weight=sample_weight, offset=offset)
     peers = features.spread.peers if features.spread else ALONE
     if features.spread:
@@ -51,13 +71,40 @@ def read_data(
         labels = _among_peers(labels, declared_order(y, labels, classes is not None or n_classes is not None), peers)
     require_few_parameters(p, labels)
     _require_room_for_copy(features, is_traced(X))
-    penalty = read_regularization(features, alpha, l1_ratio, penalty_factor, bounds)
+    penalty = read_regularization(features, alpha, l1_ratio, penalty_factor, bounds, penalty_groups)
+    require_l1_for_groups(penalty)
+    score_shape = () if ordinal else labels.score_shape
     with peers.together():
-        offset = None if offset is None else read_floats(offset, "offset", (n, *labels.score_shape))
+        offset = None if offset is None else read_floats(offset, "offset", (n, *score_shape))
     device = features.spread and features.spread.everywhere
     if device is None and isinstance(X, jax.Array) and not is_traced(X):
         device = X.addressable_data(0).sharding
-    return Data(features, labels, weight, offset, penalty, fit_intercept, device, peers)
+    data = with_loss(Data(features, labels, weight, offset, penalty, fit_intercept, device, peers), loss)
+    if read_flag(standardize, "standardize") and features.is_read:
+        data = data.standardized()
+    if prior_mean is None and not ordinal and strata is None:
+        return data
+    data = with_prior(data, None if prior_mean is None else read_coef(prior_mean, "prior_mean", features, score_shape))
+    if ordinal:
+        require_ordered(y, labels, is_given=classes is not None or n_classes is not None)
+        return as_ordinal(data)
+    return data if strata is None else within_strata(data, *read_row_labels(strata, "strata", X, n)[::-1])
+
+
+def with_loss(data: Data, loss: Any) -> Data:
+    if loss is None:
+        return data
+    return replace(data, loss=read_loss(loss, data.labels), link=loss if isinstance(loss, Loss) else None)
+
+
+def _require_one_model(loss: Any, ordinal: bool, strata: Any, fit_intercept: bool, y: Any) -> None:
+    chosen = {"loss": loss is not None, "ordinal=True": ordinal, "strata": strata is not None}
+    if len(given := [name for name, is_given in chosen.items() if is_given]) > 1:
+        raise ValueError(f"{' and '.join(given)} each choose the likelihood. Give one of them.")
+    if ordinal and not fit_intercept:
+        raise ValueError("An ordinal model's thresholds are its intercepts, and cannot be left out.")
+    if given and loss is None and is_traced((y, strata)):
+        raise ValueError(f"With {given[0]}, the labels lay out the rows, and cannot be traced. Weights and X can be.")
 
 
 def _require_room_for_copy(X: Features, is_traced: bool) -> None:
@@ -95,20 +142,25 @@ def read_init(init: Any, data: Data) -> Params:
     """Read a starting point from `Params`, or anything else with a coef and an intercept, such as an earlier fit."""
     if not (hasattr(init, "coef") and hasattr(init, "intercept")):
         raise ValueError(f"init must be jl.Params or an earlier fit, but is a {type(init).__name__}.")
-    coef = read_floats(init.coef, "init.coef", (data.X.shape[1], *data.labels.score_shape))
-    names = getattr(init, "feature_names", None)
-    if names and data.X.names and names != data.X.names and set(names) == set(data.X.names):
-        position = {name: at for at, name in enumerate(names)}
-        coef = coef[[position[name] for name in data.X.names]]
-    return Params(coef, data.fit_intercept * read_floats(init.intercept, "init.intercept", data.labels.score_shape))
+    coef = read_coef(init, "init.coef", data.observed.X, data.labels.score_shape)
+    params = Params(coef, data.fit_intercept * read_floats(init.intercept, "init.intercept", data.labels.score_shape))
+    if data.recoding is None:
+        return params
+    if (thresholds := getattr(init, "thresholds", None)) is not None and data.recoding.n_thresholds:
+        thresholds = read_floats(thresholds, "init.thresholds", (data.recoding.n_thresholds,), axis="position")
+    return data.recoding.encode(params, thresholds)
 
 
 def read_row_ids(ids: Any, name: str, X: Any, data: Data) -> np.ndarray:
-    """Read a label for each row, such as its group, and return its rank among the distinct labels."""
+    """Read a label for each of the caller's rows, such as its group, and return its rank among the distinct labels."""
+    return read_row_labels(ids, name, X, data.observed.X.shape[0])[1]
+
+
+def read_row_labels(ids: Any, name: str, X: Any, n_rows: int) -> tuple[np.ndarray, np.ndarray]:
     if isinstance(ids, str):
         raise ValueError(f"{name} must hold a label for each row. Pass the column {ids!r} itself, not its name.")
     require_same_row_order(X, **{name: ids})
-    return read_ids(ids, name, data.X.shape[0])
+    return read_distinct(ids, name, n_rows)
 
 
 def require_same_row_order(X: Any, **others: Any) -> None:

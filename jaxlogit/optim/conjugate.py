@@ -22,6 +22,7 @@ class Progress(NamedTuple):
     residual: Array
     left: Array  # its square, as the preconditioner measures it
     first_left: Array
+    is_convex: Any = np.True_  # whether H has been positive along every direction, if that is watched
 
 
 def conjugate_gradients(
@@ -30,10 +31,12 @@ def conjugate_gradients(
     going: Callable[[Progress], Array],
     precondition: Callable[[Array], Array] = lambda residual: residual,
     damping: float = 0.0,
+    may_be_concave: bool = False,
 ) -> Progress:
     """Solve H x = right from x = 0, for as long as `going` holds. `times` multiplies by H.
 
-    H gains `damping` times its own curvature along the first direction.
+    H gains `damping` times its own curvature along the first direction. If it `may_be_concave`, a direction in which it
+    is counts as if its curvature were positive, so that x still leads downhill, and the iteration stops there.
     """
 
     def iterate(carry: tuple[Progress, Array, Array]) -> tuple[Progress, Array, Array]:
@@ -43,20 +46,30 @@ def conjugate_gradients(
             extra = select(last.iterations == 0, damping * abs((direction * product).sum()) / last.left, extra)
             product = product + extra * direction
         length = last.left / (direction * product).sum()
+        length, is_convex = (abs(length), ~(length < 0)) if may_be_concave else (length, last.is_convex)
         residual = last.residual - length * product
         steepest = precondition(residual)
         left, gain = (residual * steepest).sum(), last.gain + abs(length * last.left / 2)
-        now = Progress(last.solution + length * direction, gain, last.iterations + 1, residual, left, last.first_left)
+        solution = last.solution + length * direction
+        now = Progress(solution, gain, last.iterations + 1, residual, left, last.first_left, is_convex)
         return now, steepest + left / last.left * direction, extra
 
     steepest, zero = precondition(right), right.dtype.type(0)
     left = (right * steepest).sum()
     first = Progress(namespace(right).zeros_like(right), zero, np.int32(0), right, left, left)
-    return while_loop(lambda carry: going(carry[0]), iterate, (first, steepest, zero))[0]
+
+    def goes_on(carry: tuple[Progress, Array, Array]) -> Array:
+        return going(carry[0]) & carry[0].is_convex if may_be_concave else going(carry[0])
+
+    return while_loop(goes_on, iterate, (first, steepest, zero))[0]
 
 
 def newton_step(
-    times: Callable[[Array], Array], grad: Array, precondition: Callable[[Array], Array], accuracy: float
+    times: Callable[[Array], Array],
+    grad: Array,
+    precondition: Callable[[Array], Array],
+    accuracy: float,
+    may_be_concave: bool = False,
 ) -> tuple[Progress, Array]:
     """Solve H x = grad to that relative residual, and tell whether it was reached."""
 
@@ -66,8 +79,8 @@ def newton_step(
     def going(at: Progress) -> Array:
         return is_unsolved(at) & (at.iterations < min(_MOST_FOR_A_STEP, 50 + 10 * grad.size))
 
-    end = conjugate_gradients(times, grad, going, precondition, damping=1e-14)
-    return end, ~is_unsolved(end)
+    end = conjugate_gradients(times, grad, going, precondition, 1e-14, may_be_concave)
+    return end, ~is_unsolved(end) & end.is_convex
 
 
 class Decrement(NamedTuple):

@@ -14,6 +14,7 @@ from jaxlogit.optim.loop import History, Iterate, Job, Loop, summary
 from jaxlogit.optim.proximal.penalty import Composite, penalties_in
 from jaxlogit.status import Status, first_that_holds
 
+_MOST_RECORDED = 2**28  # numbers, for which room is set aside before the first step
 _POLISH = 1e-6  # within the tolerance, go on for this much of it or for as many steps again: coefficients lag the cost
 
 
@@ -22,7 +23,7 @@ class Minimum(NamedTuple):
 
     `params` is shaped like the start, and `converged` tells whether it is an optimum.
 
-    Under `jit` or `vmap` every field is an array, and NaN pads the history.
+    Under `jit` or `vmap` every field is an array, and NaN pads `history` and `recorded`.
 
     >>> result = jl.minimize(lambda w: 1 + jnp.sum(w**2), jnp.ones(2), optax.sgd(0.5))
     >>> result.params.tolist(), result.cost, result.converged
@@ -34,6 +35,7 @@ class Minimum(NamedTuple):
     steps: Any
     status: Any
     history: History | None
+    recorded: Any = None
 
     @property
     def converged(self) -> Any:
@@ -48,6 +50,39 @@ class _Watch(NamedTuple):
     deadline: Array
     converged: Array
     first_value: Array
+    recorded: Any
+
+
+class Tracking(NamedTuple):
+    """A Tracking says what a run keeps of its iterates."""
+
+    history_length: int = 0
+    record: Callable[[Any, optax.OptState], Any] | None = None
+    record_length: int = 0
+    keeps_last: bool = False  # or else the best
+
+    def unwrapped(self) -> "Tracking":
+        """Show `record` the state of the caller's own optimizer, which has been wrapped once more."""
+        record = self.record
+        return self._replace(record=record and (lambda params, state: record(params, state.inner)))
+
+    def blank(self, iterate: Iterate) -> Any:
+        """Set aside room for all steps, which NaN fills, or 0 where there is no such value."""
+
+        def room(entry: Any) -> Array:
+            fill = jnp.nan if jnp.issubdtype(entry.dtype, jnp.inexact) else 0
+            return jnp.full((self.record_length, *entry.shape), fill, entry.dtype)
+
+        entries = self.record and jax.eval_shape(self.record, iterate.params, iterate.state)
+        if (size := self.record_length * sum(entry.size for entry in jax.tree.leaves(entries))) > _MOST_RECORDED:
+            raise ValueError(
+                f"record would keep {size:,} numbers, and the limit is {_MOST_RECORDED:,}. Lower max_steps."
+            )
+        return jax.tree.map(room, entries)
+
+    def with_entry(self, recorded: Any, iterate: Iterate) -> Any:
+        entries = self.record and self.record(iterate.params, iterate.state)
+        return jax.tree.map(lambda series, entry: series.at[iterate.step].set(entry), recorded, entries)
 
 
 def whole_cost(cost: Callable[[Any], Array], optimizer: optax.GradientTransformation, params: Any) -> Composite:
@@ -62,11 +97,11 @@ def converge(
     params: Any,
     tol: ArrayLike | None,
     max_steps: ArrayLike,
-    history_length: int,
+    tracking: Tracking,
 ) -> Job:
     """Build a job that steps until the Newton decrement is under `tol` times the cost.
 
-    The `Minimum` is the best iterate after the start.
+    The `Minimum` is the best iterate after the start, or the last.
 
     Without a `tol` it takes all the steps, and compiles no test. The optimizer sees the smooth `cost` alone, and
     everything else here is of the whole cost.
@@ -80,15 +115,17 @@ def converge(
     loop = Loop(cost, optimizer, lambda iterate: summary(judged(iterate)))
 
     def begin() -> tuple[Iterate, _Watch]:
-        start, deadline = loop.start(whole.clipped(params), history_length), jnp.asarray(max_steps, jnp.int32)
+        start, deadline = loop.start(whole.clipped(params), tracking.history_length), jnp.asarray(max_steps, jnp.int32)
         first = jnp.where(whole.is_valid(params), judged(start).value, jnp.nan)
         going, unknown = jnp.isfinite(first) & (deadline > 0), first + jnp.inf
-        return start, _Watch(going, start.params, unknown, jnp.int32(1), deadline, jnp.bool_(False), first)
+        recorded = tracking.with_entry(tracking.blank(start), start)
+        return start, _Watch(going, start.params, unknown, jnp.int32(1), deadline, jnp.bool_(False), first, recorded)
 
     def observe(watch: _Watch, iterate: Iterate) -> _Watch:
-        iterate = judged(iterate)
+        watch, iterate = watch._replace(recorded=tracking.with_entry(watch.recorded, iterate)), judged(iterate)
         finite = jnp.isfinite(iterate.value)
         better = finite & (iterate.value <= watch.best_value + _rounding(iterate.value))
+        better = jnp.bool_(True) if tracking.keeps_last else better
         best_params, best_value = optax.tree.where(
             better, (iterate.params, iterate.value), (watch.best_params, watch.best_value)
         )
@@ -107,20 +144,25 @@ def converge(
         distance, work = decrement(face.cost, iterate.params, iterate.grad, allowed, due)
         near = due & (distance <= allowed)
         deadline = jnp.where(near, jnp.minimum(watch.deadline, 2 * iterate.step + 5), watch.deadline)
+        converged = near if tracking.keeps_last else watch.converged | near
+        if tracking.keeps_last:  # an earlier iterate that was near says nothing of this one
+            deadline = jnp.where((iterate.step >= deadline) & ~near, jnp.asarray(max_steps, jnp.int32), deadline)
         next_check = jnp.where(
             due, iterate.step + 1 + jnp.minimum(work, iterate.step) // 4 + iterate.step // 16, watch.next_check
         )
         going = finite & (iterate.step < deadline) & ~(near & (distance <= _POLISH * allowed))
-        return _Watch(going, best_params, best_value, next_check, deadline, watch.converged | near, watch.first_value)
+        return _Watch(
+            going, best_params, best_value, next_check, deadline, converged, watch.first_value, watch.recorded
+        )
 
     def result(carry: tuple[Iterate, _Watch]) -> Minimum:
-        outcome = _outcome(judged(carry[0]), carry[1])
+        outcome = _outcome(judged(carry[0]), carry[1], tracking.keeps_last)
         return outcome._replace(params=whole.clipped(outcome.params))
 
     return Job(begin, lambda carry, pause_at: loop.run(carry[0], carry[1], observe, pause_at), result)
 
 
-def _outcome(end: Iterate, watch: _Watch) -> Minimum:
+def _outcome(end: Iterate, watch: _Watch, keeps_last: bool) -> Minimum:
     first = watch.first_value
     status = first_that_holds(
         (~jnp.isfinite(first), Status.INVALID_INPUT),
@@ -128,8 +170,8 @@ def _outcome(end: Iterate, watch: _Watch) -> Minimum:
         (~(end.value <= first + _rounding(first)) | ~jnp.isfinite(end.value), Status.DIVERGED),
         (jnp.bool_(True), Status.MAX_STEPS),
     )
-    value = jnp.where(jnp.isfinite(watch.best_value), watch.best_value, first)
-    return Minimum(watch.best_params, value, end.step, status, end.history)
+    value = end.value if keeps_last else jnp.where(jnp.isfinite(watch.best_value), watch.best_value, first)
+    return Minimum(watch.best_params, value, end.step, status, end.history, watch.recorded)
 
 
 def _rounding(value: Array) -> Array:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
+import jax
 import numpy as np
 import optax
 from jax import Array
@@ -103,8 +104,9 @@ class Loop(NamedTuple):
         return iterate._replace(history=history)
 
 
-def trimmed(history: History | None, steps: Any) -> History | None:
-    return None if history is None else History(*(series[: int(steps) + 1] for series in history))
+def trimmed(history: Any, steps: Any) -> Any:
+    """Cut each array of a history, or of any such pytree, to the steps that were taken."""
+    return jax.tree.map(lambda series: series[: int(steps) + 1], history)
 
 
 def blank_history(length: int, like: Array) -> History | None:

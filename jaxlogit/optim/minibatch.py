@@ -21,7 +21,7 @@ def by_epoch(
     batch_cost: Callable[[Any, Array, Array], Array],
     n_rows: int,
     batch_size: int,
-    seed: Array,
+    key: Array,
 ) -> optax.GradientTransformation:
     """Wrap `optimizer` so that each update is one shuffled pass over the rows, with a step for each batch.
 
@@ -42,4 +42,4 @@ def by_epoch(
         (moved, inner), _ = jax.lax.scan(step, (params, state.inner), order.reshape(n_batches, batch_size))
         return optax.tree.sub(moved, params), EpochState(key, inner)
 
-    return optax.GradientTransformation(lambda params: EpochState(jax.random.key(seed), optimizer.init(params)), update)
+    return optax.GradientTransformation(lambda params: EpochState(key, optimizer.init(params)), update)

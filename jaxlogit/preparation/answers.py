@@ -1,6 +1,6 @@
 """What the solvers hand back, before it is dressed as a result."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,6 +25,7 @@ class Answer(NamedTuple):
     aliased: np.ndarray | None = None
     separating: np.ndarray | None = None
     unconfirmed: bool = False  # whether the problem was too large to check its separation exactly
+    recorded: Any = None
 
     @property
     def has_aliased(self) -> bool:
@@ -50,11 +51,12 @@ class PathSegment(NamedTuple):
     separating: np.ndarray | None = None
 
     @staticmethod
-    def of(answer: Answer) -> "PathSegment":
-        coef, intercept, cost, steps = (np.asarray(part)[None] for part in (*answer.params, answer.cost, answer.steps))
-        return PathSegment(
-            np.arange(coef.shape[1]), coef, intercept, cost, steps, [answer.status], answer.aliased, answer.separating
+    def of(*answers: Answer) -> "PathSegment":
+        coef, intercept, cost, steps = map(
+            np.array, zip(*((*own.params, own.cost, own.steps) for own in answers), strict=True)
         )
+        status, (aliased, separating) = [own.status for own in answers], answers[-1][5:7]
+        return PathSegment(np.arange(coef.shape[1]), coef, intercept, cost, steps, status, aliased, separating)
 
     def answer(self, index: int, n_columns: int) -> Answer:
         coef = np.zeros((n_columns, *self.coef.shape[2:]))

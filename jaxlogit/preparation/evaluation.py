@@ -1,20 +1,23 @@
 """Scores, probabilities and costs in float64, on the data as the caller holds them."""
 
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxlogit.costs import cross_entropy
+from jaxlogit.closures import call_compiled
+from jaxlogit.costs import targets, total_loss
 from jaxlogit.design import Buffer, padded
 from jaxlogit.inputs.data import Data
-from jaxlogit.losses import row_hessians
+from jaxlogit.losses import Loss
 from jaxlogit.model import Params
-from jaxlogit.penalties import elastic_net
+from jaxlogit.preparation.scaling import no_scaling
+from jaxlogit.row_loss import RowLoss, exact_row_hessians, row_hessians
 from jaxlogit.threads import CHUNK_ENTRIES, chunks, map_chunks
-from jaxlogit.tracing import namespace
+from jaxlogit.tracing import in_float64, namespace
 
 _SHORT_ROW = 32  # classes: NumPy reduces along so short an axis slowly
 _CHUNK_SCORES = 2**16  # stays in a core's cache
@@ -27,6 +30,7 @@ def exact_cost(data: Data, params: Params, extended: bool = False) -> float:
     """
     n, shape = data.X.shape[0], data.labels.score_shape
     size = min(max(_CHUNK_SCORES // math.prod(shape), 1), 1 << n.bit_length())
+    size = 1 << n.bit_length() if data.loss.couples_rows else size
     parts = []
     at_once = n if data.X.spread else 16 * size
     for start in range(0, n, at_once):
@@ -39,12 +43,13 @@ def exact_cost(data: Data, params: Params, extended: bool = False) -> float:
             rows = slice(start + at, start + at + size)
             s = scores[at : at + size] + (0 if data.offset is None else data.offset[rows])
             weight = np.ones(len(s)) if data.weight is None else data.weight[rows]
-            parts.append(_cost_of_scores(*_padded(s, data.labels.targets[rows], weight, size - len(s))))
+            parts.append(_cost_of_scores(*_padded(s, data.labels.targets[rows], weight, size - len(s)), data.loss))
     return data.peers.sum(math.fsum(map(float, parts))) + penalty_value(data, params.coef)
 
 
 def penalty_value(data: Data, coef: np.ndarray) -> float:
-    return data.penalty.alpha * float(elastic_net(coef, data.penalty.l1_ratio, data.penalty.factors))
+    theta = np.concatenate([np.zeros((1, *coef.shape[1:])), coef])
+    return data.penalty.alpha * float(no_scaling(data).unit_penalty(data).value(theta.ravel()))
 
 
 def host_scores(data: Data, params: Params) -> np.ndarray:
@@ -56,9 +61,58 @@ def host_scores(data: Data, params: Params) -> np.ndarray:
 
 
 def score_gradient(data: Data, scores: np.ndarray) -> np.ndarray:
-    """Return the cross-entropy's gradient with respect to each score. Call it with 64-bit types enabled."""
-    padding = (1 << (len(scores) - 1).bit_length()) - len(scores)
-    return np.asarray(_score_gradient(*_padded(scores, data.labels.targets, data.weights(), padding)))[: len(scores)]
+    """Return the loss's gradient with respect to each score. Call it with 64-bit types enabled."""
+    rows = _padded(scores, data.labels.targets, data.weights(), _padding(len(scores)))
+    return np.asarray(_score_gradient(*rows, data.loss))[: len(scores)]
+
+
+def summed_loss(loss: RowLoss, scores: np.ndarray, y: np.ndarray, weight: np.ndarray) -> float:
+    with in_float64():
+        return float(_cost_of_scores(*_padded(scores, y, weight, _padding(len(scores))), loss))
+
+
+def row_losses(loss: RowLoss, scores: np.ndarray, y: np.ndarray) -> np.ndarray:
+    return _by_row(_row_losses, loss, scores, y)
+
+
+def score_hessians(loss: RowLoss, scores: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """Return the Hessian of each row's loss in all its scores, (m, m, n)."""
+    if loss.is_logistic:
+        table = scores.reshape(len(scores), -1).T
+        return score_curvature(log_probabilities(table)[-len(table) :])
+    return _by_row(_row_hessians, loss, scores, y)
+
+
+def link_probabilities(link: Loss, scores: np.ndarray) -> np.ndarray:
+    """Return the event's probability, (n,), or each class's, (n, K)."""
+    if not len(scores):
+        return scores
+    with in_float64():
+        found = call_compiled(link.probabilities, padded(scores, len(scores) + _padding(len(scores))))
+    return np.array(found)[: len(scores)]
+
+
+def class_logs(data: Data, scores: np.ndarray) -> np.ndarray:
+    """Return `log_probabilities` by the data's own link. The scores' first axis is as there."""
+    if data.link is None:
+        return log_probabilities(scores)
+    rows = scores.reshape(len(scores), -1).T
+    if len(scores) == 1 and data.loss.is_likelihood:  # which keeps both tails
+        logs = -np.stack([row_losses(data.loss, rows[:, 0], np.full(len(rows), y)) for y in (0.0, 1.0)])
+    else:
+        p = link_probabilities(data.link, rows[:, 0] if len(scores) == 1 else rows).T
+        logs = np.log(np.maximum(np.stack([1 - p, p]) if len(scores) == 1 else p, 1e-300))
+    return logs.reshape(-1, *scores.shape[1:])
+
+
+def _by_row(function: Callable[..., Array], loss: RowLoss, scores: np.ndarray, y: np.ndarray) -> np.ndarray:
+    length = len(scores) + _padding(len(scores))
+    with in_float64():
+        return np.asarray(function(loss, padded(scores, length), padded(y, length)))[..., : len(scores)]
+
+
+def _padding(n_rows: int) -> int:
+    return (1 << (n_rows - 1).bit_length()) - n_rows
 
 
 def _padded(scores: np.ndarray, y: np.ndarray, weight: np.ndarray, count: int) -> tuple[np.ndarray, ...]:
@@ -68,12 +122,22 @@ def _padded(scores: np.ndarray, y: np.ndarray, weight: np.ndarray, count: int) -
 
 
 @jax.jit
-def _cost_of_scores(scores: Array, y: Array, weight: Array) -> Array:
+def _cost_of_scores(scores: Array, y: Array, weight: Array, loss: RowLoss) -> Array:
     nothing = Params(jnp.zeros((0, *scores.shape[1:])), 0.0)
-    return cross_entropy(nothing, jnp.zeros((len(scores), 0)), y, sample_weight=weight, offset=scores)
+    return total_loss(loss, nothing, jnp.zeros((len(scores), 0)), y, weight, scores)
 
 
 _score_gradient = jax.jit(jax.grad(_cost_of_scores))
+
+
+@jax.jit
+def _row_losses(loss: RowLoss, scores: Array, y: Array) -> Array:
+    return loss(scores, targets(y, scores, scores.ndim == 1))
+
+
+@jax.jit
+def _row_hessians(loss: RowLoss, scores: Array, y: Array) -> Array:
+    return exact_row_hessians(loss, scores, targets(y, scores, scores.ndim == 1))
 
 
 def null_model(data: Data) -> tuple[Buffer, Buffer]:
@@ -93,6 +157,7 @@ def null_model(data: Data) -> tuple[Buffer, Buffer]:
         )
         rest = abs(data.offset + intercept[None]).reshape(len(data.offset), -1).max(axis=1)
         cost += 2 * totals.sum() * data.peers.sum(xp.sum(share * rest))
+    cost = cost if data.loss.is_likelihood else 0 * cost + 1e30  # nothing is known of another loss's size
     return xp.concatenate([intercept[None], xp.zeros((data.X.shape[1], *intercept.shape), logs.dtype)]), 2 * cost
 
 

@@ -30,6 +30,8 @@ def padded_shape(data: Data) -> Shape:
     if data.X.spread:
         return Shape(data.n_rows, p + 1, scores, is_sharded=bool(data.axes))
     terms = 1 + _padded_width(n, p, scores)
+    if data.loss.couples_rows:
+        return Shape(rounded_up(n, 256), terms, scores, is_coupled=True)
     if isinstance(data.X, SparseFeatures):
         return Shape(rounded_up(n, 256), terms, scores, rounded_up(data.X.matrix.nnz, 4096))
     if p > max(n, 512):
@@ -70,7 +72,7 @@ def float32_suffices(data: Data, tol: float | None, polish: bool = True) -> bool
     """
     wide_on_device = bool(data.X.spread) and not np.can_cast(data.X.dtype, np.float32)
     is_slight = is_small(data) and (polish or data.n_rows * math.prod(data.theta_shape) <= SMALL // 8)
-    return not (is_slight or wide_on_device or (tol is not None and tol < 1e-9))
+    return not (is_slight or wide_on_device or data.loss.couples_rows or (tol is not None and tol < 1e-9))
 
 
 def require_writable_rows(data: Data, count: int, remedy: str) -> None:
@@ -167,6 +169,7 @@ def _problem(data: Data, scaling: Scaling, X: Design, shape: Shape) -> Problem:
         is_binary=is_binary,
         axes=data.axes,
         tile=_tile(shape, data),
+        loss=data.loss,
     )
 
 
@@ -175,7 +178,7 @@ def _tile(shape: Shape, data: Data) -> Tile | None:
     if not _is_on_host(data):
         return None
     rows = _tile_rows(shape.terms, shape.scores)
-    if shape.entries is not None or shape.rows % rows or shape.rows == rows:
+    if shape.entries is not None or shape.is_coupled or shape.rows % rows or shape.rows == rows:
         return Tile(shape.rows, shape.rows)
     return Tile(rows, max(_TILE_BLOCK_ROWS, _least_block_rows(shape)))
 
@@ -235,7 +238,7 @@ def _is_extreme(scale: np.ndarray) -> np.ndarray:
 
 def block_rows(shape: Shape, data: Data) -> int:
     """Choose the number of rows per block: what a CPU's cache holds, or enough to keep an accelerator busy."""
-    if shape.entries is not None:
+    if shape.entries is not None or data.loss.couples_rows:
         return shape.rows
     shape = shape._replace(rows=shape.rows // (data.X.spread.n_shards if data.X.spread else 1))
     row_entries = shape.terms + 8 * shape.scores

@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxlogit.inputs.data import Data, Regularization
+from jaxlogit.inputs.data import Data
 from jaxlogit.inputs.features import SparseFeatures, read_features
+from jaxlogit.inputs.penalty import Regularization
 from jaxlogit.model import Params
 from jaxlogit.preparation.answers import PathSegment
 from jaxlogit.status import Status
@@ -65,14 +66,15 @@ def rotate(data: Data, alphas: np.ndarray, always: bool = False) -> tuple[Data, 
     is_ridge = penalty.l1_ratio == 0 and not penalty.is_bounded.any() and alphas.all()
     pays = len(turned) > max(2 * n, 256) and n * p <= _MOST_ENTRIES and (always or 1 + n / _ROWS_PER_FIT < alphas.size)
     stays = data.axes or (data.X.spread and not always)  # the host rotates, and a GPU is quicker without that
+    stays = stays or (penalty.deviations is not None and not always)  # each fold has deviations of its own
     if not (is_ridge and pays) or isinstance(data.X, SparseFeatures) or stays:
         return data, lambda segment: segment
     data.X.require_finite()
     X = data.X.rows(slice(0, n)).astype(np.float64, copy=False)
     centre = data.fit_intercept * X[np.argmax(data.weights())]
     # Householder's method keeps small columns accurate beside huge ones only if the huge ones come first.
-    turned = turned[np.argsort(-(np.abs(X - centre).max(axis=0)[turned] / np.sqrt(penalty.factors[turned])))]
-    scale = penalty.factors[turned] ** -0.5
+    turned = turned[np.argsort(-(np.abs(X - centre).max(axis=0)[turned] / np.sqrt(penalty.l2_factors[turned])))]
+    scale = penalty.l2_factors[turned] ** -0.5
     axes, triangle = np.linalg.qr(((X[:, turned] - centre[turned]) * scale).T)
 
     def turn_back(segment: PathSegment) -> PathSegment:

@@ -10,6 +10,8 @@ from jaxlogit.inputs.data import Data
 from jaxlogit.inputs.features import Features, SparseFeatures
 from jaxlogit.model import Params
 from jaxlogit.optim import Penalty
+from jaxlogit.optim.proximal.groups import AnyPenalty, GroupPenalty
+from jaxlogit.penalties import renumbered
 from jaxlogit.solver.problem import centred
 from jaxlogit.status import Status
 from jaxlogit.tracing import namespace
@@ -46,18 +48,21 @@ class Scaling(NamedTuple):
         by_column = xp.where(self.scale > 0, data.penalty.ridge / self.unit * self.scale * self.scale, 1)
         return xp.concatenate([xp.full(1, 0 if data.fit_intercept else 1, by_column.dtype), by_column])
 
-    def unit_penalty(self, data: Data) -> Penalty:
+    def unit_penalty(self, data: Data) -> AnyPenalty:
         """Return the penalty on each term of theta, at an alpha of 1."""
-        (_, ratio, factors, lower, upper), scale, xp = data.penalty, self.scale, namespace(data.penalty.factors)
-        strength, reach = factors * scale / self.unit, np.inf if data.fit_intercept else 0
+        penalty, scale, xp = data.penalty, self.scale, namespace(data.penalty.factors)
+
+        def by_term(first: float, rest: Buffer) -> Buffer:
+            return xp.repeat(xp.concatenate([xp.full(1, first, rest.dtype), rest]), math.prod(data.labels.score_shape))
+
+        reach, ratio = np.inf if data.fit_intercept else 0, penalty.l1_ratio
         with np.errstate(over="ignore"):
-            by_column = ratio * strength, (1 - ratio) * strength * scale, lower / scale, upper / scale
-        return Penalty(
-            *(
-                xp.repeat(xp.concatenate([xp.full(1, first, rest.dtype), rest]), math.prod(data.labels.score_shape))
-                for first, rest in zip((0, 0, -reach, reach), by_column, strict=True)
-            )
-        )
+            l1, l2 = (factors * scale / self.unit for factors in (penalty.l1_factors, penalty.l2_factors))
+            by_column = ratio * l1, (1 - ratio) * l2 * scale, penalty.lower / scale, penalty.upper / scale
+        sides = list(map(by_term, (0, 0, -reach, reach), by_column))
+        return (
+            Penalty(*sides) if penalty.groups is None else GroupPenalty(*sides, renumbered(by_term(0, penalty.groups)))
+        )  # type: ignore[call-arg]
 
     def shift(self, coef: Buffer) -> Buffer:
         """Return `centre @ coef`, but not by BLAS, whose threads would then spin on the cores that XLA needs."""

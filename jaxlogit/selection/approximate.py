@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxlogit.inputs.data import Data, by_outcome, observation_weights
 from jaxlogit.preparation.answers import Answer, PathSegment
-from jaxlogit.preparation.evaluation import log_probabilities
+from jaxlogit.preparation.evaluation import class_logs, row_losses
 from jaxlogit.selection.leave_one_out import MOST_TERMS, LeaveOneOut, TooManyTerms
 from jaxlogit.selection.scoring import Metric
 from jaxlogit.status import Status
@@ -35,11 +35,12 @@ class Approximation:
         blocks = LeaveOneOut(self.data.at(alpha), answer).omissions(self.omitted, with_steps=False)
         scores = np.concatenate([block.scores for block in blocks])
         assert self.metric.by_class is not None
-        by_class = self.metric.by_class(log_probabilities(scores.T)[:, None])[:, 0]
-        by_row, weight = (
-            np.sum(by_class.T * self.data.labels.shares(np.arange(len(scores))), axis=1),
-            self.data.weights(),
-        )
+        labels, weight = self.data.labels, self.data.weights()
+        if self.metric.is_own_loss:
+            by_row = row_losses(self.data.loss, scores.reshape(-1, *labels.score_shape), labels.targets)
+        else:
+            by_class = self.metric.by_class(class_logs(self.data, scores.T)[:, None])[:, 0]
+            by_row = np.sum(by_class.T * labels.shares(slice(None)), axis=1)
         mean, count = np.average(by_row, weights=weight), np.sum(weight / self.omitted)
         variance = np.sum(weight * self.omitted * (by_row - mean) ** 2) * count / (count - 1)
         return float(mean), math.sqrt(variance) / weight.sum()

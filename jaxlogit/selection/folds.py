@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxlogit.inputs.arrays import read_count, to_numpy
+from jaxlogit.inputs.arrays import read_count, read_seed, to_numpy
 from jaxlogit.inputs.data import Data
 from jaxlogit.inputs.labels import read_ids
 from jaxlogit.inputs.reading import read_row_ids, require_same_row_order
+from jaxlogit.selection.scoring import HeldOut, HeldOutLoss, Metric
 
 _FORMS = (
     "folds must be a number, 'alo', a label for each row, a list of (train, test) pairs, or a splitter such as KFold(5)"
@@ -20,20 +21,54 @@ class Split(NamedTuple):
     train: np.ndarray | None  # None for all rows but the test rows; a row that is listed twice counts twice
     test: np.ndarray
 
+    def counts(self, data: Data) -> np.ndarray:
+        """Count how often each of the caller's rows is trained on."""
+        n = data.observed.X.shape[0]
+        return 1 - np.bincount(self.test, minlength=n) if self.train is None else np.bincount(self.train, minlength=n)
+
     def training_data(self, data: Data) -> Data:
-        n = data.X.shape[0]
-        counts = 1 - np.bincount(self.test, minlength=n) if self.train is None else np.bincount(self.train, minlength=n)
-        return data.reweighted(counts * data.weights())
+        if data.origins is not None:
+            return data.reweighted(self.counts(data)[data.origins] * data.weights())
+        training = data.reweighted(self.counts(data) * data.weights())
+        return training if data.penalty.deviations is None else training.standardized()
+
+    def trained_totals(self, data: Data) -> np.ndarray:
+        """Return the weight of each of the caller's classes among the training rows."""
+        return data.observed.labels.reweighted(self.counts(data) * data.observed.weights()).totals
+
+    def share(self, data: Data) -> float:
+        """Return the training rows' share of the weight."""
+        return float(np.average(self.counts(data), weights=data.observed.weights()))
+
+    def held_out(self, data: Data, metric: Metric) -> HeldOut | HeldOutLoss:
+        is_own = metric.is_own_loss or data.loss.couples_rows
+        return (HeldOutLoss if is_own else HeldOut)(data, self.test, self.trained_totals(data), metric)
 
 
 def read_splits(folds: Any, groups: Any, seed: Any, data: Data, X: Any, y: Any) -> list[Split]:
+    """Read the folds, which are of the caller's rows. By default they keep any strata whole."""
+    strata = data.recoding and data.recoding.strata
+    if strata is None:
+        return _read_splits(folds, groups, seed, data.observed, X, y)
+    is_dealt = groups is None and isinstance(folds, Real)
+    splits = _read_splits(folds, strata if is_dealt else groups, seed, data.observed, X, y)
+    assert data.recoding and data.recoding.units is not None
+    firsts = np.searchsorted(data.recoding.units, data.recoding.units)
+    for number, split in enumerate(splits):
+        counts = (split.counts(data) - np.bincount(split.test, minlength=len(strata)))[data.origins]
+        if (counts != counts[firsts]).any():
+            raise ValueError(f"Fold {number} splits a stratum. Pass a number of folds, or keep each stratum in one.")
+    return splits
+
+
+def _read_splits(folds: Any, groups: Any, seed: Any, data: Data, X: Any, y: Any) -> list[Split]:
     n = data.X.shape[0]
     require_same_row_order(X, groups=groups, folds=folds)
     if isinstance(folds, str | type | None):
         raise ValueError(f"{_FORMS}, but is {folds!r}.")
     if isinstance(folds, Real):
         units = np.arange(n) if groups is None else read_row_ids(groups, "groups", X, data)
-        return _dealt(data, units, read_count(folds, "folds", 2), read_count(seed, "seed", 0), groups is not None)
+        return _dealt(data, units, read_count(folds, "folds", 2), read_seed(seed), groups is not None)
     if hasattr(folds, "split"):
         folds = folds.split(X, y, **({} if groups is None else {"groups": groups}))
     elif groups is not None:

@@ -12,6 +12,7 @@ from jaxlogit.fitting.dispatch import fit_any
 from jaxlogit.inputs.arrays import read_count, read_floats, to_numpy
 from jaxlogit.inputs.data import Data
 from jaxlogit.model import Params
+from jaxlogit.penalties import group_sums
 from jaxlogit.preparation.evaluation import host_scores, null_model, score_gradient
 from jaxlogit.preparation.scaling import robust_scaling
 from jaxlogit.tracing import in_float64
@@ -38,10 +39,10 @@ class Grid(NamedTuple):
         return self._replace(alphas=self.alphas * np.geomspace(1, 1e-3, len(self.alphas)))
 
 
-def read_grid(data: Data, alphas: Any, n_alphas: Any, min_ratio: Any) -> Grid:
+def read_grid(data: Data, alphas: Any, n_alphas: Any, min_ratio: Any, n_paths: int = 1) -> Grid:
     given = None if alphas is None else _read_alphas(alphas)
     count = read_count(n_alphas, "n_alphas", 1) if given is None else len(given)
-    if (size := count * math.prod(data.theta_shape)) > MOST_WEIGHTS:
+    if (size := n_paths * count * math.prod(data.theta_shape)) > MOST_WEIGHTS:
         raise ValueError(f"{count:,} alphas make {size:,} weights, and a path's limit is {MOST_WEIGHTS:,}. Use fewer.")
     if given is not None:
         return Grid(given, None)
@@ -74,7 +75,7 @@ def _without_weights(data: Data) -> Params:
     free = np.flatnonzero(data.penalty.is_unpenalised)
     fixed = np.where(data.penalty.is_unpenalised, 0, data.penalty.nearest_zero)
     coef = np.multiply.outer(fixed, np.ones(data.labels.score_shape))
-    if not len(free) and not fixed.any() and data.offset is None:
+    if not len(free) and not fixed.any() and data.offset is None and data.loss.is_logistic:
         return Params(coef, null_model(data)[0][0])
     offset = host_scores(data, Params(coef, 0.0))
     rest = fit_any(replace(data.of(free), offset=offset), None, 1e-15, default.MAX_STEPS).params
@@ -92,15 +93,22 @@ def _lasso_range(data: Data, start: Params) -> tuple[float, float]:
         grad = data.X.transposed_product(by_score).reshape(data.X.shape[1], -1)
     rest = penalty.nearest_zero
     pull = np.maximum(-grad.min(axis=1) * (rest < penalty.upper), grad.max(axis=1) * (rest > penalty.lower))
-    resistance = penalty.factors * (penalty.l1_ratio + (1 - penalty.l1_ratio) * np.abs(rest))
-    entries = np.where(resistance > 0, pull, 0) / np.where(resistance > 0, resistance, 1)
+    resistance = penalty.l1_ratio * penalty.l1_factors + (1 - penalty.l1_ratio) * penalty.l2_factors * np.abs(rest)
+    entries = np.where(resistance > 0, pull, 0) / (divisor := np.where(resistance > 0, resistance, 1))
+    if penalty.groups is not None:
+        squares = (resistance > 0) * np.sum((grad / divisor[:, None]) ** 2, axis=1)
+        entries = (resistance > 0) * np.sqrt(group_sums(squares, penalty.groups))
     # With next to no L1 the top is out of all proportion, and the bottom must not rise with it.
     ratio = (1e-4 if data.n_counted_rows > data.X.shape[1] else 1e-2) * min(penalty.l1_ratio / 0.05, 1)
     if not 0 < (top := float(entries.max())) < math.inf:
         return top, ratio
     # In raw units, the column with the largest numbers enters long before the others.
     spreads = np.sqrt(data.X.sums_of_squares(data.weights(), data.fit_intercept))
-    if data.n_counted_rows > data.X.shape[1] and 0 < (first := float(spreads[entries.argmax()])) < math.inf:
+    if (
+        data.n_counted_rows > data.X.shape[1]
+        and penalty.deviations is None
+        and 0 < (first := float(spreads[entries.argmax()])) < math.inf
+    ):
         ratio /= 10 ** max(round(math.log10(first / float(np.median(spreads[spreads > 0])))), 0)
     # What is left of nearly collinear columns, such as a year and its square, counts as one more column.
     p = data.X.shape[1]
@@ -121,7 +129,7 @@ def _ridge_range(data: Data) -> tuple[float, float]:
     """
     totals, penalised = data.labels.totals, data.penalty.factors > 0
     share = np.max(totals / totals.sum() * (1 - totals / totals.sum()))
-    spreads = data.X.sums_of_squares(data.weights(), data.fit_intercept)[penalised] / data.penalty.factors[penalised]
+    spreads = data.X.sums_of_squares(data.weights(), data.fit_intercept)[penalised] / data.penalty.l2_factors[penalised]
     if not (trace := share * spreads.sum()) > 0:
         return float(trace), 1e-4
     # However many rows there are, a model whose scores have a variance of 1,000 is hardly penalised.

@@ -14,7 +14,7 @@ from jaxlogit.inputs.data import Data
 from jaxlogit.linalg import inverse_factor
 from jaxlogit.model import Params
 from jaxlogit.preparation.answers import Answer, stacked
-from jaxlogit.preparation.evaluation import host_scores, log_probabilities, score_curvature, score_gradient
+from jaxlogit.preparation.evaluation import host_scores, score_gradient, score_hessians
 from jaxlogit.preparation.scaling import no_scaling, robust_scaling
 from jaxlogit.solver.traced.implicit import active_set
 from jaxlogit.threads import chunks
@@ -24,7 +24,16 @@ MOST_TERMS = 5000  # their Hessian takes 200 MB
 _BLOCK_ENTRIES = 2**20  # 8 MB
 
 
-class TooManyTerms(ValueError):
+class NoApproximation(ValueError):
+    pass
+
+
+def require_single_rows(data: Data) -> None:
+    if data.origins is not None or data.penalty.groups is not None:
+        raise NoApproximation("Leaving out single rows is not implemented for ordinal=True, strata or penalty_groups.")
+
+
+class TooManyTerms(NoApproximation):
     def __init__(self, count: int) -> None:
         super().__init__(
             f"Leaving rows out needs the Hessian of {count:,} coefficients, and its limit is {MOST_TERMS:,}. "
@@ -43,6 +52,7 @@ class Omissions(NamedTuple):
 
 class LeaveOneOut:
     def __init__(self, data: Data, answer: Answer) -> None:
+        require_single_rows(data)
         self.data, self.params, (n, p) = data, answer.params, data.X.shape
         theta = stacked(self.params).reshape(1 + p, -1)
         penalty = no_scaling(data).unit_penalty(data).times(data.penalty.alpha)
@@ -105,4 +115,9 @@ class LeaveOneOut:
         size = max(_BLOCK_ENTRIES // (n_scores * (int(self.free.sum()) + n_scores)), 256 // n_scores, 1)
         for rows in chunks(0, n, size):
             terms = self.scaling.terms(self.part.X.rows(rows))
-            yield rows, terms, np.moveaxis(score_curvature(log_probabilities(self.scores[rows].T)[-n_scores:]), -1, 0)
+            scores = self.scores[rows].reshape(-1, *self.data.labels.score_shape)
+            yield (
+                rows,
+                terms,
+                np.moveaxis(score_hessians(self.data.loss, scores, self.data.labels.targets[rows]), -1, 0),
+            )

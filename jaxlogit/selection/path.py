@@ -9,12 +9,15 @@ from jaxlogit.execution.progress import progress_bar
 from jaxlogit.fitting import default
 from jaxlogit.fitting.fit import require_concrete, separation_message
 from jaxlogit.fitting.minimize import read_budget
+from jaxlogit.fitting.multilabel import read_multilabel
+from jaxlogit.inputs.arrays import read_flag
 from jaxlogit.inputs.data import Data
 from jaxlogit.inputs.features import listing
 from jaxlogit.inputs.reading import read_data
 from jaxlogit.selection.grid import read_grid
+from jaxlogit.selection.per_label import PerLabel, can_walk_together, walk_together
 from jaxlogit.selection.results import Path
-from jaxlogit.selection.solver import PathSolver
+from jaxlogit.selection.solver import PathSolver, collect
 from jaxlogit.status import ConvergenceWarning, SeparationWarning, Status
 
 
@@ -30,13 +33,20 @@ def fit_path(
     offset: Any = None,
     fit_intercept: bool = True,
     penalty_factor: Any = None,
+    penalty_groups: Any = None,
+    prior_mean: Any = None,
+    standardize: bool = False,
     bounds: Any = None,
     classes: Any = None,
     n_classes: int | None = None,
+    loss: Any = None,
+    ordinal: bool = False,
+    strata: Any = None,
+    multilabel: bool = False,
     tol: float | None = None,
     max_steps: int | None = None,
     progress: bool | None = None,
-) -> Path:
+) -> Any:
     """Fit at many alphas, each starting from the one before. Arguments not listed here are as for `jl.fit`.
 
     Args:
@@ -44,6 +54,7 @@ def fit_path(
             every penalised weight is 0; or for L2, from where all are small.
         n_alphas: The length of that default.
         min_ratio: Its last alpha over its first. With L1 it is usually 1e-4, or 1e-2 for no more rows than columns.
+        multilabel: Whether to give a path for each column of y, in a `PerLabel`.
         max_steps: The budget for each alpha.
         progress: Whether to show a bar. By default only long jobs do, on a terminal or in a notebook.
 
@@ -55,25 +66,38 @@ def fit_path(
     """
     require_concrete("jl.fit_path")
     tol, budget = read_budget(tol, max_steps, default.MAX_STEPS, history=False)
-    data = read_data(
-        X,
-        y,
-        l1_ratio=l1_ratio,
-        sample_weight=sample_weight,
-        offset=offset,
-        fit_intercept=fit_intercept,
-        penalty_factor=penalty_factor,
-        bounds=bounds,
-        classes=classes,
-        n_classes=n_classes,
+    options = {
+        "l1_ratio": l1_ratio,
+        "sample_weight": sample_weight,
+        "offset": offset,
+        "fit_intercept": fit_intercept,
+        "penalty_factor": penalty_factor,
+        "penalty_groups": penalty_groups,
+        "prior_mean": prior_mean,
+        "standardize": standardize,
+        "bounds": bounds,
+        "classes": classes,
+        "n_classes": n_classes,
+        "loss": loss,
+        "ordinal": ordinal,
+        "strata": strata,
+    }
+    labels, names = (
+        read_multilabel(X, y, options) if read_flag(multilabel, "multilabel") else ([read_data(X, y, **options)], ())
     )
-    grid = read_grid(data, alphas, n_alphas, min_ratio)
-    with progress_bar(progress, len(grid.alphas), "jl.fit_path") as count:
-        solver = PathSolver.prepare(data, grid.alphas, tol, budget)
-        with solver.cache:
-            path = solver.path(data, grid, count)
-    warn_of_failures(path, data)
-    return path
+    grids = [read_grid(data, alphas, n_alphas, min_ratio, len(labels)) for data in labels]
+    with progress_bar(progress, len(grids) * len(grids[0].alphas), "jl.fit_path") as count:
+        if can_walk_together(labels):
+            segments = walk_together(labels, np.array([grid.descending for grid in grids]), tol, budget, count)
+            paths = [collect(data, grid, [own]) for data, grid, own in zip(labels, grids, segments, strict=True)]
+        else:
+            paths = []
+            for data, grid in zip(labels, grids, strict=True):
+                with (solver := PathSolver.prepare(data, grid.alphas, tol, budget)).cache:
+                    paths.append(solver.path(data, grid, count))
+    for path, data in zip(paths, labels, strict=True):
+        warn_of_failures(path, data)
+    return PerLabel(tuple(names), tuple(paths)) if multilabel else paths[0]
 
 
 def warn_of_failures(path: Path, data: Data) -> None:

@@ -35,6 +35,7 @@ class Path:
     steps: np.ndarray
     status: np.ndarray
     _details: tuple[Fit, ...]  # for each point, a fit that has its classes, names and diagnosis
+    thresholds: Any = None  # (alphas, K − 1), for ordinal outcomes
 
     @property
     def l1_ratio(self) -> float:
@@ -71,19 +72,20 @@ class Path:
         return replace(
             self._details[index],
             params=Params(self.coef[index].copy(), self.intercept[index].copy()),
+            thresholds=None if self.thresholds is None else self.thresholds[index].copy(),
             alpha=float(self.alphas[index]),
             cost=float(self.cost[index]),
             steps=int(self.steps[index]),
             status=Status(self.status[index]),
         )
 
-    def predict_proba(self, X: Any, *, offset: Any = None) -> np.ndarray:
+    def predict_proba(self, X: Any, *, offset: Any = None, strata: Any = None) -> np.ndarray:
         """Predict the probabilities at every alpha: (alphas, n), or (alphas, n, K)."""
-        return np.stack([fit.predict_proba(X, offset=offset) for fit in self])
+        return np.stack([fit.predict_proba(X, offset=offset, strata=strata) for fit in self])
 
-    def predict(self, X: Any, *, offset: Any = None) -> np.ndarray:
+    def predict(self, X: Any, *, offset: Any = None, strata: Any = None) -> np.ndarray:
         """Predict the classes at every alpha: (alphas, n)."""
-        return np.stack([fit.predict(X, offset=offset) for fit in self])
+        return np.stack([fit.predict(X, offset=offset, strata=strata) for fit in self])
 
     def __repr__(self) -> str:
         counts, table = self.n_nonzero, [["", "alpha", "columns", "cost", "status"]]
@@ -172,4 +174,4 @@ class CrossValidation:
         edge = ["the best alpha is the least one tried, so a smaller one may do better"] * self.at_edge
         used = np.flatnonzero(np.atleast_2d(np.asarray(self.path.coef[self.index]).T).any(axis=0))
         kept = f"columns at the best alpha: {self.path._listed(used)}"
-        return "\n".join([*lines, self.fit.describe_classes(), *aligned(table), kept, *notes[:5], *edge])
+        return "\n".join([*lines, self.path[0].describe_classes(), *aligned(table), kept, *notes[:5], *edge])

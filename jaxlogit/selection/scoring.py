@@ -1,14 +1,17 @@
 """How well a path predicts rows that it has not seen."""
 
 import math
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxlogit.inputs.data import Data
+from jaxlogit.inputs.features import Features, listing
+from jaxlogit.model import Params, level_logs
 from jaxlogit.preparation.answers import PathSegment
-from jaxlogit.preparation.evaluation import log_probabilities
+from jaxlogit.preparation.evaluation import class_logs, summed_loss
+from jaxlogit.threads import chunks
 
 _MOST_SCORES = 2**22  # held at once
 
@@ -21,6 +24,7 @@ class Metric(NamedTuple):
 
     by_class: Callable[[np.ndarray], np.ndarray] | None  # None for the AUC, which is no mean over rows
     sign: int  # 1 if less is better
+    is_own_loss: bool = False  # whether it is the mean of the fit's loss instead
 
     def measure(self, log_p: np.ndarray, mass: np.ndarray) -> np.ndarray:
         """Return the metric at each alpha. `mass` is each row's weight in each class, (K, n), adding up to 1."""
@@ -63,10 +67,22 @@ METRICS = {
 }
 
 
+def read_scoring(scoring: Any, data: Data) -> tuple[str, Metric]:
+    """Choose the metric. The scores of a loss that is no likelihood need not be log-odds, so it scores itself."""
+    scoring = ("log_loss" if data.loss.is_likelihood else "loss") if scoring is None else scoring
+    if not isinstance(scoring, str) or scoring not in (*METRICS, "loss"):
+        raise ValueError(f"scoring must be one of {listing([*METRICS, 'loss'])}, but is {scoring!r}.")
+    if data.loss.couples_rows and scoring not in ("log_loss", "loss"):
+        raise ValueError("With strata, scoring is 'log_loss': minus the conditional log-likelihood of a stratum.")
+    own = METRICS["log_loss"]._replace(is_own_loss=not data.loss.is_likelihood)
+    return scoring, METRICS.get(scoring, own)
+
+
 class HeldOut:
     """A HeldOut scores test rows, without the classes that the training rows lack: no alpha could predict those."""
 
     def __init__(self, data: Data, rows: np.ndarray, trained_totals: np.ndarray, metric: Metric) -> None:
+        self.data, data = data, data if data.origins is None else data.observed
         mass = data.labels.shares(rows).T * data.weights()[rows] * (trained_totals > 0)[:, None]
         self.weight, self.metric, self.X = float(mass.sum()), metric, data.X.take(rows)
         self.mass = mass / (self.weight or 1)
@@ -77,12 +93,52 @@ class HeldOut:
 
     def score(self, segment: PathSegment) -> np.ndarray:
         """Return the metric at each of the segment's alphas."""
-        X = self.X if len(segment.columns) == self.X.shape[1] else self.X.take(columns=segment.columns)
-        n_scores, size, parts = math.prod(segment.coef.shape[2:]), max(_MOST_SCORES // self.mass.size, 1), []
-        for start in range(0, len(segment.status), size):
-            coef, intercept = segment.coef[start : start + size], segment.intercept[start : start + size]
-            by_column = coef.reshape(len(coef), X.shape[1], n_scores).transpose(1, 2, 0)
-            s = X.product(by_column.reshape(X.shape[1], intercept.size)).T + intercept.T.reshape(-1, 1)
-            s = np.ascontiguousarray(s).reshape(n_scores, len(coef), -1) + (0 if self.offset is None else self.offset)
-            parts.append(self.metric.measure(log_probabilities(s), self.mass))
+        recoding, parts = self.data.recoding, []
+        if recoding and recoding.n_thresholds:
+            coef = np.zeros((len(segment.coef), len(recoding.shift)))
+            coef[:, segment.columns] = segment.coef
+            (coef, _), thresholds = recoding.decode(Params(coef, segment.intercept))
+            segment = segment._replace(columns=np.arange(coef.shape[1]), coef=coef)
+        for at, s in _scores(self.X, self.offset, segment, self.mass.size):
+            if recoding and recoding.n_thresholds:
+                parts.append(self.metric.measure(level_logs(s - thresholds[at].T[..., None]), self.mass))  # type: ignore[index]
+            else:
+                parts.append(self.metric.measure(class_logs(self.data, s), self.mass))
         return np.concatenate(parts)
+
+
+class HeldOutLoss:
+    """A HeldOutLoss scores test rows by the fit's own loss: its mean over the rows, or over the strata."""
+
+    def __init__(self, data: Data, rows: np.ndarray, trained_totals: np.ndarray, _: Metric) -> None:
+        if (
+            data.recoding and data.recoding.units is not None
+        ):  # the loss takes all rows, and those of training get no weight
+            self.weights = data.weights() * np.isin(data.recoding.origins, rows)  # type: ignore[arg-type]
+            self.data, self.weight = data, float(self.weights[np.diff(data.recoding.units, prepend=-1) > 0].sum())
+        else:
+            self.data = data.on(rows)
+            self.weights = self.data.weights() * (trained_totals > 0)[self.data.labels.likeliest()]
+            self.weight = float(self.weights.sum())
+
+    def can_be_scored(self) -> bool:
+        return self.weight > 0
+
+    def score(self, segment: PathSegment) -> np.ndarray:
+        data, totals = self.data, []
+        offset = None if data.offset is None else data.offset.T.reshape(-1, 1, len(data.offset))
+        for _, s in _scores(data.X, offset, segment, len(self.weights) * len(data.labels.classes)):
+            rows = s.transpose(1, 2, 0).reshape(s.shape[1], -1, *data.labels.score_shape)
+            totals += [summed_loss(data.loss, own, data.labels.targets, self.weights) for own in rows]
+        return np.array(totals) / self.weight
+
+
+def _scores(X: Features, offset: Any, segment: PathSegment, entries: int) -> Iterator[tuple[slice, np.ndarray]]:
+    """Yield some of the segment's alphas at a time, with the rows' scores at them: (scores, alphas, rows)."""
+    X = X if len(segment.columns) == X.shape[1] else X.take(columns=segment.columns)
+    n_scores = math.prod(segment.coef.shape[2:])
+    for at in chunks(0, len(segment.status), max(_MOST_SCORES // entries, 1)):
+        coef, intercept = segment.coef[at], segment.intercept[at]
+        by_column = coef.reshape(len(coef), X.shape[1], n_scores).transpose(1, 2, 0)
+        s = X.product(by_column.reshape(X.shape[1], intercept.size)).T + intercept.T.reshape(-1, 1)
+        yield at, np.ascontiguousarray(s).reshape(n_scores, len(coef), -1) + (0 if offset is None else offset)

@@ -21,7 +21,7 @@ from jaxlogit.selection.approximate import Approximation
 from jaxlogit.selection.folds import Split
 from jaxlogit.selection.grid import Grid
 from jaxlogit.selection.results import Path
-from jaxlogit.selection.scoring import HeldOut, Metric
+from jaxlogit.selection.scoring import Metric
 from jaxlogit.status import Status
 from jaxlogit.tracing import in_float64
 
@@ -52,7 +52,7 @@ class PathSolver(NamedTuple):
         solved = replace(self.data, weight=data.weight, labels=data.labels).with_l1_ratio(data.penalty.l1_ratio)
         segments = self._walk(solved, grid.descending, grid.start)
         segments = watcher.watch(grid.descending, segments) if watcher else segments
-        return _collect(data, grid, map(self.turn_back, counted(segments, count)))
+        return collect(data, grid, map(self.turn_back, counted(segments, count)))
 
     def score(self, l1_ratio: float, grid: Grid, split: Split, metric: Metric, count: Count) -> tuple[Any, Any]:
         """Fit one fold's path, and return the held-out score and the status at each alpha.
@@ -61,10 +61,11 @@ class PathSolver(NamedTuple):
         """
         data = self.data.with_l1_ratio(l1_ratio)
         training, scores, status = split.training_data(data), list[float](), list[Status]()
-        held_out = HeldOut(data, split.test, training.labels.totals, metric)
-        alphas = grid.descending * training.labels.totals.sum() / data.labels.totals.sum()
+        held_out, alphas = split.held_out(data, metric), grid.descending * split.share(data)
         for segment in counted(self._walk(training, alphas, grid.start), count):
-            scores.extend(held_out.score(segment))
+            scores.extend(
+                held_out.score(self.turn_back(segment) if data.recoding and data.recoding.n_thresholds else segment)
+            )
             status.extend(segment.status)
         as_given = np.argsort(grid.order)
         return np.array(scores)[as_given], np.array(status)[as_given]
@@ -74,7 +75,7 @@ class PathSolver(NamedTuple):
         return walk(data, self.cache, alphas, start, self.tol, self.max_steps)
 
 
-def _collect(data: Data, grid: Grid, segments: Iterable[PathSegment]) -> Path:
+def collect(data: Data, grid: Grid, segments: Iterable[PathSegment]) -> Path:
     order, done, length = grid.order, 0, len(grid.alphas)
     coef = np.zeros((length, data.X.shape[1], *data.labels.score_shape))
     intercept, cost = np.zeros((length, *data.labels.score_shape)), np.zeros(length)
@@ -85,8 +86,9 @@ def _collect(data: Data, grid: Grid, segments: Iterable[PathSegment]) -> Path:
         intercept[at], cost[at], steps[at], status[at] = segment.intercept, segment.cost, segment.steps, segment.status
         details[at] = to_fit(segment.diagnosis(), data)
         done += len(at)
-    coef, intercept = data.deliver((coef, intercept))
-    return Path(grid.alphas, coef, intercept, cost, steps, status, tuple(details))
+    params = Params(coef, intercept)
+    (coef, intercept), thresholds = data.deliver(data.recoding.decode(params) if data.recoding else (params, None))
+    return Path(grid.alphas, coef, intercept, cost, steps, status, tuple(details), thresholds)
 
 
 def walk(

@@ -12,7 +12,8 @@ from sklearn.utils.metadata_routing import UNUSED, MetadataRouter, MethodMapping
 from jaxlogit.execution.progress import step_counter
 from jaxlogit.fitting.fit import fit_data
 from jaxlogit.inputs.arrays import to_numpy
-from jaxlogit.inputs.data import Data, read_l1_ratio
+from jaxlogit.inputs.data import Data
+from jaxlogit.inputs.penalty import read_l1_ratio
 from jaxlogit.model import Params
 from jaxlogit.selection.folds import Split
 from jaxlogit.selection.grid import read_grid

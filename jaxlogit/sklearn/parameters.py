@@ -66,7 +66,7 @@ def read_run(model: Any) -> Run:
     scikit-learn's `tol` bounds the gradient, and the cost's excess goes by its square.
     """
     tol = None if model.tol >= _USUAL_TOL else max(float(model.tol) ** 2, _LEAST_TOL)
-    return Run(None, tol, min(max(int(model.max_iter), default.MAX_STEPS), 2**31 - 1), 0, None, 0)
+    return Run(None, tol, min(max(int(model.max_iter), default.MAX_STEPS), 2**31 - 1))
 
 
 def read_progress(model: Any) -> bool | None:

@@ -157,6 +157,8 @@ class Driver:
             return problem.without(last.aliased) if has_aliased else problem
 
         problem, goal = pose(method.form), self.source.goal(attempt) if attempt.is_fallback else self._first_goal
+        if not problem.loss.is_exact:  # L-BFGS has to learn how the Hessian differs from the curvature
+            method = method._replace(price=max(method.price, plan.BY_DIAGONAL.price))
         left = goal.max_steps - last.steps
         if most_steps := most_steps or (method.form is Form.JOINT and plan.JOINT_STEPS):
             left = select(is_last, left, xp.minimum(left, most_steps))
@@ -164,7 +166,12 @@ class Driver:
         solver = Solver(problem, own_goal, basis, method, report=self.report, may_separate=self.may_separate)
         new = self._from_sensible_start(solver, last, probes)
 
-        if method.form is Form.DIAGONAL or (method.form is not Form.JOINT and self.may_separate):
+        if not problem.loss.is_exact:
+            is_due = (new.status == Status.CONVERGED) | (new.status == Status.STALLED)
+            is_due &= ~new.is_perfect & (is_last | (new.hidden <= HIDDEN))
+            exact = solver if method.is_full else replace(solver, problem=pose(None))
+            new = cond(is_due, lambda: confirm(exact, new), lambda: new)
+        elif method.form is Form.DIAGONAL or (method.form is not Form.JOINT and self.may_separate):
             # In float32, a direction that is hidden or a fit that has stalled gets another try in float64 first.
             has_no_other_try = is_last & ~goal.stop_if_hidden
             is_due = is_last & ~new.is_proven & (has_no_other_try | (new.hidden <= HIDDEN))

@@ -186,6 +186,8 @@ def audit(
 
 def _score_variances(problem: Problem, probes: Array, rows: Rows, p: Array | None, per_class: bool) -> Array:
     n_scores = math.prod(probes.shape[2:])
+    if p is not None and not problem.loss.is_logistic:
+        p = p / (p.sum(axis=1, keepdims=True) + 1e-30)
 
     def squares(probes: Array) -> Array:
         stacked = jnp.moveaxis(probes, 0, 1).reshape(probes.shape[1], -1)

@@ -1,7 +1,7 @@
 """The last word on a fit whose curvature left out part of the Hessian: Newton's method, by conjugate gradients.
 
 Such a curvature is blind to some flat directions, and to separation along them. A true Newton step is not: if it moves
-no score an optimum exists, and its gain is the distance to it.
+no score an optimum exists, and its gain is the distance to it. A loss that is not convex gets the same check.
 """
 
 from collections.abc import Callable
@@ -43,6 +43,7 @@ def scale_by_newton_cg(
     times: Callable[[Buffer, Buffer], Buffer],
     preconditioner: Callable[[Buffer], Callable[[Buffer], Buffer]],
     accuracy: float,
+    may_be_concave: bool,
 ) -> optax.GradientTransformation:
     """Turn the gradient into H⁻¹ times it, to that relative residual. `times(params, vector)` multiplies by H."""
 
@@ -50,7 +51,7 @@ def scale_by_newton_cg(
         return NewtonState(0 * params, params.dtype.type(np.inf), np.False_)
 
     def update(updates: Buffer, _: NewtonState, params: Buffer) -> tuple[Buffer, NewtonState]:
-        end, is_solved = newton_step(partial(times, params), updates, preconditioner(params), accuracy)
+        end, is_solved = newton_step(partial(times, params), updates, preconditioner(params), accuracy, may_be_concave)
         return end.solution, NewtonState(end.solution, end.gain, is_solved & (end.gain < np.inf))
 
     return optax.GradientTransformation(init, update)
@@ -103,7 +104,8 @@ def confirm(solver: Solver, found: Solution) -> Solution:
         )
         return _Watch(status, gain, n_unsolved)
 
-    direction = scale_by_newton_cg(times, preconditioner, 1e-5 if is_finest else 1e-3)
+    may_be_concave = not (problem.loss.is_exact or problem.loss.couples_rows)
+    direction = scale_by_newton_cg(times, preconditioner, 1e-5 if is_finest else 1e-3, may_be_concave)
     loop = Loop(
         WithGradient(partial(cost_and_gradient, problem, centre=True)), with_line_search(direction), solver.summarize
     )
@@ -111,12 +113,13 @@ def confirm(solver: Solver, found: Solution) -> Solution:
     first = select(found.steps < goal.max_steps, np.int32(RUNNING), np.int32(Status.MAX_STEPS))
     end, watch = loop.run(start, _Watch(first, found.value + np.inf, np.int32(0)), observe)
     status, step = watch.status, end.state.inner.uphill
-    if is_finest:
-        is_open = goal.can_separate & ((status == Status.CONVERGED) | (status == Status.STALLED))
-        probe = cond(is_open, lambda: _probe(problem, end, direction), lambda: 0 * step)
+    if is_finest or may_be_concave:
+        is_open = (goal.can_separate | may_be_concave) & ((status == Status.CONVERGED) | (status == Status.STALLED))
+        probe, _, is_solved = cond(is_open, lambda: _probe(problem, end, direction), lambda: end.state.inner)
+        status = select(may_be_concave and is_open & ~is_solved, np.int32(Status.STALLED), status)  # as at a saddle
         # A score that has run far along that direction must not get an allowance to match.
         check = partial(moves_a_score, problem, 1e-6 * end.params, probe / _VANISHED)
-        has_vanished = cond(is_open, check, lambda: np.False_)
+        has_vanished = cond(is_finest and is_open & goal.can_separate, check, lambda: np.False_)
         status, step = select(has_vanished, (np.int32(Status.SEPARATED), probe), (status, step))
     runaway = namespace(step).broadcast_to(step, found.probes.shape)
     return found._replace(
@@ -130,9 +133,10 @@ def confirm(solver: Solver, found: Solution) -> Solution:
     )
 
 
-def _probe(problem: Problem, at: Iterate, direction: optax.GradientTransformation) -> Buffer:
+def _probe(problem: Problem, at: Iterate, direction: optax.GradientTransformation) -> NewtonState:
     """Give the step that random residuals would ask for.
 
-    Steps can run so far along a separating direction that the gradient no longer shows it, but this does.
+    Steps can run so far along a separating direction that the gradient no longer shows it, but this does. It
+    also meets any direction in which the cost is concave.
     """
-    return direction.update(random_gradient(problem, at.params), at.state.inner, at.params)[0]
+    return direction.update(random_gradient(problem, at.params), at.state.inner, at.params)[1]

@@ -181,7 +181,7 @@ def penalised(problem: Problem, theta: Buffer, misfit: Buffer, grad: Buffer) -> 
 
 
 def misfit_and_gradient(problem: Problem, theta: Buffer, centre: bool) -> tuple[Buffer, Buffer]:
-    """Evaluate the cross-entropy alone."""
+    """Evaluate the loss alone."""
     value, grad = _misfit_and_gradient(problem, problem.params(centred(theta) if centre else theta))
     by_term = problem.by_term(grad)
     return value, centred(by_term) if centre else by_term

@@ -31,6 +31,7 @@ class Shape(NamedTuple):
     scores: int  # 1 for two classes, else K
     entries: int | None = None  # of a sparse X
     is_sharded: bool = False
+    is_coupled: bool = False  # whether the loss needs all rows at once, so that none can be sampled
 
     @property
     def size(self) -> int:
@@ -112,7 +113,7 @@ def pilot_rows(shape: Shape) -> int | None:
     """Choose how many rows a first, rough fit should use, or None where it would not save passes over them all."""
     rows = _next_power_of_two(max(100 * shape.size, 8192))
     rows = max(rows, min(_next_power_of_two(shape.rows / 64), 4 * rows))
-    return rows if shape.rows >= 8 * rows and shape.entries is None else None  # a sample is dense
+    return rows if shape.rows >= 8 * rows and shape.entries is None and not shape.is_coupled else None
 
 
 _RANK = {Form.JOINT: 0, Form.PER_CLASS: 1, Form.ROW_SPACE: 1, Form.SHARED: 2, Form.DIAGONAL: 3}
@@ -130,7 +131,7 @@ def _expected_passes(method: Method, shape: Shape) -> float:
 
 def _method(form: Form, shape: Shape) -> Method | None:
     """Return the method of that form, or None if it does not suit the shape or fit in memory."""
-    n, terms, scores, entries, is_sharded = shape
+    n, terms, scores, entries, is_sharded, is_coupled = shape
     if form is Form.DIAGONAL:
         return BY_DIAGONAL
     if form is Form.ROW_SPACE:
@@ -154,7 +155,8 @@ def _method(form: Form, shape: Shape) -> Method | None:
         row_time = 4 * row_time + 2 * shape.pass_time / n
         factor_time, sample = 0.15 * width**3, max(6 * width, 200 * scores)
     survey_time = 2.5 * shape.pass_time + 15 * blocks * n
-    if row_time * n <= 1.5 * (row_time * sample + survey_time) or (blocks > 1 and n * blocks > _MOST_IMPORTANCES):
+    can_sample = not is_coupled and (blocks == 1 or n * blocks <= _MOST_IMPORTANCES)
+    if row_time * n <= 1.5 * (row_time * sample + survey_time) or not can_sample:
         return Method(form, None, _price(row_time * n + factor_time, shape))
     return Method(form, sample, _price(row_time * sample + factor_time + survey_time, shape))
 

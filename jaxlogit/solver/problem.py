@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxlogit.costs import targets, total_loss
+from jaxlogit.costs import counted_scores, targets, total_loss
 from jaxlogit.design import Buffer, Dense, Design, Sparse, aligned_zeros, padded
-from jaxlogit.losses import Loss, RowCurvature, cross_entropy, row_curvature
 from jaxlogit.model import Params, scores
 from jaxlogit.penalties import elastic_net
+from jaxlogit.row_loss import LOGISTIC, RowCurvature, RowLoss, row_curvature
 from jaxlogit.tracing import is_tracing, namespace, while_loop
 
 _MOST_RESCALINGS = 3  # each finds more rows that are certain to be drawn, and later ones find few
@@ -105,7 +105,7 @@ class Problem:
     sample: Sample | None = None  # if given, the problem is on these rows alone, which are gathered block by block
     axes: tuple[str, ...] = field(default=(), metadata={"static": True})
     tile: Tile | None = field(default=None, metadata={"static": True})
-    loss: Loss = field(default=cross_entropy, metadata={"static": True})
+    loss: RowLoss = LOGISTIC
 
     @property
     def dtype(self) -> np.dtype:
@@ -222,6 +222,7 @@ class Problem:
         The diagonal has the rows' weights in it, and the coupling has not.
         """
         s = scores(self.params(theta), rows.X, offset=rows.offset).astype(self.dtype)
+        s = counted_scores(self.loss, s, rows.weight)
         diagonal, coupling = row_curvature(self.loss, s, targets(rows.y, s, theta.ndim == 1))
         return RowCurvature(rows.weights(self.dtype)[:, None] * diagonal, coupling)
 
@@ -315,6 +316,8 @@ class Problem:
 
         The blocks of a sparse X are then written out in full, so they are kept small.
         """
+        if self.loss.couples_rows:
+            return self
         if isinstance(self.rows.X, Sparse):
             at_most = min(at_most, max(_WRITTEN_ENTRIES // len(self.ridge), LEAST_GRAM_ROWS))
         n_blocks = -(-self.capacity // at_most)

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Callable
 from copy import copy
 from typing import Any
 
@@ -9,21 +10,24 @@ import numpy as np
 
 from jaxlogit.diagnostics.separation import unsigned_terms
 from jaxlogit.execution.progress import progress_bar
-from jaxlogit.inputs.arrays import read_count
+from jaxlogit.fitting.refits import Refitter, Variants
+from jaxlogit.inputs.arrays import read_count, read_seed
 from jaxlogit.inputs.data import Data, by_outcome, observation_weights
 from jaxlogit.inputs.reading import read_row_ids
+from jaxlogit.inputs.recoding import Recoding
 from jaxlogit.model import Params
 from jaxlogit.preparation.answers import Answer, stacked
 from jaxlogit.selection.grid import MOST_WEIGHTS
-from jaxlogit.selection.leave_one_out import TooManyTerms
+from jaxlogit.selection.leave_one_out import NoApproximation, require_single_rows
 from jaxlogit.stats.bootstrap_result import Bootstrap, read_interval
 from jaxlogit.stats.identification import limits, signed_limits
 from jaxlogit.stats.influence import moves_without
 from jaxlogit.stats.intervals import read_level
-from jaxlogit.stats.refits import Refitter, Variants
 from jaxlogit.stats.resamples import Scheme
 from jaxlogit.stats.study import Rotated, Study, read_clusters, read_study
 from jaxlogit.status import Status
+
+Draw = Callable[[int], np.ndarray]  # the weights of that many resamples
 
 
 def bootstrap(
@@ -31,7 +35,7 @@ def bootstrap(
     y: Any,
     *,
     n_resamples: int = 2000,
-    seed: int = 0,
+    seed: Any = 0,
     cluster: Any = None,
     interval: str = "percentile",
     level: float = 0.95,
@@ -63,24 +67,34 @@ def bootstrap(
     if (size := total * math.prod(study.data.theta_shape)) > MOST_WEIGHTS:
         raise ValueError(f"{total:,} resamples make {size:,} weights, and the limit is {MOST_WEIGHTS:,}. Use fewer.")
     clusters = None if cluster is None else read_row_ids(cluster, "cluster", X, study.data)
-    data, origins = by_outcome(study.data, study.weight_kind if clusters is None else None)
-    clusters = None if clusters is None else read_clusters(clusters, origins)
+    recoding, is_recoded = study.data.recoding, study.data.origins is not None
+    clusters = recoding.strata if recoding and clusters is None else clusters
+    if is_recoded and study.weight_kind == "trials":
+        raise ValueError("With ordinal=True or strata, give a row for each outcome, and weight_kind='frequency'.")
+    data, origins = by_outcome(
+        study.data.observed if is_recoded else study.data, study.weight_kind if clusters is None else None
+    )
+    clusters = None if clusters is None else read_clusters(clusters, origins, study.data)
     are_counts = study.weight_kind in ("frequency", "trials")
-    scheme = Scheme(copy(data.weight), clusters, are_counts, len(origins), read_count(seed, "seed", 0))
-    answer, fit = study.fit()
+    scheme = Scheme(copy(data.weight), clusters, are_counts, len(origins), read_seed(seed))
+    (answer, fit), data = study.fit(), study.data if is_recoded else data
     rotated = study.rotated(data, answer)
     try:
         acceleration = _acceleration(study, data, rotated, scheme)
-    except TooManyTerms as error:
+    except NoApproximation as error:
         if interval == "bca":
             raise ValueError(f"BCa rests on each row's influence. {error} Or use interval='percentile'.") from None
         acceleration = None
     with progress_bar(progress, total, "jl.bootstrap") as count:
-        params, status = _refit(study, data, answer, rotated, scheme, total, chunk_size, count)
+        draw = _of_recoded_rows(scheme.drawer(), data, origins) if is_recoded else scheme.drawer()
+        params, status = _refit(study, data, answer, rotated, draw, total, chunk_size, count)
     estimate = stacked(answer.params)
     if fit.status == Status.SEPARATED:
         estimate, unsigned = stacked(limits(data, answer._replace(aliased=None))), unsigned_terms(study.data, answer)
         estimate[unsigned] = params.intercept[:, unsigned[0]] = params.coef[:, unsigned[1:]] = np.nan
+    if recoding:
+        params, (coef, intercept) = _decoded(recoding, params), _decoded(recoding, Params(estimate[1:], estimate[0]))
+        estimate = np.concatenate([intercept if recoding.n_thresholds else intercept[None], coef])
     n_clusters = None if clusters is None else scheme.n_units
     result = Bootstrap(fit, estimate, *params, status, interval, level, acceleration, scheme, origins, n_clusters)
     for category, message in result.troubles():
@@ -88,15 +102,38 @@ def bootstrap(
     return result
 
 
+def _of_recoded_rows(draw: Draw, data: Data, drawn_rows: np.ndarray) -> Draw:
+    """Turn the weights that are drawn for the caller's rows into those of an ordinal or conditional model's."""
+    assert data.origins is not None
+    at, factor = np.searchsorted(drawn_rows, data.origins), data.weights() / data.observed.weights()[data.origins]
+    return lambda count: draw(count)[:, at] * factor
+
+
+def _limits(data: Data, answer: Answer) -> Params:
+    """Give a resample's estimates, which are unknown if it lacks a level of an ordinal outcome."""
+    params = signed_limits(data, answer)
+    if data.recoding and data.recoding.n_thresholds:
+        levels = np.bincount(data.observed.labels.likeliest()[data.origins], data.weights())
+        return params if levels.all() else Params(np.nan * params.coef, params.intercept)
+    return params
+
+
+def _decoded(recoding: Recoding, params: Params) -> Params:
+    """Give the caller's parameters, with any thresholds in the place of the intercept."""
+    with np.errstate(invalid="ignore"):
+        params, thresholds = recoding.decode(params)
+    return params if thresholds is None else Params(params.coef, thresholds)
+
+
 def _refit(
-    study: Study, data: Data, answer: Answer, rotated: Rotated, scheme: Scheme, total: int, chunk_size: Any, count: Any
+    study: Study, data: Data, answer: Answer, rotated: Rotated, draw: Draw, total: int, chunk_size: Any, count: Any
 ) -> tuple[Params, np.ndarray]:
     kept = answer.unaliased(np.arange(data.X.shape[1]))
     if answer.has_aliased:
         rotated = study.rotated(data.of(kept), None)
     start = rotated.answer.params if answer.status is Status.CONVERGED else None
-    refitter, draw = Refitter(rotated.data, start, study.tol, study.max_steps, chunk_size), scheme.drawer()
-    refits = refitter.run(lambda size: Variants(weight=draw(size)), total, count, signed_limits)
+    refitter = Refitter(rotated.data, start, study.tol, study.max_steps, chunk_size)
+    refits = refitter.run(lambda size: Variants(weight=draw(size)), total, count, _limits)
     assert refits.params is not None
     coef, intercept = rotated.turn_back(refits.params)
     if answer.has_aliased:
@@ -107,6 +144,7 @@ def _refit(
 
 def _acceleration(study: Study, data: Data, rotated: Rotated, scheme: Scheme) -> np.ndarray:
     """Return BCa's acceleration: a sixth of the skewness of the sum of the drawn units' influences."""
+    require_single_rows(data)
     by_cluster = None if scheme.clusters is None else np.zeros((scheme.n_units, *data.theta_shape))
     omitted = observation_weights(data, study.weight_kind if by_cluster is None else None)
     powers, repeats = np.zeros((3, *data.theta_shape)), data.weights() / omitted

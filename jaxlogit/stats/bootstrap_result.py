@@ -29,6 +29,7 @@ class Bootstrap:
     `coef` is (resamples, p) or (resamples, p, K), and `intercept` and `status` have an entry for each resample too. A
     term that runs away in a resample is ±infinity there, and one that the resample does not determine is NaN.
     `estimate`, `std_err`, `lower` and `upper` are (1 + p,) or (1 + p, K), in the order of `terms`: the intercept first.
+    For ordinal outcomes, the K − 1 thresholds take the intercept's place.
 
     >>> X = np.linspace(-2, 2, 80)[:, None]
     >>> boot = jl.bootstrap(X, X[:, 0] + 2 * np.sin(100 * X[:, 0]) > 0, n_resamples=200)
@@ -82,7 +83,9 @@ class Bootstrap:
         if read_interval(self.method if method is None else method) == "percentile":
             lower, upper = intervals.percentile(self._draws, level)
         elif self._acceleration is None:
-            raise ValueError("This fit has too many coefficients for BCa intervals. Use 'percentile'.")
+            raise ValueError(
+                "BCa intervals need each row's influence, which is not known for this fit. Use 'percentile'."
+            )
         else:
             lower, upper = intervals.bca(self._draws, level, self.estimate, self._acceleration)
         return lower, upper
@@ -130,7 +133,9 @@ class Bootstrap:
 
     @property
     def _draws(self) -> np.ndarray:
-        return np.concatenate([self.intercept[:, None], self.coef], axis=1)
+        return np.concatenate(
+            [self.intercept[:, None] if self.fit.thresholds is None else self.intercept, self.coef], axis=1
+        )
 
     def __repr__(self) -> str:
         unit = "" if self._n_clusters is None else f" of {self._n_clusters:,} clusters"

@@ -7,7 +7,7 @@ from jaxlogit.diagnostics.separation import unsigned_terms
 from jaxlogit.inputs.data import Data
 from jaxlogit.model import Params
 from jaxlogit.preparation.answers import Answer, stacked
-from jaxlogit.preparation.evaluation import host_scores, log_probabilities
+from jaxlogit.preparation.evaluation import class_logs, host_scores
 from jaxlogit.preparation.scaling import robust_scaling
 from jaxlogit.status import Status
 
@@ -40,7 +40,7 @@ def signed_limits(data: Data, answer: Answer) -> Params:
 def _is_uncertain(data: Data, answer: Answer) -> np.ndarray:
     """Mark the rows whose probabilities have not been driven to 0. Only they pin anything down."""
     scores = host_scores(data, answer.params)
-    least = log_probabilities(scores.reshape(len(scores), -1).T).min(axis=0)
+    least = class_logs(data, scores.reshape(len(scores), -1).T).min(axis=0)
     return least > np.log(1e-6 + data.tolerance * answer.cost * data.n_counted_rows / data.labels.totals.sum())
 
 

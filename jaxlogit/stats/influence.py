@@ -10,9 +10,9 @@ import numpy as np
 from jaxlogit.fitting.result import Fit, aligned
 from jaxlogit.inputs.data import observation_weights
 from jaxlogit.model import Params
-from jaxlogit.preparation.evaluation import log_probabilities
+from jaxlogit.preparation.evaluation import row_losses
 from jaxlogit.selection.grid import MOST_WEIGHTS
-from jaxlogit.selection.leave_one_out import LeaveOneOut, Omissions
+from jaxlogit.selection.leave_one_out import LeaveOneOut, Omissions, require_single_rows
 from jaxlogit.stats.study import Rotated, read_study
 
 _SHOWN_ROWS = 5
@@ -23,7 +23,7 @@ class Influence:
     """An Influence holds the diagnostics from `jl.influence`. Each array has an entry for each row.
 
     `coef` (n, p) or (n, p, K) and `intercept` are what the row adds to the fit's: `fit.coef - coef[i]` is near the fit
-    without row i. `scores` are each row's own under that fit, and `loss` is its cross-entropy there, unweighted.
+    without row i. `scores` are each row's own under that fit, and `loss` is its loss there, unweighted.
     `leverage` is the row's share of the Hessian. `distance` is Cook's: the square of the change in the parameters,
     as the Hessian measures it, over their number.
 
@@ -61,6 +61,7 @@ def influence(X: Any, y: Any, *, weight_kind: str | None = None, **options: Any)
     """
     study = read_study("jl.influence", X, y, weight_kind, options)
     data, n = study.data, study.data.X.shape[0]
+    require_single_rows(data)
     if (size := n * math.prod(data.theta_shape)) > MOST_WEIGHTS:
         raise ValueError(f"The rows' influences would be {size:,} numbers, and the limit is {MOST_WEIGHTS:,}.")
     answer, fit = study.fit()
@@ -74,8 +75,9 @@ def influence(X: Any, y: Any, *, weight_kind: str | None = None, **options: Any)
         theta[rows, 1:], theta[rows, 0] = 0.0 - moves.coef, 0.0 - moves.intercept
         distance[rows] = np.sum(steps**2, axis=1) / max(steps.shape[1], 1)
     distance[leverage > 1 - 1e-8 if scores.shape[1] == 1 else []] = np.inf  # without it a coefficient is undetermined
-    loss = -np.sum(log_probabilities(scores.T).T * data.labels.shares(np.arange(n)), axis=1)
-    return Influence(fit, theta[:, 1:], theta[:, 0], scores.reshape(theta[:, 0].shape), loss, leverage, distance)
+    scores = scores.reshape(theta[:, 0].shape)
+    loss = row_losses(data.loss, scores, data.labels.targets)
+    return Influence(fit, theta[:, 1:], theta[:, 0], scores, loss, leverage, distance)
 
 
 def moves_without(rotated: Rotated, omitted: np.ndarray, linear: bool) -> Iterator[tuple[Omissions, Params]]:

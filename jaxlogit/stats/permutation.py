@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from jaxlogit.execution.progress import progress_bar
+from jaxlogit.fitting.refits import Refitter, Variants
 from jaxlogit.fitting.result import Fit, tally
-from jaxlogit.inputs.arrays import read_count
+from jaxlogit.inputs.arrays import read_count, read_seed
 from jaxlogit.inputs.data import Data, by_outcome
 from jaxlogit.inputs.reading import read_row_ids
 from jaxlogit.preparation.reduction import rotate
-from jaxlogit.stats.refits import Refitter, Variants
 from jaxlogit.stats.study import read_study
 from jaxlogit.status import ConvergenceWarning, Status
 
@@ -54,7 +54,7 @@ def permutation_test(
     y: Any,
     *,
     n_permutations: int = 1000,
-    seed: int = 0,
+    seed: Any = 0,
     strata: Any = None,
     weight_kind: str | None = None,
     chunk_size: int | None = None,
@@ -74,7 +74,8 @@ def permutation_test(
     0.01
     """
     study = read_study("jl.permutation_test", X, y, weight_kind, options, progress)
-    total, seed = read_count(n_permutations, "n_permutations", 1), read_count(seed, "seed", 0)
+    study.data.refuse_recoding("jl.permutation_test", prior_too=True)
+    total, seed = read_count(n_permutations, "n_permutations", 1), read_seed(seed)
     strata = None if strata is None else read_row_ids(strata, "strata", X, study.data)
     data, rows = _exchangeable(study.data, study.weight_kind)
     draw = _shuffler(data, None if strata is None else strata[rows], seed)
@@ -83,7 +84,7 @@ def permutation_test(
         data = data.of(answer.unaliased(np.arange(data.X.shape[1])))
     solved = rotate(data, np.array([data.penalty.alpha]), always=True)[0]
     with progress_bar(progress, total, "jl.permutation_test") as count:
-        _, cost, status = Refitter(solved, None, study.tol, study.max_steps, chunk_size).run(draw, total, count)
+        _, cost, status, _ = Refitter(solved, None, study.tol, study.max_steps, chunk_size).run(draw, total, count)
     baseline = study.solve(study.data.of(np.arange(0))).cost
     if (failed := (status != Status.CONVERGED) & (status != Status.SEPARATED)).any():
         message = f"Of {total:,} permutations, these count as no less extreme than the data: {tally(status[failed])}."

@@ -72,8 +72,12 @@ def read_study(name: str, X: Any, y: Any, weight_kind: Any, options: dict[str, A
     return Study(data, read_weight_kind(weight_kind, data), tol, budget, None if progress else progress)
 
 
-def read_clusters(ids: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """Return the clusters of `rows`, numbered from 0 without gaps."""
+def read_clusters(ids: np.ndarray, rows: np.ndarray, data: Data) -> np.ndarray:
+    """Return the clusters of those of the caller's rows, numbered from 0 without gaps."""
+    if data.recoding and data.recoding.strata is not None:
+        strata = data.recoding.strata[rows]
+        if np.unique(np.c_[strata, ids[rows]], axis=0).shape[0] > len(np.unique(strata)):
+            raise ValueError("cluster splits a stratum. Give all the rows of a stratum the same cluster.")
     clusters = np.unique(ids[rows], return_inverse=True)[1]
     if not clusters.any():
         raise ValueError("cluster has only one label, and at least two clusters are needed.")

@@ -6,11 +6,16 @@ import importlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-VERSION = 1
+VERSION = 2
 
 Fields = dict[str, Any]
 
-_MODULES = {"Formula": "formula", "LogisticRegression": "sklearn", "LogisticRegressionCV": "sklearn"}  # need an extra
+_MODULES = {
+    "Formula": "formula",
+    "FormulaSearch": "formula",
+    "LogisticRegression": "sklearn",
+    "LogisticRegressionCV": "sklearn",
+}  # need an extra
 
 
 class NewerFormat(ValueError):
@@ -66,7 +71,7 @@ def reduce(result: Any) -> tuple[Callable[..., Any], tuple[Any, ...]]:
 
 
 def restore(kind: str, version: int, fields: Fields) -> Any:
-    """Rebuild a result from its stored form."""
+    """Rebuild a result from its stored form. Version 2 only added fields, which each schema fills in if they lack."""
     require_known(version)
     return schema_of(kind).from_fields(fields)
 

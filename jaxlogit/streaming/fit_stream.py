@@ -11,8 +11,8 @@ from jaxlogit.fitting.fit import fit_data, report_trouble, require_concrete
 from jaxlogit.fitting.minimize import read_budget
 from jaxlogit.fitting.result import Fit, to_fit
 from jaxlogit.inputs.arrays import read_flag
-from jaxlogit.inputs.data import read_regularization
-from jaxlogit.inputs.reading import read_init
+from jaxlogit.inputs.penalty import read_regularization, require_l1_for_groups
+from jaxlogit.inputs.reading import read_init, with_loss
 from jaxlogit.preparation.answers import Answer
 from jaxlogit.streaming.passes import Stream, survey
 from jaxlogit.streaming.solving import StreamSolver
@@ -27,9 +27,11 @@ def fit_stream(
     l1_ratio: float = 0.0,
     fit_intercept: bool = True,
     penalty_factor: Any = None,
+    penalty_groups: Any = None,
     bounds: Any = None,
     classes: Any = None,
     n_classes: int | None = None,
+    loss: Any = None,
     init: Any = None,
     tol: float | None = None,
     max_steps: int | None = None,
@@ -51,17 +53,25 @@ def fit_stream(
     """
     require_concrete("jl.fit_stream")
     tol, budget = read_budget(tol, max_steps, default.MAX_STEPS, history=False)
-    options = {"alpha": alpha, "l1_ratio": l1_ratio, "penalty_factor": penalty_factor, "bounds": bounds}
+    options = {
+        "alpha": alpha,
+        "l1_ratio": l1_ratio,
+        "penalty_factor": penalty_factor,
+        "bounds": bounds,
+        "penalty_groups": penalty_groups,
+    }
     fit_intercept, fit, note = read_flag(fit_intercept, "fit_intercept"), None, "first pass"
     try:
         with progress_bar(progress, None, "jl.fit_stream", " batches") as count:
             source = Source(batches, classes, n_classes, lambda done: count(done, note))
             with in_float64():
                 stream, note = survey(source, partial(read_regularization, **options), fit_intercept), "second pass"
+                require_l1_for_groups(stream.sample.penalty)
+                stream = stream._replace(sample=with_loss(stream.sample, loss))
                 if stream.is_complete:
                     stream.verify()
             if stream.is_complete:
-                return _of_stream(fit_data(stream.sample, init, Run(None, tol, budget, 0, None, 0)), stream)
+                return _of_stream(fit_data(stream.sample, init, Run(None, tol, budget)), stream)
             data = replace(stream.sample, labels=stream.sample.labels._replace(totals=stream.labels.totals))
 
             def keep(answer: Answer) -> None:

@@ -12,9 +12,10 @@ import numpy as np
 
 from jaxlogit.design import Dense
 from jaxlogit.design.dense import centres_last
-from jaxlogit.inputs.data import Data, Regularization
+from jaxlogit.inputs.data import Data
 from jaxlogit.inputs.features import read_features
 from jaxlogit.inputs.labels import Census, Labels, require_few_classes
+from jaxlogit.inputs.penalty import Regularization
 from jaxlogit.inputs.reading import require_few_parameters
 from jaxlogit.preparation.placement import block_rows, design
 from jaxlogit.preparation.scaling import Scaling

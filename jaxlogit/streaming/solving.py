@@ -13,7 +13,7 @@ from jaxlogit.diagnostics.aliasing import Aliasing, aliasing_in_gram, near_combi
 from jaxlogit.execution.progress import listening
 from jaxlogit.fitting import default, proximal
 from jaxlogit.fitting.dispatch import fit_any
-from jaxlogit.fitting.proximal import ProximalDriver
+from jaxlogit.fitting.proximal import ProximalSource
 from jaxlogit.inputs.data import Data
 from jaxlogit.inputs.features import SparseFeatures
 from jaxlogit.linalg import inverse_factor
@@ -88,17 +88,17 @@ class StreamSolver:
             return checks[-1]
 
         def diagnose(data: Data, unbounded: np.ndarray) -> Any:
-            return proximal.diagnose(data, unbounded, partial(fit_columns, taken=driver.steps))
+            return proximal.diagnose(data, unbounded, partial(fit_columns, taken=source.steps))
 
         diagnosis = proximal.diagnose(data, fit_columns=fit_columns)
-        driver = _ProximalDriver(self, diagnosis.without_aliased(data), start, max_steps - spent(), is_steady)
+        source = _ProximalSource(self, diagnosis.without_aliased(data), start, max_steps - spent(), is_steady)
 
         def keep(*_: object) -> None:
-            self.keep(driver.latest(data.penalty.alpha, Status.MAX_STEPS).answer(0, data.X.shape[1]))
+            self.keep(source.latest(data.penalty.alpha, Status.MAX_STEPS).answer(0, data.X.shape[1]))
 
         keep()
         with listening(keep):
-            (segment,) = proximal.segments(driver, np.array([data.penalty.alpha]), diagnosis, diagnose)
+            (segment,) = proximal.segments(source, np.array([data.penalty.alpha]), diagnosis, diagnose)
         answer, is_unchecked = segment.answer(0, data.X.shape[1]), any(c.status is Status.MAX_STEPS for c in checks)
         return answer._replace(steps=answer.steps + spent(), status=Status.MAX_STEPS if is_unchecked else answer.status)
 
@@ -170,7 +170,7 @@ class StreamSolver:
         if sample.X.shape[0] < np.prod(sample.theta_shape):
             return scaling.to_params(null_model(sample)[0])
         factors = sample.penalty.ridge + 0.25 * sample.weights().mean() / scaling.scale**2
-        penalty = sample.penalty.without_bounds()._replace(alpha=1.0, l1_ratio=0.0, factors=factors)
+        penalty = sample.penalty.without_bounds()._replace(alpha=1.0, l1_ratio=0.0, factors=factors, deviations=None)
         return fit_any(replace(sample, penalty=penalty), None, 1e-6, default.MAX_STEPS).params
 
     def _start(self, own: Params, init: Params | None) -> Params:
@@ -240,8 +240,8 @@ class _StreamSource(default.HostSource):
         return matrix if len(terms) else None
 
 
-class _ProximalDriver(ProximalDriver):
-    """A _ProximalDriver runs the proximal solver on a stream.
+class _ProximalSource(ProximalSource):
+    """A _ProximalSource chooses the attempts of a fit to a stream with L1 or bounds.
 
     No working set could be held in memory, so all terms take part, and Python takes one step in each turn.
     """

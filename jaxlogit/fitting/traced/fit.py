@@ -9,8 +9,9 @@ import numpy as np
 import optax
 from jax import Array
 
-from jaxlogit.design import Buffer, Sparse
+from jaxlogit.design import Buffer, Sparse, matmul
 from jaxlogit.fitting import custom, default
+from jaxlogit.fitting.dispatch import START_TOLERANCE
 from jaxlogit.fitting.result import Fit
 from jaxlogit.fitting.traced.posing import Inputs, Setting, pose, prepare, read_traced
 from jaxlogit.inputs.data import Data
@@ -18,6 +19,7 @@ from jaxlogit.inputs.features import SparseFeatures
 from jaxlogit.model import Params
 from jaxlogit.optim.loop import History
 from jaxlogit.preparation.scaling import Scaling, power_of_two
+from jaxlogit.row_loss import LOGISTIC
 from jaxlogit.solver.convergence import SCORE_TOLERANCE, Solution
 from jaxlogit.solver.problem import Problem, Rows, centred
 from jaxlogit.solver.traced.implicit import attach_derivatives
@@ -38,6 +40,7 @@ class Outcome(NamedTuple):
     status: Array
     aliased: Array  # (p,)
     history: History | None
+    recorded: Any = None
 
 
 def fit_traced(X: Any, y: Any, options: dict[str, Any], init: Any, run: custom.Run) -> Fit:
@@ -46,28 +49,40 @@ def fit_traced(X: Any, y: Any, options: dict[str, Any], init: Any, run: custom.R
     if data.axes or ("X" in traced and any(jax.typeof(traced["X"]).sharding.spec)):
         raise ValueError("Under jit, vmap or grad, jl.fit cannot work on sharded rows. Call it outside them.")
     given, setting = prepare(data, init, traced, run.tol, run.max_steps)
+    if options["standardize"] and traced.keys() & {"X", "sample_weight"}:
+        data.refuse_recoding("With a traced X or traced weights, standardize=True")
+        setting = setting._replace(standardizes=True)
     if run.optimizer is None:
-        layout = setting.layout._replace(history_length=run.history_length)
+        layout = setting.layout._replace(history_length=run.tracking.history_length)
         outcome = fit_arrays(given, setting._replace(layout=layout))
     else:
         custom.require_suitable(data, run)
         outcome = _with_optimizer(given, setting, run)
+    params, thresholds, anchor, level = outcome.params, None, _anchor(given, setting, data), outcome.level
+    if data.recoding:
+        params, thresholds = optax.tree.cast(data.recoding.decode(params), setting.dtype)
+        anchor = anchor if data.origins is None else None
+        level = level + matmul(np.array(anchor), data.recoding.shift).astype(level.dtype) if anchor else level
     return Fit(
-        params=outcome.params,
-        classes=data.labels.classes.copy(),
-        feature_names=data.X.names,
-        has_offset=data.offset is not None,
+        params=params,
+        thresholds=thresholds,
+        link=data.link,
+        uninformative_strata=data.recoding and data.recoding.uninformative,
+        recorded=outcome.recorded,
+        classes=data.observed.labels.classes.copy(),
+        feature_names=data.observed.X.names,
+        has_offset=data.observed.offset is not None,
         steps=outcome.steps,
         status=outcome.status,
         cost=outcome.cost,
         alpha=given.penalty.alpha,
         l1_ratio=given.penalty.l1_ratio,
-        n_rows=data.X.shape[0],
+        n_rows=data.observed.X.shape[0],
         history=outcome.history,
         aliased=None,
         separating=None,
-        _anchor=(anchor := _anchor(given, setting, data)),
-        _level=anchor and outcome.level,
+        _anchor=anchor,
+        _level=anchor and level,
     )
 
 
@@ -75,6 +90,12 @@ def fit_traced(X: Any, y: Any, options: dict[str, Any], init: Any, run: custom.R
 def fit_arrays(given: Inputs, setting: Setting) -> Outcome:
     """Fit with the default solver, as a compiled and differentiable function of the arrays."""
     task, data, scaling = pose(given, setting)
+    if task.start is None and not (given.loss.is_exact or given.loss.couples_rows):  # it may not be convex
+        rough = pose(
+            given._replace(loss=LOGISTIC, tol=START_TOLERANCE + 0 * given.tol), setting._replace(polish=False)
+        )[0]
+        layout = setting.layout._replace(has_exact_curvature=True, history_length=0, thorough=False)
+        task = task._replace(start=find_optimum(rough, layout).theta, goal=task.goal._replace(ceiling=None))
     found = attach_derivatives(find_optimum(task, setting.layout), task, setting.layout)
     return _in_callers_units(found, task, data, scaling, given, setting)
 
@@ -90,7 +111,7 @@ def _with_optimizer(given: Inputs, setting: Setting, run: custom.Run) -> Outcome
     inputs = jax.lax.stop_gradient(
         (task.problem, scaling, start, nonsmooth_penalty, given.tol, given.max_steps * task.valid)
     )
-    end = custom.descend(*inputs, run.seed, run.optimizer, run.history_length, run.batch_size).run()
+    end = custom.descend(*inputs, run.seed, run.optimizer, run.tracking, run.batch_size).run()
     theta = jax.lax.stop_gradient(scaling.to_theta(end.params._replace(intercept=data.fit_intercept * end.params[1])))
     # The loop's test is blind to separation and can miss a very flat direction, so the default solver checks it.
     goal = task.goal._replace(max_steps=jnp.int32(default.MAX_STEPS))
@@ -103,7 +124,8 @@ def _with_optimizer(given: Inputs, setting: Setting, run: custom.Run) -> Outcome
     found = jax.lax.stop_gradient(
         best._replace(theta=theta, value=value, steps=end.steps, status=status, history=history)
     )
-    return _in_callers_units(attach_derivatives(found, task, setting.layout), task, data, scaling, given, setting)
+    outcome = _in_callers_units(attach_derivatives(found, task, setting.layout), task, data, scaling, given, setting)
+    return outcome._replace(recorded=end.recorded)
 
 
 def _in_callers_units(

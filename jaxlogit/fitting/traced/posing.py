@@ -13,16 +13,18 @@ from jax import Array
 from jax.custom_batching import custom_vmap
 
 from jaxlogit.costs import targets
-from jaxlogit.design import Buffer, Dense, Design, padded
+from jaxlogit.design import Buffer, Dense, Design, padded, product
 from jaxlogit.design.dense import centres_last
-from jaxlogit.inputs.data import Data, Regularization
-from jaxlogit.inputs.features import Features, read_features
+from jaxlogit.inputs.data import Data
+from jaxlogit.inputs.features import Features, SparseFeatures, read_features
 from jaxlogit.inputs.labels import Labels
+from jaxlogit.inputs.penalty import Regularization
 from jaxlogit.inputs.reading import read_data, read_init
 from jaxlogit.model import Params
 from jaxlogit.preparation.evaluation import null_model
 from jaxlogit.preparation.placement import block_rows, design, padded_shape, platform
 from jaxlogit.preparation.scaling import SAMPLE_ROWS, Scaling, evenly_spread, power_of_two, robust_scaling, rough_units
+from jaxlogit.row_loss import LOGISTIC, RowLoss
 from jaxlogit.solver.convergence import Goal
 from jaxlogit.solver.plan import SMALL, pilot_rows
 from jaxlogit.solver.problem import Problem, Rows
@@ -47,6 +49,7 @@ class Inputs(NamedTuple):
     max_steps: Buffer
     usual_weight: Buffer | None = None  # what the lanes' weights vary around
     centre_error: Buffer | None = None  # what the host's centres lose, where 64-bit types are off
+    loss: RowLoss = LOGISTIC
 
 
 class Setting(NamedTuple):
@@ -58,6 +61,7 @@ class Setting(NamedTuple):
     fit_intercept: bool
     block: int
     polish: bool  # whether to go on until rounding stops it
+    standardizes: bool = False  # whether the columns' standard deviations are traced, for the penalty
 
 
 def read_traced(X: Any, y: Any, init: Any, options: dict[str, Any]) -> tuple[Data, Params | None, dict[str, Any]]:
@@ -76,13 +80,49 @@ def read_traced(X: Any, y: Any, init: Any, options: dict[str, Any]) -> tuple[Dat
     if hasattr(X, "todense") and is_traced(X):
         raise ValueError("A sparse X cannot be traced. Let the function close over a SciPy matrix instead.")
     X, y = (jnp.asarray(array) if is_traced(array) else array for array in (X, y))
-    data = read_data(X, y, **options)
     traced |= {name: array for name, array in (("X", X), ("y", y)) if is_traced(array)}
-    if is_traced(given := Params(getattr(init, "coef", None), getattr(init, "intercept", None))):
-        given = Params(*map(jnp.asarray, given))
-        read_init(jax.tree.map(lambda array: np.zeros(array.shape), given), data)
-        return data, given, traced
-    return data, None if init is None else read_init(init, data), traced
+    prior = getattr(options["prior_mean"], "coef", options["prior_mean"])
+    if prior is not None and (is_traced(prior) or traced.keys() & {"X", "lower", "upper"}):
+        traced["prior_mean"], options["prior_mean"] = jnp.asarray(prior), np.zeros(jnp.shape(prior))
+    data = read_data(X, y, **options)
+    if data.recoding:
+        data = _recode(data, traced)
+    if init is None or not is_traced((init, data.recoding and data.recoding.shift)):
+        return data, None if init is None else read_init(init, data), traced
+    given = Params(jnp.asarray(init.coef), jnp.asarray(init.intercept))
+    read_init(jax.tree.map(lambda array: np.zeros(array.shape), given), data)
+    return data, data.recoding.encode(given, getattr(init, "thresholds", None)) if data.recoding else given, traced
+
+
+def _recode(data: Data, traced: dict[str, Any]) -> Data:
+    """Do to the `traced` arrays, in place, what the recoding has done to the concrete ones."""
+    recoding = data.recoding
+    assert recoding is not None
+    observed, origins, first = recoding.observed, recoding.origins, recoding.n_thresholds
+    if (prior := traced.pop("prior_mean", None)) is not None:
+        prior = jnp.broadcast_to(prior, recoding.shift[first:].shape)
+        X = observed.X
+        values = traced["X"] if "X" in traced else X.by_row if isinstance(X, SparseFeatures) else X.rows(slice(None))
+        traced["offset"] = product(values, prior) + traced.get("offset", 0)
+        for side in ("lower", "upper") if observed.penalty.is_bounded.any() else ():
+            traced[side] = traced.get(side, getattr(observed.penalty, side)) - prior
+        recoding = replace(recoding, shift=jnp.concatenate([recoding.shift[:first], prior]))
+    if origins is not None and recoding.table and recoding.has_score is not None:
+        (n, p), real = observed.X.shape, jax.dtypes.canonicalize_dtype(np.float64)
+        if "X" in traced:
+            traced["X"] = recoding.table(traced["X"])
+        if "offset" in traced:
+            traced["offset"] = jnp.where(recoding.has_score, _expanded(traced["offset"], (n,), real)[origins], 0)
+        if "sample_weight" in traced:
+            weight = _expanded(traced["sample_weight"], (n,), real)[origins]
+            is_even = weight == weight[np.searchsorted(recoding.units, recoding.units)]  # type: ignore[call-overload]
+            traced["sample_weight"] = jnp.where(is_even, weight * data.weights(), jnp.nan)
+        for name, fill in ("penalty_factor", 0), ("lower", -np.inf), ("upper", np.inf):
+            if name in traced:
+                traced[name] = jnp.pad(_expanded(traced[name], (p,), real), (first, 0), constant_values=fill)
+    if "offset" in traced and data.offset is not None:
+        traced["offset"] = _expanded(traced["offset"], data.offset.shape, float) + data.offset
+    return replace(data, recoding=recoding)
 
 
 def prepare(
@@ -104,25 +144,34 @@ def prepare(
             centre_error = scaling.centre - scaling.centre.astype(jax.dtypes.canonicalize_dtype(np.float64))
     classes, columns = data.labels.classes, (data.labels.targets, data.weight, data.offset)
     y, weight, offset = (None if column is None else padded(column, shape.rows) for column in columns)
-    is_coded = "y" in traced and classes.dtype.kind in "biuf" and not np.array_equal(classes, np.arange(len(classes)))
     names = "alpha", "l1_ratio", "penalty_factor", "lower", "upper"
     given = Inputs(
         X,
         traced.get("y", y),
-        classes if is_coded else None,
+        coding(data, traced),
         traced.get("sample_weight", weight),
         traced.get("offset", offset),
-        Regularization(*map(traced.get, names, data.penalty)),
+        Regularization(*map(traced.get, names, data.penalty), *data.penalty[len(names) :]),
         init,
         np.float64((1e-6 if dtype == np.float32 else 1e-8) if tol is None else tol),
         np.int32(max_steps),
         centre_error=centre_error,
+        loss=data.loss,
     )
     plans = () if data.penalty.is_smooth else ladder(shape, data.penalty.l1_ratio > 0, lambda s: block_rows(s, data))
     may_be_free = "alpha" in traced or "penalty_factor" in traced or bool(data.penalty.is_unpenalised.any())
-    layout = Layout(shape, platform(data) == "cpu", plans, may_be_free, bool(data.penalty.is_bounded.any()))
+    layout = Layout(
+        shape, platform(data) == "cpu", plans, may_be_free, bool(data.penalty.is_bounded.any()), data.loss.is_exact
+    )
     polish = tol is None and shape.rows * shape.size <= SMALL
     return given, Setting(layout, dtype, len(classes), data.fit_intercept, block_rows(shape, data), polish)
+
+
+def coding(data: Data, traced: dict[str, Any]) -> np.ndarray | None:
+    """Return the classes if a traced y holds them, and not their positions."""
+    classes = data.labels.classes
+    is_coded = "y" in traced and classes.dtype.kind in "biuf" and not np.array_equal(classes, np.arange(len(classes)))
+    return classes if is_coded else None
 
 
 def _working_dtype(dtype: np.dtype) -> np.dtype:
@@ -140,9 +189,15 @@ def pose(given: Inputs, setting: Setting) -> tuple[Task, Data, Scaling]:
         mean = jnp.sum(weight) / jnp.count_nonzero(weight).astype(real)
         scaling = scaling._replace(unit=power_of_two(jax.lax.stop_gradient(mean)))
         weight = weight / scaling.unit
+    if setting.standardizes:
+        data = replace(
+            data, penalty=data.penalty._replace(deviations=_deviations(X, weight, scaling, len(data.labels.targets)))
+        )
     ridge = jnp.minimum(scaling.ridge(data), 1e30)  # for a column in minute units, which then has no effect either way
     rows, n_rows = Rows(X, data.labels.targets, weight, data.offset), jnp.int32(data.X.shape[0])
-    problem = Problem(rows, n_rows, ridge, jnp.array(data.fit_intercept, real), scaling[:2], setting.block)
+    problem = Problem(
+        rows, n_rows, ridge, jnp.array(data.fit_intercept, real), scaling[:2], setting.block, loss=given.loss
+    )
     nonsmooth_penalty = None
     if setting.layout.plans:
         nonsmooth_penalty = scaling.unit_penalty(data).times(data.penalty.alpha)
@@ -156,6 +211,8 @@ def pose(given: Inputs, setting: Setting) -> tuple[Task, Data, Scaling]:
         if given.usual_weight is None:  # lanes that vary around a known fit share its start, unchecked
             start = jnp.where(jax.lax.stop_gradient(problem).total_misfit(start) <= ceiling / scaling.unit, start, null)
     valid = is_finite & _is_valid(data)
+    if not given.loss.is_exact and data.labels.score_shape:  # one that reads traced values has not been checked
+        valid &= _ignores_shifts(given.loss, setting.n_classes, setting.dtype)
     goal = Goal.of(given.tol, 1e-6, setting.dtype, setting.polish, given.max_steps, data.can_separate, real)
     if start is None and pilot_rows(setting.layout.shape):  # a pilot may miss an outlier
         goal = goal._replace(ceiling=jax.lax.stop_gradient(ceiling / scaling.unit).astype(real))
@@ -173,11 +230,19 @@ def _shaped(given: Inputs, setting: Setting, real: Any) -> Data:
     offset = None if given.offset is None else _expanded(given.offset, (n, *score_shape), real)
     shapes = (), (), *[(terms - 1,)] * 3
     penalty = Regularization(
-        *(_expanded(array, shape, real) for array, shape in zip(given.penalty, shapes, strict=True))
+        *(_expanded(array, shape, real) for array, shape in zip(given.penalty, shapes, strict=False)),
+        *given.penalty[len(shapes) :],
     )
-    labels = _labels(given, setting.n_classes, weight, real)
+    labels = traced_labels(given.y, given.coded_as, setting.n_classes, weight, real)
     return Data(
-        Features.unread((n, terms - 1), setting.dtype), labels, weight, offset, penalty, setting.fit_intercept, None
+        Features.unread((n, terms - 1), setting.dtype),
+        labels,
+        weight,
+        offset,
+        penalty,
+        setting.fit_intercept,
+        None,
+        loss=given.loss,
     )
 
 
@@ -186,15 +251,15 @@ def _expanded(array: Any, shape: tuple[int, ...], real: Any) -> Any:
     return array.reshape(shape) if array.ndim else jnp.broadcast_to(array, shape)
 
 
-def _labels(given: Inputs, n_classes: int, weight: Any, real: Any) -> Labels:
+def traced_labels(y: Any, coded_as: Any, n_classes: int, weight: Any, real: Any) -> Labels:
     """Build the labels and their class totals from a y that may be traced.
 
     A label that is out of range makes the totals NaN.
     """
-    y: Any = jnp.asarray(given.y)
+    y = jnp.asarray(y)
     y = y[:, 0] if y.shape[1:] == (1,) else y
-    if given.coded_as is not None and y.ndim == 1:
-        matches = y[:, None] == given.coded_as[None]
+    if coded_as is not None and y.ndim == 1:
+        matches = y[:, None] == coded_as[None]
         y = jnp.where(matches.any(axis=1), matches.argmax(axis=1), -1)
     is_event_share = n_classes == 2 and y.ndim == 1
     shares = targets(y, jnp.zeros((len(y),) if is_event_share else (len(y), n_classes), real), is_event_share)
@@ -226,6 +291,19 @@ def _standardized(X: Any, data: Data, setting: Setting, real: Any) -> tuple[Desi
     return Dense(values, blank, blank + 1), scaling, jnp.all(jnp.isfinite(values))
 
 
+def _deviations(X: Design, weight: Any, scaling: Scaling, n_rows: int) -> Array:
+    """Return each column's weighted standard deviation in the caller's units, or 1 if that is 0."""
+    share = jnp.full(n_rows, 1 / n_rows) if weight is None else weight / weight.sum()
+    mean, square = (sums[:, 0] for sums in X.power_sums(share[:, None].astype(X.scale.dtype)))
+    varies = square - mean**2 > 10 * jnp.finfo(square.dtype).eps * square
+    return jnp.where(varies, jnp.sqrt(jnp.where(varies, square - mean**2, 1)) / scaling.scale, 1)
+
+
+def _ignores_shifts(loss: RowLoss, n_classes: int, dtype: np.dtype) -> Array:
+    scores, shares = jnp.cos(jnp.arange(n_classes, dtype=dtype))[None], jnp.eye(1, n_classes, dtype=dtype)
+    return jnp.allclose(loss(scores, shares), loss(scores + 0.5, shares), rtol=1e-4)
+
+
 def _live_rows(X: Array, live: Array) -> Array:
     rank = jnp.cumsum(live, dtype=jnp.int32)
     picks = (evenly_spread(SAMPLE_ROWS).astype(np.float32) * rank[-1].astype(np.float32)).astype(jnp.int32)
@@ -243,7 +321,7 @@ def _(_: int, batched: list[bool], X: Array, live: Array) -> tuple[Array, bool]:
 
 
 def _is_valid(data: Data) -> Array:
-    alpha, l1_ratio, factors, lower, upper = data.penalty
+    alpha, l1_ratio, factors, lower, upper, *_ = data.penalty
     amounts: list[Any] = [
         alpha,
         l1_ratio,

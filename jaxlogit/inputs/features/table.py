@@ -32,6 +32,10 @@ class Features:
         return Features(shape, dtype, NotImplemented)
 
     @property
+    def is_read(self) -> bool:
+        return self.rows is not NotImplemented
+
+    @property
     def spread(self) -> Spread | None:
         """The spread says where the table lies, if a fit can use it in place. Otherwise it is None."""
         return None

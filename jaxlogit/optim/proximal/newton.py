@@ -9,6 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxlogit.design import dot
+from jaxlogit.optim.proximal.groups import AnyPenalty
 from jaxlogit.optim.proximal.penalty import Penalty
 from jaxlogit.optim.proximal.quadratic import ACCURACY, minimize_quadratic
 from jaxlogit.optim.proximal.stepping import Proposal, StepRule, public_steps
@@ -43,7 +44,7 @@ def proximal_newton(
 
 
 def newton_method(
-    penalty: Penalty,
+    penalty: AnyPenalty,
     hessian: Callable[[Array], Array],
     price: int,
     negligible: ArrayLike,

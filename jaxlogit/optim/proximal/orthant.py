@@ -12,6 +12,7 @@ from jax import Array
 
 from jaxlogit.optim.conjugate import newton_step
 from jaxlogit.optim.lbfgs import Secants
+from jaxlogit.optim.proximal.groups import GroupPenalty
 from jaxlogit.optim.proximal.penalty import PenalisedState, Penalty
 from jaxlogit.optim.proximal.stepping import Proposal, StepRule, public_steps
 from jaxlogit.tracing import clip, namespace, select
@@ -19,14 +20,14 @@ from jaxlogit.tracing import clip, namespace, select
 _PRICE = 2  # of measuring a diagonal, in steps
 _ENTRY = 1e-6  # of the entering weights' squared residual, which the others' must be under
 _FLATTEST = 1e-12  # of its own curvature: the least that the others are taken to leave to an entering weight
-_ACCURACY = 1e-7  # of conjugate gradients, as a relative residual
+_ACCURACY, _ROUGH_ACCURACY = 1e-7, 0.03  # of conjugate gradients, as a relative residual
 
 
 class Preconditioner(NamedTuple):
     """A Preconditioner approximates the inverse Hessian of the whole cost, on the weights that are free."""
 
     measure: Callable[[Array], Any] = lambda w: None
-    on_free: Callable[[Any, Array], Callable[[Array], Array]] = lambda measured, free: lambda vector: free * vector
+    on_free: Callable[..., Callable[[Array], Array]] = lambda measured, free: lambda vector: free * vector
 
 
 def orthant_lbfgs(
@@ -110,6 +111,46 @@ def _newton_proposal(
     held_back = (entry * on_free(~free)(entry)).sum() / _FLATTEST
     distance = end.gain * select(is_solved, 1.0, 1 / _ACCURACY) + held_back + penalty.most_gain(steepest * ~free)
     return Proposal(select(is_sound, step, reach * step), lower, upper, distance, w)
+
+
+def group_method(
+    penalty: GroupPenalty, preconditioner: Preconditioner, times: Callable[[Array, Array], Array], is_exact: bool
+) -> StepRule:
+    """Build the step rule for a penalty on groups, which takes Newton's steps by conjugate gradients.
+
+    A group that would enter or leave by itself takes a proximal step instead.
+    """
+    measure, on_free = preconditioner
+
+    def blank(w: Array) -> tuple[Any]:
+        return (None if isinstance(w, np.ndarray) else jax.tree.map(jnp.zeros_like, jax.eval_shape(measure, w)),)
+
+    def propose(known: tuple[Any], w: Array, grad: Array, cost: Array) -> Proposal:
+        spread, xp, steepest = known[0].spread + 1e-15 * cost, namespace(w), penalty.steepest(w, grad)
+        alone, curvature, radial = penalty.prox(w, grad, spread), penalty.curvature(w), penalty.radial(w)
+        stays = penalty.face(w, 0 * w).free & (penalty.in_use(alone) | (penalty.l1 == 0))
+        whole, jumps = spread + curvature, ~stays * (alone - w)
+        left = penalty.sums((penalty.l1 * w / penalty.norms(w)) ** 2 * (spread + penalty.l2) / whole)
+
+        def divide(vector: Array) -> Array:  # by the Sherman–Morrison formula, in each group
+            return (vector + radial * penalty.sums(radial * vector / whole) / xp.where(left > 0, left, 1)) / whole
+
+        def face_times(vector: Array) -> Array:
+            return stays * (times(w, vector) + curvature * vector - radial * penalty.sums(radial * vector))
+
+        accuracy = _ACCURACY if is_exact else _ROUGH_ACCURACY
+        end, is_solved = newton_step(face_times, -steepest * stays, on_free(known[0], stays, divide), accuracy, True)
+        step = xp.where(xp.isfinite(end.solution), end.solution, 0)
+        reach = penalty.reach(w, step)
+        stopped = xp.where(reach <= 1, -w, step)
+        is_sound = (stopped * (steepest + face_times(stopped) / 2)).sum() < 0
+        first = reach.min(initial=1)
+        step = select(is_sound, stopped, xp.where(reach <= first, -w, first * step)) + jumps
+        by_jumps = -(grad * jumps + penalty.changes(w, w + jumps)).sum()
+        distance = end.gain * select(is_solved, 1.0, 1 / accuracy) + abs(by_jumps)
+        return Proposal(step, penalty.lower, penalty.upper, distance, xp.where(stays, w, alone * penalty.in_use(w)))
+
+    return StepRule(blank, lambda _, w, cost: (measure(w),), propose, lambda known, *_: known, 0, rate=float("inf"))
 
 
 def within_orthant(optimizer: optax.GradientTransformation, penalties: Any) -> optax.GradientTransformation:

@@ -33,6 +33,23 @@ class Penalty(NamedTuple):
         """Return the penalty with both strengths multiplied by `alpha`."""
         return self._replace(l1=alpha * self.l1, l2=alpha * self.l2)
 
+    def of(self, select: Callable[[Array], Array]) -> "Penalty":
+        """Return the penalty on the weights that `select` takes from an array."""
+        return Penalty(*map(select, self))
+
+    def in_use(self, w: Array) -> Array:
+        return w != 0
+
+    def curvature(self, w: Array) -> Array:
+        """Return the diagonal of the penalty's Hessian, away from its kinks."""
+        return self.l2
+
+    def entry_alphas(self, w: Array, grad: Array) -> Array:
+        """Find the multiple of the penalty under which each weight would leave 0."""
+        xp = namespace(grad)
+        pull = xp.maximum(xp.where(self.upper > 0, -grad, 0), xp.where(self.lower < 0, grad, 0))
+        return xp.where(pull > 0, pull / self.l1, 0)
+
     def value(self, w: Array) -> Array:
         """Return the penalty at w, as a scalar. It takes no note of the bounds."""
         return (self.l1 * penalties.l1(w) + self.l2 * penalties.l2(w)).sum()

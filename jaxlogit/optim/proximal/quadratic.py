@@ -1,4 +1,4 @@
-"""The minimum of a quadratic plus a `Penalty`.
+"""The minimum of a quadratic plus a penalty.
 
 Sweeps over the weights find which weights are 0 or at a bound. They are slow where columns are correlated, so a
 Newton step on the other weights finishes the job.
@@ -6,7 +6,7 @@ Newton step on the other weights finishes the job.
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +16,9 @@ from jax import Array
 
 from jaxlogit.design import Buffer, dot, matmul, take
 from jaxlogit.linalg import cholesky
+from jaxlogit.optim.proximal.groups import AnyPenalty, GroupPenalty
 from jaxlogit.optim.proximal.penalty import Penalty
-from jaxlogit.tracing import clip, cond, namespace, put, select, while_loop
+from jaxlogit.tracing import clip, cond, map_stacked, namespace, put, select, while_loop
 
 _STEPS = 32  # of all weights at once, in place of one step for each
 ACCURACY = 1e-5  # of the gain: the error that is left then hardly slows Newton's method
@@ -46,7 +47,7 @@ def minimize_quadratic(
     hessian: Array,
     start: Array,
     grad: Array,
-    penalty: Penalty,
+    penalty: AnyPenalty,
     cost: Array,
     negligible: Array,
     balance: Callable[[Array], Array],
@@ -56,7 +57,8 @@ def minimize_quadratic(
     A gain under `negligible` is of no interest. `balance` may lower the penalty by a move that the quadratic ignores.
     """
     curvature, xp = hessian.diagonal().astype(start.dtype), namespace(start)
-    table = xp.stack(xp.broadcast_arrays(curvature, *penalty), axis=1)
+    is_grouped = isinstance(penalty, GroupPenalty)
+    table = (curvature, penalty) if is_grouped else xp.stack(xp.broadcast_arrays(curvature, *penalty), axis=1)
 
     def assess(w: Array, now: Array) -> Progress:
         gain = -((grad + now) / 2 * (w - start) + penalty.changes(start, w)).sum()
@@ -82,8 +84,9 @@ def minimize_quadratic(
 
     def going(last: _Search) -> Array:
         has_no_full_step = (last.newton_steps == 0) | (last.sweep_below < 0)  # a blocked step has seen nothing
-        is_unchecked = has_no_full_step & (start.dtype == np.float32 or may_hide_a_gain(last.at))
-        is_unchecked |= entering(last.at).any() & (last.newton_steps < _MOST_ENTRIES)
+        is_unchecked = has_no_full_step & (start.dtype == np.float32 or is_grouped or may_hide_a_gain(last.at))
+        if not is_grouped:
+            is_unchecked |= entering(last.at).any() & (last.newton_steps < _MOST_ENTRIES)
         return (unfinished(last.at) | is_unchecked) & (last.newton_steps < _MOST_NEWTON_STEPS)
 
     def improve(last: _Search) -> _Search:
@@ -92,6 +95,8 @@ def minimize_quadratic(
             return balance(w), now, _BRISK * last.at.left
 
         def by_newton() -> tuple[Array, Array, Array]:
+            if isinstance(penalty, GroupPenalty):
+                return *_newton_step_in_groups(hessian, last.at.w, last.at.grad, penalty), unknown
             # One enters at a time, as some of several would be turned back and block the step. If even it is, the
             # others are not at their best yet, and go first.
             pull = entering(last.at) * (~unfinished(last.at) & (last.sweep_below >= 0))
@@ -126,6 +131,23 @@ def _newton_step(hessian: Array, w: Array, grad: Array, penalty: Penalty, enters
     return trials[best], grads[best], lengths[best, 0]
 
 
+def _newton_step_in_groups(hessian: Array, w: Array, grad: Array, penalty: GroupPenalty) -> tuple[Array, Array]:
+    """Move the groups that are in use. One that would pass by 0 stops there."""
+    xp, radial = namespace(w), penalty.radial(w).astype(hessian.dtype)
+    # The penalty has no curvature along a group's own direction, and rounding must not leave less than none.
+    along = (1 - 16 * float(np.finfo(hessian.dtype).eps)) * radial[:, None] * radial[None]
+    matrix = hessian - xp.where(penalty.groups[:, None] == penalty.groups[None], along, 0)
+    step = _solve_free(matrix, penalty.curvature(w), -penalty.steepest(w, grad), penalty.face(w, 0 * w).free)
+    reach = penalty.reach(w, step)
+    lengths = reach.min(initial=1)[None] ** np.array([1, 1, 1, 1, 0.5, 0], w.dtype)
+    lengths = (lengths * np.array([0, 0.1, 0.4, 1, 1, 1], w.dtype))[:, None]
+    trials = xp.where(lengths >= reach[None], 0, w[None] + lengths * step[None])
+    grads = grad[None] + matmul((trials - w[None]).astype(hessian.dtype), hessian)
+    changes = map_stacked(partial(penalty.changes, w), trials)
+    best = ((grad[None] + grads) / 2 * (trials - w[None]) + changes).sum(axis=1).argmin()
+    return trials[best], grads[best]
+
+
 def _solve_free(hessian: Array, ridge: Array, right: Array, free: Array) -> Array:
     """Solve (hessian + ridge) step = right for the free weights. The other entries of the step are 0."""
     xp = namespace(right)
@@ -148,13 +170,18 @@ def _solve_free(hessian: Array, ridge: Array, right: Array, free: Array) -> Arra
     return jax.lax.switch(sum(free.sum() > size for size in sizes), [partial(solve, size) for size in sizes])
 
 
-def sweep(hessian: Array, table: Array, w: Array, grad: Array) -> tuple[Array, ...]:
-    """Give better weights and their gradient. `table` has a row for each weight: its curvature, then its penalty."""
+def sweep(hessian: Array, table: Any, w: Array, grad: Array) -> tuple[Array, ...]:
+    """Give better weights and their gradient.
+
+    `table` has a row for each weight: its curvature, then its penalty. With groups, it is the pair of those.
+    """
     return tuple(map(namespace(w).asarray, _sweep(hessian, table, w, grad)))
 
 
 @jax.jit
-def _sweep(hessian: Array, table: Array, w: Array, grad: Array) -> tuple[Array, Array]:
+def _sweep(hessian: Array, table: Any, w: Array, grad: Array) -> tuple[Array, Array]:
+    if isinstance(table, tuple):
+        return _at_once(hessian, table, w, grad)
     return jax.lax.platform_dependent(hessian, table, w, grad, cpu=_in_turn, default=_at_once)
 
 
@@ -180,9 +207,9 @@ class _Momentum(NamedTuple):
     run: Array  # steps since the momentum was last dropped
 
 
-def _at_once(hessian: Array, table: Array, w: Array, grad: Array) -> tuple[Array, Array]:
+def _at_once(hessian: Array, table: Any, w: Array, grad: Array) -> tuple[Array, Array]:
     """Take accelerated proximal gradient steps (Beck and Teboulle, 2009). One that does not pay is taken back."""
-    curvature, penalty = table[:, 0], Penalty(*table.T[1:])
+    curvature, penalty = table if isinstance(table, tuple) else (table[:, 0], Penalty(*table.T[1:]))
 
     def step(_: Array, last: _Momentum) -> _Momentum:
         ahead, slope = last.now + last.run / (last.run + 3) * (last.now - last.before)

@@ -11,6 +11,7 @@ from jax import Array
 
 from jaxlogit.design import Buffer
 from jaxlogit.optim.line_search import ARMIJO, MOST_TRIALS, ROUNDING, SearchState, value_and_grad
+from jaxlogit.optim.proximal.groups import AnyPenalty
 from jaxlogit.optim.proximal.penalty import PenalisedState, Penalty
 from jaxlogit.tracing import clip, cond, namespace, select, while_loop
 
@@ -58,7 +59,7 @@ NearEnough = Callable[[ProximalState, Array, Proposal, Array, Array], Array]
 
 
 def proximal_steps(
-    method: StepRule, penalty: Penalty, near_enough: NearEnough | None = None
+    method: StepRule, penalty: AnyPenalty, near_enough: NearEnough | None = None
 ) -> optax.GradientTransformationExtraArgs:
     """Turn a step rule into an Optax transformation with a line search.
 
@@ -121,7 +122,7 @@ class Point(NamedTuple):
     grad: Array
 
 
-def judge_trial(start: Point, trial: Point, penalty: Penalty, cost: Array) -> tuple[Array, Array]:
+def judge_trial(start: Point, trial: Point, penalty: AnyPenalty, cost: Array) -> tuple[Array, Array]:
     """Tell whether the trial meets Armijo's condition, and by what factor to change the step: under 1 if not.
 
     Where rounding hides the change in cost, the gradients at both ends tell it.
@@ -146,7 +147,7 @@ class _Trial(NamedTuple):
 
 
 def _search(
-    value_fn: Callable[[Array], Array], penalty: Penalty, proposal: Proposal, start: _Trial, cost: Array
+    value_fn: Callable[[Array], Array], penalty: AnyPenalty, proposal: Proposal, start: _Trial, cost: Array
 ) -> _Trial:
     """Backtrack until a trial is good. Where damping has kept a good one far too short, try one longer."""
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -100,10 +101,16 @@ def pooled_block(problem: Problem, theta: Array) -> Array:
 
 
 def hessian_product(problem: Problem, theta: Array) -> Callable[[Array], Array]:
-    """Return the cross-entropy's Hessian as a linear map.
+    """Return the loss's exact Hessian as a linear map.
 
-    The rows' curvatures are kept, so each use reads X only once.
+    For the cross-entropy the rows' curvatures are kept, so each use reads X only once.
     """
+
+    def by_autodiff(step: Array, rows: Rows) -> Array:
+        return jax.jvp(jax.grad(partial(problem.misfit, rows=rows)), (theta,), (step,))[1]
+
+    if not problem.loss.is_logistic:
+        return lambda step: problem.total(partial(by_autodiff, step), step)
 
     def masses(rows: Rows) -> Array:
         curvatures, p = problem.curvature(theta, rows)

@@ -9,15 +9,15 @@ import optax
 from jax import Array
 
 from jaxlogit.design import Buffer, dot
-from jaxlogit.optim import Penalty
 from jaxlogit.optim.loop import History, Iterate, Loop
+from jaxlogit.optim.proximal.groups import AnyPenalty, GroupPenalty
 from jaxlogit.optim.proximal.newton import newton_method, relative_damping
-from jaxlogit.optim.proximal.orthant import orthant_method
+from jaxlogit.optim.proximal.orthant import group_method, orthant_method
 from jaxlogit.optim.proximal.stepping import Proposal, ProximalState, proximal_steps
 from jaxlogit.solver.convergence import PERFECT_FIT, Goal
 from jaxlogit.solver.problem import Problem
 from jaxlogit.solver.proximal.plan import FULL, Method
-from jaxlogit.solver.proximal.working_set import WorkingSet, entry_alphas
+from jaxlogit.solver.proximal.working_set import WorkingSet
 from jaxlogit.solver.solve import cautious
 from jaxlogit.status import RUNNING, first_that_holds
 from jaxlogit.tracing import clip, cond, namespace, put, select, while_loop
@@ -59,7 +59,7 @@ class Tolerances(NamedTuple):
 
 
 class PathSettings(NamedTuple):
-    unit: Penalty  # at an alpha of 1, for each term
+    unit: AnyPenalty  # at an alpha of 1, for each term
     alphas: Buffer  # descending, and padded
     count: Buffer
     tolerances: Tolerances
@@ -113,7 +113,7 @@ def follow(problem: Problem, position: Position, state: Any, settings: PathSetti
         return _work(WorkingSet.everything(problem, theta.shape), first, settings, method)
 
     def choose_and_work(path: PathState) -> PathState:
-        priority = entry_alphas(settings.unit, path.position.grad)
+        priority = settings.unit.entry_alphas(path.position.theta.ravel(), path.position.grad)
         chosen = WorkingSet.choose(problem, path.position.theta, priority, size, method.block)
         return _work(chosen, path._replace(choices=path.choices + 1), settings, method)._replace(state=None)
 
@@ -126,7 +126,7 @@ class _Going(NamedTuple):
 
 def _work(chosen: WorkingSet, path: PathState, settings: PathSettings, method: Method) -> PathState:
     """Solve one alpha after another, until a term outside the set would move."""
-    unit, xp = Penalty(*map(chosen.select, settings.unit)), namespace(path.position.theta)
+    unit, xp = settings.unit.of(chosen.select), namespace(path.position.theta)
     outside = None if chosen.terms is None else ~chosen.expand(xp.ones(len(chosen.terms), bool)).ravel()
 
     def play(carry: tuple[PathState, Buffer, Buffer]) -> tuple[PathState, Buffer, Buffer]:
@@ -136,7 +136,9 @@ def _work(chosen: WorkingSet, path: PathState, settings: PathSettings, method: M
         end = _descend(chosen, w, path, penalty, settings, method)
         inner = end.state.inner
         grad = end.grad if outside is None else chosen.whole_gradient(end.params)
-        next_entry = 0.0 if outside is None else xp.where(outside, entry_alphas(settings.unit, grad), 0).max()
+        next_entry: Buffer = 0.0
+        if outside is not None:
+            next_entry = xp.where(outside, settings.unit.entry_alphas(chosen.expand(end.params).ravel(), grad), 0).max()
         # A rare column's curvature falls in step with alpha.
         due = inner.settled & (inner.steps > 0) & (alpha <= path.audited / 2)
         faded = inner.settled & _has_faded(chosen, end, method, due)
@@ -179,7 +181,7 @@ def _work(chosen: WorkingSet, path: PathState, settings: PathSettings, method: M
 
 
 def _descend(
-    chosen: WorkingSet, w: Array, path: PathState, penalty: Penalty, settings: PathSettings, method: Method
+    chosen: WorkingSet, w: Array, path: PathState, penalty: AnyPenalty, settings: PathSettings, method: Method
 ) -> Iterate:
     _, misfit, grad, steps, history = path.position
     last_step = namespace(w).minimum(settings.max_steps, steps + settings.allowance - path.spent)
@@ -199,7 +201,7 @@ def _descend(
 
 
 def _optimizer(
-    chosen: WorkingSet, penalty: Penalty, settings: PathSettings, method: Method
+    chosen: WorkingSet, penalty: AnyPenalty, settings: PathSettings, method: Method
 ) -> optax.GradientTransformation:
     def near_enough(last: ProximalState, w: Array, proposal: Proposal, grad: Array, cost: Array) -> Array:
         (distance, xp), tolerances = (proposal.distance, namespace(w)), settings.tolerances
@@ -209,6 +211,7 @@ def _optimizer(
         def has_settled() -> Buffer:
             # An exact Newton step is still taken, and leaves far less than itself. Any other may fall short.
             step, margin = proposal.reached(w, 1.0) - w, 0.5 if method.newton and not method.price else 3
+            margin = margin if chosen.part.loss.is_exact else 10
             # So may one that damping has held back. That shows as a distance beyond its gain; or where classes all but
             # separate, and the curvature is about the penalty, it can be foreseen.
             held_back = distance / (abs((grad * step + penalty.changes(w, w + step)).sum()) / 2 + 1e-30)
@@ -236,6 +239,8 @@ def _optimizer(
         steps = newton_method(
             penalty, chosen.hessian, method.price, 1e-6 * settings.tolerances.aim, lambda w: chosen.balance(w, penalty)
         )
+    elif isinstance(penalty, GroupPenalty):
+        steps = group_method(penalty, chosen.preconditioner(penalty.l2), chosen.hessian_times, method.is_exact)
     else:
         steps = orthant_method(
             penalty,
@@ -260,13 +265,17 @@ def _has_faded(chosen: WorkingSet, end: Iterate, method: Method, due: Array) -> 
     return cond(due & (inner.age >= 1), compare, lambda: np.False_)
 
 
-def _snapped_to_kinks(inner: ProximalState, penalty: Penalty, settings: PathSettings, method: Method) -> Array:
+def _snapped_to_kinks(inner: ProximalState, penalty: AnyPenalty, settings: PathSettings, method: Method) -> Array:
     """Return the best weights, with those that are negligibly far from 0 set to it, as far as their bounds allow.
 
     At the very alpha where a term enters, rounding decides between 0 and next to 0.
     """
     if not method.newton:
         return inner.best
+    if isinstance(penalty, GroupPenalty):
+        strength = (1 + settings.tolerances.slack) * penalty.l1
+        pull = (inner.memory.diagonal() + penalty.curvature(inner.best)) * inner.best
+        return namespace(pull).where(penalty._replace(l1=strength).stays_at_zero(pull), 0, inner.best)
     rest = clip(0.0, penalty.lower, penalty.upper)
     is_negligible = (inner.memory.diagonal() + penalty.l2) * abs(
         inner.best - rest

@@ -84,7 +84,7 @@ def head_rows(shape: Shape, n_rows: int, class_totals: np.ndarray) -> int | None
     """Choose how many rows a first, rough fit should use, or None where it would not save time."""
     outside_largest = 1 - class_totals.max() / class_totals.sum()
     enough = int(max(_EVENTS_PER_TERM * shape.size / outside_largest, n_rows / 32, 4096))
-    pays = shape.entries is None and n_rows >= enough and shape.pass_time > 10 * _OVERHEAD
+    pays = shape.entries is None and not shape.is_coupled and n_rows >= enough and shape.pass_time > 10 * _OVERHEAD
     return min(enough, n_rows // 8) if pays else None
 
 

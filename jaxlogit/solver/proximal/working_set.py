@@ -13,6 +13,7 @@ from jaxlogit.design import Dense, aligned_zeros, take
 from jaxlogit.linalg import inverse_root
 from jaxlogit.optim import Penalty
 from jaxlogit.optim.line_search import WithGradient
+from jaxlogit.optim.proximal.groups import AnyPenalty
 from jaxlogit.optim.proximal.orthant import Preconditioner
 from jaxlogit.solver.convergence import moves_a_score
 from jaxlogit.solver.curvature.diagonal import centred_diagonal, column_moments, column_sums
@@ -21,13 +22,6 @@ from jaxlogit.solver.curvature.hessian import misfit_hessian_times, softmax_hess
 from jaxlogit.solver.passes import compiled_on_device, misfit_and_gradient
 from jaxlogit.solver.problem import Problem, Rows, centred
 from jaxlogit.tracing import largest, namespace, put
-
-
-def entry_alphas(unit: Penalty, grad: Array) -> Array:
-    """Find the alpha under which each term would leave 0. `unit` is the penalty at an alpha of 1."""
-    xp = namespace(grad)
-    pull = xp.maximum(xp.where(unit.upper > 0, -grad, 0), xp.where(unit.lower < 0, grad, 0))
-    return xp.where(pull > 0, pull / unit.l1, 0)
 
 
 def flat_misfit_and_gradient(problem: Problem, theta: Array) -> tuple[Array, Array]:
@@ -139,12 +133,13 @@ class WorkingSet(NamedTuple):
     def moves_a_score(self, w: Array, step: Array) -> Array:
         return moves_a_score(self.part.for_curvature, self._theta(w), self._theta(step))
 
-    def balance(self, w: Array, penalty: Penalty) -> Array:
+    def balance(self, w: Array, penalty: AnyPenalty) -> Array:
         """Shift a column's weights across the classes until a middle one is 0, where that lowers the penalty."""
-        if len(self.shape) == 1 or self.part is not self.whole:  # a set with its own columns seldom has all classes
+        # A set with its own columns seldom has all classes.
+        if len(self.shape) == 1 or self.part is not self.whole or not isinstance(penalty, Penalty):
             return w
         xp = namespace(w)
-        theta, each = self._theta(w), Penalty(*map(self._theta, penalty))
+        theta, each = self._theta(w), penalty.of(self._theta)
         middle = xp.sort(theta, axis=1)[:, (self.shape[1] - 1) // 2 : self.shape[1] // 2 + 1]
         shifted = theta - xp.where(middle[:, :1] > 0, middle[:, :1], middle[:, -1:])
         allowed = xp.all((theta != 0) & (each.lower <= shifted) & (shifted <= each.upper), axis=1)
@@ -152,7 +147,10 @@ class WorkingSet(NamedTuple):
         return _gather(xp.where(better[:, None], shifted, theta).ravel(), self.places)
 
     def preconditioner(self, ridge: Array) -> Preconditioner:
-        """Build a preconditioner from the Hessian's diagonal, for columns centred on their curvature."""
+        """Build a preconditioner from the Hessian's diagonal, for columns centred on their curvature.
+
+        A function `divide` may stand in for dividing by that diagonal.
+        """
 
         def measure(w: Array) -> Diagonal:
             mass, mean, spread = column_moments(self.part.for_curvature, self._theta(w))
@@ -161,10 +159,16 @@ class WorkingSet(NamedTuple):
             spread, mean = (_gather(part.ravel(), self.places) for part in parts)
             return Diagonal(spread, mean)
 
-        def on_free(diagonal: Diagonal, free: Array) -> Callable[[Array], Array]:
-            scale, mean = free * inverse_root(diagonal.spread + ridge), self._theta(diagonal.mean)
-            curvature = centred_diagonal(self._theta(scale), mean)
-            return lambda vector: _gather(curvature.solve(self._theta(free * vector)).ravel(), self.places)
+        def on_free(diagonal: Diagonal, free: Array, divide: Any = None) -> Callable[[Array], Array]:
+            scale = free * (inverse_root(diagonal.spread + ridge) if divide is None else 1.0)
+            curvature = centred_diagonal(self._theta(scale), self._theta(diagonal.mean))
+
+            def solve(vector: Array) -> Array:
+                white = curvature.whiten(self._theta(free * vector))
+                white = white if divide is None else self._theta(divide(_gather(white.ravel(), self.places)))
+                return _gather(curvature.unwhiten(white[None])[0].ravel(), self.places)
+
+            return solve
 
         return Preconditioner(measure, on_free)
 

@@ -55,7 +55,7 @@ def batch_plan(layout: Layout, shares_X: bool) -> BatchPlan | None:
     else:
         use_newton = shape.terms <= _MOST_NEWTON_TERMS or (is_cheap and shape.rows < 8 * shape.terms)
     use_lbfgs = shape.scores == 1 and shape.terms <= _MOST_SHARED_TERMS
-    if layout.plans or layout.history_length or shape.entries is not None:
+    if layout.plans or layout.history_length or shape.entries is not None or not layout.has_exact_curvature:
         return None
     if not ((use_newton or use_lbfgs) if shares_X else is_cheap):
         return None
@@ -122,7 +122,7 @@ class Axes(NamedTuple):
     """Axes hold directions along which the typical Hessian and its penalty are both diagonal."""
 
     directions: Array
-    spread: Array  # the cross-entropy's curvature along each, for a total curvature of 1
+    spread: Array  # the loss's curvature along each, for a total curvature of 1
     witnesses: Sample  # a few rows that reach every direction
 
 

@@ -16,8 +16,8 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
 from jaxlogit.design import Buffer, Dense, Shared
-from jaxlogit.optim import Penalty
 from jaxlogit.optim.conjugate import Progress, conjugate_gradients
+from jaxlogit.optim.proximal.groups import AnyPenalty, GroupPenalty
 from jaxlogit.solver import plan
 from jaxlogit.solver.convergence import HIDDEN, Solution
 from jaxlogit.solver.curvature.factors import Factors, factorize, from_factors, least_damping
@@ -45,7 +45,7 @@ class Point(NamedTuple):
     """A Point holds the optimum at which the Hessian is taken, with its problem and its free terms."""
 
     problem: Problem
-    nonsmooth_penalty: Penalty | None
+    nonsmooth_penalty: AnyPenalty | None
     theta: Array
     value: Array
     free: Array  # shaped like theta
@@ -135,7 +135,8 @@ def _smooth_preconditioner(method: Method, point: Point) -> LinearMap:
 def _nonsmooth_preconditioner(method: proximal_plan.Method, point: Point) -> LinearMap:
     """Precondition by the Hessian of as many free terms as a working set holds, and the diagonal for any others."""
     assert point.nonsmooth_penalty is not None
-    problem, theta, free, ridge = point.problem, point.theta, point.free.ravel(), point.nonsmooth_penalty.l2
+    problem, theta, free = point.problem, point.theta, point.free.ravel()
+    ridge = point.nonsmooth_penalty.curvature(theta.ravel())
     whole = WorkingSet.everything(problem, theta.shape)
     measure, on_free = whole.preconditioner(ridge)
     if not method.newton:
@@ -223,10 +224,11 @@ def attach_derivatives(found: Solution, task: Task, layout: Layout) -> Solution:
     return found._replace(theta=theta, value=value)
 
 
-def active_set(table: Buffer, penalty: Penalty) -> Buffer:
+def active_set(table: Buffer, penalty: AnyPenalty) -> Buffer:
     """Mark the terms of theta, as a table (1 + p, scores), that are at no kink and no bound."""
-    l1, l2, lower, upper = (side.reshape(table.shape) for side in penalty)
-    free = ((table != 0) | (l1 == 0)) & (lower < table) & (table < upper)
+    l1, l2, lower, upper = (side.reshape(table.shape) for side in penalty[:4])
+    free = (penalty.in_use(table.ravel()).reshape(table.shape) | (l1 == 0)) & (lower < table) & (table < upper)
+    l2 = l1 + l2 if isinstance(penalty, GroupPenalty) else l2
     # Where nothing resists a shift across classes, the first one is held still.
     is_first = np.arange(table.shape[1]) == 0 if table.shape[1] > 1 else np.zeros(1, bool)
     return free & ~((free & (l2 == 0)).all(axis=1, keepdims=True) & is_first[None])

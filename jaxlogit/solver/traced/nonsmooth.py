@@ -2,24 +2,25 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import Array
 
-from jaxlogit.optim import Penalty
 from jaxlogit.optim.conjugate import newton_step
+from jaxlogit.optim.proximal.groups import AnyPenalty
 from jaxlogit.solver.convergence import Solution
 from jaxlogit.solver.curvature.hessian import hessian_product
 from jaxlogit.solver.problem import Problem
 from jaxlogit.solver.proximal.diagnosis import diagnosed, has_empty_class, held_at_zero, is_unbounded
-from jaxlogit.solver.proximal.follow import Halt, PathSettings, PathState, Position, Tolerances, blank_state, follow
+from jaxlogit.solver.proximal.driver import Attempt, ProximalDriver, Run
+from jaxlogit.solver.proximal.follow import Position
 from jaxlogit.solver.proximal.plan import Plan
 from jaxlogit.solver.proximal.working_set import WorkingSet, flat_misfit_and_gradient
 from jaxlogit.solver.traced.smooth import fit_smooth
 from jaxlogit.solver.traced.task import Layout, Task
-from jaxlogit.status import Status, first_that_holds
+from jaxlogit.status import Status
 from jaxlogit.tracing import cond, select
 
 # Larger weights on standardised columns cancel each other, along a direction that a damped float32 Hessian cannot see.
@@ -30,7 +31,7 @@ _MOST_DAMPED_WEIGHT = 300
 def fit_nonsmooth(task: Task, found: Solution, layout: Layout) -> Solution:
     assert task.nonsmooth_penalty is not None
     n_scores = found.theta.size // len(found.theta)
-    l1, l2, lower, upper = (side[::n_scores] for side in task.nonsmooth_penalty)  # the same in each class
+    l1, l2, lower, upper = (side[::n_scores] for side in task.nonsmooth_penalty[:4])  # the same in each class
     free, separated = l1 + l2 == 0, has_empty_class(task.problem.constant, task.totals)
     if layout.may_be_free:
         is_plain = free & is_unbounded(lower, upper)
@@ -41,14 +42,12 @@ def fit_nonsmooth(task: Task, found: Solution, layout: Layout) -> Solution:
         is_whole = jnp.all(is_plain[1:]) & (layout.history_length == 0)
         found = select(is_whole, diagnosis._replace(history=found.history), found._replace(aliased=diagnosis.aliased))
     nonsmooth_penalty = task.nonsmooth_penalty._replace(lower=lower.repeat(n_scores), upper=upper.repeat(n_scores))
-    inside = jnp.clip(found.theta.ravel(), nonsmooth_penalty.lower, nonsmooth_penalty.upper)
-    found = found._replace(theta=inside.reshape(found.theta.shape))
-    was_unfinished = found.is_unfinished
-    for plan in layout.plans:
-        stage = partial(
-            _stage, task, nonsmooth_penalty, plan if plan is not layout.plans[-1] else plan._replace(patience=None)
-        )
-        found = jax.lax.cond(found.is_unfinished, stage, lambda found: found, found)
+    theta, was_unfinished = found.theta, found.is_unfinished
+    driver = ProximalDriver(_Ladder(task, list(layout.plans)), nonsmooth_penalty, task.goal.max_steps)
+    start = Run.at(Position(theta, found.value, jnp.zeros(theta.size, theta.dtype), found.steps, found.history))
+    run, points, status = driver.solve(start, jnp.ones(1, theta.dtype), was_unfinished)
+    end = found._replace(theta=points.values.reshape(theta.shape), value=points.cost[0], steps=points.steps[0])
+    found = select(was_unfinished, end._replace(status=status, history=run.position.history), found)
     is_unproven = task.problem.dtype == jnp.float32 and jnp.abs(found.theta).max() > _MOST_DAMPED_WEIGHT
     if layout.may_be_free and not all(plan.method.newton for plan in layout.plans):
         gain = partial(_gain_of_free_terms, task.problem, nonsmooth_penalty, found.theta)
@@ -65,7 +64,7 @@ def fit_nonsmooth(task: Task, found: Solution, layout: Layout) -> Solution:
     return found._replace(status=diagnosed(found.status, separated))
 
 
-def _gain_of_free_terms(problem: Problem, penalty: Penalty, theta: Array) -> Array:
+def _gain_of_free_terms(problem: Problem, penalty: AnyPenalty, theta: Array) -> Array:
     """Find what Newton's step on the unpenalised terms would gain. L-BFGS is blind to a flat direction among them."""
     w, whole = theta.ravel(), WorkingSet.everything(problem, theta.shape)
     free = (penalty.l1 + penalty.l2 == 0) & (penalty.lower < w) & (w < penalty.upper)
@@ -87,39 +86,19 @@ def _diagnose(task: Task, layout: Layout, free: Array) -> Solution:
     return jax.lax.cond(free[1:].any(), lambda: fit_smooth(part, blank, smooth), lambda: blank)
 
 
-def _stage(task: Task, nonsmooth_penalty: Penalty, plan: Plan, last: Solution) -> Solution:
-    problem, goal, method = task.problem, task.goal, plan.method
-    most_steps = jnp.minimum(goal.max_steps, last.steps + (plan.patience or goal.max_steps))
-    tight, loose = Tolerances.of(goal, method), Tolerances.of(goal._replace(aim=goal.accept / 2), method)
-    one, no_pause = jnp.ones(1, last.theta.dtype), jnp.int32(2**30)
+class _Ladder(NamedTuple):
+    """A _Ladder gives the driver the attempts that were planned for a traced fit, in order."""
 
-    def attempt(carry: tuple[Solution, Array]) -> tuple[Solution, Array]:
-        last, tries = carry
-        # If rounding stops the first try short of its aim, the promised accuracy will do.
-        tolerances = optax.tree.where(tries == 0, tight, loose)
-        settings = PathSettings(nonsmooth_penalty, one, jnp.int32(1), tolerances, most_steps, no_pause)
-        position = Position(last.theta, *flat_misfit_and_gradient(problem, last.theta), last.steps, last.history)
-        state = blank_state(problem, last.theta, settings, method) if method.size is None else None
-        path = follow(problem, position, state, settings, method)
-        return _outcome(path, nonsmooth_penalty, last), tries + 1
+    task: Task
+    plans: list[Plan]
 
-    def going(carry: tuple[Solution, Array]) -> Array:
-        return (carry[1] == 0) | ((carry[1] == 1) & (carry[0].status == Status.STALLED))
+    def next_attempt(self, last: Run, alphas: Array) -> Attempt | None:
+        if not self.plans:
+            return None
+        plan, goal = self.plans.pop(0), self.task.goal
+        if plan.patience and self.plans:
+            goal = goal._replace(max_steps=jnp.minimum(goal.max_steps, last.position.steps + plan.patience))
+        return Attempt(self.task.problem, plan.method, goal, alphas, may_settle=True)
 
-    return jax.lax.while_loop(going, attempt, (last, jnp.int32(0)))[0]
-
-
-def _outcome(path: PathState, nonsmooth_penalty: Penalty, last: Solution) -> Solution:
-    points, position, done = path.points, path.position, path.points.count > 0
-    best = points.values[0]
-    if points.terms is not None:
-        best = jnp.zeros(last.theta.size, best.dtype).at[points.terms[0]].set(best)
-    value = position.misfit + nonsmooth_penalty.value(position.theta.ravel())
-    status = first_that_holds(
-        (~jnp.isfinite(value), Status.INVALID_INPUT),
-        (done, Status.CONVERGED),
-        (path.halt == Halt.STUCK, Status.STALLED),
-        (jnp.bool_(True), Status.MAX_STEPS),
-    )
-    theta = jnp.where(done, best.reshape(last.theta.shape), position.theta)
-    return last._replace(theta=theta, value=value, steps=points.steps[0], status=status, history=position.history)
+    def report(self, run: Run) -> None:
+        """Do nothing, as a trace has no progress to show."""

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from jaxlogit.design import Buffer
-from jaxlogit.optim import Penalty
+from jaxlogit.optim.proximal.groups import AnyPenalty
 from jaxlogit.solver.convergence import Goal, Solution
 from jaxlogit.solver.plan import Shape
 from jaxlogit.solver.problem import Problem
@@ -14,7 +14,7 @@ class Task(NamedTuple):
     """A Task holds the arrays of one traced fit. Under `vmap`, any of them may differ between the lanes."""
 
     problem: Problem
-    nonsmooth_penalty: Penalty | None  # with L1 or bounds, the whole penalty, in place of the problem's ridge
+    nonsmooth_penalty: AnyPenalty | None  # with L1 or bounds, the whole penalty, in place of the problem's ridge
     null: Buffer  # theta with no weights
     start: Buffer | None
     totals: Buffer  # the weight of each class
@@ -34,5 +34,6 @@ class Layout(NamedTuple):
     plans: tuple[Plan, ...] = ()  # of the proximal solver, to be tried in turn
     may_be_free: bool = True  # whether a column could be unpenalised,
     may_be_bounded: bool = False  # or bounded
+    has_exact_curvature: bool = True  # as the loss has
     history_length: int = 0
     thorough: bool = True  # if not, lanes that fitting in step has not proven are left to the caller

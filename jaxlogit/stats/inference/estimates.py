@@ -6,17 +6,21 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from jaxlogit.extras import require
 from jaxlogit.fitting.result import Fit
 from jaxlogit.inputs.features import Features, listing
 from jaxlogit.stats.inference.report import Report
+from jaxlogit.stats.inference.results import OddsRatios
 
 PENALISED = "A penalised or bounded fit has no classical standard errors or p-values. For intervals, use jl.bootstrap."
+_NO_ODDS = "With a link of its own, the estimates are no log-odds. For an odds ratio, use table.compare."
 
 
 class Encoded(NamedTuple):
     X: Any
     offset: Any
     complete: np.ndarray | None  # the caller's rows that X holds; None for all
+    strata: Any = None
 
 
 class Change(NamedTuple):
@@ -31,7 +35,7 @@ class Change(NamedTuple):
 class Encoder(Protocol):
     """An Encoder turns a dataframe into X, as a formula prescribes."""
 
-    def encode(self, frame: Any, offset: Any) -> Encoded: ...
+    def encode(self, frame: Any, offset: Any, unseen: str = ...) -> Encoded: ...
     def describe(self) -> list[str]: ...
     def changes(self, variables: Any) -> Iterator[Change]: ...
 
@@ -41,6 +45,10 @@ class Encoder(Protocol):
     def factors(self) -> dict[str, frozenset[Any]]: ...
     @property
     def n_dropped(self) -> int: ...
+    @property
+    def references(self) -> dict[str, str]: ...
+    @property
+    def bases(self) -> list[str]: ...
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -56,8 +64,43 @@ class Estimates(Report):
 
     @property
     def odds_ratio(self) -> np.ndarray:
+        if self.fit.link is not None:
+            raise AttributeError(_NO_ODDS)
         with np.errstate(over="ignore"):
             return np.exp(self.estimate)
+
+    @property
+    def all_classes(self) -> np.ndarray:
+        """These are all the classes, the reference too, in the order of the columns of `predict_proba`."""
+        return self.fit.classes
+
+    @property
+    def n_intercepts(self) -> int:
+        """This many of the terms come before the columns: the intercept, or the thresholds."""
+        return len(self.terms) - len(self.fit.coef)
+
+    def odds_ratios(self) -> OddsRatios:
+        """Return each column's odds ratio with its interval, and a row for each factor's reference level.
+
+        It leaves out the columns of splines and polynomials, which `jl.plot.effect` shows as curves.
+        """
+        if self.fit.link is not None:
+            raise ValueError(_NO_ODDS)
+        references, bases = (self._encoder.references, self._encoder.bases) if self._encoder else ({}, [])
+        names, rows, at = [], [], self.n_intercepts
+        for term, columns in (self.groups or {None: self.terms[at:]}).items():
+            if term not in bases:
+                names += [*[references.get(term)] * (term in references), *columns]
+                rows += [*[-1] * (term in references), *range(at, at + len(columns))]
+            at += len(columns)
+        blank, is_reference = np.full_like(self.estimate, np.nan), np.array(rows, int) < 0
+        estimate, lower, upper, p = (
+            getattr(self, name, blank)[rows] for name in ("estimate", "lower", "upper", "p_value")
+        )
+        estimate[is_reference], lower[is_reference], upper[is_reference], p[is_reference] = 0, np.nan, np.nan, np.nan
+        with np.errstate(over="ignore"):
+            ratios = np.exp([estimate, lower, upper])
+        return OddsRatios(tuple(names), self.classes, *ratios, p, is_reference, getattr(self, "level", None))  # type: ignore[call-arg]
 
     @property
     def n_dropped(self) -> int:
@@ -69,27 +112,50 @@ class Estimates(Report):
         """The groups map each of a formula's terms to the columns that it stands for."""
         return {term: list(columns) for term, columns in self._encoder.groups.items()} if self._encoder else {}
 
-    def predict_proba(self, X: Any, *, offset: Any = None) -> np.ndarray:
-        """Predict probabilities as a fit does. A formula takes a dataframe, and gives NaN for an incomplete row."""
-        encoded = self._encode(X, offset)
-        return restored(self.fit.predict_proba(encoded.X, offset=encoded.offset), encoded.complete)
+    def predict_proba(
+        self, X: Any, *, offset: Any = None, strata: Any = None, unseen: str = "error", as_frame: bool = False
+    ) -> Any:
+        """Predict probabilities as a fit does: of the event, or of each of `all_classes`.
 
-    def predict(self, X: Any, *, offset: Any = None) -> np.ndarray:
-        """Predict classes as a fit does. A formula takes a dataframe, and gives None for an incomplete row."""
-        encoded = self._encode(X, offset)
-        return restored(self.fit.predict(encoded.X, offset=encoded.offset), encoded.complete, None)
+        A formula takes a dataframe, and gives NaN for an incomplete row. With `unseen="nan"` so it does for a row with
+        a level that the fit did not see. `as_frame` gives a pandas dataframe, whose columns are named by class.
+        """
+        rows, offset, complete, own = self._encode(X, offset, unseen)
+        p = restored(self.fit.predict_proba(rows, offset=offset, strata=strata if own is None else own), complete)
+        if not as_frame:
+            return p
+        table, index = np.reshape(p, (len(p), -1)), X.index if hasattr(X, "iloc") else None
+        return require("pandas", "as_frame").DataFrame(table, index, self.all_classes[-table.shape[1] :])
 
-    def _encode(self, X: Any, offset: Any) -> Encoded:
-        return self._encoder.encode(X, offset) if self._encoder else Encoded(X, offset, None)
+    def predict(self, X: Any, *, offset: Any = None, strata: Any = None, unseen: str = "error") -> np.ndarray:
+        """Predict classes as a fit does. A formula takes a dataframe, and gives None where `predict_proba` is NaN."""
+        rows, offset, complete, own = self._encode(X, offset, unseen)
+        return restored(self.fit.predict(rows, offset=offset, strata=strata if own is None else own), complete, None)
+
+    def _encode(self, X: Any, offset: Any, unseen: str = "error") -> Encoded:
+        if unseen not in ("error", "nan"):
+            raise ValueError(f"unseen must be 'error' or 'nan', but is {unseen!r}.")
+        return self._encoder.encode(X, offset, unseen) if self._encoder else Encoded(X, offset, None)
 
     def _columns(self) -> dict[str, np.ndarray]:
-        return {"estimate": self.estimate, "odds_ratio": self.odds_ratio}
+        return {"estimate": self.estimate} | self._ratio_columns("estimate")
+
+    def _ratio_columns(self, *names: str) -> dict[str, np.ndarray]:
+        if self.fit.link is not None:
+            return {}
+        with np.errstate(over="ignore"):
+            ratios = {
+                "odds_ratio" if name == "estimate" else f"or_{name}": np.exp(getattr(self, name)) for name in names
+            }
+        for column in ratios.values() if self.fit.thresholds is not None else ():
+            column[: self.n_intercepts] = np.nan
+        return ratios
 
     def _heading(self) -> list[str]:
         penalty = f", alpha = {self.fit.alpha:g}, l1_ratio = {self.fit.l1_ratio:g}" * bool(self.fit.alpha)
         against = f" (the reference is {self.reference!r})" * (len(self.classes) > 1)
         return [
-            f"Logistic regression on {self.fit.n_rows:,} rows{penalty}: {self.fit.status}",
+            f"{self.fit.model_name} on {self.fit.n_rows:,} rows{penalty}: {self.fit.status}",
             *(self._encoder.describe() if self._encoder else []),
             self.fit.describe_classes() + against,
         ]
@@ -98,6 +164,10 @@ class Estimates(Report):
         return [PENALISED]
 
     def __getattr__(self, name: str) -> Any:
+        if name in ("coef", "intercept", "thresholds", "converged", "status"):
+            return getattr(self.fit, name)
+        if name == "odds_ratio":
+            raise AttributeError(_NO_ODDS)
         refused = type(self) is Estimates and name in ("std_err", "z", "p_value", "lower", "upper", "interval")
         raise AttributeError(PENALISED if refused else f"{type(self).__name__} has no attribute {name!r}")
 

@@ -4,10 +4,11 @@ from typing import Any
 
 import numpy as np
 
+from jaxlogit.diagnostics.cone import can_find_cone
 from jaxlogit.estimation.reference import MOST_COEFFICIENTS, Likelihood, against, read_likelihood
 from jaxlogit.execution.progress import step_counter
 from jaxlogit.fitting.firth import fit_firth
-from jaxlogit.fitting.fit import report_trouble
+from jaxlogit.fitting.fit import report_trouble, separation_message
 from jaxlogit.fitting.result import Fit, to_fit
 from jaxlogit.inputs.data import Data
 from jaxlogit.inputs.features import listing
@@ -16,6 +17,7 @@ from jaxlogit.model import Params
 from jaxlogit.preparation.answers import Answer
 from jaxlogit.preparation.scaling import converged_or_rounded, robust_scaling
 from jaxlogit.stats.identification import null_directions
+from jaxlogit.stats.inference.checks import RowIndex
 from jaxlogit.stats.inference.covariance import estimate_covariance, read_covariance
 from jaxlogit.stats.inference.estimates import PENALISED, Encoder, Estimates
 from jaxlogit.stats.inference.optimum import Optimum, settle
@@ -60,25 +62,32 @@ def infer(
     if cluster is not None:
         study.data.peers.refuse("cluster=")
     clusters = None if cluster is None else read_row_ids(cluster, "cluster", X, study.data)
-    return tabulate(study, clusters, None, covariance, interval, level, reference, firth)
+    observed = study.data.observed
+    row_index = RowIndex.of(X, np.flatnonzero(observed.weights()), observed.X.shape[0])
+    return tabulate(study, clusters, None, row_index, covariance, interval, level, reference, firth)
 
 
 def tabulate(
     study: Study,
     clusters: np.ndarray | None,
     encoder: Encoder | None,
+    row_index: RowIndex,
     covariance: Any,
     interval: Any,
     level: Any,
     reference: Any,
     firth: bool,
 ) -> Table:
-    data = study.data
-    if is_penalised(data):
+    data, recoding = study.data, study.data.recoding
+    if is_penalised(data) or (recoding and recoding.shift[recoding.n_thresholds :].any()):
         raise ValueError(PENALISED)
-    kind = read_covariance(covariance, clusters is not None, study.weight_kind, firth)
+    kind = read_covariance(covariance, clusters is not None, study.weight_kind, firth, data)
     method, level, base = read_method(interval, kind), read_level(level), _read_reference(reference, data)
-    clusters = None if clusters is None else read_clusters(clusters, np.flatnonzero(data.weights()))
+    clusters = (
+        None
+        if clusters is None
+        else read_clusters(clusters, np.flatnonzero(data.weights()) if data.origins is None else data.origins, data)
+    )
     if (size := data.theta_shape[0] * (len(data.labels.classes) - 1)) > MOST_COEFFICIENTS:
         raise ValueError(
             f"The table would have {size:,} estimates, and the limit is {MOST_COEFFICIENTS:,}. Use jl.fit."
@@ -86,8 +95,14 @@ def tabulate(
     if len(empty := data.labels.classes[data.labels.totals == 0]):
         raise ValueError(f"No row has the class {listing(empty)}. Leave it out of classes.")
     answer, plain, optimum = _find_optimum(study, base, firth)
-    errors, contrasts = estimate_covariance(optimum, kind, study.weight_kind, clusters), optimum.contrasts()
+    observed = None
+    if recoding and (first := recoding.n_thresholds):
+        optimum = optimum._replace(centre=recoding.centre, origin=np.concatenate([[0], recoding.shift]))
+        observed = read_likelihood(data.observed, answer.unaliased(np.arange(first, data.X.shape[1])) - first)
+    errors = estimate_covariance(optimum, kind, study.weight_kind, clusters, recoding and recoding.units)
+    contrasts = optimum.contrasts()
     estimate, positions = contrasts @ optimum.phi.ravel(), np.arange(size).reshape(len(optimum.phi), -1).T
+    estimate += 0 if optimum.origin is None else optimum.origin
     estimate[abs(contrasts).sum(axis=1) == 0] = np.nan
     if optimum.cone is None:
         params = optimum.likelihood.to_params(optimum.phi)
@@ -101,10 +116,21 @@ def tabulate(
         answer = answer._replace(status=Status.SEPARATED, separating=separating)
     report_trouble(fit := to_fit(answer, data), data, None, False, stacklevel=4)
     std_err = np.where(np.isfinite(estimate), errors.std_err(contrasts), np.nan)
-    positions = _as_shown(positions, data)
-    named = _labelled(fit, data, base, estimate[positions], encoder)
+    positions = _as_shown(positions, data.fit_intercept)
+    named = _labelled(fit, data.fit_intercept, base, estimate[positions], encoder)
     table = Table(
-        *named, std_err[positions], method, level, firth, study.weight_kind, optimum, errors, plain, positions
+        *named,
+        std_err[positions],
+        method,
+        level,
+        firth,
+        study.weight_kind,
+        optimum,
+        errors,
+        plain,
+        positions,
+        row_index,
+        observed,
     )
     table.lower, table.p_value  # noqa: B018 (so that any trouble with the intervals shows now)
     if data.axes:
@@ -126,34 +152,46 @@ def _find_optimum(study: Study, base: int, firth: bool) -> tuple[Answer, Likelih
             answer = answer._replace(params=Params(coef, narrow.intercept))
     if answer.status not in (Status.CONVERGED, Status.SEPARATED, Status.ROUNDED):
         raise ConvergenceError(f"Inference needs the optimum, but {answer.status.message}.", to_fit(answer, data))
+    if answer.status is Status.SEPARATED and not can_find_cone(data):
+        raise ValueError(f"A table needs a finite optimum. {separation_message(to_fit(answer, data), data)}")
     optimum = settle(plain, answer.params, answer.status is Status.SEPARATED, firth)
     return answer, plain, optimum._replace(null=null_directions(data) if answer.has_aliased else None)
 
 
 def estimate_only(study: Study, encoder: Encoder, reference: Any) -> Estimates:
     """Fit a penalised or bounded model, and return its estimates without standard errors."""
-    base, fit = _read_reference(reference, study.data), study.fit()[1]
-    estimate = against(fit.params, np.delete(np.arange(len(fit.classes)), base))
-    return Estimates(*_labelled(fit, study.data, base, _as_shown(estimate, study.data), encoder))
+    base = _read_reference(reference, study.data)
+    return estimates_of(study.fit()[1], encoder, study.data.fit_intercept, base)
+
+
+def estimates_of(fit: Fit, encoder: Encoder, fit_intercept: bool, base: int = 0) -> Estimates:
+    has_intercept = fit_intercept and fit.thresholds is None and fit.uninformative_strata is None
+    estimate = _as_shown(against(fit.params, np.delete(np.arange(len(fit.classes)), base)), has_intercept)
+    estimate = estimate if fit.thresholds is None else np.concatenate([fit.thresholds, estimate])
+    return Estimates(*_labelled(fit, has_intercept, base, estimate, encoder))
 
 
 def is_penalised(data: Data) -> bool:
     return bool(not data.penalty.is_unpenalised.all() or data.penalty.is_bounded.any())
 
 
-def _as_shown(by_term: np.ndarray, data: Data) -> np.ndarray:
-    return by_term[1 - data.fit_intercept :, 0 if by_term.shape[1] == 1 else slice(None)]
+def _as_shown(by_term: np.ndarray, has_intercept: bool) -> np.ndarray:
+    return by_term[1 - has_intercept :, 0 if by_term.shape[1] == 1 else slice(None)]
 
 
 def _labelled(
-    fit: Fit, data: Data, base: int, estimate: np.ndarray, encoder: Encoder | None
+    fit: Fit, has_intercept: bool, base: int, estimate: np.ndarray, encoder: Encoder | None
 ) -> tuple[Fit, tuple[Any, ...], np.ndarray, Any, np.ndarray, Encoder | None]:
-    terms = fit.terms[1 - data.fit_intercept :]
+    if fit.thresholds is not None:
+        return fit, fit.terms, fit.classes[-1:], None, estimate, encoder
+    terms = fit.terms[1 - has_intercept :]
     return fit, terms, np.delete(fit.classes, base), fit.classes.tolist()[base], estimate, encoder
 
 
 def _read_reference(reference: Any, data: Data) -> int:
     classes = data.labels.classes.tolist()
+    if reference is not None:
+        data.refuse_recoding("reference=")
     if reference is not None and reference not in classes:
         raise ValueError(f"reference must be one of the classes {listing(classes)}, but is {reference!r}.")
     if len(classes) == 2 and reference == classes[1]:

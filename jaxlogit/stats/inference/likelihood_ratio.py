@@ -15,8 +15,9 @@ from jaxlogit.execution.progress import progress_bar
 from jaxlogit.fitting import default
 from jaxlogit.fitting.dispatch import fit_any
 from jaxlogit.fitting.firth import status_of
-from jaxlogit.inputs.data import Data, read_regularization
+from jaxlogit.inputs.data import Data
 from jaxlogit.inputs.features import read_features
+from jaxlogit.inputs.penalty import read_regularization
 from jaxlogit.optim.backtracking import NewtonRun
 from jaxlogit.stats.inference.optimum import Optimum
 from jaxlogit.status import ConvergenceError, ConvergenceWarning, Status
@@ -24,6 +25,8 @@ from jaxlogit.threads import chunks
 from jaxlogit.tracing import in_float64
 
 _CHUNK_ENTRIES = 2**21  # held for all the ends that are sought at once
+_SEPARATED_STEPS = 200  # each leaves about a third of what a separated row adds to the cost
+_MOST_DOUBLINGS = 40
 
 
 class Profiles:
@@ -126,6 +129,29 @@ class Profiles:
         return [first, *(other for other in found if abs(other.cost - first.cost) > SAME_COST)]
 
 
+def finite_end(plain: Likelihood, start: np.ndarray, least: float, contrast: Any, sign: float, level: float) -> float:
+    """Find the one finite end of the profile interval for a contrast that runs to `sign` times infinity.
+
+    `least` is the infimum of the cost.
+    """
+    from scipy.optimize import brentq
+    from scipy.special import chdtri
+
+    search, contrast = Search(plain, default.MAX_STEPS, "A profile-likelihood interval"), _dense(contrast)
+
+    def excess(value: float) -> float:
+        found = search.constrained(contrast, value, [start.ravel()], True, firth=False, budget=_SEPARATED_STEPS)
+        return float(found.cost) - least - chdtri(1, 1 - level) / 2
+
+    is_rejected = excess(near := 0.0) > 0
+    step = np.linalg.norm(contrast) * (sign if is_rejected else -sign)
+    for _ in range(_MOST_DOUBLINGS):
+        if (excess(near + step) > 0) != is_rejected:
+            return brentq(excess, near, near + step, xtol=1e-9 * abs(step))
+        near, step = near + step, 2 * step
+    return np.nan
+
+
 def _dense(matrix: Any) -> np.ndarray:
     return matrix if isinstance(matrix, np.ndarray) else matrix.toarray()
 
@@ -154,7 +180,7 @@ def _without(plain: Likelihood, dropped: np.ndarray, null: np.ndarray | None) ->
         is_dense = isinstance(matrix, np.ndarray)
         columns = np.hstack([columns, matrix @ revived]) if is_dense else hstack([columns, matrix @ csr_array(revived)])
     X = read_features(columns)
-    return replace(plain.data, X=X, penalty=read_regularization(X, 0.0, 0.0, None, None))
+    return replace(plain.data, X=X, penalty=read_regularization(X))
 
 
 def _require_success(status: Status) -> None:

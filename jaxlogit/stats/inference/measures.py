@@ -27,6 +27,8 @@ def measure_fit(data: Data, weight_kind: str | None, cost: float, null_cost: flo
     saturated = -np.sum(xlogy(counts, shares)) if data.labels.targets.dtype.kind == "f" else 0.0
     orderings = gammaln(weight + 1).sum() - gammaln(counts + 1).sum() if weight_kind == "trials" else 0.0
     n, saturated, orderings = data.peers.sum(np.array([n, saturated, orderings]))
+    if not data.loss.is_likelihood:
+        return Measures(float(n), *[math.nan] * 6)
     log_likelihood = math.nan if weight_kind == "sampling" else orderings - cost
     aic, bic = (price * n_coefficients - 2 * log_likelihood for price in (2, math.log(n)))
     deviances = (2 * max(0.0, misfit - saturated) for misfit in (cost, null_cost))

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxlogit.diagnostics.cone import Cone, find_cone
+from jaxlogit.diagnostics.cone import Cone, can_find_cone, find_cone
 from jaxlogit.estimation.reference import Likelihood
 from jaxlogit.estimation.terms import WELL_CONDITIONED
 from jaxlogit.linalg import inverse_factor
@@ -30,12 +30,26 @@ class Optimum(NamedTuple):
     cone: Cone | None
     pins: np.ndarray | None  # what stands in for the information along the cone
     null: np.ndarray | None = None  # the directions that aliasing leaves free, in the caller's terms: (1 + p, aliased)
+    centre: np.ndarray | None = None  # of the columns of an ordinal model, whose thresholds come before them,
+    origin: np.ndarray | None = None  # and the estimates at a phi of 0
+
+    @property
+    def expects(self) -> bool:
+        """A likelihood with a link of its own has errors from the expected information, as in R's `glm`."""
+        return self.likelihood.data.link is not None and self.likelihood.data.loss.is_likelihood
+
+    def uncentred(self, table: Any) -> Any:
+        """Move the thresholds' rows from the centred columns to the caller's."""
+        if self.centre is None or not self.centre.any():
+            return table
+        first = len(table) - len(self.centre)
+        return np.concatenate([table[:1], table[1:first] + self.centre @ table[first:], table[first:]])
 
     def contrasts(self) -> Any:
         """Return the matrix that takes flattened phi to the caller's intercept and weights, for each class in turn."""
         rows, m = self.likelihood.terms.to_raw, len(self.phi)
         if m == 1:
-            return rows
+            return self.uncentred(rows)
         from scipy.sparse import block_diag
 
         return np.kron(np.eye(m), rows) if isinstance(rows, np.ndarray) else block_diag([rows] * m, "csr")
@@ -47,7 +61,8 @@ def settle(likelihood: Likelihood, params: Params, is_separated: bool, firth: bo
         return found
     likelihood = likelihood.well_conditioned()
     phi = likelihood.to_phi(params)
-    if (cone := None if firth else find_cone(likelihood, phi, likelihood.logs(phi))) is not None:
+    is_checked = not firth and can_find_cone(likelihood.data)
+    if (cone := find_cone(likelihood, phi, likelihood.logs(phi)) if is_checked else None) is not None:
         likelihood = likelihood.ruling_out(cone.impossible)
     if found := _polish(likelihood, phi, cone, firth, 0):
         return found
@@ -71,10 +86,10 @@ def _polish(
 
     def evaluate(phi: np.ndarray, _: BacktrackingState) -> NewtonStep:
         logs = likelihood.logs(phi)
-        information = likelihood.information(logs)
+        information = likelihood.information(phi, logs)
         pins = None if axes is None else (np.diagonal(information).mean() or 1) * axes @ axes.T
         root, pivot = inverse_factor(information if pins is None else information + pins)
-        here, value = Optimum(likelihood, phi, logs, root, cone, pins), np.float64(likelihood.cost(logs))
+        here, value = Optimum(likelihood, phi, logs, root, cone, pins), np.float64(likelihood.cost(phi, logs))
         if firth or not pivot > least_pivot:
             move = np.float64(0 if pivot > least_pivot else np.nan)
             return NewtonStep(0 * phi, move, value, 0, (here, move))
@@ -92,4 +107,9 @@ def _polish(
     with np.errstate(invalid="ignore"):
         end = newton_steps(evaluate, phi, is_settled, _MOST_STEPS, (None, np.inf)).run().best
     found, move = end.kept
-    return found._replace(phi=end.params + end.step) if move <= 1e3 * _SETTLED else None
+    if not move <= 1e3 * _SETTLED:
+        return None
+    if found.expects:
+        information = likelihood.information(found.phi, found.logs, expected=True)
+        found = found._replace(root=inverse_factor(information if found.pins is None else information + found.pins)[0])
+    return found._replace(phi=end.params + end.step)

@@ -38,22 +38,22 @@ class Report:
         """Return a pandas dataframe, indexed by term; with more than two classes, by class and term."""
         pd = require("pandas", "to_frame")
         columns, index = self._columns(), pd.Index(self.terms, name="term", tupleize_cols=False)
-        if columns["estimate"].ndim == 2:
+        if next(iter(columns.values())).ndim == 2:
             index = pd.MultiIndex.from_product([self.classes, index], names=["class", "term"])
         return pd.DataFrame({name: values.T.ravel() for name, values in columns.items()}, index)
 
     def _cells(self) -> list[list[str]]:
         columns = {name: values.reshape(len(self.terms), -1) for name, values in self._columns().items() if values.size}
-        width = columns["estimate"].shape[1] if columns else 0
+        width = next(iter(columns.values())).shape[1] if columns else 0
         table = [["", *columns]]
         for column, term in list(np.ndindex(width, len(self.terms)))[:_SHOWN_LINES]:
             cells = [_number(name, values[term, column]) for name, values in columns.items()]
-            label = f"{self.classes[column]}: " * (width > 1) + self._label(term)
+            label = (f"{self.classes[column]}: " if width > 1 else "") + self._label(term)
             table.append([label, cells[0] or self._remark(term, column), *cells[1:]])
         return table
 
     def _notes(self) -> list[str]:
-        hidden = self._columns()["estimate"].size - _SHOWN_LINES
+        hidden = next(iter(self._columns().values())).size - _SHOWN_LINES
         return [f"... and {hidden:,} more, which to_frame() has"] * (hidden > 0) + self._footing()
 
     def __repr__(self) -> str:
