@@ -25,7 +25,8 @@ def pytest_addoption(parser):
 
 
 # These compile many programs and run each on a few rows, so LLVM's optimiser would take far longer than it saves.
-UNOPTIMISED = "check_gradient check_networks derivatives docs mathematics optimizers planted_bugs storage transforms"
+UNOPTIMISED = """check_gradient check_networks contracts derivatives docs family groups losses mathematics optimizers
+    planted_bugs reporting research storage transforms"""
 
 
 @pytest.fixture(autouse=True, scope="module")

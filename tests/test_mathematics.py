@@ -1,6 +1,5 @@
 """The pure functions: identities from the textbook, and values far into the tails."""
 
-import dataclasses
 import math
 
 import jax
@@ -16,7 +15,6 @@ from oracle import objective, simulate
 from scipy.special import expit, softmax
 
 import jaxlogit as jl
-from jaxlogit.preparation.placement import DesignCache
 
 N, P, K = 7, 3, 4
 pytestmark = pytest.mark.usefixtures("x64")
@@ -187,12 +185,11 @@ def test_products_ask_for_full_precision():
     assert products and all("HIGHEST" in line for line in products)
 
 
-def test_the_solver_takes_its_gradient_and_curvature_from_the_loss(monkeypatch):
+def test_the_solver_takes_its_gradient_and_curvature_from_the_loss():
     def probit(s, y):
         return -y * jax.scipy.special.log_ndtr(s) - (1 - y) * jax.scipy.special.log_ndtr(-s)
 
-    (X, y), pose = simulate(300, 4), DesignCache.problem
-    monkeypatch.setattr(DesignCache, "problem", lambda *given: dataclasses.replace(pose(*given), loss=probit))
-    fit, expected = jl.fit(X, y), sm.Probit(y, sm.add_constant(X)).fit(disp=False)
+    X, y = simulate(300, 4)
+    fit, expected = jl.fit(X, y, loss=probit), sm.Probit(y, sm.add_constant(X)).fit(disp=False)
     np.testing.assert_allclose(np.r_[fit.intercept, fit.coef], expected.params, atol=1e-8)
     assert fit.converged and fit.steps < 8  # with the logistic curvature it would not be Newton's method

@@ -24,7 +24,7 @@ from jaxlogit.penalties import group_sums
 from jaxlogit.preparation.answers import Answer
 from jaxlogit.preparation.evaluation import link_probabilities, to_probabilities
 from jaxlogit.status import Status
-from jaxlogit.tracing import is_traced, namespace
+from jaxlogit.tracing import is_traced, is_tracing, namespace
 
 _SHOWN_TERMS = 12
 _SHOWN_CLASSES = 6
@@ -80,7 +80,7 @@ class Classifier:
         X = on_device(X)
         if self.has_offset and offset is None:
             raise ValueError("The fit had an offset, so prediction needs offset= too. Pass offset=0 for none.")
-        if isinstance(X, jax.core.Tracer):
+        if isinstance(X, jax.Array) and is_tracing():
             return self._by_lane(X, offset)
         features, offset = self.read_rows(X, offset)
         is_on_host = isinstance(self.coef, np.ndarray) and not isinstance(X, jax.Array) and not self._anchor

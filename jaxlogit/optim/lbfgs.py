@@ -57,8 +57,8 @@ class Secants(NamedTuple):
 
 
 class LBFGSState(NamedTuple):
-    params: Array  # as of the previous update; so is `grad`
-    grad: Array
+    params: Array  # as of the previous update
+    updates: Array  # the gradient there. Optax looks for one field named `grad`, which is the line search's.
     secants: Secants
 
 
@@ -71,7 +71,7 @@ def scale_by_lbfgs(
         return LBFGSState(params, namespace(params).zeros_like(params), Secants.blank(memory, params, memory_dtype))
 
     def update(updates: Array, state: LBFGSState, params: Array) -> tuple[Array, LBFGSState]:
-        secants = state.secants.remember((params - state.params).ravel(), (updates - state.grad).ravel())
+        secants = state.secants.remember((params - state.params).ravel(), (updates - state.updates).ravel())
         uphill = secants.solve(updates.ravel(), lambda vector: precondition(vector.reshape(params.shape)).ravel())
         return uphill.reshape(params.shape), LBFGSState(params, updates, secants)
 

@@ -1,7 +1,9 @@
 """A Wolfe line search that compiles quickly, and still works where rounding hides the change in cost."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -30,6 +32,19 @@ class WithGradient:
 
 def value_and_grad(cost: Callable[[Any], Array]) -> Callable[[Any], tuple[Array, Any]]:
     return cost.value_and_grad if isinstance(cost, WithGradient) else jax.value_and_grad(cost)
+
+
+def accepted(function: Callable[..., Any], n_positional: int, /, **arguments: Any) -> dict[str, Any]:
+    """Return those keyword arguments that the function takes, after that many by position."""
+    names = inspect.signature(function).parameters
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in names.values())
+    return {name: value for name, value in arguments.items() if takes_all or name in list(names)[n_positional:]}
+
+
+def with_extra(value_fn: Callable[..., Array], extra: dict[str, Any]) -> Callable[[Any], Array]:
+    """Give the cost those extra arguments of an update that it takes, such as a batch, as Optax's searches do."""
+    extra = {name: value for name, value in extra.items() if name != "grad"}
+    return partial(value_fn, **accepted(value_fn, 1, **extra)) if extra else value_fn
 
 
 def apply_updates(params: Any, updates: Any) -> Any:
@@ -78,6 +93,7 @@ def with_line_search(direction: optax.GradientTransformation) -> optax.GradientT
         updates: Any, state: SearchState, params: Any, *, value: Array, value_fn: Callable[[Any], Array], **extra: Any
     ) -> tuple[Any, SearchState]:
         uphill, inner = direction.update(updates, state.inner, params, value=value, value_fn=value_fn, **extra)
+        cost = with_extra(value_fn, extra)
 
         def step(size: Array) -> Any:
             return jax.tree.map(lambda leaf: (-size * leaf).astype(leaf.dtype, copy=False), uphill)
@@ -88,7 +104,7 @@ def with_line_search(direction: optax.GradientTransformation) -> optax.GradientT
             return namespace(value, slope).array([size, value, slope], state.value.dtype)
 
         def attempt(search: _Search) -> _Search:
-            new_value, grad = value_and_grad(value_fn)(apply_updates(params, step(search.size)))
+            new_value, grad = value_and_grad(cost)(apply_updates(params, step(search.size)))
             return _narrow(search, start, point(search.size, new_value, grad), grad)
 
         start = point(0.0, value, updates)

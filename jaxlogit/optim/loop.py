@@ -8,7 +8,7 @@ import numpy as np
 import optax
 from jax import Array
 
-from jaxlogit.optim.line_search import SearchState, apply_updates, value_and_grad
+from jaxlogit.optim.line_search import SearchState, accepted, apply_updates, value_and_grad
 from jaxlogit.tracing import namespace, put, while_loop
 
 
@@ -121,7 +121,23 @@ def take_step(
     grad: Any,
     state: optax.OptState,
 ) -> tuple[Any, optax.OptState]:
-    """Apply one update of the optimizer, with the extra arguments that line searches and Polyak steps ask for."""
-    update = optax.with_extra_args_support(optimizer).update
-    updates, state = update(grad, state, params, value=value, grad=grad, value_fn=cost)
+    """Apply one update of the optimizer, with the extra arguments that it asks for."""
+    extra = accepted(optimizer.update, 3, value=value, grad=grad, value_fn=cost)
+    if not extra:  # as with sharpness-aware minimisation
+        extra = accepted(optimizer.update, 3, grad_fn=lambda params, _: jax.grad(cost)(params))
+    elif _holds(state, optax.contrib.HutchinsonState):
+        extra["obj_fn"] = cost
+    if _holds(state, optax.LookaheadState):
+        raise ValueError(
+            "optax.lookahead keeps a fast and a slow copy of the parameters, and a fit has one. Run it in a loop of "
+            "your own, on jl.cost."
+        )
+    updates, state = optimizer.update(grad, state, params, **extra)
     return apply_updates(params, updates), state
+
+
+def _holds(state: optax.OptState, kind: type) -> bool:
+    def is_kind(node: Any) -> bool:
+        return isinstance(node, kind)
+
+    return not isinstance(state, SearchState) and any(map(is_kind, jax.tree.leaves(state, is_kind)))

@@ -10,7 +10,7 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from jaxlogit.design import matmul
-from jaxlogit.optim.line_search import with_line_search
+from jaxlogit.optim.line_search import with_extra, with_line_search
 
 MOST_PARAMETERS = 5000  # the Hessian and its eigenvectors then take about 600 MB
 
@@ -29,9 +29,10 @@ def newton(solve: Callable[[Any], Any] | None = None) -> optax.GradientTransform
     """
 
     def update(
-        updates: Any, state: optax.EmptyState, params: Any, *, value_fn: Callable[[Any], Array], **_: Any
+        updates: Any, state: optax.EmptyState, params: Any, *, value_fn: Callable[[Any], Array], **extra: Any
     ) -> tuple[Any, optax.EmptyState]:
-        return (_solve_by_autodiff(value_fn, params, updates) if solve is None else solve(updates)), state
+        cost = with_extra(value_fn, extra)
+        return (_solve_by_autodiff(cost, params, updates) if solve is None else solve(updates)), state
 
     return with_line_search(optax.GradientTransformationExtraArgs(lambda _: optax.EmptyState(), update))
 

@@ -17,6 +17,8 @@ _MOST_CURVES = 2000  # the smaller ones would be hidden beneath these
 def path(path: Path | CrossValidation, *, of_class: Any = None, scale: Any = None, ax: Axes | None = None) -> Axes:
     """Plot each coefficient along a path. The ten with the most area under them get a colour and a name.
 
+    After cross-validation those that the chosen fit uses come first, by their size there, and only they are named.
+
     Args:
         path: From `jl.fit_path`; or from `jl.cross_validate`, whose choices of alpha are then marked.
         of_class: With K classes, the one to show. By default all are.
@@ -28,8 +30,8 @@ def path(path: Path | CrossValidation, *, of_class: Any = None, scale: Any = Non
     """
     require_type(path, Path | CrossValidation, "the result of jl.fit_path or jl.cross_validate")
     points = path.path if isinstance(path, CrossValidation) else path
-    order, names, classes = np.argsort(-points.alphas), points[0].terms[1:], points.classes.tolist()
-    coef = np.atleast_3d(np.asarray(points.coef))
+    order, classes, coef = np.argsort(-points.alphas), points.classes.tolist(), np.atleast_3d(np.asarray(points.coef))
+    names = points[0].terms[-coef.shape[1] :]
     if of_class is not None:
         if of_class not in classes[-coef.shape[2] :]:
             raise ValueError(f"of_class must be one of {listing(classes[-coef.shape[2] :])}, but is {of_class!r}.")
@@ -39,8 +41,10 @@ def path(path: Path | CrossValidation, *, of_class: Any = None, scale: Any = Non
         coef = coef * read_floats(scale.loc[list(names)] if by_name else scale, "scale", (len(names),))[:, None]
     n_scores, curves = coef.shape[2], coef.reshape(len(coef), -1)
     areas = np.abs(curves).sum(axis=0)
-    ranked = np.argsort(-areas, kind="stable")[: min(np.count_nonzero(areas), _MOST_CURVES)]
-    named, others, alphas = ranked[:N_COLOURS], ranked[N_COLOURS:], points.alphas[order]
+    chosen = np.abs(curves[path.index]) if isinstance(path, CrossValidation) else np.zeros_like(areas)
+    ranked = np.lexsort((-areas, -chosen))[: min(np.count_nonzero(areas), _MOST_CURVES)]
+    named, others = np.split(ranked, [min(np.count_nonzero(chosen) or N_COLOURS, N_COLOURS)])
+    alphas = points.alphas[order]
     labels = [f"{names[at // n_scores]}{f' [{classes[at % n_scores]}]' * (n_scores > 1)}" for at in named]
 
     ax = axes(ax, 5.8 + legend_width([*labels, "alpha_1se"]))

@@ -20,7 +20,8 @@ def odds_ratios(table: Any, *, terms: Any = None, most: int = 40, ax: Axes | Non
 
     Args:
         table: From `jl.infer`, `jaxlogit.formula.logit` or `jl.bootstrap`.
-        terms: The names to show, in order. A formula's term stands for its columns. By default, all but the intercept.
+        terms: The names to show, in order. A formula's term stands for its columns. By default, those of
+            `table.odds_ratios()`: with each factor's reference level, and without the intercept and splines.
         most: The number of lines. Of more, it shows those whose estimates are the most standard errors from 0.
 
     >>> table = jl.infer([[0], [0], [1], [1]], [0, 1, 0, 1], sample_weight=[30, 10, 20, 20], weight_kind="frequency")
@@ -28,13 +29,15 @@ def odds_ratios(table: Any, *, terms: Any = None, most: int = 40, ax: Axes | Non
     'odds ratio for class 1, with 95% intervals'
     """
     require_type(table, Estimates | Bootstrap, "the result of jl.infer, logit or jl.bootstrap")
-    rows, is_table = _rows(table, terms), isinstance(table, Estimates)
+    (rows, terms), is_table = _rows(table, terms), isinstance(table, Estimates)
     estimate, lower, upper, errors = (
-        np.ravel(getattr(table, name, np.full_like(table.estimate, np.nan))[rows])
-        for name in ("estimate", "lower", "upper", "std_err")
+        np.ravel(
+            np.insert(getattr(table, name, np.full_like(table.estimate, np.nan)), len(table.terms), reference, 0)[rows]
+        )
+        for name, reference in (("estimate", 0), ("lower", np.nan), ("upper", np.nan), ("std_err", np.nan))
     )
     classes = list(table.classes if is_table else table.fit.classes)[-len(estimate) // len(rows) :]
-    names = [f"{table.terms[row]}{f' [{label}]' * (len(classes) > 1)}" for row in rows for label in classes]
+    names = [f"{term}{f' [{label}]' * (len(classes) > 1)}" for term in terms for label in classes]
     with np.errstate(all="ignore"):
         clarity = np.nan_to_num(np.abs(estimate) / np.where(np.isnan(errors), 1, errors), nan=-1)
     shown = np.sort(np.argsort(-clarity, kind="stable")[: read_count(most, "most", 1)])
@@ -43,7 +46,9 @@ def odds_ratios(table: Any, *, terms: Any = None, most: int = 40, ax: Axes | Non
     _draw(ax, estimate[shown], lower[shown], upper[shown])
     ax.set_yticks(range(len(shown)), labels, **AS_TEXT)
     ax.set_ylim(len(shown) - 0.4, -0.6)
-    if len(classes) == 1:
+    if table.fit.thresholds is not None:
+        label = "odds ratio for a higher level"
+    elif len(classes) == 1:
         label = f"odds ratio for class {shortened(classes)[0]}"
     else:
         label = f"odds ratio against {shortened([table.reference])[0] if is_table else 'the mean class'}"
@@ -54,13 +59,22 @@ def odds_ratios(table: Any, *, terms: Any = None, most: int = 40, ax: Axes | Non
     return ax
 
 
-def _rows(table: Any, terms: Any) -> np.ndarray:
-    rows = np.arange(int(table.terms[0] == table.fit.terms[0]), len(table.terms))
-    if terms is not None:
-        rows = rows_of(terms, table.terms, getattr(table, "groups", {}))
+def _rows(table: Any, terms: Any) -> tuple[np.ndarray, list[Any]]:
+    """Return the positions of the terms to show, with −1 for a reference level, and their names."""
+    if table.fit.link is not None:
+        raise ValueError("With a link of its own, the estimates are no log-odds. Use jl.plot.effect.")
+    if terms is None and isinstance(table, Estimates):
+        found, position = table.odds_ratios(), {term: at for at, term in enumerate(table.terms)}
+        pairs = list(zip(found.terms, found.is_reference.tolist(), strict=True))
+        rows = np.array([-1 if is_reference else position[term] for term, is_reference in pairs], int)
+        names = [f"{term}{' (reference)' * is_reference}" for term, is_reference in pairs]
+    else:
+        every = np.arange(len(table.terms) - len(table.fit.coef), len(table.terms))
+        rows = every if terms is None else rows_of(terms, table.terms, getattr(table, "groups", {}))
+        names = [table.terms[row] for row in rows]
     if not len(rows):
         raise ValueError(f"There is no term to show. The table has {listing(table.terms)}.")
-    return rows
+    return rows, names
 
 
 def _draw(ax: Axes, estimate: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> None:

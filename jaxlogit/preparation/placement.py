@@ -4,6 +4,7 @@ import gc
 import math
 import threading
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import jax
@@ -257,7 +258,22 @@ def platform(data: Data) -> str:
     """Return the kind of device that the fit runs on."""
     place = data.X.spread.sharding if data.X.spread else data.device
     device = next(iter(place.device_set)) if place else jax.config.jax_default_device or jax.default_backend()
-    return getattr(device, "platform", device)
+    name = getattr(device, "platform", device)
+    if name not in ("cpu", "gpu") and not _has_float64(name):
+        raise ValueError(
+            f"jaxlogit needs float64 for its sums and its test of convergence, and the {name} backend has none. "
+            'Fit NumPy arrays under jax.default_device(jax.devices("cpu")[0]), or set JAX_PLATFORMS=cpu.'
+        )
+    return name
+
+
+@cache
+def _has_float64(backend: str) -> bool:
+    try:
+        with jax.enable_x64(True), jax.core.eval_context():
+            return bool(jax.device_put(np.float64(1), jax.devices(backend)[0]) + 1e-12 > 1)
+    except (RuntimeError, TypeError, ValueError):
+        return False
 
 
 def rounded_up(count: int, least: int) -> int:

@@ -1,5 +1,7 @@
 """A path's scores on a fold's test rows, as scikit-learn's scorers give them."""
 
+import inspect
+from copy import copy
 from typing import Any
 
 import numpy as np
@@ -44,6 +46,14 @@ def by_scorer(scoring: Any, data: Data, params: dict[str, Any], path: Path, test
     scorer, scores = get_scorer(scoring), []
     names_classes = {"pos_label", "labels"} & set(getattr(scorer, "_kwargs", ()))
     classes = path.classes if names_classes else np.arange(len(path.classes))
+    takes = inspect.signature(scorer._score_func).parameters if hasattr(scorer, "_score_func") else {}
+    if "labels" in takes:  # a fold may lack a class
+        given = {
+            "labels": classes,
+            **({"pos_label": classes[-1]} if len(classes) == 2 and "pos_label" in takes else {}),
+        }
+        scorer = copy(scorer)
+        scorer._kwargs = given | scorer._kwargs
     for fit in path:
         model = LogisticRegression(alpha=fit.alpha, l1_ratio=fit.l1_ratio)
         model._keep(fit.params, data)

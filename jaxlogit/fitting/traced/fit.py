@@ -1,5 +1,6 @@
 """A fit as a pure function of arrays."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -26,6 +27,7 @@ from jaxlogit.solver.traced.implicit import attach_derivatives
 from jaxlogit.solver.traced.optimum import find_optimum
 from jaxlogit.solver.traced.task import Task
 from jaxlogit.status import Status
+from jaxlogit.tracing import is_traced
 
 _LEAST_CANCELLING_WEIGHT = 100  # a weight on a standardised column that is so large has another against it
 
@@ -54,10 +56,10 @@ def fit_traced(X: Any, y: Any, options: dict[str, Any], init: Any, run: custom.R
         setting = setting._replace(standardizes=True)
     if run.optimizer is None:
         layout = setting.layout._replace(history_length=run.tracking.history_length)
-        outcome = fit_arrays(given, setting._replace(layout=layout))
+        outcome = _on_any_mesh(partial(fit_arrays, setting=setting._replace(layout=layout)), given)
     else:
         custom.require_suitable(data, run)
-        outcome = _with_optimizer(given, setting, run)
+        outcome = _on_any_mesh(partial(_with_optimizer, setting=setting, run=run), given)
     params, thresholds, anchor, level = outcome.params, None, _anchor(given, setting, data), outcome.level
     if data.recoding:
         params, thresholds = optax.tree.cast(data.recoding.decode(params), setting.dtype)
@@ -84,6 +86,27 @@ def fit_traced(X: Any, y: Any, options: dict[str, Any], init: Any, run: custom.R
         _anchor=anchor,
         _level=anchor and level,
     )
+
+
+def _on_any_mesh(solve: Callable[[Inputs], Outcome], given: Inputs) -> Outcome:
+    """Solve without stating how each of the solver's own arrays is sharded: XLA shares out the lanes of a `vmap`."""
+    types = [jax.typeof(leaf) for leaf in jax.tree.leaves(given) if is_traced(leaf)]
+    if any(own.manual_axis_type.varying for own in types):
+        raise ValueError(
+            "Inside jax.shard_map, jl.fit needs check_vma=False: its loops start from constants, which that check "
+            "refuses. Or shard the batch axis of a jax.vmap, which needs no shard_map."
+        )
+    if not any(own.sharding.mesh.explicit_axes for own in types):
+        return solve(given)
+    mesh = next(own.sharding.mesh for own in types if own.sharding.mesh.explicit_axes)
+    leaves, structure = jax.tree.flatten(given)
+
+    def with_traced(*traced: Array) -> Outcome:  # the constants stay constants
+        rest = iter(traced)
+        return solve(structure.unflatten(next(rest) if is_traced(leaf) else leaf for leaf in leaves))
+
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.sharding.auto_axes(with_traced, out_sharding=jax.P())(*filter(is_traced, leaves))
 
 
 @partial(jax.jit, static_argnames="setting")

@@ -12,6 +12,7 @@ from jax import Array
 
 from jaxlogit.optim.conjugate import newton_step
 from jaxlogit.optim.lbfgs import Secants
+from jaxlogit.optim.line_search import accepted
 from jaxlogit.optim.proximal.groups import GroupPenalty
 from jaxlogit.optim.proximal.penalty import PenalisedState, Penalty
 from jaxlogit.optim.proximal.stepping import Proposal, StepRule, public_steps
@@ -153,7 +154,7 @@ def group_method(
     return StepRule(blank, lambda _, w, cost: (measure(w),), propose, lambda known, *_: known, 0, rate=float("inf"))
 
 
-def within_orthant(optimizer: optax.GradientTransformation, penalties: Any) -> optax.GradientTransformation:
+def within_orthant(optimizer: optax.GradientTransformation, penalties: Any) -> optax.GradientTransformationExtraArgs:
     """Give a first-order optimizer exact zeros and bounds. `penalties` has a `Penalty` for each array of parameters.
 
     The optimizer sees the shortest subgradient, and a weight that it would take across 0 or a bound stops there.
@@ -168,9 +169,11 @@ def within_orthant(optimizer: optax.GradientTransformation, penalties: Any) -> o
         lower, upper, free = penalty.face(w, steepest)
         return jnp.where(free, jnp.clip(w + step, lower, upper) - w, 0)
 
-    def update(updates: Any, state: PenalisedState, params: Any) -> tuple[Any, PenalisedState]:
+    def update(updates: Any, state: PenalisedState, params: Any, **extra: Any) -> tuple[Any, PenalisedState]:
         steepest = jax.tree.map(lambda w, penalty, grad: penalty.steepest(w, grad), params, penalties, updates)
-        steps, inner = optimizer.update(steepest, state.inner, params)
+        steps, inner = optimizer.update(steepest, state.inner, params, **accepted(optimizer.update, 3, **extra))
         return jax.tree.map(clipped, params, penalties, steepest, steps), state._replace(inner=inner)
 
-    return optax.GradientTransformation(lambda params: PenalisedState(penalties, optimizer.init(params)), update)
+    return optax.GradientTransformationExtraArgs(
+        lambda params: PenalisedState(penalties, optimizer.init(params)), update
+    )

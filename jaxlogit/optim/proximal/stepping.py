@@ -10,7 +10,7 @@ import optax
 from jax import Array
 
 from jaxlogit.design import Buffer
-from jaxlogit.optim.line_search import ARMIJO, MOST_TRIALS, ROUNDING, SearchState, value_and_grad
+from jaxlogit.optim.line_search import ARMIJO, MOST_TRIALS, ROUNDING, SearchState, value_and_grad, with_extra
 from jaxlogit.optim.proximal.groups import AnyPenalty
 from jaxlogit.optim.proximal.penalty import PenalisedState, Penalty
 from jaxlogit.tracing import clip, cond, namespace, select, while_loop
@@ -106,9 +106,12 @@ def public_steps(method: StepRule, penalty: Penalty) -> optax.GradientTransforma
     def shown(state: SearchState) -> SearchState:
         return jax.tree.map(jnp.asarray, state._replace(inner=PenalisedState(penalty, state.inner)))
 
-    def update(updates: Array, state: Any, params: Array, *, value: Any, **extra: Any) -> tuple[Array, Any]:
+    def update(
+        updates: Array, state: Any, params: Array, *, value: Any, value_fn: Any, **extra: Any
+    ) -> tuple[Array, Any]:
         w, state = jnp.asarray(params), state._replace(inner=state.inner.inner)
-        step, state = optimizer.update(jnp.asarray(updates), state, w, value=jnp.asarray(value, w.dtype), **extra)
+        value, cost = jnp.asarray(value, w.dtype), with_extra(value_fn, extra)
+        step, state = optimizer.update(jnp.asarray(updates), state, w, value=value, value_fn=cost)
         return step, shown(state)
 
     return optax.GradientTransformationExtraArgs(lambda w: shown(optimizer.init(jnp.asarray(w))), update)
