@@ -64,11 +64,18 @@ def last_layer(report: Report) -> None:
 
     layers = np.repeat(np.arange(len(features)), repeats)
     accuracy, converged = jax.jit(jax.vmap(probe))(layers, np.tile(rows, (len(features), 1)))
-    mean, names = np.reshape(accuracy, (2, 1 + DEPTH, repeats)).mean(axis=2), ["pixels", *map(str, range(1, 1 + DEPTH))]
+    accuracy, names = np.reshape(accuracy, (2, 1 + DEPTH, repeats)), ["pixels", *map(str, range(1, 1 + DEPTH))]
+    mean, spread = accuracy.mean(axis=2), accuracy.std(axis=2, ddof=1)
     report.table("test accuracy of probes", {"layer": names, "untrained": mean[0], "trained": mean[1]})
+    report.table("its standard deviation", {"layer": names, "untrained": spread[0], "trained": spread[1]})
     report.numbers("probes", {"fitted in one batch": len(layers), "converged": converged.sum()})
-    by_layer.plot(names, mean.T, "o-", label=["untrained", "trained"])
-    by_layer.set(xlabel="layer", ylabel="test accuracy", title=f"Probes fitted to {each} rows of each digit")
+    for label, centre, bar in zip(("untrained", "trained"), mean, spread, strict=True):
+        by_layer.errorbar(names, centre, bar, marker="o", capsize=3, label=label)
+    by_layer.set(
+        xlabel="layer",
+        ylabel="test accuracy, ± 1 standard deviation",
+        title=f"Probes fitted to {each} rows of each digit",
+    )
     by_layer.legend()
 
 

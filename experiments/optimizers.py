@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import optax
 from sklearn.datasets import load_breast_cancer
+from sklearn.svm import SVC
 
 import jaxlogit as jl
 from experiments.report import Report, main
@@ -25,6 +26,7 @@ def optimizers(report: Report) -> None:
     axes[0, 0].figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=7)
     with jax.enable_x64(True):
         sweep(report, standardised, y)
+        margin(report)
 
 
 def race(report: Report, name: str, X: np.ndarray, y: np.ndarray, axes: np.ndarray) -> None:
@@ -122,6 +124,27 @@ def sweep(report: Report, X: np.ndarray, y: np.ndarray) -> None:
     report.numbers(
         "learning rates", {"largest that converges": rates[excess <= NEAR].max(), "limit of stability": limit}
     )
+
+
+def margin(report: Report) -> None:
+    """On separable classes the weights grow as log t, and turn towards the widest margin (Soudry et al., 2018)."""
+    report.stage("the drift towards the widest margin")
+    X = report.rng.standard_normal((40, 2)) * [1, 4]
+    X[:, 0] += np.sign(X[:, 0]) / 4
+    X = np.vstack([X, -X])  # so that the widest margin needs no intercept
+    y, n_steps = 1 * (X[:, 0] > 0), report.setting("steps towards the margin", 1_000_000, 100_000)
+    options: dict[str, Any] = {"tol": 0, "max_steps": n_steps, "record": lambda params, _: params.coef, "keep": "last"}
+    steps = np.unique(np.geomspace(1, n_steps, 6 * 10 + 1).round().astype(int))
+    weights = jl.fit(X, y, fit_intercept=False, optimizer=optax.sgd(1e-3), progress=False, **options).recorded[steps]
+    widest, norms = SVC(kernel="linear", C=1e9, tol=1e-9).fit(X, y).coef_[0], np.linalg.norm(weights, axis=1)
+    share = np.min((2 * y - 1) * (weights @ X.T), axis=1) / norms * np.linalg.norm(widest)
+    by_norm, by_margin = report.axes("optimizers_margin", 1, 2)
+    for ax, values, label in (by_norm, norms, "‖w‖"), (by_margin, share, "margin, as a share of the widest"):
+        ax.semilogx(steps, values)
+        ax.set(xlabel="step of gradient descent", ylabel=label)
+    by_margin.set_ylim(0, 1)
+    shown = np.searchsorted(steps, np.geomspace(n_steps / 1000, n_steps, 4).round())
+    report.table("margin", {"step": steps[shown], "norm": norms[shown], "share of the widest": share[shown]})
 
 
 if __name__ == "__main__":

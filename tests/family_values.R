@@ -1,6 +1,7 @@
 # Writes family_values.json. Run from this folder: Rscript family_values.R
 # The data sets ship with R (datasets, MASS); the rows go into the file so that the tests need no R.
 suppressMessages({library(MASS); library(survival); library(glmnet); library(car); library(jsonlite)})
+library(marginaleffects)
 exact <- glm.control(epsilon = 1e-15, maxit = 200)
 settled <- function(fit) update(fit, start = coef(fit))  # glm's weights lag its estimates by a step
 described <- function(fit) list(estimate = unname(coef(fit)), std_err = unname(sqrt(diag(vcov(fit)))),
@@ -15,6 +16,18 @@ link <- function(name) {
 small <- settled(glm(case ~ age + spontaneous, binomial, infert, control = exact))
 large <- settled(glm(case ~ age + education + induced + spontaneous * parity, binomial, infert, control = exact))
 tests <- Anova(large)
+
+frame <- transform(infert, treated = 1 * (induced > 0))
+curved <- settled(glm(case ~ treated * age + I(age^2) + education + spontaneous, binomial, frame, control = exact))
+effects <- lapply(list(
+  at = avg_predictions(curved, variables = list(age = c(25, 40))),
+  by = avg_predictions(curved, by = "education"),
+  difference = avg_comparisons(curved, variables = "treated", by = "education"),
+  two_ages = avg_comparisons(curved, variables = list(age = c(25, 40))),
+  ratio = avg_comparisons(curved, variables = "treated", comparison = "lnratioavg"),
+  odds_ratio = avg_comparisons(curved, variables = "treated", comparison = "lnoravg"),
+  slope = avg_slopes(curved, variables = "age", eps = 1e-4)
+), function(found) list(found$estimate, found$std.error))
 
 ordered <- polr(Sat ~ Infl + Type + Cont, housing, Freq, Hess = TRUE, control = list(reltol = 1e-16, maxit = 1000))
 ordered <- update(ordered, start = c(coef(ordered), ordered$zeta))
@@ -37,7 +50,7 @@ writeLines(toJSON(digits = NA, auto_unbox = TRUE, dataframe = "columns", list(
   ordinal = list(estimate = unname(c(ordered$zeta, coef(ordered))),
     std_err = unname(sqrt(diag(vcov(ordered)))[c(7:8, 1:6)]), log_likelihood = as.numeric(logLik(ordered)),
     fitted = unname(fitted(ordered)[1:6, ])),
-  matched = by_strata(infert$stratum), pooled = by_strata(infert$pooled.stratum),
+  effects = effects, matched = by_strata(infert$stratum), pooled = by_strata(infert$pooled.stratum),
   report = list(terms = rownames(tests), statistic = tests$`LR Chisq`, df = tests$Df,
     nested = anova(small, large)$Deviance[2], vif = as.list(suppressMessages(vif(large))[, 1]),
     fitted = unname(fitted(large)[1:9]), leverage = unname(hatvalues(large)[1:9]),

@@ -171,6 +171,32 @@ def death():
         jl.fit(rows, labels, sample_weight=weight)
 
 
+def models():
+    X, y = simulate(203, 4)
+    rows, labels, weight = shard(X, y)
+    for options in {"loss": jl.losses.probit}, {"alpha": 9.0, "l1_ratio": 1.0, "penalty_groups": [0, 1, 1, 0]}:
+        options |= {"prior_mean": np.ones(4), "standardize": True}
+        assert_same_fit(jl.fit(rows, labels, sample_weight=weight, **options), jl.fit(X, y, **options), 1e-5)
+
+
+def lanes():
+    """Many fits across the devices, by a sharded batch axis and by shard_map."""
+    (X, y), alphas, by_lane = simulate(203, 4), np.float32([1, 2, 3, 4]), PartitionSpec("lanes")
+    jax.config.update("jax_disable_most_optimizations", True)
+    expected, fits = (
+        [jl.fit(X, y, alpha=alpha).coef for alpha in alphas],
+        jax.vmap(lambda alpha: jl.fit(X, y, alpha=alpha).coef),
+    )
+    with jax.set_mesh(jax.make_mesh((4,), ("lanes",))):
+        mapped, alphas = functools.partial(jax.shard_map, fits, out_specs=by_lane), jax.device_put(alphas, by_lane)
+        for function in fits, mapped(check_vma=False):
+            coef = jax.jit(function)(alphas)
+            assert coef.sharding.spec[0] == "lanes"
+            assert_allclose(coef, expected, atol=1e-5)
+        with pytest.raises(ValueError, match="check_vma=False"):
+            mapped()(alphas)
+
+
 def join(index, port, patience):
     """On loopback alone. JAX gives gloo no address, and would have it listen on the machine's own."""
     from jax._src.lib import _jax

@@ -22,7 +22,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import jaxlogit as jl
-from jaxlogit.formula import logit
+from jaxlogit.formula import logit, logit_cv
 from jaxlogit.sklearn import LogisticRegression, LogisticRegressionCV
 
 STORED = Path(__file__).with_name("stored")
@@ -83,6 +83,14 @@ MAKERS = {
     ),
     "formula_flags": lambda: logit("cured ~ I(smokes + drinks) + dose", FRAME),
     "formula_gaps": lambda: logit("cured ~ I(gaps.fillna(0)) + price + dose", FRAME),
+    "ordinal": lambda: jl.fit(X, FRAME.grade.cat.codes, ordinal=True),
+    "probit": lambda: jl.fit(X, Y, loss=jl.losses.probit),
+    "paths_by_label": lambda: jl.fit_path(X, FRAME[["smokes", "drinks"]], multilabel=True, n_alphas=2),
+    "posterior": lambda: jl.laplace(X, Y, alpha=1.0),
+    "comparison": lambda: logit("cured ~ dose + town", FRAME).compare("town", "ratio"),
+    "anova": lambda: logit("cured ~ dose + town", FRAME).anova(),
+    "odds_ratios": lambda: logit("cured ~ dose + town", FRAME).odds_ratios(),
+    "formula_search": lambda: logit_cv("cured ~ dose + town", FRAME, n_alphas=2, folds=2),
     "estimator": lambda: LogisticRegression(C=2.0, class_weight={"no": 2.0}).fit(X, Y),
     "estimator_search": lambda: LogisticRegressionCV(alphas=3, cv=3, scoring="neg_log_loss").fit(X, THREE),
     "pipeline": lambda: make_pipeline(StandardScaler(), LogisticRegression()).fit(X, Y),
@@ -94,6 +102,7 @@ ATTRIBUTES = """aic aliased alpha alpha_ alpha_1se alphas at_edge bic classes cl
     log_likelihood loss lower mcfadden_r2 method missing_classes mistakes n_checked n_dropped n_iter_ n_nonzero
     n_observations n_rows n_separated null null_deviance odds_ratio ok p_value params path probability reference scores
     scores_ scoring separable separating skipped is_derivative notes n_directions
+    thresholds log_evidence is_reference labels grid
     statistic status std_err terms test_rows upper weight_kind z"""
 
 

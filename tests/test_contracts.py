@@ -23,7 +23,7 @@ LASSO = jl.optim.Penalty(l1=1.0)
         (jl.optim.newton(), [3, 0.5]),
         (jl.optim.preconditioned_lbfgs(), [3, 0.5]),
         (jl.optim.orthant_lbfgs(LASSO), [2, 0]),
-        (jl.optim.proximal_newton(LASSO), [2, 0]),
+        (jl.optim.proximal_newton(LASSO, lambda w: jnp.eye(2)), [2, 0]),
     ],
 )
 def test_our_optimizers_run_in_the_documented_loop_of_optax(optimizer, expected):

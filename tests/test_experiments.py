@@ -46,6 +46,8 @@ def test_optimizers(results):
     assert tame["within 1e-06"][-3:].all() and tame["passes"][-3:].max() < tame["passes"][:-3].min() / 10
     assert results["starting points"]["farthest end"] < 1e-5 < 10 < results["starting points"]["farthest start"]
     assert 0.5 < rates["largest that converges"] / rates["limit of stability"] < 1
+    shares = results["margin"]["share of the widest"]
+    assert np.all(np.diff(shares) > 0) and 0.9 < shares[-1] <= 1
 
 
 def test_perceptron(results):
@@ -66,7 +68,14 @@ def test_regularization(results):
     assert penalties["elsewhere"] > 10 * penalties["on the support"]
 
 
+def test_label_noise(results):
+    errors = results["error on clean labels"]
+    assert errors["generalized"][1] < 0.8 * errors["cross-entropy"][1] and np.all(np.diff(errors["focal"]) > 0)
+    assert all(share == 1 for share in results["share of tunings in which every fit converged"].values())
+
+
 def test_last_layer(results):
+    assert 0 < results["its standard deviation"]["trained"][-1] < results["its standard deviation"]["trained"][0]
     probes = results["test accuracy of probes"]
     assert results["network"]["test accuracy"] > 0.96 and results["probes"]["converged"] == 24
     assert np.all(np.diff(probes["trained"]) > 0) and probes["untrained"][-1] < probes["untrained"][0]

@@ -61,7 +61,7 @@ def test_the_links_are_right_in_the_tails(x64):
 def test_the_losses_of_optax_give_the_default_fit_and_sandwich_errors(data, loss):
     assert_same_fit(jl.fit(*data, loss=loss, alpha=1.0), jl.fit(*data, alpha=1.0), 1e-7)
     assert_allclose(jl.infer(*data, loss=loss).std_err, jl.infer(*data, covariance="HC0").std_err, rtol=1e-6)
-    with pytest.raises(ValueError, match="sandwich"):
+    with pytest.raises(ValueError, match="not known to be a likelihood"):
         jl.infer(*data, loss=loss, covariance="classical")
 
 
@@ -106,7 +106,8 @@ def test_probit_reaches_the_optimum_of_a_larger_problem(form):
     X = form(X * (np.abs(X) > 1))
     fit = jl.fit(X, y, loss=probit, alpha=1.0)
     assert fit.converged
-    assert_allclose(probit_residuals(fit, X, y) @ X, fit.coef, atol=0.05)  # a hundredth of a standard error is 0.8
+    # The curvature along any direction is over 1,000, so this bounds the cost above the optimum.
+    assert np.sum((probit_residuals(fit, X, y) @ X - fit.coef) ** 2) / 2000 < 1e-7 * fit.cost
 
 
 @pytest.mark.parametrize(

@@ -17,9 +17,7 @@ from sklearn import metrics
 import jaxlogit as jl
 from jaxlogit.formula import logit, logit_bootstrap, logit_cv
 
-R, EFFECTS = (
-    json.loads(Path(__file__).with_name(f"{name}_values.json").read_text()) for name in ("family", "marginaleffects")
-)
+R = json.loads(Path(__file__).with_name("family_values.json").read_text())
 FRAME = pd.DataFrame(R["infert"], index=np.arange(248) + 500).assign(treated=lambda frame: 1 * (frame.induced > 0))
 CURVED = "case ~ treated * age + I(age ** 2) + education + spontaneous"
 LARGE = "case ~ age + education + induced + spontaneous * parity"
@@ -47,8 +45,8 @@ def test_effects_match_marginaleffects(name, ask):
     values = (
         (np.log(found.estimate), found.std_err / found.estimate) if "ratio" in name else (found.estimate, found.std_err)
     )
-    assert_allclose(values[0], EFFECTS[name][0], rtol=1e-6)
-    assert_allclose(values[1], EFFECTS[name][1], rtol=1e-3)  # it takes finite differences
+    assert_allclose(values[0], R["effects"][name][0], rtol=1e-6)
+    assert_allclose(values[1], R["effects"][name][1], rtol=1e-3)  # it takes finite differences
 
 
 def test_delta_gives_the_textbook_error_of_a_ratio():

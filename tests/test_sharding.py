@@ -30,8 +30,8 @@ def run(checks, n_processes):
     ("checks", "n_processes"),
     [
         ("tall ordinary", 1),
-        ("small errors table", 2),
-        ("small errors table path hard shapes own_mesh", 1),
+        ("small errors table models", 2),
+        ("small errors table path hard shapes own_mesh lanes", 1),
         ("path tall hard shapes", 2),
     ],
 )

@@ -28,6 +28,7 @@ from jaxlogit.formula import logit
 from jaxlogit.sklearn import LogisticRegression, LogisticRegressionCV
 
 made = cache(make)
+EXPECTED = {file.parent.name: json.loads(file.read_text()) for file in sorted(STORED.glob("version_*/expected.json"))}
 SAVED = [name for name in MAKERS if name != "pipeline"]
 
 
@@ -61,10 +62,9 @@ def rewritten(data, change):
     return io.BytesIO(file.getvalue())
 
 
-@pytest.mark.parametrize("name", MAKERS)
-@pytest.mark.parametrize("version", sorted(folder.name for folder in STORED.glob("version_*")))
+@pytest.mark.parametrize(("version", "name"), [(version, name) for version in EXPECTED for name in EXPECTED[version]])
 def test_what_any_version_stored_opens_whole(version, name):
-    expected = json.loads((STORED / version / "expected.json").read_text())[name]
+    expected = EXPECTED[version][name]
     file, archive = (STORED / version / f"{name}.{suffix}" for suffix in ("pkl", "npz"))
     with warnings.catch_warnings(action="ignore", category=InconsistentVersionWarning):
         results = [jl.load(file, allow_pickle=True), pickle.loads(file.read_bytes())]
@@ -73,7 +73,8 @@ def test_what_any_version_stored_opens_whole(version, name):
         results.append(reloaded(results[0], rows=name != "table_sharded", context=CONTEXT))
     for result in results:
         assert_same(seen(name, result, rows=True), expected, 1e-4 if name.startswith(("fit_", "table_col")) else 1e-6)
-        assert repr(result) == repr(results[0]) or name == "minimum"  # which shows the type of its arrays
+        # A minimum shows the type of its arrays. An older table counts its events only if it kept its rows.
+        assert repr(result) == repr(results[0]) or name in ("minimum", "table_sharded")
 
 
 def test_released_pickles_open_after_private_classes_have_gone(monkeypatch):
