@@ -61,8 +61,10 @@ def batch_plan(layout: Layout, shares_X: bool) -> BatchPlan | None:
         return None
     entries = 2**17 if layout.on_cpu else 2**26  # in a block of all lanes: what the cache holds, or ample work
     width = shape.scores**2 if shares_X else shape.size
-    lanes = min(entries // (min(shape.rows, 512) * width), 64 * entries // shape.size**2, 2**26 // shape.rows)
-    lanes = max(lanes, 2)
+    by_hessians = 64 * entries // shape.size**2
+    if shares_X and not use_newton and shape.terms > MOST_PAIRED_TERMS:  # such lanes form theirs one at a time
+        by_hessians = max(by_hessians, 128)
+    lanes = max(min(entries // (min(shape.rows, 512) * width), by_hessians, 2**26 // shape.rows), 2)
     return BatchPlan(use_newton or not shares_X, lanes, max(entries // (lanes * width), 512))
 
 
