@@ -113,7 +113,7 @@ def make(name):
 
 def plain(value):
     """As JSON has it."""
-    if isinstance(value, jl.Fit | jl.Path):
+    if isinstance(value, jl.Fit | jl.Path) or hasattr(value, "to_frame"):
         return attributes(value)
     if isinstance(value, dict):
         return {str(key): plain(item) for key, item in value.items()}
