@@ -23,7 +23,9 @@ class RowLoss:
 
     function: Callable[..., Array] = field(default=cross_entropy, metadata={"static": True})
     constants: tuple[Any, ...] = ()
-    is_exact: bool = field(default=True, metadata={"static": True})  # whether `row_curvature` gives its Hessian
+    has_exact_curvature: bool = field(
+        default=True, metadata={"static": True}
+    )  # whether `row_curvature` gives its Hessian
     is_likelihood: bool = field(default=True, metadata={"static": True})
     couples_rows: bool = field(default=False, metadata={"static": True})  # if so, it needs all rows at once, in order
 
@@ -65,7 +67,7 @@ def row_hessians(diagonal: Any, coupling: Any) -> Any:
 
 
 def row_curvature(loss: RowLoss, scores: Array, targets: Array) -> RowCurvature:
-    """Return each row's Hessian in its own scores, or a positive stand-in for it unless the loss `is_exact`.
+    """Return each row's Hessian in its own scores, or a positive stand-in for it unless the loss `has_exact_curvature`.
 
     With one score it is the size of the second derivative. With K it is the softmax's diag(p) − p pᵀ, which another
     loss scales to its own curvature in the top score: the whole would take K products by autodiff.

@@ -109,3 +109,23 @@ def test_autodiff_agrees_with_the_hand_derived_gradients(seed, size):
     with jax.enable_x64(True):
         found, expected = both_gradients(size * random.normal(size=2), thresholds, random.normal(size=(12, 2)))
     assert_allclose(found, expected, rtol=1e-6, atol=1e-8)
+
+
+def test_a_frequency_counts_copies_of_a_stratum_in_the_bootstrap():
+    options = {"strata": SETS, "sample_weight": np.full(300, 25), "weight_kind": "frequency"}
+    assert_allclose(
+        jl.bootstrap(X, Y, n_resamples=60, **options).std_err[-4:], jl.infer(X, Y, **options).std_err, rtol=0.3
+    )
+
+
+def test_an_aliased_column_leaves_the_resampled_thresholds_known():
+    plain, twice = (jl.bootstrap(own, LEVEL, ordinal=True, n_resamples=40) for own in (X, np.c_[X, X[:, 0]]))
+    assert_allclose(twice.std_err[:-1], plain.std_err, rtol=1e-4)
+
+
+def test_a_fold_is_standardised_on_its_own_rows():
+    rows, options = np.arange(300), {"ordinal": True, "standardize": True}
+    wild = X * np.where(rows < 200, 1, 5)[:, None]
+    search = jl.cross_validate(wild, LEVEL, alphas=[30.0], folds=[(rows[:200], rows[200:])] * 2, **options)
+    p = jl.fit(wild[:200], LEVEL[:200], alpha=20.0, **options).predict_proba(wild[200:])
+    assert_allclose(search.scores, -np.log(p[np.arange(100), LEVEL[200:]]).mean(), rtol=1e-5)

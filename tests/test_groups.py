@@ -98,3 +98,14 @@ def test_a_fit_is_differentiable_in_its_prior_mean(x64):
     found = jax.jit(jax.jacfwd(lambda prior: jl.fit(X, Y, alpha=8.0, prior_mean=prior).coef))(np.ones(4))
     hessian = jl.analytic.hessian(jl.fit(X, Y, alpha=8.0, prior_mean=np.ones(4)).params, X, Y, alpha=8.0)
     assert_allclose(found, 8 * np.linalg.inv(hessian)[1:, 1:], atol=1e-8)
+
+
+def test_a_prior_mean_is_matched_by_name():
+    frame = pd.DataFrame(X, columns=list("abcd")).assign(y=Y)
+    table = logit("y ~ a + b + c", frame)
+    for prior in table, table.fit, table.to_frame().estimate:
+        assert_allclose(
+            logit("y ~ c + a + b", frame, alpha=5.0, prior_mean=prior).coef, table.coef[[2, 0, 1]], atol=1e-7
+        )
+    with pytest.raises(ValueError, match="no value for 'd'"):
+        jl.fit(frame[["b", "c", "d"]], Y, alpha=5.0, prior_mean=table)

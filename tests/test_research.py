@@ -22,6 +22,8 @@ def test_each_label_gets_its_own_optimum():
     for at, alpha in enumerate(alphas):
         assert_optimal(fits[at], X, 1 * LABELS[:, at], 1e-6, alpha=alpha)
     assert_allclose(fits.predict_proba(X)[7], fits[7].predict_proba(X))
+    offset = np.arange(6000).reshape(300, 20) / 3000
+    assert_allclose(fits.predict_proba(X, offset=offset)[7], fits[7].predict_proba(X, offset=offset[:, 7]))
     with pytest.raises(ValueError, match="multilabel=True"):
         jl.fit(X, LABELS)
 

@@ -19,7 +19,7 @@ from jaxlogit.fitting.result import Fit, to_fit
 from jaxlogit.fitting.traced.fit import fit_traced
 from jaxlogit.inputs.arrays import read_floats, to_numpy
 from jaxlogit.inputs.data import Data
-from jaxlogit.inputs.features import listing
+from jaxlogit.inputs.features import listing, read_features
 from jaxlogit.inputs.frames import read_frame
 from jaxlogit.inputs.labels import Labels
 from jaxlogit.inputs.reading import read_data, read_init, require_same_row_order, with_loss
@@ -112,6 +112,8 @@ def _each(given: Any, count: int) -> list[Any]:
         )
     if isinstance(given, Params):
         return list(map(Params, coef, np.broadcast_to(given.intercept, count)))
+    if hasattr(given, "iloc"):
+        return [given.iloc[at] for at in range(count)]
     return list(given if isinstance(given, Fit) else to_numpy(coef, "The weights"))
 
 
@@ -151,6 +153,9 @@ def _fit_traced(X: Any, y: Any, options: dict[str, Any], init: Any, run: custom.
     options, y = _without_other_models(options), jnp.asarray(y if is_traced(y) else to_numpy(y, "y"))
     _require_table(y.shape)
     prior = getattr(options["prior_mean"], "coef", options["prior_mean"])
+    if np.ndim(prior) == 2 and not is_traced((X, prior)):
+        features, each = read_features(X), _each(options["prior_mean"], y.shape[1])
+        prior = np.stack([read_coef(own, "prior_mean", features, ()) for own in each])
     given = {"alpha": (options["alpha"], 1), "offset": (options["offset"], 2), "prior_mean": (prior, 2)}
     own = {name: jnp.asarray(value) for name, (value, rank) in given.items() if np.ndim(value) == rank}
     own |= {"offset": own["offset"].T} if "offset" in own else {}

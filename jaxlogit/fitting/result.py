@@ -80,6 +80,8 @@ class Classifier:
         X = on_device(X)
         if self.has_offset and offset is None:
             raise ValueError("The fit had an offset, so prediction needs offset= too. Pass offset=0 for none.")
+        if len(self._lanes) == 1 and self.coef.ndim == 2 and np.shape(offset)[1:] == self._lanes:  # one for each label
+            return self.scores(X, offset=0) + (offset if isinstance(offset, jax.Array) else np.asarray(offset)).T
         if isinstance(X, jax.Array) and is_tracing():
             return self._by_lane(X, offset)
         features, offset = self.read_rows(X, offset)

@@ -56,7 +56,7 @@ def _read_function(function: Callable[..., Array], labels: Labels) -> RowLoss:
             )
     by_row = partial(_by_row, programs)
     key = program_key(jax.value_and_grad(lambda *args: by_row(*args)[0], 1), constants, row, row)
-    loss = RowLoss(Program(by_row, key), (constants,), is_exact=False, is_likelihood=False)
+    loss = RowLoss(Program(by_row, key), (constants,), has_exact_curvature=False, is_likelihood=False)
     probes = _probes(labels, dtype)
     link = function.probabilities if isinstance(function, losses.Loss) else lambda scores: None
     whole, values, _ = lift(lambda scores, targets: (function(scores, targets), link(scores)), *probes[:2])
@@ -148,4 +148,4 @@ def _judge(found: _Findings, scores: np.ndarray, targets: np.ndarray) -> dict[st
             p, shares = (np.c_[1 - part, part] if part.ndim == 1 else part for part in (p, targets))
             is_near = np.abs(found.values + np.sum(shares * np.log(p), axis=1)) <= 10 * rounding
             is_likelihood = bool(is_near[p.min(axis=1) > 1e-3 / p.shape[1]].all())
-    return {"is_exact": not (is_off & is_finite).any(), "is_likelihood": is_likelihood}
+    return {"has_exact_curvature": not (is_off & is_finite).any(), "is_likelihood": is_likelihood}

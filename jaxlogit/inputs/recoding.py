@@ -16,7 +16,7 @@ import numpy as np
 
 from jaxlogit import losses
 from jaxlogit.design import Buffer
-from jaxlogit.inputs.arrays import read_floats, require_memory
+from jaxlogit.inputs.arrays import read_floats, require_memory, to_numpy
 from jaxlogit.inputs.data import Data, by_outcome
 from jaxlogit.inputs.features import Features, SparseFeatures, listing
 from jaxlogit.inputs.features.table import sparse_features
@@ -55,7 +55,9 @@ class Recoding:
         )
         if self.centre is not None:
             first, moves = self.n_thresholds, params.coef[..., self.n_thresholds :]
-            thresholds = coef[..., :first] + (moves * self.centre[(None,) * (moves.ndim - 1)]).sum(-1, keepdims=True)
+            at = np.flatnonzero(self.centre)  # a move may be infinite
+            shares = moves[..., at] * self.centre[at][(None,) * (moves.ndim - 1)]
+            thresholds = coef[..., :first] + shares.sum(-1, keepdims=True)
             coef = coef[..., first:]
         if isinstance(coef, np.ndarray) and penalty.is_bounded.any() and self.shift.ndim == 1:
             coef = clip(coef, penalty.lower, penalty.upper)  # adding the prior mean back has rounded them
@@ -89,13 +91,17 @@ def with_prior(data: Data, prior: np.ndarray | None) -> Data:
 
 def read_coef(given: Any, name: str, X: Features, score_shape: tuple[int, ...]) -> np.ndarray:
     """Read weights for X's columns, from an array or an earlier fit. Named columns are matched by name."""
-    names = getattr(given, "feature_names", None) or (tuple(given.index) if hasattr(given, "iloc") else None)
-    coef = given.coef if hasattr(given, "intercept") else given
-    coef = read_floats(coef, name, (X.shape[1], *score_shape), axis="position")
-    if names and X.names and names != X.names and set(names) == set(X.names):
-        position = {name: at for at, name in enumerate(names)}
-        return coef[[position[name] for name in X.names]]
-    return coef.copy()
+    if hasattr(given, "iloc"):
+        names, coef = tuple(given.index), given
+    else:
+        names, coef = getattr(given, "feature_names", None) or (), getattr(given, "coef", given)
+    position = {column: at for at, column in enumerate(names)}
+    lacking = [column for column in X.names or () if column not in position]
+    if X.names and names != X.names and not lacking:
+        coef = to_numpy(coef, name)[[position[column] for column in X.names]]
+    elif X.names and 0 < len(lacking) < len(X.names) and name != "init":  # any start will do
+        raise ValueError(f"{name} is matched to X's columns by name, and has no value for {listing(lacking)}.")
+    return read_floats(coef, name, (X.shape[1], *score_shape), axis="position").copy()
 
 
 def threshold_names(classes: np.ndarray) -> tuple[str, ...]:

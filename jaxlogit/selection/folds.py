@@ -1,6 +1,7 @@
 """Splitting the rows. A fold is a weight for each row, so X is never copied."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -27,10 +28,13 @@ class Split(NamedTuple):
         return 1 - np.bincount(self.test, minlength=n) if self.train is None else np.bincount(self.train, minlength=n)
 
     def training_data(self, data: Data) -> Data:
-        if data.origins is not None:
-            return data.reweighted(self.counts(data)[data.origins] * data.weights())
-        training = data.reweighted(self.counts(data) * data.weights())
-        return training if data.penalty.deviations is None else training.standardized()
+        counts, observed = self.counts(data), data.observed
+        training = data.reweighted((counts if data.origins is None else counts[data.origins]) * data.weights())
+        if data.penalty.deviations is None:
+            return training
+        own = observed.reweighted(counts * observed.weights()).standardized().penalty.deviations
+        thresholds = data.penalty.deviations[: data.X.shape[1] - observed.X.shape[1]]
+        return replace(training, penalty=data.penalty._replace(deviations=np.r_[thresholds, own]))
 
     def trained_totals(self, data: Data) -> np.ndarray:
         """Return the weight of each of the caller's classes among the training rows."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -50,7 +51,7 @@ class PerLabel:
             raise AttributeError(name)
         values = [getattr(result, name) for result in self.results]
         if callable(values[0]):
-            return lambda *args, **options: np.stack([method(*args, **options) for method in values])
+            return partial(_call_each, values)
         if isinstance(values[0], Fit | Path):
             return stacked_fits(values) if isinstance(values[0], Fit) else PerLabel(self.labels, tuple(values))
         return values[0] if name in _SHARED or values[0] is None else np.array(values)
@@ -61,12 +62,19 @@ class PerLabel:
         )
 
 
+def _call_each(methods: list[Any], *args: Any, **options: Any) -> np.ndarray:
+    if np.ndim(offset := options.get("offset")) != 2:
+        return np.stack([method(*args, **options) for method in methods])
+    pairs = zip(methods, np.asarray(offset).T, strict=True)
+    return np.stack([method(*args, **options | {"offset": own}) for method, own in pairs])
+
+
 def can_walk_together(labels: list[Data]) -> bool:
     """Tell whether the labels' fits at each alpha would share their passes over X."""
     first = labels[0].at(1.0)
     if len(labels) < LEAST_LANES or not first.penalty.is_smooth or first.X.shape[1] > first.n_rows:
         return False
-    layout = Layout(padded_shape(first), platform(first) == "cpu", has_exact_curvature=first.loss.is_exact)
+    layout = Layout(padded_shape(first), platform(first) == "cpu", has_exact_curvature=first.loss.has_exact_curvature)
     return batch_plan(layout, shares_X=True) is not None
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxlogit.execution.jobs import Count
 from jaxlogit.fitting import default
-from jaxlogit.fitting.dispatch import checked
+from jaxlogit.fitting.dispatch import checked, logistic_start
 from jaxlogit.fitting.proximal import follow_path
 from jaxlogit.fitting.result import to_fit
 from jaxlogit.inputs.data import Data
@@ -101,6 +101,9 @@ def walk(
     for part in (alphas[alphas > 0], alphas[alphas == 0]):
         if not len(part):
             continue
+        if init is None and max_steps:
+            with in_float64():
+                init = logistic_start(data.at(part[0]), cache)
         penalty = data.at(part[0]).penalty
         one_by_one = penalty.is_smooth and (part[0] == 0 or math.prod(data.theta_shape) > _MOST_RIDGE_TERMS)
         segments = (_one_by_one if one_by_one else follow_path)(data, cache, part, init, tol, max_steps)

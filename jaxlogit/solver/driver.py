@@ -157,7 +157,7 @@ class Driver:
             return problem.without(last.aliased) if has_aliased else problem
 
         problem, goal = pose(method.form), self.source.goal(attempt) if attempt.is_fallback else self._first_goal
-        if not problem.loss.is_exact:  # L-BFGS has to learn how the Hessian differs from the curvature
+        if not problem.loss.has_exact_curvature:  # L-BFGS has to learn how the Hessian differs from the curvature
             method = method._replace(price=max(method.price, plan.BY_DIAGONAL.price))
         left = goal.max_steps - last.steps
         if most_steps := most_steps or (method.form is Form.JOINT and plan.JOINT_STEPS):
@@ -166,7 +166,7 @@ class Driver:
         solver = Solver(problem, own_goal, basis, method, report=self.report, may_separate=self.may_separate)
         new = self._from_sensible_start(solver, last, probes)
 
-        if not problem.loss.is_exact:
+        if not problem.loss.has_exact_curvature:
             is_due = (new.status == Status.CONVERGED) | (new.status == Status.STALLED)
             is_due &= ~new.is_perfect & (is_last | (new.hidden <= HIDDEN))
             exact = solver if method.is_full else replace(solver, problem=pose(None))

@@ -104,7 +104,7 @@ def confirm(solver: Solver, found: Solution) -> Solution:
         )
         return _Watch(status, gain, n_unsolved)
 
-    may_be_concave = not (problem.loss.is_exact or problem.loss.couples_rows)
+    may_be_concave = not (problem.loss.has_exact_curvature or problem.loss.couples_rows)
     direction = scale_by_newton_cg(times, preconditioner, 1e-5 if is_finest else 1e-3, may_be_concave)
     loop = Loop(
         WithGradient(partial(cost_and_gradient, problem, centre=True)), with_line_search(direction), solver.summarize

@@ -76,7 +76,8 @@ def bootstrap(
     )
     clusters = None if clusters is None else read_clusters(clusters, origins, study.data)
     are_counts = study.weight_kind in ("frequency", "trials")
-    scheme = Scheme(copy(data.weight), clusters, are_counts, len(origins), read_seed(seed))
+    counts_strata = are_counts and cluster is None and clusters is not None
+    scheme = Scheme(copy(data.weight), clusters, are_counts, len(origins), read_seed(seed), counts_strata)
     (answer, fit), data = study.fit(), study.data if is_recoded else data
     rotated = study.rotated(data, answer)
     try:
@@ -93,7 +94,10 @@ def bootstrap(
         estimate, unsigned = stacked(limits(data, answer._replace(aliased=None))), unsigned_terms(study.data, answer)
         estimate[unsigned] = params.intercept[:, unsigned[0]] = params.coef[:, unsigned[1:]] = np.nan
     if recoding:
+        aliased = np.setdiff1d(np.arange(data.X.shape[1]), answer.unaliased(np.arange(data.X.shape[1])))
+        params.coef[:, aliased] = 0  # as in the fits, or the thresholds would be unknown too
         params, (coef, intercept) = _decoded(recoding, params), _decoded(recoding, Params(estimate[1:], estimate[0]))
+        params.coef[:, aliased[aliased >= recoding.n_thresholds] - recoding.n_thresholds] = np.nan
         estimate = np.concatenate([intercept if recoding.n_thresholds else intercept[None], coef])
     n_clusters = None if clusters is None else scheme.n_units
     result = Bootstrap(fit, estimate, *params, status, interval, level, acceleration, scheme, origins, n_clusters)

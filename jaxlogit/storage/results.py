@@ -88,7 +88,7 @@ def _to_bootstrap(fields: Fields) -> Bootstrap:
     return Bootstrap(
         **_picked(fields, _OF_BOOTSTRAP),
         _acceleration=fields["acceleration"],
-        _scheme=draws and Scheme(**_picked(draws, Scheme._fields)),
+        _scheme=draws and Scheme(**_picked({"counts_clusters": False} | draws, Scheme._fields)),
         _origins=draws["origins"] if draws else np.zeros(0, np.intp),
         _n_clusters=fields["n_clusters"],
     )

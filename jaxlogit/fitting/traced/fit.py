@@ -113,7 +113,7 @@ def _on_any_mesh(solve: Callable[[Inputs], Outcome], given: Inputs) -> Outcome:
 def fit_arrays(given: Inputs, setting: Setting) -> Outcome:
     """Fit with the default solver, as a compiled and differentiable function of the arrays."""
     task, data, scaling = pose(given, setting)
-    if task.start is None and not (given.loss.is_exact or given.loss.couples_rows):  # it may not be convex
+    if task.start is None and not (given.loss.has_exact_curvature or given.loss.couples_rows):  # it may not be convex
         rough = pose(
             given._replace(loss=LOGISTIC, tol=START_TOLERANCE + 0 * given.tol), setting._replace(polish=False)
         )[0]

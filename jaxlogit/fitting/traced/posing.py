@@ -20,6 +20,7 @@ from jaxlogit.inputs.features import Features, SparseFeatures, read_features
 from jaxlogit.inputs.labels import Labels
 from jaxlogit.inputs.penalty import Regularization
 from jaxlogit.inputs.reading import read_data, read_init
+from jaxlogit.inputs.recoding import read_coef
 from jaxlogit.model import Params
 from jaxlogit.preparation.evaluation import null_model
 from jaxlogit.preparation.placement import block_rows, design, padded_shape, platform
@@ -81,10 +82,12 @@ def read_traced(X: Any, y: Any, init: Any, options: dict[str, Any]) -> tuple[Dat
         raise ValueError("A sparse X cannot be traced. Let the function close over a SciPy matrix instead.")
     X, y = (jnp.asarray(array) if is_traced(array) else array for array in (X, y))
     traced |= {name: array for name, array in (("X", X), ("y", y)) if is_traced(array)}
-    prior = getattr(options["prior_mean"], "coef", options["prior_mean"])
+    prior = getattr(named := options["prior_mean"], "coef", named)
     if prior is not None and (is_traced(prior) or traced.keys() & {"X", "lower", "upper"}):
         traced["prior_mean"], options["prior_mean"] = jnp.asarray(prior), np.zeros(jnp.shape(prior))
     data = read_data(X, y, **options)
+    if "prior_mean" in traced and not is_traced(prior):
+        traced["prior_mean"] = jnp.asarray(read_coef(named, "prior_mean", data.observed.X, data.labels.score_shape))
     if data.recoding:
         data = _recode(data, traced)
     if init is None or not is_traced((init, data.recoding and data.recoding.shift)):
@@ -161,7 +164,12 @@ def prepare(
     plans = () if data.penalty.is_smooth else ladder(shape, data.penalty.l1_ratio > 0, lambda s: block_rows(s, data))
     may_be_free = "alpha" in traced or "penalty_factor" in traced or bool(data.penalty.is_unpenalised.any())
     layout = Layout(
-        shape, platform(data) == "cpu", plans, may_be_free, bool(data.penalty.is_bounded.any()), data.loss.is_exact
+        shape,
+        platform(data) == "cpu",
+        plans,
+        may_be_free,
+        bool(data.penalty.is_bounded.any()),
+        data.loss.has_exact_curvature,
     )
     polish = tol is None and shape.rows * shape.size <= SMALL
     return given, Setting(layout, dtype, len(classes), data.fit_intercept, block_rows(shape, data), polish)
@@ -211,7 +219,9 @@ def pose(given: Inputs, setting: Setting) -> tuple[Task, Data, Scaling]:
         if given.usual_weight is None:  # lanes that vary around a known fit share its start, unchecked
             start = jnp.where(jax.lax.stop_gradient(problem).total_misfit(start) <= ceiling / scaling.unit, start, null)
     valid = is_finite & _is_valid(data)
-    if not given.loss.is_exact and data.labels.score_shape:  # one that reads traced values has not been checked
+    if (
+        not given.loss.has_exact_curvature and data.labels.score_shape
+    ):  # one that reads traced values has not been checked
         valid &= _ignores_shifts(given.loss, setting.n_classes, setting.dtype)
     goal = Goal.of(given.tol, 1e-6, setting.dtype, setting.polish, given.max_steps, data.can_separate, real)
     if start is None and pilot_rows(setting.layout.shape):  # a pilot may miss an outlier

@@ -108,7 +108,7 @@ class ProximalDriver:
     def _follow(self, attempt: Attempt, last: Run) -> Run:
         (problem, method, goal, alphas, position), (theta, _, _, steps, history) = attempt[:5], last.position
         position = position or position_at(problem, self.unit, theta, steps, history)
-        if not problem.loss.is_exact:
+        if not problem.loss.has_exact_curvature:
             goal = goal._replace(aim=goal.aim / _OVERSTATED, accept=goal.accept / _OVERSTATED)
         room = 1 if is_tracing() else max(min(_MOST_POINTS, 2**20 // (method.size or theta.size)), 1)
         count = 1 if attempt.is_rough else min(len(alphas), room)

@@ -211,7 +211,7 @@ def _optimizer(
         def has_settled() -> Buffer:
             # An exact Newton step is still taken, and leaves far less than itself. Any other may fall short.
             step, margin = proposal.reached(w, 1.0) - w, 0.5 if method.newton and not method.price else 3
-            margin = margin if chosen.part.loss.is_exact else 10
+            margin = margin if chosen.part.loss.has_exact_curvature else 10
             # So may one that damping has held back. That shows as a distance beyond its gain; or where classes all but
             # separate, and the curvature is about the penalty, it can be foreseen.
             held_back = distance / (abs((grad * step + penalty.changes(w, w + step)).sum()) / 2 + 1e-30)

@@ -164,7 +164,7 @@ class Estimates(Report):
         return [PENALISED]
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("coef", "intercept", "thresholds", "converged", "status"):
+        if name in ("coef", "intercept", "thresholds", "feature_names", "converged", "status"):
             return getattr(self.fit, name)
         if name == "odds_ratio":
             raise AttributeError(_NO_ODDS)

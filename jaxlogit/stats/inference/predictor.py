@@ -17,6 +17,7 @@ from jax import Array
 from jaxlogit.design import padded
 from jaxlogit.diagnostics.cone import Cone
 from jaxlogit.estimation.reference import Likelihood
+from jaxlogit.inputs.arrays import require_memory
 from jaxlogit.inputs.features import Features, SparseFeatures
 from jaxlogit.losses import Loss
 from jaxlogit.model import level_logs, log_sigmoids, log_softmax
@@ -27,8 +28,8 @@ from jaxlogit.tracing import in_float64
 _BLOCK_ENTRIES = 2**22  # 32 MB
 
 
-class Outcome(NamedTuple):
-    """An Outcome says how the indices give the probabilities."""
+class Response(NamedTuple):
+    """A Response says how the indices give the probabilities."""
 
     reference: int
     is_ordinal: bool
@@ -59,7 +60,7 @@ class Outcome(NamedTuple):
 
 
 @partial(jax.jit, static_argnums=(0, 1))
-def _with_jacobian(outcome: Outcome, quantity: str, indices: Array, direction: Array | None) -> tuple[Array, Array]:
+def _with_jacobian(outcome: Response, quantity: str, indices: Array, direction: Array | None) -> tuple[Array, Array]:
     def along(function: Any, move: Array, point: Array) -> Array:
         return jax.jvp(function, (point,), (jnp.broadcast_to(move[:, None], point.shape),))[1]
 
@@ -74,7 +75,7 @@ class Predictor:
 
     likelihood: Likelihood  # of the caller's rows, as they are
     weights: np.ndarray
-    outcome: Outcome
+    outcome: Response
     tying: np.ndarray | None  # takes flattened phi to the flattened weights, if they are not the same
     null: np.ndarray | None  # as in `Optimum`
     cone: Cone | None  # with its span among the flattened weights
@@ -84,7 +85,7 @@ class Predictor:
     def of(optimum: Optimum, plain: Likelihood, observed: Likelihood | None) -> "Predictor":
         """Build the predictor of an optimum. That of an ordinal model needs the `observed` rows."""
         data, likelihood = plain.data, optimum.likelihood
-        outcome = Outcome(likelihood.reference, observed is not None, data.link, data.loss.is_likelihood)
+        outcome = Response(likelihood.reference, observed is not None, data.link, data.loss.is_likelihood)
         if observed is None:
             own = likelihood._replace(data=data)
             return Predictor(own, optimum.phi, outcome, None, optimum.null, optimum.cone, likelihood.data.offset)
@@ -174,9 +175,10 @@ class Predictor:
     def columns(self) -> np.ndarray:
         """Recover the caller's X from the terms."""
         matrix, _, from_raw = self.likelihood.terms
+        require_memory(32 * matrix.shape[0] * from_raw.shape[1], "Writing X out in full", "Use marginal_effects.")
         raw = matrix @ (from_raw @ np.eye(from_raw.shape[1]))
         raw[:, 0] = 1
         if self.null is not None:
             raw[:, 1 + np.flatnonzero(abs(self.likelihood.terms.to_raw[1:]).sum(axis=1) == 0)] = raw @ self.null
-        rounding = 10.0 ** np.ceil(np.log10(np.abs(raw).max(axis=0) + 1e-300) - 13)
+        rounding = 10.0 ** np.ceil(np.log10(np.abs(raw).max(axis=0) + 1e-280) - 13)
         return (np.rint(raw / rounding) / (1 / rounding))[:, 1:] + 0.0
