@@ -6,7 +6,6 @@ import jax
 import numpy as np
 import optax
 from sklearn.datasets import load_breast_cancer
-from sklearn.svm import SVC
 
 import jaxlogit as jl
 from experiments.report import Report, main
@@ -129,15 +128,15 @@ def sweep(report: Report, X: np.ndarray, y: np.ndarray) -> None:
 def margin(report: Report) -> None:
     """On separable classes the weights grow as log t, and turn towards the widest margin (Soudry et al., 2018)."""
     report.stage("the drift towards the widest margin")
-    X = report.rng.standard_normal((40, 2)) * [1, 4]
-    X[:, 0] += np.sign(X[:, 0]) / 4
-    X = np.vstack([X, -X])  # so that the widest margin needs no intercept
-    y, n_steps = 1 * (X[:, 0] > 0), report.setting("steps towards the margin", 1_000_000, 100_000)
+    X = np.column_stack([report.rng.uniform(2, 4, 20), report.rng.normal(2, 2, 20)])
+    X[:2] = [1, 3], [1, -1]  # these two hold the widest margin at 1, for weights along the first axis
+    X, y = np.vstack([X, -X]), np.repeat([1, 0], 20)
+    n_steps = report.setting("steps towards the margin", 1_000_000, 100_000)
     options: dict[str, Any] = {"tol": 0, "max_steps": n_steps, "record": lambda params, _: params.coef, "keep": "last"}
     steps = np.unique(np.geomspace(1, n_steps, 6 * 10 + 1).round().astype(int))
-    weights = jl.fit(X, y, fit_intercept=False, optimizer=optax.sgd(1e-3), progress=False, **options).recorded[steps]
-    widest, norms = SVC(kernel="linear", C=1e9, tol=1e-9).fit(X, y).coef_[0], np.linalg.norm(weights, axis=1)
-    share = np.min((2 * y - 1) * (weights @ X.T), axis=1) / norms * np.linalg.norm(widest)
+    weights = jl.fit(X, y, fit_intercept=False, optimizer=optax.sgd(3e-3), progress=False, **options).recorded[steps]
+    norms = np.linalg.norm(weights, axis=1)
+    share = np.min((2 * y - 1) * (weights @ X.T), axis=1) / norms
     by_norm, by_margin = report.axes("optimizers_margin", 1, 2)
     for ax, values, label in (by_norm, norms, "‖w‖"), (by_margin, share, "margin, as a share of the widest"):
         ax.semilogx(steps, values)

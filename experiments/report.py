@@ -68,7 +68,7 @@ class Report:
 def main(experiment: Callable[[Report], None], arguments: list[str] | None = None) -> None:
     name = experiment.__name__
     parser = argparse.ArgumentParser(f"python -m experiments.{name}", description=experiment.__doc__)
-    parser.add_argument("--quick", action="store_true", help="a smaller run, of under 30 seconds")
+    parser.add_argument("--quick", action="store_true", help="a smaller run")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", type=Path, default=Path("results"), help="the folder for the figures and the JSON")
     options = parser.parse_args(arguments)

@@ -143,7 +143,8 @@ def strata_tables(y: np.ndarray, strata: np.ndarray) -> list[tuple[np.ndarray, .
     """
     sizes, events = np.bincount(strata), np.bincount(strata, y).astype(int)
     chosen, order = np.minimum(events, sizes - events), np.argsort(strata, kind="stable")
-    starts, tables = np.cumsum(sizes) - sizes, []
+    starts = np.cumsum(sizes) - sizes
+    tables: list[tuple[np.ndarray, ...]] = []
     kinds = np.frexp(np.maximum(sizes, 8) - 1)[1] // 2 * 2 + (chosen > 1)
     for kind in np.unique(kinds[chosen > 0]):
         own = np.flatnonzero((kinds == kind) & (chosen > 0))

@@ -109,3 +109,15 @@ def test_a_prior_mean_is_matched_by_name():
         )
     with pytest.raises(ValueError, match="no value for 'd'"):
         jl.fit(frame[["b", "c", "d"]], Y, alpha=5.0, prior_mean=table)
+
+
+def test_a_prior_mean_is_matched_to_the_classes_and_needs_the_same_knots():
+    for own, order in ((X, Y), [1, 0]), (simulate(300, 4, 3), [2, 0, 1]):
+        prior = jl.fit(*own)
+        fit = jl.fit(*own, classes=order, alpha=5.0, prior_mean=prior)
+        assert_allclose(fit.coef, prior.coef[:, order] if len(order) > 2 else -prior.coef, atol=1e-6)
+    frame = pd.DataFrame({"y": Y, "x": X[:, 0]})
+    prior = logit("y ~ bs(x, df=4)", frame)
+    assert_allclose(logit("y ~ bs(x, df=4)", frame, alpha=5.0, prior_mean=prior).coef, prior.coef, atol=1e-6)
+    with pytest.raises(ValueError, match="other knots"):
+        logit("y ~ bs(x, df=4)", frame[:150], alpha=5.0, prior_mean=prior)

@@ -117,6 +117,7 @@ def test_probit_reaches_the_optimum_of_a_larger_problem(form):
         (lambda s, t: jnp.sum((s - t) ** 2), "for one row it gives"),
         (lambda s, t: -t * jnp.log(s), "not finite"),
         (lambda s, t: jnp.maximum(0, 1 - (2 * t - 1) * s), "no curvature"),
+        (lambda s, t: jnp.logaddexp(0, -t * s), "Targets are 0 and 1"),
     ],
 )
 def test_a_loss_that_cannot_be_fitted_is_refused(loss, message):

@@ -55,6 +55,8 @@ def test_delta_gives_the_textbook_error_of_a_ratio():
     found, slope = own.delta(lambda w: {"ratio": w[4] / w[5], "odds": jnp.exp(w[4])}), np.array([1 / b, -a / b**2])
     assert_allclose(found.std_err, [np.sqrt(slope @ covariance @ slope), np.exp(a) * own.std_err[4]], rtol=1e-10)
     assert found.to_frame().index.tolist() == ["ratio", "odds"]
+    with pytest.raises(IndexError):
+        own.delta(lambda w: w[8])
 
 
 def test_predictions_for_three_classes_are_the_shares_in_a_saturated_model():

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from oracle import assert_optimal, simulate
@@ -26,6 +27,11 @@ def test_each_label_gets_its_own_optimum():
     assert_allclose(fits.predict_proba(X, offset=offset)[7], fits[7].predict_proba(X, offset=offset[:, 7]))
     with pytest.raises(ValueError, match="multilabel=True"):
         jl.fit(X, LABELS)
+
+
+def test_a_series_of_alphas_is_matched_to_the_labels_by_name():
+    labels, alphas = pd.DataFrame(LABELS[:, :2], columns=["a", "b"]), pd.Series({"b": 9.0, "a": 1.0})
+    assert jl.fit(X, labels, multilabel=True, alpha=alphas).alpha.tolist() == [1, 9]
 
 
 def test_each_label_chooses_its_own_alpha():

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import islice
+from itertools import islice, zip_longest
 from typing import Any
 
 import jax
@@ -23,7 +23,7 @@ from jaxlogit.inputs.features import listing, read_features
 from jaxlogit.inputs.frames import read_frame
 from jaxlogit.inputs.labels import Labels
 from jaxlogit.inputs.reading import read_data, read_init, require_same_row_order, with_loss
-from jaxlogit.inputs.recoding import read_coef, with_prior
+from jaxlogit.inputs.recoding import read_prior, with_prior
 from jaxlogit.model import Params
 from jaxlogit.preparation.answers import Answer
 from jaxlogit.status import ConvergenceError, ConvergenceWarning, SeparationWarning, Status
@@ -64,6 +64,7 @@ def read_multilabel(X: Any, y: Any, options: dict[str, Any]) -> tuple[list[Data]
             f"With multilabel=True y holds 0 and 1, but {names[column]!r} has {table[row, column]:g} in row {row}."
         )
     alpha, offset, prior = (options.pop(name, None) for name in ("alpha", "offset", "prior_mean"))
+    alpha = _by_label(alpha, y)
     alphas = read_floats(0.0 if alpha is None else alpha, "alpha", (m,), non_negative=True, axis="position")
     targets = table.T.copy() if (table != np.rint(table)).any() else table.T.astype(np.int8, order="C")
     # Fractions stand in for the labels, which are checked one by one below.
@@ -83,10 +84,19 @@ def read_multilabel(X: Any, y: Any, options: dict[str, Any]) -> tuple[list[Data]
             alphas[at]
         )
         if own_prior is not None:  # each has an offset, even for a prior mean of 0
-            data = with_prior(data, read_coef(own_prior, "prior_mean", data.X, ()))
+            data = with_prior(data, read_prior(own_prior, data.X, own.classes, ()))
             data = replace(data, offset=np.zeros(n) if data.offset is None else data.offset)
         labels.append(data)
     return labels, names
+
+
+def _by_label(alpha: Any, y: Any) -> Any:
+    """Put a pandas Series in the order of y's columns, if it names any of them."""
+    if not (hasattr(alpha, "iloc") and hasattr(y, "columns") and alpha.index.isin(y.columns).any()):
+        return alpha
+    if lacking := [label for label in y.columns if label not in alpha.index]:
+        raise ValueError(f"alpha is matched to y's columns by name, and has no value for {listing(lacking)}.")
+    return alpha.loc[list(y.columns)].to_numpy()
 
 
 def _without_other_models(options: dict[str, Any]) -> dict[str, Any]:
@@ -114,12 +124,13 @@ def _each(given: Any, count: int) -> list[Any]:
         return list(map(Params, coef, np.broadcast_to(given.intercept, count)))
     if hasattr(given, "iloc"):
         return [given.iloc[at] for at in range(count)]
-    return list(given if isinstance(given, Fit) else to_numpy(coef, "The weights"))
+    stacked = given if isinstance(given, Fit) else to_numpy(coef, "The weights")
+    return [stacked[at] for at in range(count)]
 
 
 def fit_together(refitter: Refitter, labels: list[Data], starts: list[Params] | None, count: Count) -> list[Answer]:
     """Fit data that differ only in their labels, offsets and alphas."""
-    queue = zip(labels, starts or [None] * len(labels), strict=True)
+    queue = zip_longest(labels, starts or ())
 
     def draw(size: int) -> Variants:
         own = [
@@ -150,16 +161,17 @@ def stacked_fits(fits: Sequence[Fit]) -> Fit:
 
 
 def _fit_traced(X: Any, y: Any, options: dict[str, Any], init: Any, run: custom.Run) -> Fit:
+    options = options | {"alpha": _by_label(options["alpha"], y)}
     options, y = _without_other_models(options), jnp.asarray(y if is_traced(y) else to_numpy(y, "y"))
     _require_table(y.shape)
     prior = getattr(options["prior_mean"], "coef", options["prior_mean"])
     if np.ndim(prior) == 2 and not is_traced((X, prior)):
         features, each = read_features(X), _each(options["prior_mean"], y.shape[1])
-        prior = np.stack([read_coef(own, "prior_mean", features, ()) for own in each])
+        prior = np.stack([read_prior(own, features, np.arange(2), ()) for own in each])
     given = {"alpha": (options["alpha"], 1), "offset": (options["offset"], 2), "prior_mean": (prior, 2)}
     own = {name: jnp.asarray(value) for name, (value, rank) in given.items() if np.ndim(value) == rank}
     own |= {"offset": own["offset"].T} if "offset" in own else {}
-    starts = Params(init.coef, init.intercept) if np.ndim(getattr(init, "coef", None)) == 2 else None
+    starts = Params(init.coef, init.intercept) if np.ndim(getattr(init, "coef", 0)) == 2 else None
 
     def fit_label(y: Any, own: dict[str, Any], start: Params | None) -> Fit:
         return fit_traced(X, y, options | own, init if start is None else start, run)

@@ -293,6 +293,8 @@ class Fit(Classifier):
     def __getitem__(self, index: Any) -> "Fit":
         if not self._lanes:
             raise TypeError("This is a single fit. Only a batch, from multilabel=True or vmap, can be indexed.")
+        if isinstance(index, str):
+            raise TypeError(f"A batch is indexed by position, as in fits[list(y.columns).index({index!r})].")
         if isinstance(index, Integral) and not -self._lanes[0] <= int(index) < self._lanes[0]:
             raise IndexError(f"The batch has {self._lanes[0]} fits, and no fit {index}.")
         fit = jax.tree.map(lambda array: array[index], self)
@@ -395,7 +397,7 @@ def to_fit(answer: Answer, data: Data) -> Fit:
         **classifier_fields(answer._replace(params=params), data),
         thresholds=data.deliver(thresholds),
         link=data.link,
-        uninformative_strata=data.recoding and data.recoding.uninformative,
+        uninformative_strata=data.recoding.uninformative if data.recoding else None,
         recorded=answer.recorded,
         cost=answer.cost,
         alpha=data.penalty.alpha,

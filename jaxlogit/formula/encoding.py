@@ -59,7 +59,7 @@ class Encoding:
     @property
     def references(self) -> dict[str, str]:
         """Each factor that is coded against one of its levels has the name that this level's column would have."""
-        found = {}
+        found: dict[str, str] = {}
         for term, columns in self.groups.items():
             lacking = [level for level in self.levels.get(term, ()) if f"{term}[T.{level}]" not in columns]
             found |= {term: f"{term}[{lacking[0]}]"} if len(lacking) == 1 else {}

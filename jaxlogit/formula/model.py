@@ -61,6 +61,8 @@ def read_model(formula: str, frame: Any, context: Mapping[str, Any] | None, opti
         kept[kept] = live
         rows, y, weight = _training_rows(whole, kept, sides), y[live], np.asarray(weight)[live]
     X, encoding = Encoding.fit(formula, right, rows, named.get("offset"), n_dropped, named.get("strata"))
+    if earlier := getattr(options.get("prior_mean"), "_encoder", None):
+        _require_same_columns(earlier, encoding)
     options |= {name: rows[column] for name, column in named.items()}
     options |= {"sample_weight": weight, "fit_intercept": right.has_intercept}
     if isinstance(options.get("penalty_groups"), str):
@@ -68,6 +70,21 @@ def read_model(formula: str, frame: Any, context: Mapping[str, Any] | None, opti
             raise ValueError("penalty_groups must be 'terms', or a label for each column of the formula.")
         options["penalty_groups"] = np.repeat(range(len(encoding.groups)), list(map(len, encoding.groups.values())))
     return Model(X, y, options, encoding, RowIndex.of(frame, np.flatnonzero(kept), len(kept)))
+
+
+def _require_same_columns(earlier: Encoding, now: Encoding) -> None:
+    """Refuse a prior mean whose columns have the present names, but other knots, centres or base levels."""
+    learned = [encoding.evaluator.state | encoding.references for encoding in (earlier, now)]
+    for term in learned[0].keys() & learned[1].keys():
+        if _plain(learned[0][term]) != _plain(learned[1][term]):
+            raise ValueError(
+                f"prior_mean has other knots, centres or another base level in {term}, since those come from the rows. "
+                "Write them out in both formulas, as in bs(x, knots=[40], lower_bound=0, upper_bound=99)."
+            )
+
+
+def _plain(state: Any) -> Any:
+    return {key: _plain(part) for key, part in state.items()} if isinstance(state, dict) else np.asarray(state).tolist()
 
 
 def _read_names(**arguments: Any) -> list[str]:

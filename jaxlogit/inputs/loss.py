@@ -46,7 +46,8 @@ def _read_function(function: Callable[..., Array], labels: Labels) -> RowLoss:
             programs[dtype.name], constants[dtype.name], result = lift(function, row, row)
         except Exception as error:
             error.add_note(
-                f"jaxlogit calls the loss with JAX arrays of scores and of targets, both floats of shape {row.shape}."
+                f"jaxlogit calls the loss with JAX arrays of scores and of targets, both floats of shape {row.shape}. "
+                "It must use jax.numpy, and not NumPy."
             )
             raise
         if getattr(result, "shape", None) != (1,):
@@ -111,7 +112,7 @@ def _probe(loss: RowLoss, direct: Program, constants: Any, scores: Array, target
     return _Findings(loss(scores, targets), together, shifted, slopes, curvature, modelled, probabilities)
 
 
-def _judge(found: _Findings, scores: np.ndarray, targets: np.ndarray) -> dict[str, bool]:
+def _judge(found: _Findings, scores: np.ndarray, targets: np.ndarray) -> dict[str, Any]:
     """Refuse a loss that the solvers cannot take, and return the flags of one that they can."""
     is_ordinary = np.abs(scores.reshape(len(scores), -1)).max(axis=1) <= _ORDINARY / scores.ndim
 
@@ -140,6 +141,9 @@ def _judge(found: _Findings, scores: np.ndarray, targets: np.ndarray) -> dict[st
                 "The loss has no curvature, which the solver needs: it is flat or made of straight lines, as the "
                 "hinge is. Smooth it, as the squared hinge does, or minimise it by jl.minimize with tol=0."
             )
+        labels = np.rint(targets) if targets.ndim == 1 else targets.argmax(axis=1)
+        is_ignored = ~np.isin(labels, labels[is_finite & (found.slopes > 0)])
+        refuse(is_ignored, "ignores the scores of a class", "Targets are 0 and 1: for −1 and 1, write 2 * targets - 1.")
         is_off = np.abs(found.curvature - found.modelled) > 0.01 * np.abs(found.modelled) + noise
         is_likelihood = False
         if (p := found.probabilities) is not None:

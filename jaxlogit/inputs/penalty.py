@@ -66,12 +66,13 @@ class Regularization(NamedTuple):
         return self._replace(lower=np.full_like(self.factors, -np.inf), upper=np.full_like(self.factors, np.inf))
 
     def of(self, columns: np.ndarray) -> "Regularization":
-        return Regularization(self.alpha, self.l1_ratio, *(None if own is None else own[columns] for own in self[2:]))
+        arrays: Any = (None if own is None else own[columns] for own in self[2:])
+        return Regularization(self.alpha, self.l1_ratio, *arrays)
 
     def after_free_columns(self, count: int) -> "Regularization":
         """Put that many columns first, with no penalty and no bounds."""
         xp = namespace(*self[2:])
-        arrays = (
+        arrays: Any = (
             None if own is None else xp.concatenate([xp.full(count, fill, own.dtype), own])
             for own, fill in zip(self[2:], (0, -np.inf, np.inf, 1, 0, 1), strict=True)
         )

@@ -22,7 +22,7 @@ from jaxlogit.inputs.labels import (
 )
 from jaxlogit.inputs.loss import read_loss
 from jaxlogit.inputs.penalty import read_regularization, require_l1_for_groups
-from jaxlogit.inputs.recoding import as_ordinal, read_coef, with_prior, within_strata
+from jaxlogit.inputs.recoding import as_ordinal, read_coef, read_prior, with_prior, within_strata
 from jaxlogit.losses import Loss
 from jaxlogit.model import Params
 from jaxlogit.threads import require_unforked
@@ -84,7 +84,8 @@ def read_data(
         data = data.standardized()
     if prior_mean is None and not ordinal and strata is None:
         return data
-    data = with_prior(data, None if prior_mean is None else read_coef(prior_mean, "prior_mean", features, score_shape))
+    prior = None if prior_mean is None else read_prior(prior_mean, features, labels.classes, score_shape)
+    data = with_prior(data, prior)
     if ordinal:
         require_ordered(y, labels, is_given=classes is not None or n_classes is not None)
         return as_ordinal(data)

@@ -99,9 +99,22 @@ def read_coef(given: Any, name: str, X: Features, score_shape: tuple[int, ...]) 
     lacking = [column for column in X.names or () if column not in position]
     if X.names and names != X.names and not lacking:
         coef = to_numpy(coef, name)[[position[column] for column in X.names]]
-    elif X.names and 0 < len(lacking) < len(X.names) and name != "init":  # any start will do
+    elif X.names and 0 < len(lacking) < len(X.names) and name == "prior_mean":  # any start will do
         raise ValueError(f"{name} is matched to X's columns by name, and has no value for {listing(lacking)}.")
     return read_floats(coef, name, (X.shape[1], *score_shape), axis="position").copy()
+
+
+def read_prior(given: Any, X: Features, classes: np.ndarray, score_shape: tuple[int, ...]) -> np.ndarray:
+    """Read `prior_mean`. An earlier fit to the same classes in another order is turned to theirs."""
+    coef, theirs = read_coef(given, "prior_mean", X, score_shape), getattr(given, "fit", given)
+    theirs, ours = np.asarray(getattr(theirs, "classes", classes)).tolist(), classes.tolist()
+    if theirs == ours or set(theirs) != set(ours):
+        return coef
+    if score_shape:
+        return coef[:, [theirs.index(label) for label in ours]]
+    if theirs != ours[::-1]:
+        raise ValueError(f"prior_mean has the levels in the order {listing(theirs)}, but y has {listing(ours)}.")
+    return -coef
 
 
 def threshold_names(classes: np.ndarray) -> tuple[str, ...]:
@@ -206,9 +219,9 @@ def within_strata(data: Data, strata: np.ndarray, names: np.ndarray) -> Data:
         strata=strata,
         uninformative=tuple(names[~informs & (sizes > 0)].tolist()),
     )
-    weight, offset = (None if column is None else column[origins] for column in (data.weight, data.offset))
+    kept, offset = (None if column is None else column[origins] for column in (data.weight, data.offset))
     loss = RowLoss(losses.conditional_parts, (losses.strata_tables(y[origins], unit),), False, couples_rows=True)
-    return replace(_on_rows(data, table, data.labels._replace(targets=y[origins]), weight, offset, recoding), loss=loss)
+    return replace(_on_rows(data, table, data.labels._replace(targets=y[origins]), kept, offset, recoding), loss=loss)
 
 
 def _on_rows(data: Data, X: Features, labels: Labels, weight: Any, offset: Any, recoding: Recoding) -> Data:

@@ -49,7 +49,8 @@ def exact_cost(data: Data, params: Params, extended: bool = False) -> float:
 
 def penalty_value(data: Data, coef: np.ndarray) -> float:
     theta = np.concatenate([np.zeros((1, *coef.shape[1:])), coef])
-    return data.penalty.alpha * float(no_scaling(data).unit_penalty(data).value(theta.ravel()))
+    flat: Any = theta.ravel()
+    return data.penalty.alpha * float(no_scaling(data).unit_penalty(data).value(flat))
 
 
 def host_scores(data: Data, params: Params) -> np.ndarray:

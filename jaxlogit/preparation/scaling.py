@@ -60,9 +60,9 @@ class Scaling(NamedTuple):
             l1, l2 = (factors * scale / self.unit for factors in (penalty.l1_factors, penalty.l2_factors))
             by_column = ratio * l1, (1 - ratio) * l2 * scale, penalty.lower / scale, penalty.upper / scale
         sides = list(map(by_term, (0, 0, -reach, reach), by_column))
-        return (
-            Penalty(*sides) if penalty.groups is None else GroupPenalty(*sides, renumbered(by_term(0, penalty.groups)))
-        )  # type: ignore[call-arg]
+        if penalty.groups is None:
+            return Penalty(*sides)
+        return GroupPenalty._make([*sides, renumbered(by_term(0, penalty.groups))])
 
     def shift(self, coef: Buffer) -> Buffer:
         """Return `centre @ coef`, but not by BLAS, whose threads would then spin on the cores that XLA needs."""

@@ -59,7 +59,7 @@ def read_splits(folds: Any, groups: Any, seed: Any, data: Data, X: Any, y: Any) 
     assert data.recoding and data.recoding.units is not None
     firsts = np.searchsorted(data.recoding.units, data.recoding.units)
     for number, split in enumerate(splits):
-        counts = (split.counts(data) - np.bincount(split.test, minlength=len(strata)))[data.origins]
+        counts = (split.counts(data) - np.bincount(split.test, minlength=data.observed.X.shape[0]))[data.origins]
         if (counts != counts[firsts]).any():
             raise ValueError(f"Fold {number} splits a stratum. Pass a number of folds, or keep each stratum in one.")
     return splits

@@ -63,7 +63,7 @@ class PerLabel:
 
 
 def _call_each(methods: list[Any], *args: Any, **options: Any) -> np.ndarray:
-    if np.ndim(offset := options.get("offset")) != 2:
+    if np.ndim(offset := options.get("offset", 0)) != 2:
         return np.stack([method(*args, **options) for method in methods])
     pairs = zip(methods, np.asarray(offset).T, strict=True)
     return np.stack([method(*args, **options | {"offset": own}) for method, own in pairs])

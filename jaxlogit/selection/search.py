@@ -119,7 +119,9 @@ def score_together(searches: list[Search], count: Count) -> list[Any]:
         usable = [at for at, search in enumerate(searches) if search.fold_weights[fold]]
         shared, share = split.training_data(first.data), split.share(first.data)
         training = [replace(searches[at].data.reweighted(shared.weights()), penalty=shared.penalty) for at in usable]
-        segments = usable and walk_together(training, share * alphas[usable], first.tol, first.max_steps, count)
+        if not usable:
+            continue
+        segments = walk_together(training, share * alphas[usable], first.tol, first.max_steps, count)
         for at, segment in zip(usable, segments, strict=True):
             scores, as_given = (
                 split.held_out(searches[at].data, first.metric).score(segment),

@@ -75,7 +75,7 @@ def influence(X: Any, y: Any, *, weight_kind: str | None = None, **options: Any)
         theta[rows, 1:], theta[rows, 0] = 0.0 - moves.coef, 0.0 - moves.intercept
         distance[rows] = np.sum(steps**2, axis=1) / max(steps.shape[1], 1)
     distance[leverage > 1 - 1e-8 if scores.shape[1] == 1 else []] = np.inf  # without it a coefficient is undetermined
-    scores = scores.reshape(theta[:, 0].shape)
+    scores = scores.reshape(theta[:, 0].shape)  # type: ignore[assignment]
     loss = row_losses(data.loss, scores, data.labels.targets)
     return Influence(fit, theta[:, 1:], theta[:, 0], scores, loss, leverage, distance)
 

@@ -121,7 +121,7 @@ def _shuffler(data: Data, strata: np.ndarray | None, seed: int) -> Callable[[int
         else:
             order = np.argsort(strata + random.random((count, n)) / 2, axis=1)[:, places]
         return Variants(
-            *(None if part is None else part[order] for part in (data.labels.targets, data.weight, data.offset))
+            *(None if part is None else part[order] for part in (data.labels.targets, data.weight, data.offset))  # type: ignore[arg-type]
         )
 
     return draw

@@ -69,7 +69,7 @@ def fit_traced(X: Any, y: Any, options: dict[str, Any], init: Any, run: custom.R
         params=params,
         thresholds=thresholds,
         link=data.link,
-        uninformative_strata=data.recoding and data.recoding.uninformative,
+        uninformative_strata=data.recoding.uninformative if data.recoding else None,
         recorded=outcome.recorded,
         classes=data.observed.labels.classes.copy(),
         feature_names=data.observed.X.names,
@@ -103,7 +103,7 @@ def _on_any_mesh(solve: Callable[[Inputs], Outcome], given: Inputs) -> Outcome:
 
     def with_traced(*traced: Array) -> Outcome:  # the constants stay constants
         rest = iter(traced)
-        return solve(structure.unflatten(next(rest) if is_traced(leaf) else leaf for leaf in leaves))
+        return solve(jax.tree.unflatten(structure, [next(rest) if is_traced(leaf) else leaf for leaf in leaves]))
 
     with jax.sharding.use_abstract_mesh(mesh):
         return jax.sharding.auto_axes(with_traced, out_sharding=jax.P())(*filter(is_traced, leaves))

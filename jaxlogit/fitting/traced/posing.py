@@ -20,7 +20,7 @@ from jaxlogit.inputs.features import Features, SparseFeatures, read_features
 from jaxlogit.inputs.labels import Labels
 from jaxlogit.inputs.penalty import Regularization
 from jaxlogit.inputs.reading import read_data, read_init
-from jaxlogit.inputs.recoding import read_coef
+from jaxlogit.inputs.recoding import read_prior
 from jaxlogit.model import Params
 from jaxlogit.preparation.evaluation import null_model
 from jaxlogit.preparation.placement import block_rows, design, padded_shape, platform
@@ -87,7 +87,10 @@ def read_traced(X: Any, y: Any, init: Any, options: dict[str, Any]) -> tuple[Dat
         traced["prior_mean"], options["prior_mean"] = jnp.asarray(prior), np.zeros(jnp.shape(prior))
     data = read_data(X, y, **options)
     if "prior_mean" in traced and not is_traced(prior):
-        traced["prior_mean"] = jnp.asarray(read_coef(named, "prior_mean", data.observed.X, data.labels.score_shape))
+        observed = data.observed
+        traced["prior_mean"] = jnp.asarray(
+            read_prior(named, observed.X, observed.labels.classes, data.labels.score_shape)
+        )
     if data.recoding:
         data = _recode(data, traced)
     if init is None or not is_traced((init, data.recoding and data.recoding.shift)):
@@ -118,7 +121,7 @@ def _recode(data: Data, traced: dict[str, Any]) -> Data:
             traced["offset"] = jnp.where(recoding.has_score, _expanded(traced["offset"], (n,), real)[origins], 0)
         if "sample_weight" in traced:
             weight = _expanded(traced["sample_weight"], (n,), real)[origins]
-            is_even = weight == weight[np.searchsorted(recoding.units, recoding.units)]  # type: ignore[call-overload]
+            is_even = weight == weight[np.searchsorted(recoding.units, recoding.units)]  # type: ignore[arg-type]
             traced["sample_weight"] = jnp.where(is_even, weight * data.weights(), jnp.nan)
         for name, fill in ("penalty_factor", 0), ("lower", -np.inf), ("upper", np.inf):
             if name in traced:
@@ -301,7 +304,7 @@ def _standardized(X: Any, data: Data, setting: Setting, real: Any) -> tuple[Desi
     return Dense(values, blank, blank + 1), scaling, jnp.all(jnp.isfinite(values))
 
 
-def _deviations(X: Design, weight: Any, scaling: Scaling, n_rows: int) -> Array:
+def _deviations(X: Design, weight: Any, scaling: Scaling, n_rows: int) -> Any:
     """Return each column's weighted standard deviation in the caller's units, or 1 if that is 0."""
     share = jnp.full(n_rows, 1 / n_rows) if weight is None else weight / weight.sum()
     mean, square = (sums[:, 0] for sums in X.power_sums(share[:, None].astype(X.scale.dtype)))

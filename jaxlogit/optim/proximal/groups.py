@@ -71,7 +71,7 @@ class GroupPenalty(NamedTuple):
             step = xp.where(total > 1, total * (total**0.5 - 1) / xp.where(slope > 0, slope, 1), 0)
             return last[0] + step, (step > 1e-4 * last[0]).any(), last[2] + 1  # the next would be its square
 
-        first = xp.zeros_like(pull), np.True_, np.int32(0)
+        first: Any = xp.zeros_like(pull), np.True_, np.int32(0)
         norm = while_loop(lambda last: last[1] & (last[2] < _MOST_ITERATIONS), refine, first)[0]
         return clip(xp.where(self.l1 > 0, pull * norm / (stiffness * norm + square), pull / stiffness), *self[2:4])
 

@@ -120,7 +120,7 @@ class ProximalDriver:
             state = attempt.compile(blank_state)(problem, position.theta, settings, method)
         position = position._replace(history=jax.tree.map(lambda series: series.copy(), position.history))
         path = attempt.compile(follow)(problem, position, state, settings, method)
-        run = Run(*to_host((path.position, path.halt, path.points)), path.state)
+        run = Run._make([*to_host((path.position, path.halt, path.points)), path.state])
         if attempt.is_rough and run.points.count:
             position, points = run.position._replace(steps=run.points.steps[0]), run.points._replace(count=np.int32(0))
             run = Run(position, np.int32(Halt.OUT_OF_STEPS), points)

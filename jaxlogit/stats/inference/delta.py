@@ -1,6 +1,7 @@
 """The delta method: any function of the estimates, and mean predictions and their comparisons at chosen values."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from itertools import product
 from typing import Any, NamedTuple, Protocol
 
@@ -33,7 +34,15 @@ def of_estimates(function: Callable[[Any], Any], estimate: np.ndarray, std_err: 
     is_known = np.isfinite(estimate)
     with in_float64():
         point = jnp.asarray(np.where(is_known, estimate, 0.37))
-        values, gradients = np.asarray(flat(point)), np.asarray(jax.jacrev(flat)(point))
+        try:
+            with suppress(AttributeError, TypeError):  # of a function that needs JAX's own arrays
+                function(np.array(point))  # JAX would clamp an index that is out of range
+            values, gradients = np.asarray(flat(point)), np.asarray(jax.jacrev(flat)(point))
+        except (IndexError, TypeError) as error:
+            error.add_note(
+                f"fn takes the estimates by position, in the shape {estimate.shape}, and must use jax.numpy."
+            )
+            raise
     gradients = gradients.reshape(*values.shape, *estimate.shape)
     values = np.where(gradients[..., ~is_known].any(axis=-1), np.nan, values)
     by_class = gradients.reshape(*values.shape, len(estimate), -1).swapaxes(-1, -2)
@@ -171,9 +180,8 @@ class Means(NamedTuple):
         classes = self.classes if self._has_classes else self.classes[1:]
         title = f"{lead} probability of {'each class' if self._has_classes else repr(classes.tolist()[0])}"
         grid = {str(name): [own[name] for own in grids] for name in grids[0]}
-        return Derived(
-            tuple(", ".join(parts) or "all rows" for parts in shown), classes, *columns, self.level, title, grid
-        )  # type: ignore[call-arg]
+        terms, (estimate, errors, lower, upper, p) = tuple(", ".join(parts) or "all rows" for parts in shown), columns
+        return Derived(terms, classes, estimate, errors, lower, upper, p, self.level, title, grid)
 
 
 def _require_few(count: int) -> None:

@@ -12,7 +12,11 @@ from jaxlogit.inputs.features import Features, listing
 from jaxlogit.stats.inference.report import Report
 from jaxlogit.stats.inference.results import OddsRatios
 
-PENALISED = "A penalised or bounded fit has no classical standard errors or p-values. For intervals, use jl.bootstrap."
+PENALISED = (
+    "A penalised or bounded fit has no classical standard errors or p-values. "
+    "For intervals, use jl.bootstrap or logit_bootstrap."
+)
+_NEED_ERRORS = {"std_err", "z", "p_value", "lower", "upper", "interval", "delta", "predictions", "compare", "anova"}
 _NO_ODDS = "With a link of its own, the estimates are no log-odds. For an odds ratio, use table.compare."
 
 
@@ -88,7 +92,8 @@ class Estimates(Report):
             raise ValueError(_NO_ODDS)
         references, bases = (self._encoder.references, self._encoder.bases) if self._encoder else ({}, [])
         names, rows, at = [], [], self.n_intercepts
-        for term, columns in (self.groups or {None: self.terms[at:]}).items():
+        groups: dict[Any, Any] = self.groups or {None: self.terms[at:]}
+        for term, columns in groups.items():
             if term not in bases:
                 names += [*[references.get(term)] * (term in references), *columns]
                 rows += [*[-1] * (term in references), *range(at, at + len(columns))]
@@ -168,7 +173,7 @@ class Estimates(Report):
             return getattr(self.fit, name)
         if name == "odds_ratio":
             raise AttributeError(_NO_ODDS)
-        refused = type(self) is Estimates and name in ("std_err", "z", "p_value", "lower", "upper", "interval")
+        refused = type(self) is Estimates and name in _NEED_ERRORS
         raise AttributeError(PENALISED if refused else f"{type(self).__name__} has no attribute {name!r}")
 
 

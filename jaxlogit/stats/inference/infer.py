@@ -99,7 +99,7 @@ def tabulate(
     if recoding and (first := recoding.n_thresholds):
         optimum = optimum._replace(centre=recoding.centre, origin=np.concatenate([[0], recoding.shift]))
         observed = read_likelihood(data.observed, answer.unaliased(np.arange(first, data.X.shape[1])) - first)
-    errors = estimate_covariance(optimum, kind, study.weight_kind, clusters, recoding and recoding.units)
+    errors = estimate_covariance(optimum, kind, study.weight_kind, clusters, recoding.units if recoding else None)
     contrasts = optimum.contrasts()
     estimate, positions = contrasts @ optimum.phi.ravel(), np.arange(size).reshape(len(optimum.phi), -1).T
     estimate += 0 if optimum.origin is None else optimum.origin

@@ -139,7 +139,8 @@ class Anova(Report):
 
     @staticmethod
     def of(terms: Any, tests: list[Test], title: str) -> "Anova":
-        return Anova(tuple(terms), *(np.array([test[at] for test in tests]) for at in range(3)), title)  # type: ignore[call-arg]
+        statistic, df, p_value = (np.array([test[at] for test in tests]) for at in range(3))
+        return Anova(tuple(terms), statistic, df, p_value, title)
 
     def _columns(self) -> dict[str, np.ndarray]:
         return {"statistic": self.statistic, "df": self.df, "p_value": self.p_value}

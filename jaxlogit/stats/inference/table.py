@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxlogit.estimation.reference import Likelihood
 from jaxlogit.extras import require
+from jaxlogit.inputs.arrays import read_floats
 from jaxlogit.inputs.labels import read_labels
 from jaxlogit.inputs.reading import require_same_row_order
 from jaxlogit.stats.inference import checks, effects
@@ -255,21 +256,26 @@ class Table(Normal, Estimates):
             checks.inflation(self.covariance[np.ix_(used, used)], groups), list(names), name="vif"
         )
 
-    def performance(self, X: Any = None, y: Any = None, *, offset: Any = None) -> Performance:
+    def performance(
+        self, X: Any = None, y: Any = None, *, offset: Any = None, sample_weight: Any = None
+    ) -> Performance:
         """Measure the AUC, Brier score, log loss and calibration: on the fit's own rows, or on new X and labels y."""
-        if X is None and y is None:
+        if X is None and y is None and sample_weight is None:
             p, data = self._own_probabilities("performance"), self._predictor.likelihood.data
             return checks.performance(p, data.labels.shares(slice(None)), data.weights())
         if X is None or y is None:
             raise ValueError("performance takes both the new rows and their labels, or neither.")
-        require_same_row_order(X, y=y)
+        require_same_row_order(X, y=y, sample_weight=sample_weight)
         p = np.asarray(self.predict_proba(X, offset=offset))
         p = np.column_stack([1 - p, p]) if p.ndim == 1 else p
         shares, known = (
             read_labels(y, len(p), None, self.all_classes, None, is_part=True).shares(slice(None)),
             ~np.isnan(p[:, 0]),
         )
-        return checks.performance(p[known], shares[known], np.ones(known.sum()))
+        weight = read_floats(
+            1 if sample_weight is None else sample_weight, "sample_weight", (len(p),), non_negative=True
+        )
+        return checks.performance(p[known], shares[known], weight[known])
 
     @cached_property
     def _predictor(self) -> Predictor:
