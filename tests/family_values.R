@@ -26,7 +26,7 @@ effects <- lapply(list(
   two_ages = avg_comparisons(curved, variables = list(age = c(25, 40))),
   ratio = avg_comparisons(curved, variables = "treated", comparison = "lnratioavg"),
   odds_ratio = avg_comparisons(curved, variables = "treated", comparison = "lnoravg"),
-  slope = avg_slopes(curved, variables = "age", eps = 1e-4)
+  slope = avg_slopes(curved, variables = "age", eps = 0.01)  # a smaller step drowns its error in rounding
 ), function(found) list(found$estimate, found$std.error))
 
 ordered <- polr(Sat ~ Infl + Type + Cont, housing, Freq, Hess = TRUE, control = list(reltol = 1e-16, maxit = 1000))
