@@ -75,7 +75,7 @@ def test_label_noise(results):
 
 
 def test_last_layer(results):
-    assert 0 < results["its standard deviation"]["trained"][-1] < results["its standard deviation"]["trained"][0]
+    assert all(0 < spread < 0.1 for spread in results["its standard deviation"]["untrained"])
     probes = results["test accuracy of probes"]
     assert results["network"]["test accuracy"] > 0.96 and results["probes"]["converged"] == 24
     assert np.all(np.diff(probes["trained"]) > 0) and probes["untrained"][-1] < probes["untrained"][0]
