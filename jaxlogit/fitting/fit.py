@@ -17,7 +17,7 @@ from jaxlogit.fitting.traced.fit import fit_traced
 from jaxlogit.inputs.arrays import read_count, read_flag, read_seed
 from jaxlogit.inputs.data import Data
 from jaxlogit.inputs.features import listing
-from jaxlogit.inputs.reading import read_data, read_init
+from jaxlogit.inputs.reading import data_options, read_data, read_init
 from jaxlogit.preparation.scaling import robust_scaling
 from jaxlogit.status import ConvergenceError, ConvergenceWarning, SeparationWarning, Status
 from jaxlogit.tracing import in_float64, is_traced, is_tracing
@@ -117,23 +117,7 @@ def fit(
         standardize=standardize,
     )
     run = _read_run(optimizer, tol, max_steps, history, batch_size, seed, record, keep)
-    options = {
-        "alpha": alpha,
-        "l1_ratio": l1_ratio,
-        "sample_weight": sample_weight,
-        "offset": offset,
-        "fit_intercept": fit_intercept,
-        "penalty_factor": penalty_factor,
-        "bounds": bounds,
-        "classes": classes,
-        "n_classes": n_classes,
-        "loss": loss,
-        "ordinal": ordinal,
-        "strata": strata,
-        "penalty_groups": penalty_groups,
-        "prior_mean": prior_mean,
-        "standardize": standardize,
-    }
+    options = data_options(locals())
     if (
         _read_firth(firth, optimizer=optimizer, init=init, history=history or None, multilabel=multilabel or None)
         and is_tracing()

@@ -92,6 +92,14 @@ def read_data(
     return data if strata is None else within_strata(data, *read_row_labels(strata, "strata", X, n)[::-1])
 
 
+DATA_OPTIONS = tuple(read_data.__kwdefaults__ or ())
+
+
+def data_options(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Pick out those of a public function's arguments that are for `read_data`."""
+    return {name: arguments[name] for name in DATA_OPTIONS if name in arguments}
+
+
 def with_loss(data: Data, loss: Any) -> Data:
     if loss is None:
         return data

@@ -14,7 +14,7 @@ from jaxlogit.inputs.arrays import read_flag
 from jaxlogit.inputs.data import Data, read_weight_kind
 from jaxlogit.inputs.labels import Labels
 from jaxlogit.inputs.penalty import read_l1_ratio
-from jaxlogit.inputs.reading import read_data
+from jaxlogit.inputs.reading import data_options, read_data
 from jaxlogit.selection.folds import read_splits
 from jaxlogit.selection.grid import read_grid
 from jaxlogit.selection.leave_one_out import require_single_rows
@@ -81,22 +81,7 @@ def cross_validate(
     if not ratios:
         raise ValueError("l1_ratio is empty. Give one value, or a list of values to choose from.")
     tol, budget = read_budget(tol, max_steps, default.MAX_STEPS, history=False)
-    options = {
-        "l1_ratio": max(ratios),
-        "sample_weight": sample_weight,
-        "offset": offset,
-        "fit_intercept": fit_intercept,
-        "penalty_factor": penalty_factor,
-        "penalty_groups": penalty_groups,
-        "prior_mean": prior_mean,
-        "standardize": standardize,
-        "bounds": bounds,
-        "classes": classes,
-        "n_classes": n_classes,
-        "loss": loss,
-        "ordinal": ordinal,
-        "strata": strata,
-    }
+    options = data_options(locals()) | {"l1_ratio": max(ratios)}
     labels, names = (
         read_multilabel(X, y, options) if read_flag(multilabel, "multilabel") else ([read_data(X, y, **options)], ())
     )

@@ -13,7 +13,7 @@ from jaxlogit.fitting.multilabel import read_multilabel
 from jaxlogit.inputs.arrays import read_flag
 from jaxlogit.inputs.data import Data
 from jaxlogit.inputs.features import listing
-from jaxlogit.inputs.reading import read_data
+from jaxlogit.inputs.reading import data_options, read_data
 from jaxlogit.selection.grid import read_grid
 from jaxlogit.selection.per_label import PerLabel, can_walk_together, walk_together
 from jaxlogit.selection.results import Path
@@ -66,22 +66,7 @@ def fit_path(
     """
     require_concrete("jl.fit_path")
     tol, budget = read_budget(tol, max_steps, default.MAX_STEPS, history=False)
-    options = {
-        "l1_ratio": l1_ratio,
-        "sample_weight": sample_weight,
-        "offset": offset,
-        "fit_intercept": fit_intercept,
-        "penalty_factor": penalty_factor,
-        "penalty_groups": penalty_groups,
-        "prior_mean": prior_mean,
-        "standardize": standardize,
-        "bounds": bounds,
-        "classes": classes,
-        "n_classes": n_classes,
-        "loss": loss,
-        "ordinal": ordinal,
-        "strata": strata,
-    }
+    options = data_options(locals())
     labels, names = (
         read_multilabel(X, y, options) if read_flag(multilabel, "multilabel") else ([read_data(X, y, **options)], ())
     )

@@ -1,6 +1,5 @@
 """The arguments that every statistic shares, and the fit that it is about."""
 
-import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,13 +14,13 @@ from jaxlogit.fitting.minimize import read_budget
 from jaxlogit.fitting.result import Fit, to_fit
 from jaxlogit.inputs.data import Data, read_weight_kind
 from jaxlogit.inputs.features import listing
-from jaxlogit.inputs.reading import read_data
+from jaxlogit.inputs.reading import DATA_OPTIONS, read_data
 from jaxlogit.model import Params
 from jaxlogit.preparation.answers import Answer
 from jaxlogit.preparation.reduction import rotate, turned_back
 from jaxlogit.tracing import in_float64
 
-_OPTIONS = [*list(inspect.signature(read_data).parameters)[2:], "tol", "max_steps"]
+_OPTIONS = [*DATA_OPTIONS, "tol", "max_steps"]
 
 
 class Rotated(NamedTuple):
