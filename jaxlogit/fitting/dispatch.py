@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-import jax
 import numpy as np
 
 from jaxlogit.diagnostics.separation import confirm_separation
@@ -29,9 +28,9 @@ def fit_any(data: Data, init: Params | None, tol: float | None, max_steps: int, 
     with DesignCache(data) as cache:
         answer = fit_cached(data, cache, init, tol, max_steps, history)
         is_coarse = cache.dtype is np.float32 and data.tolerance < 1e-6
-    # In many rows, the rounding of the scores averages out of the cost.
-    is_few = is_small(data) and not data.X.spread
-    cancels = is_few and bool(np.any(np.abs(answer.params.coef.T) > _MOST_FLOAT64_WEIGHT * cache.scaling.scale))
+    # In many rows the rounding of the scores averages out of the cost, but not for a dummy whose weight has run away.
+    may_cancel = (is_small(data) or answer.status is Status.SEPARATED) and not data.X.spread
+    cancels = may_cancel and bool(np.any(np.abs(answer.params.coef.T) > _MOST_FLOAT64_WEIGHT * cache.scaling.scale))
     return answer._replace(cost=exact_cost(data, answer.params, cancels)) if is_coarse or cancels else answer
 
 
@@ -72,5 +71,4 @@ def checked(data: Data, answer: Answer, tol: float | None, max_steps: int) -> An
     further = fit_any(replace(data, has_optimum=True), answer.params, tol, left, has_history)
     if further.status in (Status.SEPARATED, Status.STALLED):
         return answer  # float64 can tell no more
-    history = jax.tree.map(lambda old, new: np.concatenate([old, new[1:]]), answer.history, further.history)
-    return further._replace(steps=answer.steps + further.steps, history=history, aliased=answer.aliased)
+    return answer.continued(further)._replace(aliased=answer.aliased)

@@ -19,7 +19,7 @@ from jaxlogit.model import Params
 from jaxlogit.optim.loop import History, trimmed
 from jaxlogit.optim.proximal.groups import AnyPenalty
 from jaxlogit.preparation.answers import Answer, PathSegment
-from jaxlogit.preparation.evaluation import host_scores, null_model
+from jaxlogit.preparation.evaluation import exact_cost, host_scores, null_model
 from jaxlogit.preparation.placement import DesignCache, block_rows, float32_suffices, is_small
 from jaxlogit.solver.convergence import Goal
 from jaxlogit.solver.problem import Problem, Streamed
@@ -266,7 +266,26 @@ def fit_proximal(
     (segment,) = segments(source, np.array([data.penalty.alpha]), diagnosis)
     answer = segment.answer(0, data.X.shape[1])
     record = trimmed(jax.device_get(source.position.history), answer.steps)
-    return answer._replace(history=jax.tree.map(lambda series: cache.scaling.unit * series, record))
+    answer = answer._replace(history=jax.tree.map(lambda series: cache.scaling.unit * series, record))
+    if answer.status is Status.SEPARATED and (start := _back_at_a_bound(data, answer)) is not None:
+        return answer.continued(fit_proximal(data, cache, start, tol, max_steps - answer.steps, history))
+    return answer
+
+
+def _back_at_a_bound(data: Data, answer: Answer) -> Params | None:
+    """Put a separating column's weight at its bound if that costs nothing, as the classes then part on the way there.
+
+    A missing-value flag can be far from its bound just to cancel the code.
+    """
+    (coef, intercept), penalty = answer.params, data.penalty
+    if coef.ndim == 2 or answer.separating is None:
+        return None
+    bound = np.where(np.isfinite(penalty.lower), penalty.lower, penalty.upper)
+    for column in answer.separating[np.isfinite(bound[answer.separating])]:
+        trial = Params(np.where(np.arange(len(coef)) == column, bound, coef), intercept)
+        if exact_cost(data, trial) <= exact_cost(data, answer.params):
+            return trial
+    return None
 
 
 def _head_start(data: Data, cache: DesignCache) -> Params | None:

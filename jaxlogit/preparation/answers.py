@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxlogit.model import Params
@@ -33,6 +34,11 @@ class Answer(NamedTuple):
 
     def unaliased(self, columns: np.ndarray) -> np.ndarray:
         return columns if self.aliased is None else np.setdiff1d(columns, self.aliased)
+
+    def continued(self, further: "Answer") -> "Answer":
+        """Return the answer of a fit that started from this one, with the steps and the history of both."""
+        history = jax.tree.map(lambda old, new: np.concatenate([old, new[1:]]), self.history, further.history)
+        return further._replace(steps=self.steps + further.steps, history=history)
 
 
 class PathSegment(NamedTuple):

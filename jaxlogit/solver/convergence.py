@@ -22,7 +22,7 @@ _DOUBTFUL = 0.1  # of the leverage of 1 that a direction takes, allowing for the
 _IDLE_ROUNDS = 3  # one can come from an unlucky sample
 _FADING_ROUNDS = 45  # an outlier's curvature can take dozens of rounds to fade, with no sign of progress meanwhile
 _STEPS_BEFORE_HIDDEN = 15  # a hidden direction is harmless while others dominate, and an early sample may just miss it
-SCORE_TOLERANCE = 0.01  # the promised distance of each score from the optimum's,
+_SCORE_TOLERANCE = 0.01  # the promised distance of each score from the optimum's,
 _RELATIVE_TOLERANCE = 1e-3  # or this much of its size
 
 
@@ -83,7 +83,7 @@ class Evidence(NamedTuple):
     audit: Callable[[], UnstableLeverage] | None  # without one, a small distance is taken on trust
     is_rough: Buffer | bool  # one block stood in for all classes, so that no distance is trusted
     is_sure: Buffer | bool  # the curvature cannot fade, and needs no audit
-    moves_a_score: Callable[[], Buffer] | None  # whether the next step would
+    moves_a_score: Callable[[Buffer], Buffer] | None  # whether the next step would; or, given true, far more than that
     is_finest: bool  # whether the products are in float64
     mixes_classes: bool  # whether the gradient is centred across the classes, which spreads each one's rounding
 
@@ -126,7 +126,12 @@ def judge(last: Verdict, this_round: Round, goal: Goal, evidence: Evidence) -> V
     blind = goal.stop_if_hidden & (hidden > HIDDEN) & (last.hidden > HIDDEN) & (end.step >= _STEPS_BEFORE_HIDDEN)
     # What a further round in float64 has failed to reduce is rounding.
     is_checked = proven & finished & goal.settles_scores & ~(last.unsettled & idle & is_finest)
-    is_moving = np.False_ if moves_a_score is None else cond(is_checked, moves_a_score, lambda: np.False_)
+    # Rounding in float32 leaves a distance that can unsettle a light row. Under separation a step also moves it far.
+    is_suspect = moves_a_score is not None and not is_finest and at_limit
+    is_moving = np.False_
+    if moves_a_score is not None:
+        is_moving = cond(is_checked | is_suspect, lambda: moves_a_score(is_suspect), lambda: np.False_)
+    at_limit &= is_moving | (np.True_ ^ is_suspect)
     is_swamped = mixes_classes and not is_finest and proven & finished & (doubt.faint > _DOUBTFUL)
     status = first_that_holds(
         (~(abs(end.value) < np.inf), Status.INVALID_INPUT),
@@ -137,6 +142,11 @@ def judge(last: Verdict, this_round: Round, goal: Goal, evidence: Evidence) -> V
         ((stalls >= _FADING_ROUNDS) | blind, Status.STALLED),
     )
     return Verdict(status, distance, start_distance, hidden, unsettled | is_moving, stalls, last.is_proven)
+
+
+def score_allowance(s: Array) -> Array:
+    """Return how far each of those scores may be from the optimum's."""
+    return jnp.maximum(_SCORE_TOLERANCE, _RELATIVE_TOLERANCE * jnp.abs(s))
 
 
 def moves_a_score(problem: Problem, theta: Buffer, step: Buffer) -> Buffer:
@@ -152,7 +162,7 @@ def _count_moves(problem: Problem, both: Params) -> Array:
         s = s if rows.offset is None else s + rows.offset.reshape(len(rows.y), -1).T.astype(s.dtype)
         if len(s) > 1:  # only scores relative to the others count
             s, moves = s - s.mean(axis=0, keepdims=True), moves - moves.mean(axis=0, keepdims=True)
-        is_far = jnp.abs(moves) > jnp.maximum(SCORE_TOLERANCE, _RELATIVE_TOLERANCE * jnp.abs(s))
+        is_far = jnp.abs(moves) > score_allowance(s)
         return jnp.sum(jnp.where(is_far, rows.weights(s.dtype)[None], 0))
 
     return problem.total(count, jnp.zeros((), problem.dtype))

@@ -10,6 +10,7 @@ from jaxlogit.design import matmul
 from jaxlogit.linalg import triangular_solve
 from jaxlogit.solver.problem import Problem, Rows
 
+MOST_EXAMINED = 2000  # columns, for a QR factorisation that only checks an answer
 _ROW_MARGIN = 100  # times the rounding of a row's values, which may be exceeded
 _RARELY = 0.01  # in this share of the rows
 _LEAST_PART = 1e-4  # of a combination of columns; less is an error in finding it

@@ -160,13 +160,18 @@ class Solver:
         per_class = form is not Form.JOINT and start.params.ndim == 2
         return to_host(leverage.audit(measured, start.params, end.params, probes, distance, slack, per_class=per_class))
 
-    def _moves_a_score(self, this_round: Round, curvature: Curvature, is_at_rest: Buffer) -> Buffer:
-        """Try the step that would come next, with a margin. L-BFGS has learnt where the curvature has faded."""
+    def _moves_a_score(self, this_round: Round, curvature: Curvature, is_at_rest: Buffer, far: Buffer) -> Buffer:
+        """Try the step that would come next, with a margin. L-BFGS has learnt where the curvature has faded.
+
+        If `far`, try a small part of the round's first step, which under separation moves some score by 1 or more.
+        """
         theta, _, grad, _, steps, _ = this_round.end
 
         def check() -> Buffer:
             step = self._direction(curvature, theta).update(grad, this_round.memory, theta)[0]
-            return moves_a_score(self.problem.for_curvature, theta, step * (caution(steps) ** 0.5).astype(step.dtype))
+            step *= (caution(steps) ** 0.5).astype(step.dtype)
+            step = cond(far, lambda: curvature.solve(this_round.start.grad).astype(step.dtype) / 20, lambda: step)
+            return moves_a_score(self.problem.for_curvature, theta, step)
 
         return cond(is_at_rest, lambda: np.False_, check)
 

@@ -10,26 +10,24 @@ import numpy as np
 import optax
 from jax import Array
 
-from jaxlogit.design import Buffer, Sparse, matmul
+from jaxlogit.design import Buffer, Sparse, lane_matmul, matmul
 from jaxlogit.fitting import custom, default
 from jaxlogit.fitting.dispatch import START_TOLERANCE
 from jaxlogit.fitting.result import Fit
 from jaxlogit.fitting.traced.posing import Inputs, Setting, pose, prepare, read_traced
 from jaxlogit.inputs.data import Data
 from jaxlogit.inputs.features import SparseFeatures
-from jaxlogit.model import Params
+from jaxlogit.model import Params, scores
 from jaxlogit.optim.loop import History
 from jaxlogit.preparation.scaling import Scaling, power_of_two
 from jaxlogit.row_loss import LOGISTIC
-from jaxlogit.solver.convergence import SCORE_TOLERANCE, Solution
+from jaxlogit.solver.convergence import Solution, score_allowance
 from jaxlogit.solver.problem import Problem, Rows, centred
 from jaxlogit.solver.traced.implicit import attach_derivatives
 from jaxlogit.solver.traced.optimum import find_optimum
 from jaxlogit.solver.traced.task import Task
 from jaxlogit.status import Status
 from jaxlogit.tracing import is_traced
-
-_LEAST_CANCELLING_WEIGHT = 100  # a weight on a standardised column that is so large has another against it
 
 
 class Outcome(NamedTuple):
@@ -163,8 +161,9 @@ def _in_callers_units(
     intercept, error = intercept_for(level, coef, scaling.centre, given.centre_error)
     # Weights that cancel each other lose digits too. An error of e in the scores can add e² / 2 of the cost.
     error += np.finfo(setting.dtype).eps / 4 * jnp.linalg.norm(jax.lax.stop_gradient(theta))
-    is_rounded = error**2 > jnp.maximum(given.tol, 1e-8 if setting.dtype == np.float64 else 1e-6)
-    is_rounded = (found.status == Status.CONVERGED) & (is_rounded | _blurs_a_row(task.problem, theta))
+    tol = jnp.maximum(given.tol, 1e-8 if setting.dtype == np.float64 else 1e-6)
+    is_rounded = (error**2 > tol) | _blurs_a_row(task.problem, theta, tol * found.value)
+    is_rounded &= found.status == Status.CONVERGED
     status = jnp.where(is_rounded, jnp.int32(Status.ROUNDED), found.status)
     history = jax.tree.map(lambda series: jax.lax.stop_gradient(scaling.unit * series), found.history)
     if coef.ndim == 2:
@@ -175,22 +174,26 @@ def _in_callers_units(
     return Outcome(params, level, cost, found.steps, status, found.aliased[1:], optax.tree.cast(history, setting.dtype))
 
 
-def _blurs_a_row(problem: Problem, theta: Array) -> Array | bool:
-    """Tell whether float32's rounding of weights that cancel each other could move a far row's score too much."""
+def _blurs_a_row(problem: Problem, theta: Array, cost: Array) -> Array | bool:
+    """Tell whether float32's rounding of terms that cancel each other could move a score too far, or add that cost.
+
+    The terms may be those of two columns, or of two classes in a row with a huge value.
+    """
     if problem.dtype != np.float32 or isinstance(problem.rows.X, Sparse):
         return False
-    problem, sizes = jax.lax.stop_gradient((problem, jnp.abs(theta.reshape(len(theta), -1)[1:]).max(axis=1)))
+    problem, theta = jax.lax.stop_gradient((problem, theta))
+    params = problem.params(theta)
 
-    def check() -> Array:
-        def widen(largest: Array, rows: Rows, _: Array) -> Array:
-            return jnp.maximum(largest, jnp.abs(rows.X.standardized()).max(axis=0))
+    def sums(rows: Rows) -> Array:
+        s = scores(params, rows.X, offset=rows.offset).reshape(len(rows.y), -1)
+        sizes = lane_matmul(jnp.abs(params.coef.T), jnp.abs(rows.X.standardized()).T).T.reshape(s.shape)
+        errors = np.finfo(np.float32).eps / 2 * sizes
+        is_far = errors > score_allowance(s) / 2
+        added = problem.curvature(theta, rows).diagonal * errors**2 / 8  # a typical error is half of that
+        return jnp.stack([jnp.sum(rows.weights(s.dtype)[:, None] * is_far), jnp.sum(added)])
 
-        largest = problem.unweighted().fold(widen, jnp.zeros(len(sizes), problem.dtype))
-        return jnp.any(
-            (sizes > _LEAST_CANCELLING_WEIGHT) & (np.finfo(np.float32).eps * sizes * largest > SCORE_TOLERANCE / 2)
-        )
-
-    return jax.lax.cond(jnp.any(sizes > _LEAST_CANCELLING_WEIGHT), check, lambda: False)
+    far, added = problem.total(sums, jnp.zeros(2, problem.dtype))
+    return (far > 0) | (added > cost)
 
 
 def _anchor(given: Inputs, setting: Setting, data: Data) -> tuple[float, ...] | None:

@@ -19,7 +19,8 @@ from jaxlogit.optim.proximal.stepping import Proposal, StepRule, public_steps
 from jaxlogit.tracing import clip, namespace, select
 
 _PRICE = 2  # of measuring a diagonal, in steps
-_ENTRY = 1e-6  # of the entering weights' squared residual, which the others' must be under
+_ENTRY = 1e-6  # of the entering weights' squared residual, which the others' must be under,
+_ROUNDING = 1e-18  # unless theirs is only this much of the cost
 _FLATTEST = 1e-12  # of its own curvature: the least that the others are taken to leave to an entering weight
 _ACCURACY, _ROUGH_ACCURACY = 1e-7, 0.03  # of conjugate gradients, as a relative residual
 
@@ -72,11 +73,11 @@ def orthant_method(
         measured = None if isinstance(w, np.ndarray) else jax.tree.map(jnp.zeros_like, jax.eval_shape(measure, w))
         return measured, Secants.blank(memory, w, memory_dtype)
 
-    def propose(known: tuple[Any, Secants], w: Array, grad: Array, _: Array) -> Proposal:
+    def propose(known: tuple[Any, Secants], w: Array, grad: Array, cost: Array) -> Proposal:
         lower, upper, free = penalty.face(w, steepest := penalty.steepest(w, grad))
         precondition = on_free(known[0], free)
         if times is not None:
-            return _newton_proposal(partial(times, w), partial(on_free, known[0]), penalty, w, grad)
+            return _newton_proposal(partial(times, w), partial(on_free, known[0]), penalty, w, grad, cost)
         step = -(free * known[1].solve(steepest, precondition))
         distance = namespace(w).maximum(-(steepest * step).sum(), (steepest * precondition(steepest)).sum()) / 2
         return Proposal(step, lower, upper, distance, w)
@@ -88,14 +89,14 @@ def orthant_method(
 
 
 def _newton_proposal(
-    times: Callable[[Array], Array], on_free: Callable[..., Any], penalty: Penalty, w: Array, grad: Array
+    times: Callable[[Array], Array], on_free: Callable[..., Any], penalty: Penalty, w: Array, grad: Array, cost: Array
 ) -> Proposal:
     """Find Newton's step on the free weights by conjugate gradients."""
     (lower, upper, free), xp = penalty.face(w, steepest := penalty.steepest(w, grad)), namespace(w)
     # Until the others are at their best, the step could turn an entering weight back, only for it to enter again.
     inside = (lower < w) & (w < upper)
     own, entering = (((part * steepest) * on_free(part)(part * steepest)).sum() for part in (inside, free & ~inside))
-    free = select(own > _ENTRY * entering, inside, free)
+    free = select(own > _ENTRY * entering + _ROUNDING * cost, inside, free)
 
     def face_times(vector: Array) -> Array:
         return free * (times(vector) + penalty.l2 * vector)

@@ -23,7 +23,7 @@ from jaxlogit.solver.convergence import HIDDEN, Solution
 from jaxlogit.solver.curvature.factors import Factors, factorize, from_factors, least_damping
 from jaxlogit.solver.curvature.hessian import hessian_product
 from jaxlogit.solver.leverage import Survey
-from jaxlogit.solver.orthogonal import aliased_terms_matter, independent_basis
+from jaxlogit.solver.orthogonal import MOST_EXAMINED, aliased_terms_matter, independent_basis
 from jaxlogit.solver.plan import Form, Method, Stage
 from jaxlogit.solver.problem import Problem, centred
 from jaxlogit.solver.proximal import plan as proximal_plan
@@ -35,7 +35,6 @@ from jaxlogit.solver.traced.task import Layout, Task
 from jaxlogit.status import Status
 
 _MOST_ITERATIONS = 5000  # the same budget as a fit's
-_MOST_EXAMINED = 2000  # columns, for a QR factorisation
 _WORST_ERROR = 1e-3  # relative, past which a derivative is NaN
 
 LinearMap = Callable[[Array], Array]
@@ -171,7 +170,7 @@ def _examine(point: Point, free: Array, ridge: Array) -> tuple[Array, Array]:
 
     A Hessian cannot tell the one from the other.
     """
-    if len(point.theta) > _MOST_EXAMINED:
+    if len(point.theta) > MOST_EXAMINED:
         return jnp.bool_(False), jnp.bool_(False)
     is_used = free.reshape(len(point.theta), -1).any(axis=1).at[0].set(True)
     ridge, dtype = ridge.reshape(len(point.theta), -1)[:, 0], point.problem.dtype

@@ -6,12 +6,14 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxlogit.optim.conjugate import newton_step
 from jaxlogit.optim.proximal.groups import AnyPenalty
 from jaxlogit.solver.convergence import Solution
 from jaxlogit.solver.curvature.hessian import hessian_product
+from jaxlogit.solver.orthogonal import MOST_EXAMINED, aliased_terms_matter, independent_basis
 from jaxlogit.solver.problem import Problem
 from jaxlogit.solver.proximal.diagnosis import diagnosed, has_empty_class, held_at_zero, is_unbounded
 from jaxlogit.solver.proximal.driver import Attempt, ProximalDriver, Run
@@ -25,6 +27,8 @@ from jaxlogit.tracing import cond, select
 
 # Larger weights on standardised columns cancel each other, along a direction that a damped float32 Hessian cannot see.
 _MOST_DAMPED_WEIGHT = 300
+_MOST_BLUR = 1e-3  # as in `Independent`: past it the damping outweighs a direction's curvature a thousand times
+_WEAK = 1e-5  # of the rows' weight: a stronger L1 term outweighs any pull along such a direction
 
 
 @partial(jax.jit, static_argnames="layout")
@@ -48,7 +52,7 @@ def fit_nonsmooth(task: Task, found: Solution, layout: Layout) -> Solution:
     run, points, status = driver.solve(start, jnp.ones(1, theta.dtype), was_unfinished)
     end = found._replace(theta=points.values.reshape(theta.shape), value=points.cost[0], steps=points.steps[0])
     found = select(was_unfinished, end._replace(status=status, history=run.position.history), found)
-    is_unproven = task.problem.dtype == jnp.float32 and jnp.abs(found.theta).max() > _MOST_DAMPED_WEIGHT
+    is_unproven = task.problem.dtype == jnp.float32 and _hides_a_direction(task.problem, l1, l2, found)
     if layout.may_be_free and not all(plan.method.newton for plan in layout.plans):
         gain = partial(_gain_of_free_terms, task.problem, nonsmooth_penalty, found.theta)
         is_due = (found.status == Status.CONVERGED) & (free[1:].sum() > 1)
@@ -62,6 +66,20 @@ def fit_nonsmooth(task: Task, found: Solution, layout: Layout) -> Solution:
         is_lossy = found.aliased.any() & (diagnosis.status == Status.STALLED) & found.has_ended
         found = found._replace(status=jnp.where(is_lossy, jnp.int32(Status.STALLED), found.status))
     return found._replace(status=diagnosed(found.status, separated))
+
+
+def _hides_a_direction(problem: Problem, l1: Array, l2: Array, found: Solution) -> Array:
+    """Tell whether columns in use are too nearly collinear for a damped float32 Hessian, and too weakly penalised."""
+    sizes, total = jnp.abs(found.theta.reshape(len(l1), -1)).max(axis=1), jnp.sum(problem.weights())
+    is_weak = ((sizes > 0) & (l1 < _WEAK * total)).at[0].set(True)
+    is_due = len(l1) <= MOST_EXAMINED and is_weak.sum() > 2
+
+    def examine() -> Array:
+        part = replace(problem, ridge=l2.at[0].set(1 - problem.constant)).without(~is_weak)
+        basis, aliased, _, blur = independent_basis(part, found.value)
+        return (blur > _MOST_BLUR) | (aliased.any() & aliased_terms_matter(part, found.value, basis, aliased))
+
+    return (sizes.max() > _MOST_DAMPED_WEIGHT) | cond(is_due, examine, lambda: np.False_)
 
 
 def _gain_of_free_terms(problem: Problem, penalty: AnyPenalty, theta: Array) -> Array:
