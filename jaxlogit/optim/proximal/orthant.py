@@ -16,7 +16,7 @@ from jaxlogit.optim.line_search import accepted
 from jaxlogit.optim.proximal.groups import GroupPenalty
 from jaxlogit.optim.proximal.penalty import PenalisedState, Penalty
 from jaxlogit.optim.proximal.stepping import Proposal, StepRule, public_steps
-from jaxlogit.tracing import clip, namespace, select
+from jaxlogit.tracing import clip, namespace, select, while_loop
 
 _PRICE = 2  # of measuring a diagonal, in steps
 _ENTRY = 1e-6  # of the entering weights' squared residual, which the others' must be under,
@@ -88,6 +88,15 @@ def orthant_method(
     return StepRule(blank, lambda known, w, _: (measure(w), known[1]), propose, learn, _PRICE, rate=float("inf"))
 
 
+class _FaceStep(NamedTuple):
+    free: Array
+    turned_back: Array
+    step: Array
+    change: Array  # in the gradient, once the step is clipped
+    gain: Any  # negative until a step has been found
+    is_sound: Any  # whether the clipped step leads downhill
+
+
 def _newton_proposal(
     times: Callable[[Array], Array], on_free: Callable[..., Any], penalty: Penalty, w: Array, grad: Array, cost: Array
 ) -> Proposal:
@@ -98,20 +107,30 @@ def _newton_proposal(
     own, entering = (((part * steepest) * on_free(part)(part * steepest)).sum() for part in (inside, free & ~inside))
     free = select(own > _ENTRY * entering + _ROUNDING * cost, inside, free)
 
-    def face_times(vector: Array) -> Array:
-        return free * (times(vector) + penalty.l2 * vector)
+    def solve(last: _FaceStep) -> _FaceStep:
+        free = last.free & ~last.turned_back
 
-    end, is_solved = newton_step(face_times, -steepest * free, on_free(free), _ACCURACY)
-    step = xp.where(xp.isfinite(end.solution), end.solution, 0)
-    # Along a flat direction the step is huge, and clipping it would wreck it. It then stops at the first kink.
+        def face_times(vector: Array) -> Array:
+            return free * (times(vector) + penalty.l2 * vector)
+
+        end, is_solved = newton_step(face_times, -steepest * free, on_free(free), _ACCURACY)
+        step = xp.where(xp.isfinite(end.solution), end.solution, 0)
+        change = times(clipped := clip(w + step, lower, upper) - w)
+        is_sound = (clipped * (steepest + (change + penalty.l2 * clipped) / 2)).sum() < 0
+        turned_back = ~inside & (clipped == 0) & (step != 0) & ~is_sound
+        return _FaceStep(free, turned_back, step, change, end.gain * select(is_solved, 1.0, 1 / _ACCURACY), is_sound)
+
+    # Along a flat direction the step is huge, and clipping it would wreck it. So an entering weight that it turns back
+    # stays out after all, and any other weight stops it at the first kink.
+    first = _FaceStep(free, ~free, 0 * w, 0 * w, w.dtype.type(-1), np.False_)
+    found = while_loop(lambda last: (last.gain < 0) | last.turned_back.any(), solve, first)
+    free, _, step, change, gain, is_sound = found
     clipped = clip(w + step, lower, upper) - w
     reach = xp.where(clipped * step > 0, clipped / step * (1 + 1e-14), 1).min()
-    change = times(clipped)
-    is_sound = (clipped * (steepest + (change + penalty.l2 * clipped) / 2)).sum() < 0
     # A weight at rest shows that it should enter only once the others have taken their step.
     entry = ~free * penalty.steepest(w, grad + change)
     held_back = (entry * on_free(~free)(entry)).sum() / _FLATTEST
-    distance = end.gain * select(is_solved, 1.0, 1 / _ACCURACY) + held_back + penalty.most_gain(steepest * ~free)
+    distance = gain + held_back + penalty.most_gain(entry)
     return Proposal(select(is_sound, step, reach * step), lower, upper, distance, w)
 
 
