@@ -13,6 +13,7 @@ from unittest.mock import patch
 
 import jax
 import numpy as np
+import optax
 import scipy.sparse
 from random_problems import Objective, judge, report
 
@@ -135,6 +136,17 @@ def fit_streamed(X, y, sample_weight, **options):
     return jl.fit_stream([(X, y, sample_weight)], **options)
 
 
+def fit_by_own_loss(X, y, **options):
+    loss = optax.softmax_cross_entropy if y.max() > 1 else optax.sigmoid_binary_cross_entropy
+    return jl.fit(X, y, loss=loss, **options)
+
+
+def fit_in_groups(X, y, **options):
+    """With two classes, groups of one column are the lasso."""
+    is_lasso = options["l1_ratio"] and y.max() == 1 and "bounds" not in options
+    return jl.fit(X, y, penalty_groups=np.arange(COLUMNS) if is_lasso else None, **options)
+
+
 def fit_on_a_path(X, y, alpha, **options):
     return jl.fit_path(X, y, alphas=(alpha or 1e-3) * np.array([1000, 100, 10, bool(alpha)]), **options)[-1]
 
@@ -163,6 +175,8 @@ ROUTES = {
         LARGE
         | {"jaxlogit.solver.proximal.plan._MOST_NEWTON_SIZE": 0, "jaxlogit.solver.proximal.plan.MOST_PATIENCE": 100},
     ),
+    "own loss": (fit_by_own_loss, {}),
+    "groups": (fit_in_groups, {}),
     "path": (fit_on_a_path, LARGE),
     "device": (fit_on_a_device, LARGE | {"jaxlogit.inputs.features.reading._stays_in_place": lambda X: True}),
     "sharded": (fit_sharded, LARGE),

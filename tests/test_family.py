@@ -113,9 +113,9 @@ def test_autodiff_agrees_with_the_hand_derived_gradients(seed, size):
 
 def test_a_frequency_counts_copies_of_a_stratum_in_the_bootstrap():
     options = {"strata": SETS, "sample_weight": np.full(300, 25), "weight_kind": "frequency"}
-    assert_allclose(
-        jl.bootstrap(X, Y, n_resamples=60, **options).std_err[-4:], jl.infer(X, Y, **options).std_err, rtol=0.3
-    )
+    boot = jl.bootstrap(X, Y, n_resamples=60, **options)
+    assert_allclose(boot.std_err[-4:], jl.infer(X, Y, **options).std_err, rtol=0.3)
+    assert "intercept" not in repr(boot)
 
 
 def test_an_aliased_column_leaves_the_resampled_thresholds_known():

@@ -61,6 +61,7 @@ def test_the_links_are_right_in_the_tails(x64):
 def test_the_losses_of_optax_give_the_default_fit_and_sandwich_errors(data, loss):
     assert_same_fit(jl.fit(*data, loss=loss, alpha=1.0), jl.fit(*data, alpha=1.0), 1e-7)
     assert_allclose(jl.infer(*data, loss=loss).std_err, jl.infer(*data, covariance="HC0").std_err, rtol=1e-6)
+    assert "a loss of its own" in repr(jl.infer(*data, loss=loss))
     with pytest.raises(ValueError, match="not known to be a likelihood"):
         jl.infer(*data, loss=loss, covariance="classical")
 

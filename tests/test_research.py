@@ -27,6 +27,8 @@ def test_each_label_gets_its_own_optimum():
     assert_allclose(fits.predict_proba(X, offset=offset)[7], fits[7].predict_proba(X, offset=offset[:, 7]))
     with pytest.raises(ValueError, match="multilabel=True"):
         jl.fit(X, LABELS)
+    with pytest.raises(ValueError, match="'x' in row 0, column 20"):
+        jl.fit(X, pd.DataFrame(LABELS).assign(text="x"), multilabel=True)
 
 
 def test_a_series_of_alphas_is_matched_to_the_labels_by_name():

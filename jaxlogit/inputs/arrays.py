@@ -94,7 +94,7 @@ def reads_as_number(value: Any) -> bool:
     try:
         float(str(value))
     except ValueError:
-        return False
+        return isinstance(value, bool | np.bool_ | None)
     return True
 
 

@@ -95,10 +95,13 @@ def read_regularization(
         return penalty
     if penalty.is_bounded.any():
         raise ValueError("penalty_groups cannot be combined with bounds. Leave out one of them.")
-    if (shape := to_numpy(labels := by_name(penalty_groups, "penalty_groups", X), "penalty_groups").shape) != X.shape[
-        1:
-    ]:
-        raise ValueError(f"penalty_groups has shape {shape}; expected a label for each of the {X.shape[1]} columns.")
+    labels = to_numpy(by_name(penalty_groups, "penalty_groups", X), "penalty_groups")
+    if labels.shape != X.shape[1:]:
+        raise ValueError(f"penalty_groups has shape {labels.shape}; expected a label for each of {X.shape[1]} columns.")
+    if (missing := np.equal(labels.astype(object), np.array(None)) | (labels != labels)).any():
+        raise ValueError(
+            f"penalty_groups has no label for column {X.name(missing.argmax())!r}. Give it one of its own."
+        )
     groups = read_ids(labels, "penalty_groups", X.shape[1]).astype(np.int32)
     return penalty._replace(groups=groups, group_sizes=np.bincount(groups)[groups].astype(np.float64))
 

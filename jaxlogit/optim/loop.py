@@ -122,6 +122,16 @@ def take_step(
     state: optax.OptState,
 ) -> tuple[Any, optax.OptState]:
     """Apply one update of the optimizer, with the extra arguments that it asks for."""
+    extra = {"value": value, "grad": grad, "value_fn": cost}  # this package's line searches take any
+    if not isinstance(state, SearchState):
+        extra = _asked_for(optimizer, state, cost, value, grad)
+    updates, state = optimizer.update(grad, state, params, **extra)
+    return apply_updates(params, updates), state
+
+
+def _asked_for(
+    optimizer: optax.GradientTransformation, state: optax.OptState, cost: Callable[..., Any], value: Array, grad: Any
+) -> dict[str, Any]:
     extra = accepted(optimizer.update, 3, value=value, grad=grad, value_fn=cost)
     if not extra:  # as with sharpness-aware minimisation
         extra = accepted(optimizer.update, 3, grad_fn=lambda params, _: jax.grad(cost)(params))
@@ -132,12 +142,11 @@ def take_step(
             "optax.lookahead keeps a fast and a slow copy of the parameters, and a fit has one. Run it in a loop of "
             "your own, on jl.cost."
         )
-    updates, state = optimizer.update(grad, state, params, **extra)
-    return apply_updates(params, updates), state
+    return extra
 
 
 def _holds(state: optax.OptState, kind: type) -> bool:
     def is_kind(node: Any) -> bool:
         return isinstance(node, kind)
 
-    return not isinstance(state, SearchState) and any(map(is_kind, jax.tree.leaves(state, is_kind)))
+    return any(map(is_kind, jax.tree.leaves(state, is_kind)))

@@ -49,6 +49,12 @@ class Omissions(NamedTuple):
     leverage: np.ndarray
     steps: np.ndarray  # (m, terms), if asked for: how the fit moves, in units that make the Hessian the identity
 
+    @property
+    def distance(self) -> np.ndarray:
+        """Cook's distance is infinite for a row without which a coefficient is undetermined."""
+        is_needed = (self.leverage > 1 - 1e-8) & (self.scores.shape[1] == 1)
+        return np.where(is_needed, np.inf, np.sum(self.steps**2, axis=1) / max(self.steps.shape[1], 1))
+
 
 class LeaveOneOut:
     def __init__(self, data: Data, answer: Answer) -> None:

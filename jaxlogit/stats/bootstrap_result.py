@@ -144,6 +144,8 @@ class Bootstrap:
         columns = [column.ravel() for column in (self.estimate, self.std_err, self.lower, self.upper)]
         table = [["", "estimate", "std_err", "lower", "upper"]]
         table += [[name, *(f"{column[at]:.5g}" for column in columns)] for at, name in enumerate(names)]
+        if self.fit.uninformative_strata is not None:  # a conditional model has no intercept
+            del table[1]
         return "\n".join(
             [
                 f"Bootstrap, {len(self.status):,} resamples{unit}: {tally(self.status)}",

@@ -70,11 +70,10 @@ def influence(X: Any, y: Any, *, weight_kind: str | None = None, **options: Any)
     theta, scores = np.empty((n, *data.theta_shape)), np.empty((n, math.prod(data.labels.score_shape)))
     leverage, distance = np.empty(n), np.empty(n)
     omitted = observation_weights(data, None if study.weight_kind == "trials" else study.weight_kind)
-    for (rows, *found), moves in moves_without(study.rotated(data, answer), omitted, linear=False):
-        scores[rows], leverage[rows], steps = found
+    for block, moves in moves_without(study.rotated(data, answer), omitted, linear=False):
+        rows = block.rows
+        scores[rows], leverage[rows], distance[rows] = block.scores, block.leverage, block.distance
         theta[rows, 1:], theta[rows, 0] = 0.0 - moves.coef, 0.0 - moves.intercept
-        distance[rows] = np.sum(steps**2, axis=1) / max(steps.shape[1], 1)
-    distance[leverage > 1 - 1e-8 if scores.shape[1] == 1 else []] = np.inf  # without it a coefficient is undetermined
     scores = scores.reshape(theta[:, 0].shape)  # type: ignore[assignment]
     loss = row_losses(data.loss, scores, data.labels.targets)
     return Influence(fit, theta[:, 1:], theta[:, 0], scores, loss, leverage, distance)

@@ -68,9 +68,9 @@ def influence(likelihood: Likelihood, phi: np.ndarray, weight_kind: str | None) 
     coef = phi[0] if len(phi) == 1 else np.insert(phi, likelihood.reference, 0, axis=0).T
     approximation = LeaveOneOut(data, Answer(Params(coef, 0 * coef[0]), 0.0, 0, Status.CONVERGED, None))
     omitted = observation_weights(data, None if weight_kind == "trials" else weight_kind)
-    parts = [(own.leverage, np.mean(own.steps**2, axis=1)) for own in approximation.omissions(omitted, with_steps=True)]
+    parts = [(own.leverage, own.distance) for own in approximation.omissions(omitted, with_steps=True)]
     leverage, distance = np.concatenate(parts, axis=1)
-    return {"leverage": leverage, "distance": np.where((leverage > 1 - 1e-8) & (len(phi) == 1), np.inf, distance)}
+    return {"leverage": leverage, "distance": distance}
 
 
 def inflation(covariance: np.ndarray, groups: list[np.ndarray]) -> list[float]:

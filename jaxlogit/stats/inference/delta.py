@@ -138,6 +138,8 @@ class Means(NamedTuple):
         if not isinstance(at, Mapping | None):
             raise ValueError(f"at must map variables to values, as in {{'age': [40, 60]}}, but is {at!r}.")
         at = {name: list(values) if np.ndim(values) else [values] for name, values in (at or {}).items()}
+        if missing := [name for name, values in at.items() if any(own is None or own != own for own in values)]:
+            raise ValueError(f"at has a missing value for {listing(missing)}.")
         groups: list[tuple[dict[Any, Any], np.ndarray]] = [({}, np.arange(len(self.predictor.shares)))]
         for name in (
             name for name in ([] if by is None else by if isinstance(by, list | tuple) else [by]) if name not in at

@@ -393,6 +393,7 @@ class Table(Normal, Estimates):
         kind, n_clusters = self._covariance.kind, self._covariance.n_clusters
         errors = f"{kind} errors" + (f" for {n_clusters:,} clusters" if n_clusters else "")
         parts = ["Firth's fit"] * self.firth + [f"{self.weight_kind} weights"] * bool(self.weight_kind)
+        parts += ["fitted by a loss of its own"] * (not self._plain.data.loss.is_likelihood)
         method = "Wald" if self.method == "wald" else "profile-likelihood"
         tests = ["likelihood-ratio p-values"] * (self._ratio_p_values is not None)
         totals, classes = (self._observed or self._plain).data.labels.totals, self.all_classes.tolist()
