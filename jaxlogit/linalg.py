@@ -16,6 +16,7 @@ from jaxlogit.tracing import is_tracing, namespace
 
 LARGEST_ON_HOST = 400  # the side of a matrix, past which compiled algebra repays its compilation
 _LEAST_THREADED = 100  # BLAS keeps a smaller one to one thread by itself
+_BLOCK = 64  # rows of a triangle, whose general solve takes about as long as a call
 _BLAS_LOCK = threading.Lock()  # its number of threads is the whole process's
 
 triangular_solve = partial(jax.lax.linalg.triangular_solve, left_side=True, lower=True)
@@ -67,6 +68,28 @@ def cholesky(matrix: Buffer) -> Triangle:
     except np.linalg.LinAlgError:
         return Triangle(None, np.full_like(matrix, np.nan))
     return Triangle(None, upper)
+
+
+def solve_once(matrix: Buffer, right: Buffer) -> Buffer:
+    """Solve for one vector, or give NaN if the matrix is not positive definite. On the host it spares an inverse."""
+    if not isinstance(matrix, np.ndarray):
+        return cholesky(matrix).divide(right)
+    try:
+        with _one_blas_thread() if len(matrix) >= _LEAST_THREADED else nullcontext():
+            lower = np.linalg.cholesky(matrix)
+            # Reversing the order of both axes makes the transpose lower triangular too.
+            return _substitute(lower.T[::-1, ::-1], _substitute(lower, right)[::-1])[::-1]
+    except np.linalg.LinAlgError:
+        return np.full_like(right, np.nan)
+
+
+def _substitute(lower: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """Solve a lower triangular system, a block at a time."""
+    solution = right.copy()
+    for start in range(0, len(right), _BLOCK):
+        own = slice(start, start + _BLOCK)
+        solution[own] = np.linalg.solve(lower[own, own], right[own] - lower[own, :start] @ solution[:start])
+    return solution
 
 
 def scaled_cholesky(

@@ -177,8 +177,10 @@ class ProximalSource:
         active = self.unit.in_use(w := self.position.theta.ravel())
         n_active, shape = int(active.sum()), self.cache.shape
         entering = int(np.sum(~active & (self.unit.entry_alphas(w, self.position.grad) > alpha)))
-        # Correlated terms crowd each other out, and the lasso keeps fewer terms than there are rows.
-        most = self.data.n_counted_rows // 2 if self.data.penalty.l1_ratio == 1 else shape.size
+        # Correlated terms crowd each other out, and the lasso keeps fewer terms or groups than there are rows.
+        sizes = self.data.penalty.group_sizes
+        most = int(self.data.n_counted_rows / 2 * (1 if sizes is None else np.median(sizes)))
+        most = most if self.data.penalty.l1_ratio == 1 else shape.size
         self.wanted = max(self.wanted, n_active + 1, min(n_active + entering // 2, most))
         if self.data.penalty.l1_ratio == 0 or alpha == 0:
             self.wanted = shape.size

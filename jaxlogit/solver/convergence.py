@@ -86,6 +86,7 @@ class Evidence(NamedTuple):
     moves_a_score: Callable[[Buffer], Buffer] | None  # whether the next step would; or, given true, far more than that
     is_finest: bool  # whether the products are in float64
     mixes_classes: bool  # whether the gradient is centred across the classes, which spreads each one's rounding
+    keeps_tails: bool  # whether the loss is known to keep a curvature of under 1e-16, which Optax's round to 0
 
 
 def first_verdict(start: Iterate, goal: Goal) -> Verdict:
@@ -105,7 +106,7 @@ def is_routine(this_round: Round, goal: Goal) -> Buffer:
 def judge(last: Verdict, this_round: Round, goal: Goal, evidence: Evidence) -> Verdict:
     """Decide after a round whether the fit has converged, is separated, has stalled or should go on."""
     start, end, start_distance, distance, _ = this_round
-    hidden, audit, is_rough, is_sure, moves_a_score, is_finest, mixes_classes = evidence
+    hidden, audit, is_rough, is_sure, moves_a_score, is_finest, mixes_classes, keeps_tails = evidence
     idle = (start.value - end.value <= goal.accept * end.value) & ~(distance < last.distance / 2)
     spent = end.step >= goal.max_steps
     near = (distance <= goal.accept * end.value) & (np.True_ ^ is_rough)
@@ -119,7 +120,7 @@ def judge(last: Verdict, this_round: Round, goal: Goal, evidence: Evidence) -> V
     unsettled = open_leverage > _DOUBTFUL
     proven = near & ((doubt.faded + open_leverage <= _DOUBTFUL) | (doubt.unproven <= _DOUBTFUL))
     # An outlier can hide a lower cost until its curvature has faded, so wait for that while float64 can tell.
-    limit = select(doubt.outlying > _DOUBTFUL, 1e-20, goal.limit)
+    limit = select(doubt.outlying > _DOUBTFUL, 1e-20 if keeps_tails else 1e-13, goal.limit)
     at_limit = goal.can_separate & unsettled & (doubt.extreme <= _DOUBTFUL) & (start_distance <= limit * end.value)
     stalled = last.stalls + select(doubt.faded > _DOUBTFUL, np.int32(1), np.int32(_FADING_ROUNDS // _IDLE_ROUNDS))
     stalls = select(idle, stalled, np.int32(0))

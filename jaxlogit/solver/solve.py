@@ -147,6 +147,7 @@ class Solver:
             moves_a_score=partial(self._moves_a_score, this_round, curvature, is_at_rest) if self.certify else None,
             is_finest=self.problem.dtype == np.float64,
             mixes_classes=self._is_centred(theta),
+            keeps_tails=self.problem.loss.is_likelihood,
         )
         verdict = judge(last, this_round, goal, evidence)
         is_due = self.certify and verdict.status == Status.CONVERGED

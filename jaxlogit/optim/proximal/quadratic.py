@@ -15,7 +15,7 @@ import optax
 from jax import Array
 
 from jaxlogit.design import Buffer, dot, matmul, take
-from jaxlogit.linalg import cholesky
+from jaxlogit.linalg import solve_once
 from jaxlogit.optim.proximal.groups import AnyPenalty, GroupPenalty
 from jaxlogit.optim.proximal.penalty import Penalty
 from jaxlogit.tracing import clip, cond, map_stacked, namespace, put, select, while_loop
@@ -92,7 +92,9 @@ def minimize_quadratic(
     def improve(last: _Search) -> _Search:
         def by_sweep() -> tuple[Array, Array, Array]:
             w, now = sweep(hessian, table, last.at.w, last.at.grad)
-            return balance(w), now, _BRISK * last.at.left
+            # Groups get a Newton step in any case, so their sweeps need only find the zeros.
+            has_found = is_grouped and ((w == 0) == (last.at.w == 0)).all()
+            return balance(w), now, select(has_found, 0 * last.at.gain, _BRISK * last.at.left)
 
         def by_newton() -> tuple[Array, Array, Array]:
             if isinstance(penalty, GroupPenalty):
@@ -159,8 +161,7 @@ def _solve_free(hessian: Array, ridge: Array, right: Array, free: Array) -> Arra
             take(array, index) for array in (free, ridge.astype(hessian.dtype), right.astype(hessian.dtype))
         )
         system = xp.where(used[:, None] & used[None], take(take(hessian, index).T, index), 0)
-        factor = cholesky((system + xp.diag(xp.where(used, own, 1))).T)
-        solution = factor.divide(xp.where(used, part, 0)).astype(right.dtype)
+        solution = solve_once((system + xp.diag(xp.where(used, own, 1))).T, xp.where(used, part, 0)).astype(right.dtype)
         return put(xp.zeros_like(right), index, xp.where(xp.isfinite(solution), solution, 0))
 
     if xp is np:

@@ -28,6 +28,7 @@ _WEIGHT_ROUNDING = 1e-15
 _FADED = 0.3  # of a term's curvature, since the Hessian was measured
 _ROUNDING, _LEVELLED_ROUNDING = 1e-17, 1e-13  # of the cost: a distance that tells nothing, or once steps barely cut it
 _MOST_HELD_BACK = 1e3  # times: how much longer a step may have been without damping
+_ROUGH = 1e-3  # of the cost: the distance at which a new working set is first checked
 _MEMORY = 8  # steps that L-BFGS keeps
 _MOST_CHOICES = 12  # of a working set for one alpha, after which it is taken to be too small
 
@@ -122,6 +123,7 @@ def follow(problem: Problem, position: Position, state: Any, settings: PathSetti
 
 class _Going(NamedTuple):
     going: Array
+    distance: Array
 
 
 def _work(chosen: WorkingSet, path: PathState, settings: PathSettings, method: Method) -> PathState:
@@ -190,14 +192,19 @@ def _descend(
         residual = chosen.expand(penalty.steepest(iterate.params, iterate.grad))
         return History(iterate.value + penalty.value(iterate.params), chosen.whole.raw_gradient_norm(residual))
 
-    def observe(_: _Going, iterate: Iterate) -> _Going:
+    def observe(last: _Going, iterate: Iterate) -> _Going:
         inner = iterate.state.inner
-        return _Going(~inner.settled & ~inner.stuck & (inner.steps < last_step))
+        going = ~inner.settled & ~inner.stuck & (inner.steps < last_step)
+        if chosen.terms is not None and method.newton and not method.price:
+            # A new set often lacks some terms, which shows well before its own optimum is reached.
+            near = _ROUGH * iterate.value
+            going &= (path.choices == 0) | (inner.distance > near) | (last.distance <= near)
+        return _Going(going, inner.distance)
 
     loop = Loop(chosen.misfit, _optimizer(chosen, penalty, settings, method), summarize)
     inner = path.state.inner._replace(steps=steps, settled=np.False_, stuck=np.False_)
     start = loop.record(Iterate(w, misfit, chosen.select(grad), path.state._replace(inner=inner), steps, history))
-    return loop.run(start, _Going(steps < last_step), observe)[0]
+    return loop.run(start, _Going(steps < last_step, inner.distance), observe)[0]
 
 
 def _optimizer(

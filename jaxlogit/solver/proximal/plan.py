@@ -16,6 +16,7 @@ _EVENTS_PER_TERM = 10  # the usual rule for a fit that means something
 _PYTHON_STEP_TIME = 1e6  # nanoseconds: twice what Python adds to a step
 _ITERATIONS = 200  # of conjugate gradients, for one step
 _FEW_ALPHAS = 3
+_LARGEST_FOR_FEW = 1024  # the side of a Hessian that so few fits solve in NumPy sooner than a loop compiles
 _OVERHEAD = 4e4  # nanoseconds that any step takes
 _DENSE_STEPS, _SPARSE_STEPS = 80, 8  # of L-BFGS for one alpha: sparse columns are seldom much correlated
 
@@ -61,9 +62,10 @@ def plan(shape: Shape, wanted: int, block: Callable[[Shape], int], insist: bool)
 
 def suits_python(plan: Plan, shape: Shape, n_alphas: int) -> bool:
     """Tell whether Python should take the steps. If they are many and quick, it pays to compile their loop."""
-    if plan.method.newton and (plan.method.size or shape.size) > LARGEST_ON_HOST:
-        return False
-    return n_alphas <= _FEW_ALPHAS or plan.step_time > _PYTHON_STEP_TIME
+    side = plan.method.newton * (plan.method.size or shape.size)
+    if n_alphas <= _FEW_ALPHAS:
+        return side <= _LARGEST_FOR_FEW
+    return side <= LARGEST_ON_HOST and plan.step_time > _PYTHON_STEP_TIME
 
 
 def ladder(shape: Shape, has_l1: bool, block: Callable[[Shape], int]) -> tuple[Plan, ...]:
