@@ -89,6 +89,24 @@ def test_the_float32_gradient_of_a_weakly_penalised_few_shot_head():
         assert_allclose(np.sum(found * step), (plain(alpha, step) - plain(alpha, -step)) / 2, rtol=1e-3)
 
 
+def test_a_batch_of_wide_heads_matches_plain_fits_and_their_slopes():
+    y, X = np.arange(10) % 5, np.random.default_rng(0).normal(size=(4, 10, 32)).astype(np.float32)
+    factors, alphas = np.ones((4, 32)), np.array([1.0, 1e-4, 0.1, 0.1])
+    X[2, :, 0] *= 1e6  # a rotation would lose the other columns,
+    factors[3, 1] = 0  # or could not take this one
+
+    def total(alpha, X, factors):
+        fit = jl.fit(X, y, alpha=alpha, penalty_factor=factors)
+        return (fit.coef**2).sum(), fit
+
+    slopes, fits = jax.jit(jax.vmap(jax.grad(total, has_aux=True)))(alphas, X, factors)
+    for lane, (alpha, *rest) in enumerate(zip(alphas, X.astype(float), factors, strict=True)):
+        (below, _), (_, best), (above, _) = (total(alpha * step, *rest) for step in (0.999, 1, 1.001))
+        assert fits.converged[lane]
+        assert_allclose(fits[lane].scores(X[lane]), best.scores(X[lane]), atol=0.01)
+        assert_allclose(slopes[lane], (above - below) / (0.002 * alpha), rtol=2e-3)
+
+
 @pytest.mark.parametrize("columns", [12, 60, 140])
 def test_a_rare_dummy_in_a_batch_of_fits(columns):
     X, y = simulate(20_000, columns)

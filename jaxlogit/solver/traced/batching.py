@@ -35,6 +35,7 @@ from jaxlogit.status import Status
 _MOST_UNROLLED_WIDTH = 20  # past this, LAPACK's work outweighs the price of calling it for each lane
 _LONGEST_MOVE = 0.1  # of a score; a Newton step leaves half its square
 _MOST_NEWTON_STEPS, _MOST_LBFGS_STEPS = 12, 60  # a lane that needs more does not hold up the others
+_MOST_WIDE_STEPS = 40  # wide rows separate, and each step adds only about 1 to their margins
 _MARGIN = 3  # by which its next step may fall short of the optimum
 # A Hessian for each lane grows with the square of the terms. Past these, the next method is the quicker.
 _MOST_NEWTON_TERMS, _MOST_NEWTON_SIZE, _MOST_SHARED_TERMS = 40, 200, 1100
@@ -92,7 +93,7 @@ def fit_batch(lanes: Lanes, chosen: BatchPlan, typical: Task) -> Solution:
     return lanes.map(lambda task: fit(task._replace(problem=in_step(task.problem, chosen, shares_X))), chosen.lanes)
 
 
-def by_newton(task: Task) -> Solution:
+def by_newton(task: Task, most_steps: int = _MOST_NEWTON_STEPS) -> Solution:
     """Fit one lane by Newton's method. A lane that is not proven optimal is left at its start."""
     problem, blank, goal = task.problem, task.unstarted(), task.goal
     aim = jnp.maximum(goal.aim, 1e-10)  # the last step squares it
@@ -111,13 +112,40 @@ def by_newton(task: Task) -> Solution:
         return ~task.valid | is_near(best.gain, before.gain, aim * best.value, goal.accept * best.value / 1000)
 
     unfactorized = jax.tree.map(jnp.zeros_like, jax.eval_shape(factorized, blank.theta))
-    most_steps = jnp.minimum(goal.max_steps, _MOST_NEWTON_STEPS) - 1  # the last is taken without an evaluation
-    end = newton_steps(evaluate, blank.theta, is_done, most_steps, unfactorized).run().best
+    budget = jnp.minimum(goal.max_steps, most_steps) - 1  # the last is taken without an evaluation
+    end = newton_steps(evaluate, blank.theta, is_done, budget, unfactorized).run().best
     proven = is_proven(task, from_factors(end.kept), end.step, end.gain, end.value) & (end.count < goal.max_steps)
     found = blank._replace(
         theta=end.params + end.step, value=end.value - end.gain, steps=end.count + 1, status=jnp.int32(Status.CONVERGED)
     )
     return optax.tree.where(proven, found, blank)
+
+
+def row_space_plan(layout: Layout) -> BatchPlan | None:
+    """Choose how to fit wide lanes in step, once each is rotated into the span of its rows; or return None."""
+    shape = layout.shape
+    if shape.terms <= 2 * shape.rows or shape.is_coupled:
+        return None
+    return batch_plan(layout._replace(shape=shape._replace(terms=1 + shape.rows)), shares_X=False)
+
+
+def in_row_space(task: Task) -> Solution:
+    """Fit one wide lane by Newton's method in the span of its rows, where an L2 penalty keeps the weights."""
+    problem, blank, n = task.problem, task.unstarted(), task.problem.capacity
+    root = jax.lax.rsqrt(problem.ridge[1:]).astype(problem.dtype)[:, None]  # infinite for a free column
+    axes, triangle = jnp.linalg.qr(root * problem.rows.X.standardized().T)
+    ones = jnp.ones(n, problem.dtype)
+    rows, ridge = problem.rows._replace(X=Dense(triangle.T, 0 * ones, ones)), problem.ridge[: 1 + n].at[1:].set(1)
+    square = task._replace(problem=replace(problem, rows=rows, ridge=ridge), null=task.null[: 1 + n], start=None)
+    found = by_newton(square, _MOST_WIDE_STEPS)
+    coef = matmul((root * axes).astype(found.theta.dtype), found.theta[1:])
+    # The rotation is only as exact as its largest column, which a weak penalty or huge units make vast. The cost
+    # bounds the squares of both the weights and the residuals that its errors are multiplied by.
+    error = jnp.finfo(problem.dtype).eps * jnp.linalg.norm(triangle) * jnp.sqrt(2 * found.value)
+    is_proven = (found.status == Status.CONVERGED) & (error**2 <= task.goal.accept / 10)
+    theta = jnp.concatenate([found.theta[:1], coef])
+    solved = blank._replace(theta=theta, value=found.value, steps=found.steps, status=found.status)
+    return optax.tree.where(is_proven, solved, blank)
 
 
 class Axes(NamedTuple):

@@ -29,12 +29,13 @@ from jaxlogit.solver.problem import Problem, centred
 from jaxlogit.solver.proximal import plan as proximal_plan
 from jaxlogit.solver.proximal.working_set import WorkingSet
 from jaxlogit.solver.solve import survey_curvature
-from jaxlogit.solver.traced.batching import batch_plan, in_step
+from jaxlogit.solver.traced.batching import batch_plan, in_step, row_space_plan
 from jaxlogit.solver.traced.lanes import Lanes, any_batched, with_batch_rule
 from jaxlogit.solver.traced.task import Layout, Task
 from jaxlogit.status import Status
 
 _MOST_ITERATIONS = 5000  # the same budget as a fit's
+_MOST_IN_ROW_SPACE = 60  # iterations, which take about as long as a whole Hessian
 _WORST_ERROR = 1e-3  # relative, past which a derivative is NaN
 
 LinearMap = Callable[[Array], Array]
@@ -77,8 +78,10 @@ def solve_at(point: Point, right: Array, layout: Layout) -> Array:
             return lanes.map(alone)
 
         def stepwise(pair: tuple[Point, Array]) -> Array:
-            problem, exact = in_step(pair[0].problem, chosen, shares_X), Stage(plan.NEWTON)
-            return _solve(pair[0]._replace(problem=problem), pair[1], layout, (exact,))
+            problem, stages = in_step(pair[0].problem, chosen, shares_X), (Stage(plan.NEWTON),)
+            if not shares_X and row_space_plan(layout):
+                stages = Stage(Method(Form.ROW_SPACE, None, 0), _MOST_IN_ROW_SPACE), *stages
+            return _solve(pair[0]._replace(problem=problem), pair[1], layout, stages)
 
         return lanes.map(stepwise, chosen.lanes)
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxlogit.solver.convergence import Solution
-from jaxlogit.solver.traced.batching import batch_plan, fit_batch, lanes_of_whole_solver
+from jaxlogit.solver.traced.batching import batch_plan, fit_batch, in_row_space, lanes_of_whole_solver, row_space_plan
 from jaxlogit.solver.traced.lanes import Lanes, any_batched, with_batch_rule
 from jaxlogit.solver.traced.nonsmooth import fit_nonsmooth
 from jaxlogit.solver.traced.smooth import fit_smooth
@@ -25,10 +25,13 @@ def fit_alone(task: Task, so_far: Solution | None = None, *, layout: Layout) -> 
 
 
 def _fit_lanes(layout: Layout, lanes: Lanes) -> Solution:
-    alone, chosen = partial(fit_alone, layout=layout), batch_plan(layout, not any_batched(lanes.batched.problem.rows.X))
-    if chosen is None:
+    alone, shares_X = partial(fit_alone, layout=layout), not any_batched(lanes.batched.problem.rows.X)
+    if not shares_X and (chosen := row_space_plan(layout)):
+        found = lanes.map(in_row_space, chosen.lanes)
+    elif chosen := batch_plan(layout, shares_X):
+        found = fit_batch(lanes, chosen, _common_part(lanes))
+    else:
         return lanes.map(alone, lanes_of_whole_solver(layout))
-    found = fit_batch(lanes, chosen, _common_part(lanes))
     return lanes.revise(found, found.is_unfinished, alone) if layout.thorough else found
 
 
