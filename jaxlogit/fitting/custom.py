@@ -31,8 +31,8 @@ MAX_STEPS = 10_000
 MAX_EPOCHS = 100
 
 
-class Run(NamedTuple):
-    """A Run holds the caller's choices of how a fit is to be solved."""
+class RunOptions(NamedTuple):
+    """A RunOptions holds the caller's choices of how a fit is to be solved."""
 
     optimizer: Any  # None for the default solver
     tol: float | None
@@ -42,7 +42,7 @@ class Run(NamedTuple):
     seed: Any = 0
 
 
-def fit_with_optimizer(data: Data, init: Params | None, run: Run) -> Answer:
+def fit_with_optimizer(data: Data, init: Params | None, run: RunOptions) -> Answer:
     """Fit with the caller's Optax optimizer. Call it with 64-bit types enabled."""
     require_suitable(data, run)
     tol, scaling = data.tolerance if run.tol is None else run.tol, no_scaling(data)
@@ -91,7 +91,7 @@ def nonsmooth_penalty(data: Data) -> Penalty:
     return Penalty(*(xp.broadcast_to(array, shape[::-1]).T for array in by_column))
 
 
-def require_suitable(data: Data, run: Run) -> None:
+def require_suitable(data: Data, run: RunOptions) -> None:
     data.refuse_recoding("optimizer=")
     require_writable_rows(data, min(run.batch_size or 0, data.X.shape[0]), "Lower batch_size.")
     if run.batch_size:

@@ -131,7 +131,7 @@ def fit(
         return fit_data(read_data(X, y, **options), init, run, firth)
 
 
-def fit_data(data: Data, init: Any, run: custom.Run, firth: bool = False) -> Fit:
+def fit_data(data: Data, init: Any, run: custom.RunOptions, firth: bool = False) -> Fit:
     """Fit data that have been checked, with the warnings and errors of `jl.fit`."""
     init, tol, budget = None if init is None else read_init(init, data), run.tol, run.max_steps
     with in_float64(debuggable=run.optimizer is not None):
@@ -154,7 +154,12 @@ def fit_data(data: Data, init: Any, run: custom.Run, firth: bool = False) -> Fit
 
 
 def report_trouble(
-    result: Fit, data: Data, tol: float | None, spent_own_budget: bool, stacklevel: int, run: custom.Run | None = None
+    result: Fit,
+    data: Data,
+    tol: float | None,
+    spent_own_budget: bool,
+    stacklevel: int,
+    run: custom.RunOptions | None = None,
 ) -> None:
     """Report a fit that did not converge.
 
@@ -179,7 +184,7 @@ def report_trouble(
 
 def _read_run(
     optimizer: Any, tol: Any, max_steps: Any, history: bool, batch_size: Any, seed: Any, record: Any, keep: Any
-) -> custom.Run:
+) -> custom.RunOptions:
     if optimizer is not None:
         require_optimizer(optimizer)
     elif batch_size is not None or record is not None or keep != "best":
@@ -190,7 +195,7 @@ def _read_run(
     tol, budget = read_budget(tol, max_steps, usual, history)
     if optimizer is not None and not is_traced(seed):
         read_seed(seed)
-    return custom.Run(optimizer, tol, budget, read_tracking(history, record, keep, budget), batch_size, seed)
+    return custom.RunOptions(optimizer, tol, budget, read_tracking(history, record, keep, budget), batch_size, seed)
 
 
 def _read_firth(firth: Any, **others: Any) -> bool:

@@ -30,7 +30,7 @@ from jaxlogit.status import ConvergenceError, ConvergenceWarning, SeparationWarn
 from jaxlogit.tracing import in_float64, is_traced, is_tracing
 
 
-def fit_multilabel(X: Any, y: Any, options: dict[str, Any], init: Any, run: custom.Run, progress: Any) -> Fit:
+def fit_multilabel(X: Any, y: Any, options: dict[str, Any], init: Any, run: custom.RunOptions, progress: Any) -> Fit:
     """Run `jl.fit` on each column of y, and return the batch of fits."""
     if is_tracing():
         return _fit_traced(X, y, options, init, run)
@@ -160,7 +160,7 @@ def stacked_fits(fits: Sequence[Fit]) -> Fit:
     return jax.tree.map(lambda *parts: (jnp if isinstance(parts[0], jax.Array) else np).stack(parts), *alike)
 
 
-def _fit_traced(X: Any, y: Any, options: dict[str, Any], init: Any, run: custom.Run) -> Fit:
+def _fit_traced(X: Any, y: Any, options: dict[str, Any], init: Any, run: custom.RunOptions) -> Fit:
     options = options | {"alpha": _by_label(options["alpha"], y)}
     options, y = _without_other_models(options), jnp.asarray(y if is_traced(y) else to_numpy(y, "y"))
     _require_table(y.shape)

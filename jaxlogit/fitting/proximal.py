@@ -190,7 +190,7 @@ class ProximalSource:
     def _goal(self, current: plan.Plan) -> Goal:
         in_float32 = current.method.newton and self.dtype is np.float32
         patience = _NEWTON_STEPS_IN_FLOAT32 + current.method.price if in_float32 else current.patience
-        if current.method.is_exact or ((self._may_refit or self.polish) and not patience):
+        if current.method.is_newton_cg or ((self._may_refit or self.polish) and not patience):
             patience = _NEWTON_STEPS_IN_FLOAT64
         steps, data = min(self.max_steps, self.steps_before + (patience or self.max_steps)), self.data
         goal = Goal.of(self.tol, data.tolerance, np.float64, self.polish, steps, data.can_separate, np.float64)
@@ -202,7 +202,7 @@ class ProximalSource:
             return False
         if self.plan.patience:
             self.insist = True
-            if self.dtype is np.float32 and self.choose_plan(np.inf, 1).method.is_exact:
+            if self.dtype is np.float32 and self.choose_plan(np.inf, 1).method.is_newton_cg:
                 self._use_float64()
         elif self.dtype is np.float32:
             self._use_float64()
@@ -231,7 +231,7 @@ class ProximalSource:
         is_inside = (penalty.lower < table.min(axis=1)) & (table.max(axis=1) < penalty.upper)
         free = penalty.is_unpenalised & (is_inside | is_unbounded(penalty.lower, penalty.upper, now.coef))
         coef = (now.coef.T * ~free).T
-        rest = replace(data, offset=host_scores(data, Params(coef, 0.0)), is_exact=True)
+        rest = replace(data, offset=host_scores(data, Params(coef, 0.0)), has_exact_values=True)
         found = fit_columns(rest, np.flatnonzero(free))
         coef[free], self.is_separated = found.params.coef, found.status is Status.SEPARATED
         coef = penalty.centred(coef) if coef.ndim == 2 else coef

@@ -31,7 +31,7 @@ class Data:
     device: Any  # where results go, if X is a JAX array
     peers: Peers = ALONE  # the processes with other rows. The totals of the labels are of all
     has_optimum: bool = False  # whether the exact check has ruled separation out
-    is_exact: bool = False  # whether a column counts that differs from others only by float32's rounding
+    has_exact_values: bool = False  # if so, a column that differs from others by float32's rounding is not aliased
     loss: RowLoss = LOGISTIC
     link: Loss | None = None  # the caller's loss, if it has probabilities of its own
     recoding: "Recoding | None" = None  # if these are not the rows or the weights that the caller sees

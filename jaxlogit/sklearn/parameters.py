@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxlogit.fitting import default
-from jaxlogit.fitting.custom import Run
+from jaxlogit.fitting.custom import RunOptions
 from jaxlogit.inputs.features import listing
 
 UNSET = "deprecated"  # scikit-learn's default for a parameter that it has replaced
@@ -60,13 +60,13 @@ def l1_ratios_of(model: Any, name: str) -> Any:
     return 1.0 if model.penalty == "l1" else 0.0 if model.penalty in ("l2", None) or ratios is None else ratios
 
 
-def read_run(model: Any) -> Run:
+def read_run(model: Any) -> RunOptions:
     """Convert the model's `tol` and `max_iter` to the solver's settings. Looser values are ignored.
 
     scikit-learn's `tol` bounds the gradient, and the cost's excess goes by its square.
     """
     tol = None if model.tol >= _USUAL_TOL else max(float(model.tol) ** 2, _LEAST_TOL)
-    return Run(None, tol, min(max(int(model.max_iter), default.MAX_STEPS), 2**31 - 1))
+    return RunOptions(None, tol, min(max(int(model.max_iter), default.MAX_STEPS), 2**31 - 1))
 
 
 def read_progress(model: Any) -> bool | None:

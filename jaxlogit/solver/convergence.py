@@ -178,7 +178,7 @@ class Solution(NamedTuple):
     status: Buffer
     history: History | None
     aliased: Buffer  # (1 + p,): the terms that were left out
-    blur: Buffer  # as in `Independent`, if a trace has examined the terms; infinite if those left out may have mattered
+    blur: Buffer  # as in `Independent`, if a trace has examined the terms
     probes: Buffer  # random steps with covariance H⁻¹, which tell the rows that H rests on
     probed_distance: Buffer  # estimated cost above the optimum, at the point where the probes were made
     hidden: Buffer  # near 1 if some direction has too little curvature to be seen in this precision

@@ -1,14 +1,17 @@
 """A basis in which the terms are orthogonal, so that nearly collinear columns can be told apart."""
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxlogit.design import matmul
 from jaxlogit.linalg import triangular_solve
 from jaxlogit.solver.problem import Problem, Rows
+from jaxlogit.tracing import cond
 
 MOST_EXAMINED = 2000  # columns, for a QR factorisation that only checks an answer
 _ROW_MARGIN = 100  # times the rounding of a row's values, which may be exceeded
@@ -28,7 +31,10 @@ def orthogonal_basis(problem: Problem, cost: Array) -> Array:
 
 
 class Independent(NamedTuple):
-    """An Independent holds an orthogonal basis for the terms that earlier ones do not explain to within rounding."""
+    """An Independent holds an orthogonal basis for the terms that earlier ones do not explain to within rounding.
+
+    Its `blur` is infinite if leaving out the others may lose a predictor.
+    """
 
     basis: Array
     aliased: Array
@@ -46,10 +52,12 @@ def independent_basis(problem: Problem, cost: Array) -> Independent:
     condition = jnp.max(jnp.where(aliased, 0, norms)[:, None] * jnp.abs(basis))
     kept = jnp.where(aliased[None], 0, basis)
     fold = matmul(kept, matmul(matmul(triangle, kept).T, triangle))
-    return Independent(basis, aliased, fold, jnp.finfo(basis.dtype).eps * condition)
+    test = partial(_aliased_terms_matter, problem, cost, basis, aliased)
+    is_lossy = cond(problem.dtype == jnp.float32 and aliased.any(), test, lambda: np.False_)
+    return Independent(basis, aliased, fold, jnp.where(is_lossy, jnp.inf, jnp.finfo(basis.dtype).eps * condition))
 
 
-def aliased_terms_matter(problem: Problem, cost: Array, basis: Array, aliased: Array) -> Array:
+def _aliased_terms_matter(problem: Problem, cost: Array, basis: Array, aliased: Array) -> Array:
     """Tell whether an aliased term is more than a sum of the others, to within the rounding of each row's own values.
 
     In float32 a missing-value code beside its flag looks aliased, although the rest of it is a whole predictor.

@@ -11,7 +11,7 @@ import numpy as np
 from jaxlogit.costs import targets
 from jaxlogit.design import class_strips, matmul, symmetric
 from jaxlogit.estimation.terms import MOST_COEFFICIENTS, read_terms
-from jaxlogit.fitting.custom import Run
+from jaxlogit.fitting.custom import RunOptions
 from jaxlogit.fitting.default import MAX_STEPS
 from jaxlogit.fitting.result import Fit
 from jaxlogit.fitting.traced.fit import fit_traced
@@ -144,7 +144,7 @@ def laplace(X: Any, y: Any, *, alpha: Any, **options: Any) -> Posterior:
 def _traced(X: Any, y: Any, options: dict[str, Any]) -> Posterior:
     if options.get("standardize"):
         raise ValueError("Under jit, vmap or grad, jl.laplace takes no standardize. Pass variances as penalty_factor.")
-    run = Run(None, options.pop("tol", None), MAX_STEPS)
+    run = RunOptions(None, options.pop("tol", None), MAX_STEPS)
     options = (
         dict.fromkeys(("sample_weight", "offset", "penalty_factor", "bounds", "prior_mean"))
         | {"l1_ratio": 0.0, "standardize": False}

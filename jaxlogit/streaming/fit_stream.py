@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxlogit.execution.progress import progress_bar
 from jaxlogit.fitting import default
-from jaxlogit.fitting.custom import Run
+from jaxlogit.fitting.custom import RunOptions
 from jaxlogit.fitting.fit import fit_data, report_trouble, require_concrete
 from jaxlogit.fitting.minimize import read_budget
 from jaxlogit.fitting.result import Fit, to_fit
@@ -71,7 +71,7 @@ def fit_stream(
                 if stream.is_complete:
                     stream.verify()
             if stream.is_complete:
-                return _of_stream(fit_data(stream.sample, init, Run(None, tol, budget)), stream)
+                return _of_stream(fit_data(stream.sample, init, RunOptions(None, tol, budget)), stream)
             data = replace(stream.sample, labels=stream.sample.labels._replace(totals=stream.labels.totals))
 
             def keep(answer: Answer) -> None:

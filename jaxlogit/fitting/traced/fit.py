@@ -43,7 +43,7 @@ class Outcome(NamedTuple):
     recorded: Any = None
 
 
-def fit_traced(X: Any, y: Any, options: dict[str, Any], init: Any, run: custom.Run) -> Fit:
+def fit_traced(X: Any, y: Any, options: dict[str, Any], init: Any, run: custom.RunOptions) -> Fit:
     """Run `jl.fit` under `jit`, `vmap` or `grad`."""
     data, init, traced = read_traced(X, y, init, options)
     if data.axes or ("X" in traced and any(jax.typeof(traced["X"]).sharding.spec)):
@@ -121,7 +121,7 @@ def fit_arrays(given: Inputs, setting: Setting) -> Outcome:
     return _in_callers_units(found, task, data, scaling, given, setting)
 
 
-def _with_optimizer(given: Inputs, setting: Setting, run: custom.Run) -> Outcome:
+def _with_optimizer(given: Inputs, setting: Setting, run: custom.RunOptions) -> Outcome:
     task, data, scaling = pose(given._replace(init=None), setting)
     start = jax.tree.map(jnp.zeros_like, Params(task.null[1:], task.null[0]))
     if given.init is not None:

@@ -229,7 +229,7 @@ def _optimizer(
 
         def is_confirmed() -> Buffer:
             residual, bound = penalty.steepest(w, grad), distance
-            if not (method.newton or method.is_exact):
+            if not (method.newton or method.is_newton_cg):
                 bound = cautious(distance, last.steps, penalty.most_gain(residual), tolerance, must_prove=True)
             curvature = last.memory.diagonal() if method.newton else last.memory[0].spread
             # No step can remove what the rounding of the weights leaves.
@@ -247,14 +247,14 @@ def _optimizer(
             penalty, chosen.hessian, method.price, 1e-6 * settings.tolerances.aim, lambda w: chosen.balance(w, penalty)
         )
     elif isinstance(penalty, GroupPenalty):
-        steps = group_method(penalty, chosen.preconditioner(penalty.l2), chosen.hessian_times, method.is_exact)
+        steps = group_method(penalty, chosen.preconditioner(penalty.l2), chosen.hessian_times, method.is_newton_cg)
     else:
         steps = orthant_method(
             penalty,
             chosen.preconditioner(penalty.l2),
             _MEMORY,
             chosen.part.dtype,
-            chosen.hessian_times if method.is_exact else None,
+            chosen.hessian_times if method.is_newton_cg else None,
         )
     return proximal_steps(steps, penalty, near_enough)
 

@@ -28,7 +28,7 @@ class Method(NamedTuple):
     size: int | None  # of the working set; None for all terms
     block: int | None  # rows in a block of the set's own copy of its columns; None if it has none
     price: int  # of a Hessian, in steps
-    is_exact: bool = False  # whether conjugate gradients find Newton's step, in the place of L-BFGS's
+    is_newton_cg: bool = False  # whether conjugate gradients find Newton's step, in the place of L-BFGS's
 
 
 class Plan(NamedTuple):
@@ -51,7 +51,7 @@ def plan(shape: Shape, wanted: int, block: Callable[[Shape], int], insist: bool)
         size = shape.size
     *newton, orthant = _plans(shape, size, block)
     if not newton and insist:
-        exact = orthant.method._replace(is_exact=True)
+        exact = orthant.method._replace(is_newton_cg=True)
         return Plan(exact, _ITERATIONS * orthant.step_time, _ITERATIONS * orthant.alpha_time)
     if not newton:
         return orthant._replace(patience=MOST_PATIENCE)
@@ -72,7 +72,7 @@ def ladder(shape: Shape, has_l1: bool, block: Callable[[Shape], int]) -> tuple[P
     """Choose a traced fit's plans beforehand, each for when the one before has run out of room or of patience."""
     first = plan(shape, min(shape.rows * shape.scores, _USUAL_SUPPORT) if has_l1 else shape.size, block, insist=False)
     last = plan(shape, shape.size, block, insist=True)
-    if last.method.is_exact:  # which needs float64, and as long again to compile
+    if last.method.is_newton_cg:  # which needs float64, and as long again to compile
         last = plan(shape, shape.size, block, insist=False)
     if first.method == last.method:
         return (last,)

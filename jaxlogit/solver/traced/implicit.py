@@ -23,7 +23,7 @@ from jaxlogit.solver.convergence import HIDDEN, Solution
 from jaxlogit.solver.curvature.factors import Factors, factorize, from_factors, least_damping
 from jaxlogit.solver.curvature.hessian import hessian_product
 from jaxlogit.solver.leverage import Survey
-from jaxlogit.solver.orthogonal import MOST_EXAMINED, aliased_terms_matter, independent_basis
+from jaxlogit.solver.orthogonal import MOST_EXAMINED, independent_basis
 from jaxlogit.solver.plan import Form, Method, Stage
 from jaxlogit.solver.problem import Problem, centred
 from jaxlogit.solver.proximal import plan as proximal_plan
@@ -178,13 +178,11 @@ def _examine(point: Point, free: Array, ridge: Array) -> tuple[Array, Array]:
     is_used = free.reshape(len(point.theta), -1).any(axis=1).at[0].set(True)
     ridge, dtype = ridge.reshape(len(point.theta), -1)[:, 0], point.problem.dtype
     problem = replace(point.problem, ridge=ridge).without(~is_used)
-    basis, aliased, _, blur = independent_basis(problem, point.value)
+    _, aliased, _, blur = independent_basis(problem, point.value)
     aliased = aliased.at[0].set(False)
     # Leaving out the aliased terms would take with them any that the damping hides.
     is_hidden = (blur / jnp.finfo(dtype).eps) ** 2 * least_damping(dtype) > HIDDEN / 10
     matters = (aliased & (ridge > 0)).any() | is_hidden
-    if dtype == jnp.float32:
-        matters |= aliased_terms_matter(problem, point.value, basis, aliased)
     return aliased.any(), (blur > _WORST_ERROR) | (aliased.any() & matters)
 
 

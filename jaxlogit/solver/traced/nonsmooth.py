@@ -13,7 +13,7 @@ from jaxlogit.optim.conjugate import newton_step
 from jaxlogit.optim.proximal.groups import AnyPenalty
 from jaxlogit.solver.convergence import Solution
 from jaxlogit.solver.curvature.hessian import hessian_product
-from jaxlogit.solver.orthogonal import MOST_EXAMINED, aliased_terms_matter, independent_basis
+from jaxlogit.solver.orthogonal import MOST_EXAMINED, independent_basis
 from jaxlogit.solver.problem import Problem
 from jaxlogit.solver.proximal.diagnosis import diagnosed, has_empty_class, held_at_zero, is_unbounded
 from jaxlogit.solver.proximal.driver import Attempt, ProximalDriver, Run
@@ -76,8 +76,7 @@ def _hides_a_direction(problem: Problem, l1: Array, l2: Array, found: Solution) 
 
     def examine() -> Array:
         part = replace(problem, ridge=l2.at[0].set(1 - problem.constant)).without(~is_weak)
-        basis, aliased, _, blur = independent_basis(part, found.value)
-        return (blur > _MOST_BLUR) | (aliased.any() & aliased_terms_matter(part, found.value, basis, aliased))
+        return independent_basis(part, found.value).blur > _MOST_BLUR
 
     return (sizes.max() > _MOST_DAMPED_WEIGHT) | cond(is_due, examine, lambda: np.False_)
 

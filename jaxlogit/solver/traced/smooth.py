@@ -1,7 +1,7 @@
 """The attempts that the driver makes at a smooth fit under a trace."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ from jax import Array
 from jaxlogit.design import matmul
 from jaxlogit.solver.convergence import Goal, Solution
 from jaxlogit.solver.driver import Attempt, Driver
-from jaxlogit.solver.orthogonal import aliased_terms_matter, independent_basis
+from jaxlogit.solver.orthogonal import independent_basis
 from jaxlogit.solver.plan import Form, Stage, most_exact, stages
 from jaxlogit.solver.problem import Problem
 from jaxlogit.solver.traced.task import Layout, Task
@@ -36,11 +36,8 @@ class _TracedSource(NamedTuple):
 
         def examine() -> tuple[Solution, Array]:
             basis, aliased, fold, blur = independent_basis(problem, so_far.value)
-            test = partial(aliased_terms_matter, problem, so_far.value, basis, aliased)
-            is_lossy: Any = cond(problem.dtype == jnp.float32 and aliased.any(), test, lambda: False)
             theta = jnp.where((aliased == so_far.aliased).all(), so_far.theta, matmul(fold, so_far.theta))
-            blur = jnp.where(is_lossy, jnp.inf, blur).astype(theta.dtype)
-            start = so_far._replace(theta=theta, aliased=aliased, blur=blur)
+            start = so_far._replace(theta=theta, aliased=aliased, blur=blur.astype(theta.dtype))
             return start, select(attempt.is_orthogonal, basis, identity)
 
         return cond(attempt.drops_aliased, examine, lambda: (so_far, identity))
