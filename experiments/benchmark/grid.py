@@ -131,24 +131,41 @@ def milliseconds(seconds: float) -> str:
     return f"{1e3 * seconds:,.0f}" if seconds >= 0.1 else f"{1e3 * seconds:.3g}"
 
 
+def draw_chart(ways: list[str], ratios: np.ndarray, path: Path) -> None:
+    """Draw a dot for each problem, on the line of its way of calling."""
+    from matplotlib.figure import Figure
+
+    ax = (figure := Figure((7, 3.6), layout="constrained")).subplots()
+    ax.scatter(ratios, ways)
+    ax.axvline(1, color="black", linewidth=0.8)
+    ax.set(xscale="log", xlabel="times sooner than the fastest peer, in a later call")
+    ax.xaxis.set_major_formatter("{x:g}x")
+    ax.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=90)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m experiments.benchmark.grid", description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--count", type=int, default=120, help="of problems; about ten seconds each")
     parser.add_argument("--only", type=int, nargs="+", help="positions in that sample")
     parser.add_argument("--patience", type=float, default=4, help="seconds for one attempt of a peer")
-    options, rows = parser.parse_args(), []
+    parser.add_argument("--chart", type=Path, help="an image file for the ratios")
+    options, rows, raced = parser.parse_args(), [], []
     print(_HEADER)
     for at, case in enumerate(draw(options.seed, options.count)):
         if options.only is None or at in options.only:
             ratio, text = race(case, options.patience)
             rows.append(Row(ratio, f"| {at} {text}"))
+            raced += [] if np.isnan(ratio) else [case.way]
             print(rows[-1].text, flush=True)
     print("\nThe same, worst first:\n", _HEADER, sep="\n")
     print(*(row.text for row in sorted(rows, key=lambda row: np.nan_to_num(row.ratio, nan=np.inf))), sep="\n")
     ratios = np.array([row.ratio for row in rows if not np.isnan(row.ratio)])
     print(f"\nProblems with a ratio: {len(ratios)}. Losses: {np.sum(ratios < 1)}.", end=" ")
     print(f"Geometric mean: {np.exp(np.log(ratios).mean()):.1f}x.")
+    if options.chart:
+        draw_chart(raced, ratios, options.chart)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,15 @@
-"""Other losses, ordered classes, strata, groups and many labels, each against its usual peer.
+"""Other losses, ordered classes, strata, groups, many labels and few-shot heads, each against its usual peer.
 
 python -m experiments.benchmark.models [NAME...]
 """
 
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
@@ -15,11 +18,11 @@ from experiments.benchmark.batches import timed
 from experiments.benchmark.problems import clusters, simulated
 
 _LABEL_STRIDE = 20  # the peer fits one label in so many, and its time is multiplied by that
-Race = tuple[str, Callable[[], Any], str, Callable[[], Any]]  # both give the coefficients
+Race = tuple[str, Callable[[], Any], str, Callable[[], Any]]  # both give the coefficients, or a gradient
 
 
 def own_loss() -> Iterator[Race]:
-    for n, p, k in (500, 10, 2), (200_000, 100, 2), (20_000, 1000, 2), (50_000, 100, 10):
+    for n, p, k in (500, 10, 2), (1_000_000, 50, 2), (20_000, 1000, 2), (50_000, 100, 10):
         data = simulated(n, p, k)
         loss = optax.sigmoid_binary_cross_entropy if k == 2 else optax.softmax_cross_entropy
 
@@ -32,7 +35,7 @@ def own_loss() -> Iterator[Race]:
 def probit() -> Iterator[Race]:
     from statsmodels.api import Probit, add_constant
 
-    for n, p in (500, 10), (200_000, 100):
+    for n, p in (500, 10), (1_000_000, 50):
         data = simulated(n, p)
         yield (
             f"probit, {n:,} x {p}",
@@ -101,15 +104,44 @@ def multilabel() -> Iterator[Race]:
     )
 
 
+def few_shot() -> Iterator[Race]:
+    random, y, queried = np.random.default_rng(0), np.arange(10) % 5, np.arange(25) % 5
+    support, queries, layer = (random.normal(size=size) for size in ((8, 10, 32), (8, 25, 32), (32, 64)))
+    loss = optax.softmax_cross_entropy_with_integer_labels
+
+    def by_hand(X: Any) -> Any:
+        def cost(flat: Any) -> Any:
+            shares = flat[:50].reshape(10, 5)
+            return loss(X @ X.T @ shares + flat[50:], y).sum() + 0.05 * jnp.sum(shares * (X @ X.T @ shares))
+
+        def newton(flat: Any, _: None) -> tuple[Any, None]:
+            return flat - jnp.linalg.solve(jax.hessian(cost)(flat) + 1e-5 * jnp.eye(55), jax.grad(cost)(flat)), None
+
+        flat = jax.lax.scan(newton, jnp.zeros(55), length=10)[0]
+        return jl.Params(X.T @ flat[:50].reshape(10, 5), flat[50:])
+
+    def training_step(fit: Callable[[Any], Any]) -> Callable[[], Any]:
+        def of_head(layer: Any, rows: Any, query: Any) -> Any:
+            return loss(jl.scores(fit(jnp.tanh(rows @ layer)), jnp.tanh(query @ layer)), queried).mean()
+
+        step = jax.jit(jax.grad(lambda layer: jax.vmap(partial(of_head, layer))(support, queries).mean()))
+        return partial(step, layer / 6)
+
+    ours = training_step(lambda X: jl.fit(X, y, alpha=0.1).params)
+    yield "a gradient through eight heads, 10 x 64, 5 classes", ours, "ten Newton steps", training_step(by_hand)
+
+
 if __name__ == "__main__":
-    cases = {case.__name__: case for case in (own_loss, probit, ordinal, conditional, groups, multilabel)}
+    cases = {case.__name__: case for case in (own_loss, probit, ordinal, conditional, groups, multilabel, few_shot)}
     print(
         "| | First call | Later | Peer's first call | Peer, later | Gain, first and later | Largest gap in a weight |"
     )
     for name in sys.argv[1:] or cases:
         for title, ours, peer, theirs in cases[name]():
             later, first, found = timed(ours, 2)
-            their_later, their_first, expected = timed(theirs, int(name in ("own_loss", "probit", "groups")))
+            their_later, their_first, expected = timed(
+                theirs, int(name in ("own_loss", "probit", "groups", "few_shot")) * 2
+            )
             their_later, their_first = np.multiply([their_later, their_first], _LABEL_STRIDE ** (name == "multilabel"))
             gains, gap = f"{their_first / first:.2g}x, {their_later / later:.2g}x", np.abs(found - expected).max()
             times = f"{first:.2g} s | {later:.2g} s | {peer} {their_first:.2g} s | {their_later:.2g} s"
