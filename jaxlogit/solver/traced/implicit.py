@@ -20,6 +20,7 @@ from jaxlogit.optim.conjugate import Progress, conjugate_gradients
 from jaxlogit.optim.proximal.groups import AnyPenalty, GroupPenalty
 from jaxlogit.solver import plan
 from jaxlogit.solver.convergence import HIDDEN, Solution
+from jaxlogit.solver.curvature.diagonal import column_sums
 from jaxlogit.solver.curvature.factors import Factors, factorize, from_factors, least_damping
 from jaxlogit.solver.curvature.hessian import hessian_product
 from jaxlogit.solver.leverage import Survey
@@ -37,6 +38,9 @@ from jaxlogit.status import Status
 _MOST_ITERATIONS = 5000  # the same budget as a fit's
 _MOST_IN_ROW_SPACE = 60  # iterations, which take about as long as a whole Hessian
 _WORST_ERROR = 1e-3  # relative, past which a derivative is NaN
+# Terms that cancel to 1 / r leave a relative error of about eps · r. On a wide X, where a few rows can carry all the
+# residuals, that is eps · r² for a derivative by anything but X.
+_MOST_CANCELLING, _MOST_WIDE_CANCELLING = 1e10, 2e4  # r²
 
 LinearMap = Callable[[Array], Array]
 
@@ -51,6 +55,7 @@ class Point(NamedTuple):
     free: Array  # shaped like theta
     probes: Array
     aim: Array  # for the square of the relative error
+    most_cancelling: Any = _MOST_CANCELLING
 
     def confine(self, vector: Array) -> Array:
         """Project the vector onto the directions in which the optimum can move."""
@@ -126,7 +131,19 @@ def _solve(point: Point, right: Array, layout: Layout, stages: tuple[Stage, ...]
     for make, most in tries:  # a loop of one turn is a `cond` for which `vmap` copies nothing
         turn = partial(attempt, make, most or _MOST_ITERATIONS)
         carry = jax.lax.while_loop(lambda carry: carry[3] & carry[4], turn, (*carry[:4], jnp.bool_(True)))
-    return jnp.where(carry[3], jnp.nan, size * carry[0])
+    has_failed = carry[3] | (point.problem.dtype == jnp.float32 and _cancels(point, by_misfit, carry[0], carry[2]))
+    return jnp.where(has_failed, jnp.nan, size * carry[0])
+
+
+def _cancels(point: Point, by_misfit: LinearMap, step: Array, gain: Array) -> Array:
+    """Tell whether that step is mostly along a direction which only a weak penalty holds, and float32 blurs.
+
+    There is one when a row of a wide X comes with two labels. The step's terms then cancel each other in the scores.
+    """
+    mass, _, squares = column_sums(point.problem, point.theta)
+    apart = jnp.sum(jnp.concatenate([mass, squares]) * centred(step).reshape(len(step), -1) ** 2)
+    together = jnp.abs(jnp.sum(step * by_misfit(step)))
+    return (gain > together) & (apart > point.most_cancelling * together)
 
 
 def _smooth_preconditioner(method: Method, point: Point) -> LinearMap:
@@ -252,6 +269,11 @@ def _optimum_jvp(layout: Layout, primals: tuple[Point, Array], tangents: tuple[P
     (leaves, structure), moves = jax.tree.flatten(point), jax.tree.leaves(tangents[0])
     moving = [at for at, move in enumerate(moves) if not isinstance(move, SymbolicZero)]
 
+    by_X = jax.tree.leaves(tangents[0].problem.rows.X)
+    is_by_X = len(moving) == sum(not isinstance(move, SymbolicZero) for move in by_X)
+    most = _MOST_CANCELLING if is_by_X or layout.shape.terms <= layout.shape.rows else _MOST_WIDE_CANCELLING
+    still = jax.lax.stop_gradient(point)._replace(most_cancelling=most)
+
     def conditions(*inputs: Array) -> tuple[Array, Array, Array]:
         given = dict(zip(moving, inputs, strict=True))
         moved = jax.tree.unflatten(structure, [given.get(at, leaf) for at, leaf in enumerate(leaves)])
@@ -267,7 +289,7 @@ def _optimum_jvp(layout: Layout, primals: tuple[Point, Array], tangents: tuple[P
     def solve(spares_zeros: bool, _: Any, pair: tuple[Array, Array]) -> tuple[Array, Array]:
         # Going backwards, a failed fit that the caller has masked out must not spoil the others' sum.
         unused = spares_zeros & jnp.all(pair[0] == 0) & (pair[1] == 0)
-        step = solve_at(jax.lax.stop_gradient(point), jnp.where(converged, pair[0], 0), layout)
+        step = solve_at(still, jnp.where(converged, pair[0], 0), layout)
         return jnp.where(converged | unused, step, jnp.nan), jnp.where(converged | unused, pair[1], jnp.nan)
 
     right = -point.confine(by_gradient), by_value
