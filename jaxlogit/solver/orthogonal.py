@@ -1,7 +1,7 @@
 """A basis in which the terms are orthogonal, so that nearly collinear columns can be told apart."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -53,7 +53,7 @@ def independent_basis(problem: Problem, cost: Array) -> Independent:
     kept = jnp.where(aliased[None], 0, basis)
     fold = matmul(kept, matmul(matmul(triangle, kept).T, triangle))
     test = partial(_aliased_terms_matter, problem, cost, basis, aliased)
-    is_lossy = cond(problem.dtype == jnp.float32 and aliased.any(), test, lambda: np.False_)
+    is_lossy: Any = cond(problem.dtype == jnp.float32 and aliased.any(), test, lambda: np.False_)
     return Independent(basis, aliased, fold, jnp.where(is_lossy, jnp.inf, jnp.finfo(basis.dtype).eps * condition))
 
 

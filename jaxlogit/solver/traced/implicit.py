@@ -83,10 +83,9 @@ def solve_at(point: Point, right: Array, layout: Layout) -> Array:
             return lanes.map(alone)
 
         def stepwise(pair: tuple[Point, Array]) -> Array:
-            problem, stages = in_step(pair[0].problem, chosen, shares_X), (Stage(plan.NEWTON),)
-            if not shares_X and row_space_plan(layout):
-                stages = Stage(Method(Form.ROW_SPACE, None, 0), _MOST_IN_ROW_SPACE), *stages
-            return _solve(pair[0]._replace(problem=problem), pair[1], layout, stages)
+            problem, is_wide = in_step(pair[0].problem, chosen, shares_X), not shares_X and row_space_plan(layout)
+            first = (Stage(Method(Form.ROW_SPACE, None, 0), _MOST_IN_ROW_SPACE),) if is_wide else ()
+            return _solve(pair[0]._replace(problem=problem), pair[1], layout, (*first, Stage(plan.NEWTON)))
 
         return lanes.map(stepwise, chosen.lanes)
 

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jaxlogit.optim.conjugate import newton_step
@@ -78,7 +77,7 @@ def _hides_a_direction(problem: Problem, l1: Array, l2: Array, found: Solution) 
         part = replace(problem, ridge=l2.at[0].set(1 - problem.constant)).without(~is_weak)
         return independent_basis(part, found.value).blur > _MOST_BLUR
 
-    return (sizes.max() > _MOST_DAMPED_WEIGHT) | cond(is_due, examine, lambda: np.False_)
+    return (sizes.max() > _MOST_DAMPED_WEIGHT) | cond(is_due, examine, lambda: jnp.bool_(False))
 
 
 def _gain_of_free_terms(problem: Problem, penalty: AnyPenalty, theta: Array) -> Array:
