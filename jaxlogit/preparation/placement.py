@@ -20,7 +20,6 @@ from jaxlogit.solver.problem import Problem, Rows, Tile
 
 _TILE_ENTRIES = 2**22  # a pass over that many takes ten times as long as a call from Python
 _TILE_BLOCK_ROWS = 512  # XLA would share a larger one out among threads that are busy already
-_TILE_BLOCK_ENTRIES, _LEAST_TILE_BLOCK_ROWS = 2**17, 32  # a wider block leaves a core's cache between its two products
 _LEAST_TILE_ROWS = 4096  # each tile has a Gram matrix of its own, to be added to the others
 _ORDINARY_SCORE = 64  # float32 rounds an offset of that size no more than it does a product
 _COMMON_WIDTHS = 16, 40  # of short tables, whose padding takes less time than Python's share of a step
@@ -182,8 +181,7 @@ def _tile(shape: Shape, data: Data) -> Tile | None:
     rows = _tile_rows(shape.terms, shape.scores)
     if shape.entries is not None or shape.is_coupled or shape.rows % rows or shape.rows == rows:
         return Tile(shape.rows, shape.rows)
-    cached = _floor_power_of_two(_TILE_BLOCK_ENTRIES * shape.scores // shape.terms)  # K classes read a row less often
-    return Tile(rows, max(min(cached, _TILE_BLOCK_ROWS), _LEAST_TILE_BLOCK_ROWS, _least_block_rows(shape)))
+    return Tile(rows, max(_TILE_BLOCK_ROWS, _least_block_rows(shape)))
 
 
 def design(data: Data, scaling: Scaling, dtype: np.dtype, shape: Shape) -> Design:

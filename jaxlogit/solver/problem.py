@@ -21,6 +21,7 @@ from jaxlogit.tracing import is_tracing, namespace, while_loop
 _MOST_RESCALINGS = 3  # each finds more rows that are certain to be drawn, and later ones find few
 LEAST_GRAM_ROWS = 1280  # with fewer in a block, adding its Gram matrix to the total costs as much as forming it
 _WRITTEN_ENTRIES = 2**20  # 4 MB in float32
+_CACHED_ENTRIES, _LEAST_BLOCK_ROWS = 2**17, 32  # a larger block leaves a core's cache between its two products
 
 
 class Sample(NamedTuple):
@@ -141,6 +142,8 @@ class Problem:
         assert self.tile is not None
         size, (_, y, weight, offset) = self.tile.rows, self.rows
         block = self.block if self.sample else min(self.block, self.tile.block)
+        if self.is_binary and self.tile.block < size and not self.sample:  # with K classes the arithmetic outweighs it
+            block = min(block, max(_CACHED_ENTRIES >> len(self.ridge).bit_length(), _LEAST_BLOCK_ROWS))
         ones = padded(np.ones(1, self.dtype), size) if weight is None else None
         zeros = aligned_zeros((size,), self.dtype) if offset is None and self.is_binary else None
 
