@@ -164,15 +164,14 @@ class Solver:
     def _moves_a_score(self, this_round: Round, curvature: Curvature, is_at_rest: Buffer, far: Buffer) -> Buffer:
         """Try the step that would come next, with a margin. L-BFGS has learnt where the curvature has faded.
 
-        If `far`, try a small part of the round's first step, which under separation moves some score by 1 or more.
+        If `far`, try a tenth of it: under separation each step moves some score by a third or more.
         """
         theta, _, grad, _, steps, _ = this_round.end
 
         def check() -> Buffer:
             step = self._direction(curvature, theta).update(grad, this_round.memory, theta)[0]
-            step *= (caution(steps) ** 0.5).astype(step.dtype)
-            step = cond(far, lambda: curvature.solve(this_round.start.grad).astype(step.dtype) / 20, lambda: step)
-            return moves_a_score(self.problem.for_curvature, theta, step)
+            margin = select(far, np.float32(0.1), caution(steps) ** 0.5)
+            return moves_a_score(self.problem.for_curvature, theta, step * margin.astype(step.dtype))
 
         return cond(is_at_rest, lambda: np.False_, check)
 

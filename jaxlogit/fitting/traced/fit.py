@@ -184,16 +184,15 @@ def _blurs_a_row(problem: Problem, theta: Array, cost: Array) -> Array | bool:
     problem, theta = jax.lax.stop_gradient((problem, theta))
     params = problem.params(theta)
 
-    def sums(rows: Rows) -> Array:
+    def added_cost(rows: Rows) -> Array:
         s = scores(params, rows.X, offset=rows.offset).reshape(len(rows.y), -1)
         sizes = lane_matmul(jnp.abs(params.coef.T), jnp.abs(rows.X.standardized()).T).T.reshape(s.shape)
         errors = np.finfo(np.float32).eps / 2 * sizes
-        is_far = errors > score_allowance(s) / 2
+        is_far = (errors > score_allowance(s) / 2) & (rows.weights(s.dtype)[:, None] > 0)
         added = problem.curvature(theta, rows).diagonal * errors**2 / 8  # a typical error is half of that
-        return jnp.stack([jnp.sum(rows.weights(s.dtype)[:, None] * is_far), jnp.sum(added)])
+        return jnp.sum(jnp.where(is_far, jnp.inf, added))
 
-    far, added = problem.total(sums, jnp.zeros(2, problem.dtype))
-    return (far > 0) | (added > cost)
+    return problem.total(added_cost, jnp.zeros((), problem.dtype)) > cost
 
 
 def _anchor(given: Inputs, setting: Setting, data: Data) -> tuple[float, ...] | None:
