@@ -111,8 +111,8 @@ def test_a_float32_derivative_that_rounding_swamps_is_nan():
     y, X = np.arange(10) % 2, 30 * np.random.default_rng(0).normal(size=(10, 64)).astype(np.float32)
     X[1] = X[0]
     gradient = jax.jit(jax.grad(lambda weight, alpha: jl.fit(X, y, alpha=alpha, sample_weight=weight).coef[0]))
-    above, below = (jl.fit(X.astype(float), y, alpha=10, sample_weight=1 + h * np.eye(10)[0]) for h in (1e-4, -1e-4))
-    assert_allclose(gradient(np.ones(10), 10.0)[0], (above.coef[0] - below.coef[0]) / 2e-4, rtol=1e-3)
+    above, below = (jl.fit(X.astype(float), y, alpha=100, sample_weight=1 + h * np.eye(10)[0]) for h in (1e-4, -1e-4))
+    assert_allclose(gradient(np.ones(10), 100.0)[0], (above.coef[0] - below.coef[0]) / 2e-4, rtol=1e-3)
     assert np.isnan(gradient(np.ones(10), 1e-3)).all()
 
 
