@@ -183,8 +183,9 @@ class Driver:
         needs_float64 = is_hidden & (method.form is Form.DIAGONAL and problem.dtype == np.float32)
         is_unproven = (((is_hidden | ~new.is_proven) & ~is_last) | needs_float64) & ~new.is_perfect
         is_from_sample = problem.for_curvature is not problem and new.status == Status.SEPARATED
-        # Rounding in the gradient alone could leave that much to gain.
-        is_lossy = select(new.status == Status.CONVERGED, 10 * last.blur**2 > goal.accept * new.value, last.blur > 1)
+        # Rounding in the gradient alone could leave that much to gain, or pass for separation.
+        is_claimed = (new.status == Status.CONVERGED) | (new.has_ended & (new.value > 1))  # some row is in doubt
+        is_lossy = select(is_claimed, 10 * last.blur**2 > goal.accept * new.value, last.blur > 1)
         status = first_that_holds(
             (~xp.isfinite(new.value), Status.INVALID_INPUT),
             (has_stopped & (is_unproven | is_from_sample | is_lossy), Status.STALLED),
