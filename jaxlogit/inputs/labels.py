@@ -145,7 +145,7 @@ def _given_classes(classes: Any, n_classes: Any, n_rows: float) -> np.ndarray | 
 def _without_missing(values: np.ndarray, name: str = "y") -> np.ndarray:
     if values.dtype == object:
         distinct = np.fromiter(set(values.tolist()), object)
-        missing = _is_missing(values) if _is_missing(distinct).any() else np.False_
+        missing = is_missing(values) if is_missing(distinct).any() else np.False_
         if not missing.any() and holds_numbers(distinct) and (numbers := np.array(values.tolist())).dtype != object:
             return _without_missing(numbers, name)
     else:
@@ -156,7 +156,7 @@ def _without_missing(values: np.ndarray, name: str = "y") -> np.ndarray:
     return values
 
 
-def _is_missing(objects: np.ndarray) -> np.ndarray:
+def is_missing(objects: np.ndarray) -> np.ndarray:
     return np.equal(objects, np.array(None)) | (objects != objects)
 
 

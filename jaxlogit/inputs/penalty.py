@@ -7,7 +7,7 @@ import numpy as np
 from jaxlogit.design import Buffer
 from jaxlogit.inputs.arrays import as_numbers, read_floats, to_numpy
 from jaxlogit.inputs.features import Features, listing
-from jaxlogit.inputs.labels import read_ids
+from jaxlogit.inputs.labels import is_missing, read_ids
 from jaxlogit.tracing import namespace
 
 
@@ -98,7 +98,7 @@ def read_regularization(
     labels = to_numpy(by_name(penalty_groups, "penalty_groups", X), "penalty_groups")
     if labels.shape != X.shape[1:]:
         raise ValueError(f"penalty_groups has shape {labels.shape}; expected a label for each of {X.shape[1]} columns.")
-    if (missing := np.equal(labels.astype(object), np.array(None)) | (labels != labels)).any():
+    if (missing := is_missing(labels.astype(object))).any():
         raise ValueError(
             f"penalty_groups has no label for column {X.name(missing.argmax())!r}. Give it one of its own."
         )

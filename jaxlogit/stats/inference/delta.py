@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxlogit.inputs.arrays import read_floats
 from jaxlogit.inputs.features import Features, listing, read_features
+from jaxlogit.inputs.labels import is_missing
 from jaxlogit.stats.inference.predictor import Predictor
 from jaxlogit.stats.inference.results import Derived, Normal, wald_interval
 from jaxlogit.tracing import in_float64
@@ -138,7 +139,7 @@ class Means(NamedTuple):
         if not isinstance(at, Mapping | None):
             raise ValueError(f"at must map variables to values, as in {{'age': [40, 60]}}, but is {at!r}.")
         at = {name: list(values) if np.ndim(values) else [values] for name, values in (at or {}).items()}
-        if missing := [name for name, values in at.items() if any(own is None or own != own for own in values)]:
+        if missing := [name for name, values in at.items() if is_missing(np.fromiter(values, object)).any()]:
             raise ValueError(f"at has a missing value for {listing(missing)}.")
         groups: list[tuple[dict[Any, Any], np.ndarray]] = [({}, np.arange(len(self.predictor.shares)))]
         for name in (
