@@ -9,7 +9,7 @@ from jaxlogit.fitting.default import fit_default
 from jaxlogit.fitting.proximal import fit_proximal
 from jaxlogit.inputs.data import Data
 from jaxlogit.model import Params
-from jaxlogit.preparation.answers import Answer, PathSegment
+from jaxlogit.preparation.answers import Answer
 from jaxlogit.preparation.evaluation import exact_cost
 from jaxlogit.preparation.placement import DesignCache, is_small
 from jaxlogit.preparation.reduction import Narrowing
@@ -24,7 +24,7 @@ def fit_any(data: Data, init: Params | None, tol: float | None, max_steps: int, 
     """Fit with the default solver for the data's penalty. Call it with 64-bit types enabled."""
     if narrowing := Narrowing.find(data):
         answer = fit_any(data.of(narrowing.columns), narrowing.narrow(init), tol, max_steps, history)
-        return narrowing.widen(PathSegment.of(answer)).answer(0, data.X.shape[1])._replace(history=answer.history)
+        return narrowing.widen(Answer.stack(answer)).at(0, data.X.shape[1])._replace(history=answer.history)
     with DesignCache(data) as cache:
         answer = fit_cached(data, cache, init, tol, max_steps, history)
         is_coarse = cache.dtype is np.float32 and data.tolerance < 1e-6

@@ -139,11 +139,10 @@ def fit_together(refitter: Refitter, labels: list[Data], starts: list[Params] | 
         ]
         return jax.tree.map(lambda *parts: np.stack(parts), *own)
 
-    params, cost, status, steps = refitter.run(draw, len(labels), count, lambda _, answer: answer.params)
-    assert params is not None
+    fits = refitter.run(draw, len(labels), count, lambda _, answer: answer.params)
 
     def answer(at: int, data: Data) -> Answer:
-        found = Answer(Params(params.coef[at], params.intercept[at]), cost[at], steps[at], Status(status[at]), None)
+        found = fits.at(at, data.X.shape[1])
         if found.status is not Status.SEPARATED:
             return found
         with in_float64():  # the exact check needs the aliased columns, which a batch does not keep

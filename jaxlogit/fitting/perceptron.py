@@ -118,7 +118,7 @@ def _train(data: Data, max_passes: int, seed: int) -> Answer:
     best = jax.device_get(
         _train_in_turns(data, turns, problem, theta, max_passes, np.uint64(seed % 2**64), batch_size=batch_size)
     )
-    return Answer(cache.scaling.to_params(best.params), float(best.cost), int(best.steps), Status(best.status), None)
+    return Answer(cache.scaling.to_params(best.params), float(best.cost), int(best.steps), Status(best.status))
 
 
 class _Pocket(NamedTuple):

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -18,7 +18,7 @@ from jaxlogit.inputs.data import Data
 from jaxlogit.model import Params
 from jaxlogit.optim.loop import History, trimmed
 from jaxlogit.optim.proximal.groups import AnyPenalty
-from jaxlogit.preparation.answers import Answer, PathSegment
+from jaxlogit.preparation.answers import NO_PARAMS, Answer
 from jaxlogit.preparation.evaluation import exact_cost, host_scores, null_model
 from jaxlogit.preparation.placement import DesignCache, block_rows, float32_suffices, is_small
 from jaxlogit.solver.convergence import Goal
@@ -81,7 +81,7 @@ class ProximalSource:
     def record_history(self) -> None:
         self.position = self.position._replace(history=History(*np.full((2, self.max_steps + 2), np.nan)))
 
-    def follow(self, alphas: np.ndarray) -> Iterator[PathSegment]:
+    def follow(self, alphas: np.ndarray) -> Iterator[Answer]:
         """Give the answers for the descending alphas, as many at a time as an attempt takes."""
         driver, run = ProximalDriver(self, self.unit, self.max_steps), Run.at(self.position)
         while len(alphas):
@@ -139,11 +139,12 @@ class ProximalSource:
             return True
         return flat_directions(self.data.of(free), self.cache.scaling.of(free), COLLINEAR).size > 0
 
-    def latest(self, alpha: float, status: Status) -> PathSegment:
-        """Give the present iterate as an answer."""
-        return self._segment(as_points(self.position, self.unit.times(alpha)), status)
+    def latest(self, alpha: float) -> Answer:
+        """Give the present iterate as an unfinished answer."""
+        points = as_points(self.position, self.unit.times(alpha))
+        return self._segment(points, Status.MAX_STEPS).at(0, self.data.X.shape[1])
 
-    def _segment(self, points: Points, status: Status) -> PathSegment:
+    def _segment(self, points: Points, status: Status) -> Answer:
         """Put the points into the caller's units."""
         (terms, values, cost, steps), data = jax.tree.map(lambda rows: rows[: points.count], points[1:]), self.data
         n_scores = math.prod(data.labels.score_shape)
@@ -163,8 +164,9 @@ class ProximalSource:
         coef = np.clip(coef, penalty.lower[:, None], penalty.upper[:, None]) + 0.0  # adding 0 turns -0.0 into 0.0
         if n_scores == 1:
             coef, intercept = coef[..., 0], intercept[..., 0]
-        endings = [Status.ROUNDED if rounded else status for rounded in is_rounded]
-        return PathSegment(columns, coef, intercept, scaling.unit * cost, steps, endings)
+        endings = np.where(is_rounded, Status.ROUNDED, status)
+        used = None if len(columns) == data.X.shape[1] else columns
+        return Answer(Params(coef, intercept), scaling.unit * cost, steps, endings, columns=used)
 
     def _pose(self) -> Problem:
         problem = self.cache.problem(self.data, self.dtype)
@@ -226,7 +228,7 @@ class ProximalSource:
         It has an orthogonal basis for columns that are nearly collinear and separate the classes. Damping hides those.
         """
         data, penalty = self.data, self.data.penalty
-        now = self.latest(0.0, Status.MAX_STEPS).answer(0, data.X.shape[1]).params
+        now = self.latest(0.0).params
         table = now.coef.reshape(len(now.coef), -1)
         is_inside = (penalty.lower < table.min(axis=1)) & (table.max(axis=1) < penalty.upper)
         free = penalty.is_unpenalised & (is_inside | is_unbounded(penalty.lower, penalty.upper, now.coef))
@@ -262,11 +264,11 @@ def fit_proximal(
     diagnosis = diagnose(data)
     if init is None and max_steps and float32_suffices(data, tol):
         init = _head_start(data, cache)
-    source = ProximalSource(diagnosis.without_aliased(data), cache, init, tol, max_steps, polish=is_small(data))
+    source = ProximalSource(without_aliased(data, diagnosis), cache, init, tol, max_steps, polish=is_small(data))
     if history:
         source.record_history()
     (segment,) = segments(source, np.array([data.penalty.alpha]), diagnosis)
-    answer = segment.answer(0, data.X.shape[1])
+    answer = segment.at(0, data.X.shape[1])
     record = trimmed(jax.device_get(source.position.history), answer.steps)
     answer = answer._replace(history=jax.tree.map(lambda series: cache.scaling.unit * series, record))
     if answer.status is Status.SEPARATED and (start := _back_at_a_bound(data, answer)) is not None:
@@ -305,31 +307,25 @@ def _head_start(data: Data, cache: DesignCache) -> Params | None:
     # Its optimum is itself off by about (parameters / rows) of the cost, so there is no use in getting much nearer.
     source = ProximalSource(data, cache, None, cache.shape.size / rows, _HEAD_STEPS, polish=False, head=rows)
     (segment,) = source.follow(np.array([share * data.penalty.alpha]))
-    return segment.answer(0, data.X.shape[1]).params
+    return segment.at(0, data.X.shape[1]).params
 
 
 def follow_path(
     data: Data, cache: DesignCache, alphas: np.ndarray, init: Params | None, tol: float | None, max_steps: int
-) -> Iterator[PathSegment]:
+) -> Iterator[Answer]:
     """Yield the fits for descending alphas, either all positive or all 0. Each `next` needs 64-bit types enabled."""
     data = data.at(alphas[0])
     diagnosis, polish = diagnose(data), data.n_rows * np.prod(data.theta_shape) <= _MOST_POLISHED_PATH
-    source = ProximalSource(diagnosis.without_aliased(data), cache, init, tol, max_steps, bool(polish))
+    source = ProximalSource(without_aliased(data, diagnosis), cache, init, tol, max_steps, bool(polish))
     yield from segments(source, alphas, diagnosis)
 
 
-class _Diagnosis(NamedTuple):
-    """A _Diagnosis names the columns that are aliased, and those that separate the classes."""
-
-    aliased: np.ndarray
-    separating: np.ndarray | None
-
-    def without_aliased(self, data: Data) -> Data:
-        if not len(self.aliased):
-            return data
-        aliased = np.isin(np.arange(data.X.shape[1]), self.aliased)
-        lower, upper = held_at_zero(aliased, data.penalty.lower, data.penalty.upper)
-        return replace(data, penalty=data.penalty._replace(lower=lower, upper=upper))
+def without_aliased(data: Data, diagnosis: Answer) -> Data:
+    if diagnosis.aliased is None:
+        return data
+    aliased = np.isin(np.arange(data.X.shape[1]), diagnosis.aliased)
+    lower, upper = held_at_zero(aliased, data.penalty.lower, data.penalty.upper)
+    return replace(data, penalty=data.penalty._replace(lower=lower, upper=upper))
 
 
 def fit_columns(data: Data, columns: np.ndarray) -> Answer:
@@ -338,31 +334,31 @@ def fit_columns(data: Data, columns: np.ndarray) -> Answer:
     part = replace(part, penalty=part.penalty.without_bounds())
     found = default.fit_default(part, DesignCache(part), None, None, default.MAX_STEPS, history=False)
     found = confirm_separation(part, found) if found.status is Status.SEPARATED else found
-    aliased, separating = (None if named is None else columns[named] for named in (found.aliased, found.separating))
-    return found._replace(aliased=aliased, separating=separating)
+    return found.renumbered(columns)
 
 
 def diagnose(
     data: Data, unbounded: np.ndarray | None = None, fit_columns: Callable[[Data, np.ndarray], Answer] = fit_columns
-) -> _Diagnosis:
+) -> Answer:
+    """Name the aliased and the separating columns, from a fit to those that no penalty or bound holds."""
     unbounded = ~data.penalty.is_bounded if unbounded is None else unbounded
     columns = np.flatnonzero(data.penalty.is_unpenalised & unbounded)
     if not len(columns):
-        return _Diagnosis(columns, columns if has_empty_class(data.fit_intercept, data.labels.totals) else None)
-    found = fit_columns(data, columns)
-    return _Diagnosis(columns[:0] if found.aliased is None else found.aliased, found.separating)
+        is_separated = has_empty_class(data.fit_intercept, data.labels.totals)
+        return Answer(NO_PARAMS, separating=columns if is_separated else None)
+    return fit_columns(data, columns)
 
 
 def segments(
-    source: ProximalSource, alphas: np.ndarray, diagnosis: _Diagnosis, diagnose: Callable[..., _Diagnosis] = diagnose
-) -> Iterator[PathSegment]:
+    source: ProximalSource, alphas: np.ndarray, diagnosis: Answer, diagnose: Callable[..., Answer] = diagnose
+) -> Iterator[Answer]:
     data = source.data
     for segment in source.follow(alphas):
         separating = diagnosis.separating
         if separating is None and (data.penalty.is_unpenalised & data.penalty.is_bounded).any():
             # A column that is bounded only on the side that it has moved away from can separate the classes too.
-            coef = segment.answer(-1, data.X.shape[1]).params.coef
+            coef = segment.at(-1, data.X.shape[1]).params.coef
             separating = diagnose(data, is_unbounded(data.penalty.lower, data.penalty.upper, coef)).separating
         if separating is not None:
-            segment = segment._replace(status=[Status(diagnosed(status, True)) for status in segment.status])
+            segment = segment._replace(status=np.array([diagnosed(status, True) for status in segment.status]))
         yield segment._replace(aliased=diagnosis.aliased, separating=separating)

@@ -13,12 +13,12 @@ import numpy as np
 from jaxlogit.design import Buffer, aligned_zeros, padded
 from jaxlogit.execution.jobs import N_THREADS, Count, compiled, run_in_threads
 from jaxlogit.fitting.dispatch import fit_cached
-from jaxlogit.fitting.traced.fit import Outcome, fit_arrays
+from jaxlogit.fitting.traced.fit import fit_arrays
 from jaxlogit.fitting.traced.posing import Inputs, Setting, prepare
 from jaxlogit.inputs.arrays import read_count
 from jaxlogit.inputs.data import Data
 from jaxlogit.model import Params
-from jaxlogit.preparation.answers import Answer
+from jaxlogit.preparation.answers import NO_PARAMS, Answer
 from jaxlogit.preparation.placement import DesignCache, is_small, rounded_up
 from jaxlogit.solver.traced.batching import batch_plan
 from jaxlogit.status import Status
@@ -37,13 +37,6 @@ class Variants(NamedTuple):
     offset: np.ndarray | None = None
     alpha: Any = None
     init: Params | None = None
-
-
-class Refits(NamedTuple):
-    params: Params | None
-    cost: np.ndarray
-    status: np.ndarray
-    steps: np.ndarray
 
 
 Review = Callable[[Data, Answer], Params]
@@ -80,14 +73,16 @@ class Refitter:
             usual = -(-len(alphas) // (N_THREADS * -(-len(alphas) // (N_THREADS * usual))))
         self.chunk_size = usual if chunk_size is None else min(read_count(chunk_size, "chunk_size", 1), max(most, 1))
 
-    def run(self, draw: Callable[[int], Variants], total: int, count: Count, review: Review | None = None) -> Refits:
+    def run(self, draw: Callable[[int], Variants], total: int, count: Count, review: Review | None = None) -> Answer:
         """Run `total` fits, taking the next `size` variants from `draw(size)`.
 
         `review` gives the parameters of a fit that no batch has settled. Without it, no parameters are kept at all.
         """
         shape = self.data.theta_shape
-        params = review and Params(np.empty((total, shape[0] - 1, *shape[1:])), np.empty((total, *shape[1:])))
-        results, lock = Refits(params, np.empty(total), *np.empty((2, total), int)), threading.Lock()
+        params = NO_PARAMS
+        if review:
+            params = Params(np.empty((total, shape[0] - 1, *shape[1:])), np.empty((total, *shape[1:])))
+        results, lock = Answer(params, np.empty(total), *np.empty((2, total), int)), threading.Lock()
 
         def chunks() -> Iterator[tuple[slice, Variants]]:
             for first in range(0, total, self.chunk_size):
@@ -101,27 +96,26 @@ class Refitter:
                 if at is None:
                     return
                 with in_float64():
-                    self._fit_chunk(variants, jax.tree.map(lambda array, at=at: array[at], results), review, count)
+                    self._fit_chunk(variants, _part(results, at), review, count)
 
         with self.cache:
             run_in_threads([partial(work, chunks())] * N_THREADS, count)
         return results
 
-    def _fit_chunk(self, variants: Variants, results: Refits, review: Review | None, count: Count) -> None:
+    def _fit_chunk(self, variants: Variants, results: Answer, review: Review | None, count: Count) -> None:
         size, doubtful = len(results.cost), np.ones(len(results.cost), bool)
         if self.batch:
             given, setting = self.batch
             by_row = jax.tree.map(partial(_filled, max(self.chunk_size, 2), setting.layout.shape.rows), variants[:3])
             filled = Variants(*by_row, *jax.tree.map(partial(_filled, max(self.chunk_size, 2), None), variants[3:]))
-            found = compiled(_fit_lanes, self.data, "setting")(given, filled, setting)
-            found = jax.tree.map(lambda array: np.asarray(array)[:size], found)
-            _store(results, slice(None), found.params, found.cost, found.status, found.steps)
-            doubtful = (found.status != Status.CONVERGED) | found.aliased.any(axis=1)
+            found = jax.device_get(compiled(_fit_lanes, self.data, "setting")(given, filled, setting))
+            _store(results, slice(None), _part(found, slice(size)))
+            doubtful = (results.status != Status.CONVERGED) | found.aliased[:size].any(axis=1)
             count(size - int(doubtful.sum()))
         for lane in np.flatnonzero(doubtful):
             data = _varied(self.data, own := jax.tree.map(lambda array, lane=lane: array[lane], variants))
             answer = fit_cached(data, self.cache, own.init or self.start, self.tol, self.max_steps)
-            _store(results, lane, review and review(data, answer), answer.cost, answer.status, answer.steps)
+            _store(results, lane, answer._replace(params=review(data, answer)) if review else answer)
             count(1)
 
 
@@ -139,13 +133,13 @@ def _batch_inputs(
     return given, setting._replace(layout=layout, polish=polish)
 
 
-def _fit_lanes(given: Inputs, variants: Variants, setting: Setting) -> Outcome:
-    def fit_lane(own: Variants) -> Outcome:
+def _fit_lanes(given: Inputs, variants: Variants, setting: Setting) -> Answer:
+    def fit_lane(own: Variants) -> Answer:
         arrays = {name: array for name, array in own._asdict().items() if array is not None}
         lane = given._replace(penalty=given.penalty._replace(alpha=arrays.pop("alpha", given.penalty.alpha)), **arrays)
         if own.weight is not None:
             lane = lane._replace(weight=own.weight * (given.weight != 0))  # padding stays at 0
-        return fit_arrays(lane, setting)
+        return fit_arrays(lane, setting)[0]
 
     return jax.vmap(fit_lane)(variants)
 
@@ -167,7 +161,12 @@ def _varied(data: Data, variant: Variants) -> Data:
     return data.reweighted(data.weights() if variant.weight is None else variant.weight.astype(np.float64))
 
 
-def _store(results: Refits, at: Any, params: Any, cost: Any, status: Any, steps: Any) -> None:
-    results.cost[at], results.status[at], results.steps[at] = cost, status, steps
-    if results.params is not None:
-        results.params.coef[at], results.params.intercept[at] = params
+def _part(fits: Answer, at: slice) -> Answer:
+    """Return views of some of the fits."""
+    return Answer(*jax.tree.map(lambda array: array[at], fits[:4]))
+
+
+def _store(results: Answer, at: Any, found: Answer) -> None:
+    results.cost[at], results.steps[at], results.status[at] = found.cost, found.steps, found.status
+    if results.params.coef is not None:
+        results.params.coef[at], results.params.intercept[at] = found.params

@@ -16,17 +16,52 @@ def stacked(params: Params) -> np.ndarray:
 
 
 class Answer(NamedTuple):
-    """An Answer holds what a solver found, on the host and in the caller's units."""
+    """An Answer holds what any solver found, in the caller's units.
+
+    For several fits, as along a path or in a batch, the first four fields have an entry for each along a first axis.
+    """
 
     params: Params
-    cost: float
-    steps: int
-    status: Status
-    history: History | None
-    aliased: np.ndarray | None = None
+    cost: Any = np.nan
+    steps: Any = 0
+    status: Any = Status.CONVERGED
+    history: History | None = None
+    aliased: np.ndarray | None = None  # the columns' numbers; under a trace, a flag for each column
     separating: np.ndarray | None = None
     unconfirmed: bool = False  # whether the problem was too large to check its separation exactly
     recorded: Any = None
+    columns: np.ndarray | None = None  # if given, the weights of several fits are of these alone, and the rest are 0
+
+    @staticmethod
+    def stack(*answers: "Answer") -> "Answer":
+        """Join single fits. They share the last one's aliased and separating columns."""
+        by_fit = [(own.params, own.cost, own.steps, own.status) for own in answers]
+        params, cost, steps, status = jax.tree.map(lambda *parts: np.array(parts), *by_fit)
+        return Answer(params, cost, steps, status, None, answers[-1].aliased, answers[-1].separating)
+
+    def at(self, index: int, n_columns: int) -> "Answer":
+        """Return one of several fits, with a weight for each of `n_columns` columns."""
+        (coef, intercept), ending = self.params, (float(self.cost[index]), int(self.steps[index]))
+        whole = np.zeros((n_columns, *coef.shape[2:]))
+        whole[self.used] = coef[index]
+        status = Status(int(self.status[index]))
+        return Answer(Params(whole, intercept[index]), *ending, status, None, self.aliased, self.separating)
+
+    def all_weights(self, n_columns: int) -> np.ndarray:
+        """Return the weights of several fits for each of `n_columns` columns."""
+        whole = np.zeros((len(self.params.coef), n_columns, *self.params.coef.shape[2:]))
+        whole[:, self.used] = self.params.coef
+        return whole
+
+    @property
+    def used(self) -> np.ndarray | slice:
+        """This is the index of the columns that the weights are of."""
+        return slice(None) if self.columns is None else self.columns
+
+    def renumbered(self, columns: np.ndarray) -> "Answer":
+        """Number the aliased and separating columns as in the table that the fit took `columns` from."""
+        aliased, separating = (None if named is None else columns[named] for named in (self.aliased, self.separating))
+        return self._replace(aliased=aliased, separating=separating)
 
     @property
     def has_aliased(self) -> bool:
@@ -41,35 +76,4 @@ class Answer(NamedTuple):
         return further._replace(steps=self.steps + further.steps, history=history)
 
 
-class PathSegment(NamedTuple):
-    """A PathSegment holds the answers for successive alphas, along the first axis.
-
-    `coef` has only `columns`: the rest are 0.
-    """
-
-    columns: np.ndarray
-    coef: np.ndarray
-    intercept: np.ndarray
-    cost: np.ndarray
-    steps: np.ndarray
-    status: list[Status]
-    aliased: np.ndarray | None = None
-    separating: np.ndarray | None = None
-
-    @staticmethod
-    def of(*answers: Answer) -> "PathSegment":
-        coef, intercept, cost, steps = map(
-            np.array, zip(*((*own.params, own.cost, own.steps) for own in answers), strict=True)
-        )
-        status, (aliased, separating) = [own.status for own in answers], answers[-1][5:7]
-        return PathSegment(np.arange(coef.shape[1]), coef, intercept, cost, steps, status, aliased, separating)
-
-    def answer(self, index: int, n_columns: int) -> Answer:
-        coef = np.zeros((n_columns, *self.coef.shape[2:]))
-        coef[self.columns] = self.coef[index]
-        ending = float(self.cost[index]), int(self.steps[index]), self.status[index]
-        return Answer(Params(coef, self.intercept[index]), *ending, None, self.aliased, self.separating)
-
-    def diagnosis(self) -> Answer:
-        """Return an `Answer` without parameters, for the aliased and separating columns that its answers share."""
-        return Answer(Params(None, None), np.nan, 0, self.status[0], None, self.aliased, self.separating)
+NO_PARAMS = Params(None, None)  # for an answer that only has a cost, or only names columns

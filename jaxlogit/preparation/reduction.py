@@ -14,8 +14,7 @@ from jaxlogit.inputs.data import Data
 from jaxlogit.inputs.features import SparseFeatures, read_features
 from jaxlogit.inputs.penalty import Regularization
 from jaxlogit.model import Params
-from jaxlogit.preparation.answers import PathSegment
-from jaxlogit.status import Status
+from jaxlogit.preparation.answers import Answer
 
 _LEAST_COLUMNS = 2048  # fewer empty ones cost less than leaving them out
 _MOST_ENTRIES = 2**26  # of X: the rotation takes three float64 copies
@@ -50,13 +49,12 @@ class Narrowing(NamedTuple):
     def narrow(self, params: Params | None) -> Params | None:
         return None if params is None else Params(params.coef[self.columns], params.intercept)
 
-    def widen(self, segment: PathSegment) -> PathSegment:
-        aliased, separating = (None if named is None else self.columns[named] for named in segment[-2:])
-        return segment._replace(columns=self.columns[segment.columns], aliased=aliased, separating=separating)
+    def widen(self, fits: Answer) -> Answer:
+        return fits.renumbered(self.columns)._replace(columns=self.columns[fits.used])
 
 
-def rotate(data: Data, alphas: np.ndarray, always: bool = False) -> tuple[Data, Callable[[PathSegment], PathSegment]]:
-    """Rotate a wide ridge problem into its row space, and return it with a function that turns its answers back.
+def rotate(data: Data, alphas: np.ndarray, always: bool = False) -> tuple[Data, Callable[[Answer], Answer]]:
+    """Rotate a wide ridge problem into its row space, and return it with a function that turns several fits back.
 
     Where that would not pay, both change nothing. It pays for enough alphas, or `always` where the wide table itself is
     of no use.
@@ -68,7 +66,7 @@ def rotate(data: Data, alphas: np.ndarray, always: bool = False) -> tuple[Data, 
     stays = data.axes or (data.X.spread and not always)  # the host rotates, and a GPU is quicker without that
     stays = stays or (penalty.deviations is not None and not always)  # each fold has deviations of its own
     if not (is_ridge and pays) or isinstance(data.X, SparseFeatures) or stays:
-        return data, lambda segment: segment
+        return data, lambda fits: fits
     data.X.require_finite()
     X = data.X.rows(slice(0, n)).astype(np.float64, copy=False)
     centre = data.fit_intercept * X[np.argmax(data.weights())]
@@ -77,29 +75,14 @@ def rotate(data: Data, alphas: np.ndarray, always: bool = False) -> tuple[Data, 
     scale = penalty.l2_factors[turned] ** -0.5
     axes, triangle = np.linalg.qr(((X[:, turned] - centre[turned]) * scale).T)
 
-    def turn_back(segment: PathSegment) -> PathSegment:
-        square = np.zeros((len(segment.status), len(kept) + n, *segment.coef.shape[2:]))
-        square[:, segment.columns] = segment.coef
+    def turn_back(fits: Answer) -> Answer:
+        square = fits.all_weights(len(kept) + n)
         coef = np.zeros((len(square), p, *square.shape[2:]))
         coef[:, kept] = square[:, : len(kept)]
         coef[:, turned] = np.einsum("pr,ar...->ap...", axes * scale[:, None], square[:, len(kept) :], optimize=True)
-        intercept = segment.intercept - np.tensordot(centre[turned], coef[:, turned], (0, 1))
-        aliased, separating = (
-            None if named is None else kept[named] for named in (segment.aliased, segment.separating)
-        )
-        return PathSegment(
-            np.arange(p), coef, intercept, segment.cost, segment.steps, segment.status, aliased, separating
-        )
+        intercept = fits.params.intercept - np.tensordot(centre[turned], coef[:, turned], (0, 1))
+        return fits.renumbered(kept)._replace(params=Params(coef, intercept), columns=None)
 
     factors, endless = np.repeat([0.0, 1.0], [len(kept), n]), np.full(len(kept) + n, np.inf)
     square_X = read_features(np.hstack([X[:, kept], triangle.T]))
     return replace(data, X=square_X, penalty=Regularization(penalty.alpha, 0.0, factors, -endless, endless)), turn_back
-
-
-def turned_back(turn_back: Callable[[PathSegment], PathSegment], params: Params) -> Params:
-    """Apply `turn_back` to bare parameters that are stacked along a first axis."""
-    blank = np.zeros(len(params.coef))
-    segment = turn_back(
-        PathSegment(np.arange(params.coef.shape[1]), *params, blank, blank, [Status.CONVERGED] * len(blank))
-    )
-    return Params(segment.coef, segment.intercept)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from jaxlogit.inputs.data import Data, by_outcome, observation_weights
-from jaxlogit.preparation.answers import Answer, PathSegment
+from jaxlogit.preparation.answers import Answer
 from jaxlogit.preparation.evaluation import class_logs, row_losses
 from jaxlogit.selection.leave_one_out import MOST_TERMS, LeaveOneOut, TooManyTerms
 from jaxlogit.selection.scoring import Metric
@@ -23,10 +23,10 @@ class Approximation:
         self.omitted = observation_weights(self.data, weight_kind)
         self.results: list[tuple[float, float]] = []
 
-    def watch(self, alphas: np.ndarray, segments: Iterable[PathSegment]) -> Iterator[PathSegment]:
+    def watch(self, alphas: np.ndarray, segments: Iterable[Answer]) -> Iterator[Answer]:
         for segment in segments:
             for index in range(len(segment.status)):
-                self.results.append(self._score(alphas[len(self.results)], segment.answer(index, self.data.X.shape[1])))
+                self.results.append(self._score(alphas[len(self.results)], segment.at(index, self.data.X.shape[1])))
             yield segment
 
     def _score(self, alpha: float, answer: Answer) -> tuple[float, float]:

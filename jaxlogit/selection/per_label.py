@@ -13,7 +13,7 @@ from jaxlogit.fitting.refits import LEAST_LANES, Refitter
 from jaxlogit.fitting.result import Fit
 from jaxlogit.inputs.data import Data
 from jaxlogit.inputs.features import listing
-from jaxlogit.preparation.answers import PathSegment
+from jaxlogit.preparation.answers import Answer
 from jaxlogit.preparation.placement import padded_shape, platform
 from jaxlogit.selection.results import Path
 from jaxlogit.solver.traced.batching import batch_plan
@@ -80,11 +80,11 @@ def can_walk_together(labels: list[Data]) -> bool:
 
 def walk_together(
     labels: list[Data], alphas: np.ndarray, tol: float | None, max_steps: int, count: Count
-) -> list[PathSegment]:
+) -> list[Answer]:
     """Fit each label's path, for descending alphas (labels, alphas), one batch of labels at a time."""
     refitter = Refitter(labels[0], None, tol, max_steps, None, alphas)
     points, starts = [], None
     for column in alphas.T:
         points.append(fit_together(refitter, list(map(Data.at, labels, column)), starts, count))
         starts = [answer.params for answer in points[-1]]
-    return [PathSegment.of(*answers) for answers in zip(*points, strict=True)]
+    return [Answer.stack(*answers) for answers in zip(*points, strict=True)]

@@ -9,7 +9,7 @@ import numpy as np
 from jaxlogit.inputs.data import Data
 from jaxlogit.inputs.features import Features, listing
 from jaxlogit.model import Params, level_logs
-from jaxlogit.preparation.answers import PathSegment
+from jaxlogit.preparation.answers import Answer
 from jaxlogit.preparation.evaluation import class_logs, summed_loss
 from jaxlogit.threads import chunks
 
@@ -91,14 +91,13 @@ class HeldOut:
     def can_be_scored(self) -> bool:
         return self.weight > 0 and bool(np.isfinite(self.metric.measure(np.zeros_like(self.mass)[:, None], self.mass)))
 
-    def score(self, segment: PathSegment) -> np.ndarray:
+    def score(self, segment: Answer) -> np.ndarray:
         """Return the metric at each of the segment's alphas."""
         recoding, parts = self.data.recoding, []
         if recoding and recoding.n_thresholds:
-            coef = np.zeros((len(segment.coef), len(recoding.shift)))
-            coef[:, segment.columns] = segment.coef
-            (coef, _), thresholds = recoding.decode(Params(coef, segment.intercept))
-            segment = segment._replace(columns=np.arange(coef.shape[1]), coef=coef)
+            intercept = segment.params.intercept
+            (coef, _), thresholds = recoding.decode(Params(segment.all_weights(len(recoding.shift)), intercept))
+            segment = segment._replace(params=Params(coef, intercept), columns=None)
         for at, s in _scores(self.X, self.offset, segment, self.mass.size):
             if recoding and recoding.n_thresholds:
                 parts.append(self.metric.measure(level_logs(s - thresholds[at].T[..., None]), self.mass))  # type: ignore[index]
@@ -124,7 +123,7 @@ class HeldOutLoss:
     def can_be_scored(self) -> bool:
         return self.weight > 0
 
-    def score(self, segment: PathSegment) -> np.ndarray:
+    def score(self, segment: Answer) -> np.ndarray:
         data, totals = self.data, []
         offset = None if data.offset is None else data.offset.T.reshape(-1, 1, len(data.offset))
         for _, s in _scores(data.X, offset, segment, len(self.weights) * len(data.labels.classes)):
@@ -133,12 +132,12 @@ class HeldOutLoss:
         return np.array(totals) / self.weight
 
 
-def _scores(X: Features, offset: Any, segment: PathSegment, entries: int) -> Iterator[tuple[slice, np.ndarray]]:
+def _scores(X: Features, offset: Any, segment: Answer, entries: int) -> Iterator[tuple[slice, np.ndarray]]:
     """Yield some of the segment's alphas at a time, with the rows' scores at them: (scores, alphas, rows)."""
-    X = X if len(segment.columns) == X.shape[1] else X.take(columns=segment.columns)
-    n_scores = math.prod(segment.coef.shape[2:])
+    X = X if segment.columns is None else X.take(columns=segment.columns)
+    n_scores = math.prod(segment.params.coef.shape[2:])
     for at in chunks(0, len(segment.status), max(_MOST_SCORES // entries, 1)):
-        coef, intercept = segment.coef[at], segment.intercept[at]
+        coef, intercept = (array[at] for array in segment.params)
         by_column = coef.reshape(len(coef), X.shape[1], n_scores).transpose(1, 2, 0)
         s = X.product(by_column.reshape(X.shape[1], intercept.size)).T + intercept.T.reshape(-1, 1)
         yield at, np.ascontiguousarray(s).reshape(n_scores, len(coef), -1) + (0 if offset is None else offset)

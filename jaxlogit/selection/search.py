@@ -127,7 +127,7 @@ def score_together(searches: list[Search], count: Count) -> list[Any]:
                 split.held_out(searches[at].data, first.metric).score(segment),
                 np.argsort(searches[at].grids[0].order),
             )
-            results[at][0, fold] = scores[as_given], np.array(segment.status)[as_given]
+            results[at][0, fold] = scores[as_given], segment.status[as_given]
     whole = walk_together([search.data for search in searches], alphas, first.tol, first.max_steps, count)
     return [
         search.pooled(own, [collect(search.data, search.grids[0], [segment])])

@@ -14,7 +14,7 @@ from jaxlogit.fitting.proximal import follow_path
 from jaxlogit.fitting.result import to_fit
 from jaxlogit.inputs.data import Data
 from jaxlogit.model import Params
-from jaxlogit.preparation.answers import PathSegment
+from jaxlogit.preparation.answers import NO_PARAMS, Answer
 from jaxlogit.preparation.placement import DesignCache
 from jaxlogit.preparation.reduction import Narrowing, rotate
 from jaxlogit.selection.approximate import Approximation
@@ -30,7 +30,7 @@ _MOST_RIDGE_TERMS = 800  # past this, an L2 path gains more from the smooth solv
 
 class PathSolver(NamedTuple):
     data: Data  # as rotated or narrowed
-    turn_back: Callable[[PathSegment], PathSegment]
+    turn_back: Callable[[Answer], Answer]
     cache: DesignCache
     tol: float | None
     max_steps: int
@@ -41,7 +41,7 @@ class PathSolver(NamedTuple):
         data: Data, alphas: np.ndarray, tol: float | None, max_steps: int, always_rotate: bool = False
     ) -> "PathSolver":
         """Build a solver that serves any of `alphas`, and any l1_ratio up to that of `data`."""
-        turn_back: Callable[[PathSegment], PathSegment]
+        turn_back: Callable[[Answer], Answer]
         if narrowing := Narrowing.find(data.at(alphas.min())):
             solved, turn_back = data.of(narrowing.columns), narrowing.widen
         else:
@@ -70,21 +70,21 @@ class PathSolver(NamedTuple):
         as_given = np.argsort(grid.order)
         return np.array(scores)[as_given], np.array(status)[as_given]
 
-    def _walk(self, data: Data, alphas: np.ndarray, start: Params | None) -> Iterator[PathSegment]:
+    def _walk(self, data: Data, alphas: np.ndarray, start: Params | None) -> Iterator[Answer]:
         start = self.narrowing.narrow(start) if self.narrowing else start
         return walk(data, self.cache, alphas, start, self.tol, self.max_steps)
 
 
-def collect(data: Data, grid: Grid, segments: Iterable[PathSegment]) -> Path:
+def collect(data: Data, grid: Grid, segments: Iterable[Answer]) -> Path:
     order, done, length = grid.order, 0, len(grid.alphas)
     coef = np.zeros((length, data.X.shape[1], *data.labels.score_shape))
     intercept, cost = np.zeros((length, *data.labels.score_shape)), np.zeros(length)
     steps, status, details = np.zeros(length, int), np.zeros(length, int), np.empty(length, object)
     for segment in segments:
         at = order[done : done + len(segment.status)]
-        coef[at if len(segment.columns) == data.X.shape[1] else np.ix_(at, segment.columns)] = segment.coef
-        intercept[at], cost[at], steps[at], status[at] = segment.intercept, segment.cost, segment.steps, segment.status
-        details[at] = to_fit(segment.diagnosis(), data)
+        coef[at if segment.columns is None else np.ix_(at, segment.columns)], intercept[at] = segment.params
+        cost[at], steps[at], status[at] = segment.cost, segment.steps, segment.status
+        details[at] = to_fit(Answer(NO_PARAMS, aliased=segment.aliased, separating=segment.separating), data)
         done += len(at)
     params = Params(coef, intercept)
     (coef, intercept), thresholds = data.deliver(data.recoding.decode(params) if data.recoding else (params, None))
@@ -93,7 +93,7 @@ def collect(data: Data, grid: Grid, segments: Iterable[PathSegment]) -> Path:
 
 def walk(
     data: Data, cache: DesignCache, alphas: np.ndarray, init: Params | None, tol: float | None, max_steps: int
-) -> Iterator[PathSegment]:
+) -> Iterator[Answer]:
     """Fit descending alphas, and yield the path in segments.
 
     Between segments the caller has control, and may go on from another thread.
@@ -110,26 +110,26 @@ def walk(
         while segment := _next_in_float64(segments):
             yield segment
             last = segment
-        init = last.answer(-1, data.X.shape[1]).params
+        init = last.at(-1, data.X.shape[1]).params
 
 
-def counted(segments: Iterable[PathSegment], count: Callable[[int], Any]) -> Iterator[PathSegment]:
+def counted(segments: Iterable[Answer], count: Callable[[int], Any]) -> Iterator[Answer]:
     for segment in segments:
         count(len(segment.status))
         yield segment
 
 
-def _next_in_float64(segments: Iterator[PathSegment]) -> PathSegment | None:
+def _next_in_float64(segments: Iterator[Answer]) -> Answer | None:
     with in_float64():
         return next(segments, None)
 
 
 def _one_by_one(
     data: Data, cache: DesignCache, alphas: np.ndarray, init: Params | None, tol: float | None, max_steps: int
-) -> Iterator[PathSegment]:
+) -> Iterator[Answer]:
     spent = 0
     for alpha in alphas:
         answer = default.fit_default(data.at(alpha), cache, init, tol, max_steps, history=False, spent=spent)
         answer = checked(data.at(alpha), answer, tol, max_steps)
         init, spent = answer.params, max(spent, answer.steps)
-        yield PathSegment.of(answer)
+        yield Answer.stack(answer)

@@ -9,7 +9,8 @@ from sklearn.metrics import get_scorer
 from sklearn.utils import _safe_indexing as take_rows
 
 from jaxlogit.inputs.data import Data
-from jaxlogit.preparation.answers import PathSegment
+from jaxlogit.model import Params
+from jaxlogit.preparation.answers import Answer
 from jaxlogit.selection.results import Path
 from jaxlogit.selection.scoring import METRICS, HeldOut, Metric
 from jaxlogit.sklearn.estimator import LogisticRegression
@@ -31,7 +32,7 @@ def own_metric(scoring: Any, data: Data) -> Metric | None:
 
 def by_own_metric(metric: Metric, path: Path, data: Data, test: np.ndarray) -> np.ndarray:
     held_out = HeldOut(data, test, np.ones(len(path.classes)), metric)
-    whole = PathSegment(np.arange(data.X.shape[1]), path.coef, path.intercept, path.cost, path.steps, list(path.status))
+    whole = Answer(Params(path.coef, path.intercept), path.cost, path.steps, path.status)
     return -metric.sign * held_out.score(whole) if held_out.weight else np.full(len(path), np.nan)
 
 

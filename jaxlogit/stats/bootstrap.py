@@ -138,7 +138,6 @@ def _refit(
     start = rotated.answer.params if answer.status is Status.CONVERGED else None
     refitter = Refitter(rotated.data, start, study.tol, study.max_steps, chunk_size)
     refits = refitter.run(lambda size: Variants(weight=draw(size)), total, count, _limits)
-    assert refits.params is not None
     coef, intercept = rotated.turn_back(refits.params)
     if answer.has_aliased:
         coef, found = np.full((total, *answer.params.coef.shape), np.nan), coef

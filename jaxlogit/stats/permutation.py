@@ -84,7 +84,8 @@ def permutation_test(
         data = data.of(answer.unaliased(np.arange(data.X.shape[1])))
     solved = rotate(data, np.array([data.penalty.alpha]), always=True)[0]
     with progress_bar(progress, total, "jl.permutation_test") as count:
-        _, cost, status, _ = Refitter(solved, None, study.tol, study.max_steps, chunk_size).run(draw, total, count)
+        refits = Refitter(solved, None, study.tol, study.max_steps, chunk_size).run(draw, total, count)
+    cost, status = refits.cost, refits.status
     baseline = study.solve(study.data.of(np.arange(0))).cost
     if (failed := (status != Status.CONVERGED) & (status != Status.SEPARATED)).any():
         message = f"Of {total:,} permutations, these count as no less extreme than the data: {tally(status[failed])}."

@@ -1,7 +1,6 @@
 """The arguments that every statistic shares, and the fit that it is about."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +16,7 @@ from jaxlogit.inputs.features import listing
 from jaxlogit.inputs.reading import DATA_OPTIONS, read_data
 from jaxlogit.model import Params
 from jaxlogit.preparation.answers import Answer
-from jaxlogit.preparation.reduction import rotate, turned_back
+from jaxlogit.preparation.reduction import rotate
 from jaxlogit.tracing import in_float64
 
 _OPTIONS = [*DATA_OPTIONS, "tol", "max_steps"]
@@ -49,7 +48,7 @@ class Study(NamedTuple):
         """Rotate `data` into its row space where that applies, and fit it. `answer` is the fit to `data`, if known."""
         solved, turn_back = rotate(data, np.array([data.penalty.alpha]), always=True)
         answer = answer if answer and solved is data else self.solve(solved)
-        return Rotated(solved, answer, partial(turned_back, turn_back))
+        return Rotated(solved, answer, lambda params: turn_back(Answer(params)).params)
 
     def fit(self) -> tuple[Answer, Fit]:
         """Fit the data, with the warnings and errors of `jl.fit`."""

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
 
 import numpy as np
 
@@ -87,19 +86,19 @@ class StreamSolver:
             checks.append(self._fit_columns(data, columns, max_steps - spent() - taken))
             return checks[-1]
 
-        def diagnose(data: Data, unbounded: np.ndarray) -> Any:
+        def diagnose(data: Data, unbounded: np.ndarray) -> Answer:
             return proximal.diagnose(data, unbounded, partial(fit_columns, taken=source.steps))
 
         diagnosis = proximal.diagnose(data, fit_columns=fit_columns)
-        source = _ProximalSource(self, diagnosis.without_aliased(data), start, max_steps - spent(), is_steady)
+        source = _ProximalSource(self, proximal.without_aliased(data, diagnosis), start, max_steps - spent(), is_steady)
 
         def keep(*_: object) -> None:
-            self.keep(source.latest(data.penalty.alpha, Status.MAX_STEPS).answer(0, data.X.shape[1]))
+            self.keep(source.latest(data.penalty.alpha))
 
         keep()
         with listening(keep):
             (segment,) = proximal.segments(source, np.array([data.penalty.alpha]), diagnosis, diagnose)
-        answer, is_unchecked = segment.answer(0, data.X.shape[1]), any(c.status is Status.MAX_STEPS for c in checks)
+        answer, is_unchecked = segment.at(0, data.X.shape[1]), any(c.status is Status.MAX_STEPS for c in checks)
         return answer._replace(steps=answer.steps + spent(), status=Status.MAX_STEPS if is_unchecked else answer.status)
 
     def _solve_smooth(
@@ -121,7 +120,7 @@ class StreamSolver:
         def report(steps: Buffer, theta: Buffer, cost: Buffer) -> None:
             nonlocal taken
             taken += int(steps)
-            keep(Answer(scaling.to_params(theta), scaling.unit * float(cost), taken, Status.MAX_STEPS, None))
+            keep(Answer(scaling.to_params(theta), scaling.unit * float(cost), taken, Status.MAX_STEPS))
 
         stage, is_narrow = Stage(BY_DIAGONAL if self.is_large else NEWTON), self.dtype is np.float32
         last = Attempt((stage,), not self.is_large, is_last=True, drops_aliased=may_be_aliased, is_orthogonal=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,7 @@ from jaxlogit.fitting.traced.posing import Inputs, Setting, pose, prepare, read_
 from jaxlogit.inputs.data import Data
 from jaxlogit.inputs.features import SparseFeatures
 from jaxlogit.model import Params, scores
-from jaxlogit.optim.loop import History
+from jaxlogit.preparation.answers import Answer
 from jaxlogit.preparation.scaling import Scaling, power_of_two
 from jaxlogit.row_loss import LOGISTIC
 from jaxlogit.solver.convergence import Solution, score_allowance
@@ -29,18 +29,7 @@ from jaxlogit.solver.traced.task import Task
 from jaxlogit.status import Status
 from jaxlogit.tracing import is_traced
 
-
-class Outcome(NamedTuple):
-    """An Outcome holds the arrays that a traced fit returns, in the caller's units."""
-
-    params: Params
-    level: Array  # the scores at the columns' centres
-    cost: Array
-    steps: Array
-    status: Array
-    aliased: Array  # (p,)
-    history: History | None
-    recorded: Any = None
+AnswerAndLevel = tuple[Answer, Array]  # with the scores at the columns' centres
 
 
 def fit_traced(X: Any, y: Any, options: dict[str, Any], init: Any, run: custom.RunOptions) -> Fit:
@@ -54,11 +43,11 @@ def fit_traced(X: Any, y: Any, options: dict[str, Any], init: Any, run: custom.R
         setting = setting._replace(standardizes=True)
     if run.optimizer is None:
         layout = setting.layout._replace(history_length=run.tracking.history_length)
-        outcome = _on_any_mesh(partial(fit_arrays, setting=setting._replace(layout=layout)), given)
+        answer, level = _on_any_mesh(partial(fit_arrays, setting=setting._replace(layout=layout)), given)
     else:
         custom.require_suitable(data, run)
-        outcome = _on_any_mesh(partial(_with_optimizer, setting=setting, run=run), given)
-    params, thresholds, anchor, level = outcome.params, None, _anchor(given, setting, data), outcome.level
+        answer, level = _on_any_mesh(partial(_with_optimizer, setting=setting, run=run), given)
+    params, thresholds, anchor = answer.params, None, _anchor(given, setting, data)
     if data.recoding:
         params, thresholds = optax.tree.cast(data.recoding.decode(params), setting.dtype)
         anchor = anchor if data.origins is None else None
@@ -68,17 +57,17 @@ def fit_traced(X: Any, y: Any, options: dict[str, Any], init: Any, run: custom.R
         thresholds=thresholds,
         link=data.link,
         uninformative_strata=data.recoding.uninformative if data.recoding else None,
-        recorded=outcome.recorded,
+        recorded=answer.recorded,
         classes=data.observed.labels.classes.copy(),
         feature_names=data.observed.X.names,
         has_offset=data.observed.offset is not None,
-        steps=outcome.steps,
-        status=outcome.status,
-        cost=outcome.cost,
+        steps=answer.steps,
+        status=answer.status,
+        cost=answer.cost,
         alpha=given.penalty.alpha,
         l1_ratio=given.penalty.l1_ratio,
         n_rows=data.observed.X.shape[0],
-        history=outcome.history,
+        history=answer.history,
         aliased=None,
         separating=None,
         _anchor=anchor,
@@ -86,7 +75,7 @@ def fit_traced(X: Any, y: Any, options: dict[str, Any], init: Any, run: custom.R
     )
 
 
-def _on_any_mesh(solve: Callable[[Inputs], Outcome], given: Inputs) -> Outcome:
+def _on_any_mesh(solve: Callable[[Inputs], AnswerAndLevel], given: Inputs) -> AnswerAndLevel:
     """Solve without stating how each of the solver's own arrays is sharded: XLA shares out the lanes of a `vmap`."""
     types = [jax.typeof(leaf) for leaf in jax.tree.leaves(given) if is_traced(leaf)]
     if any(own.manual_axis_type.varying for own in types):
@@ -99,7 +88,7 @@ def _on_any_mesh(solve: Callable[[Inputs], Outcome], given: Inputs) -> Outcome:
     mesh = next(own.sharding.mesh for own in types if own.sharding.mesh.explicit_axes)
     leaves, structure = jax.tree.flatten(given)
 
-    def with_traced(*traced: Array) -> Outcome:  # the constants stay constants
+    def with_traced(*traced: Array) -> AnswerAndLevel:  # the constants stay constants
         rest = iter(traced)
         return solve(jax.tree.unflatten(structure, [next(rest) if is_traced(leaf) else leaf for leaf in leaves]))
 
@@ -108,7 +97,7 @@ def _on_any_mesh(solve: Callable[[Inputs], Outcome], given: Inputs) -> Outcome:
 
 
 @partial(jax.jit, static_argnames="setting")
-def fit_arrays(given: Inputs, setting: Setting) -> Outcome:
+def fit_arrays(given: Inputs, setting: Setting) -> AnswerAndLevel:
     """Fit with the default solver, as a compiled and differentiable function of the arrays."""
     task, data, scaling = pose(given, setting)
     if task.start is None and not (given.loss.has_exact_curvature or given.loss.couples_rows):  # it may not be convex
@@ -121,7 +110,7 @@ def fit_arrays(given: Inputs, setting: Setting) -> Outcome:
     return _in_callers_units(found, task, data, scaling, given, setting)
 
 
-def _with_optimizer(given: Inputs, setting: Setting, run: custom.RunOptions) -> Outcome:
+def _with_optimizer(given: Inputs, setting: Setting, run: custom.RunOptions) -> AnswerAndLevel:
     task, data, scaling = pose(given._replace(init=None), setting)
     start = jax.tree.map(jnp.zeros_like, Params(task.null[1:], task.null[0]))
     if given.init is not None:
@@ -145,13 +134,14 @@ def _with_optimizer(given: Inputs, setting: Setting, run: custom.RunOptions) -> 
     found = jax.lax.stop_gradient(
         best._replace(theta=theta, value=value, steps=end.steps, status=status, history=history)
     )
-    outcome = _in_callers_units(attach_derivatives(found, task, setting.layout), task, data, scaling, given, setting)
-    return outcome._replace(recorded=end.recorded)
+    found = attach_derivatives(found, task, setting.layout)
+    answer, level = _in_callers_units(found, task, data, scaling, given, setting)
+    return answer._replace(recorded=end.recorded), level
 
 
 def _in_callers_units(
     found: Solution, task: Task, data: Data, scaling: Scaling, given: Inputs, setting: Setting
-) -> Outcome:
+) -> AnswerAndLevel:
     theta = found.theta if setting.layout.plans else centred(found.theta)
     coef, level = (theta[1:].T * scaling.scale).T + 0.0, theta[0]  # adding 0 turns -0.0 into 0.0
     if setting.layout.plans and coef.ndim == 2:
@@ -171,7 +161,7 @@ def _in_callers_units(
     numbers = Params(coef, intercept), level, scaling.unit * found.value
     blank = jnp.where(found.status == Status.INVALID_INPUT, jnp.nan, 0)  # added, so that derivatives pass it by
     params, level, cost = jax.tree.map(lambda array: (array + blank).astype(setting.dtype), numbers)
-    return Outcome(params, level, cost, found.steps, status, found.aliased[1:], optax.tree.cast(history, setting.dtype))
+    return Answer(params, cost, found.steps, status, optax.tree.cast(history, setting.dtype), found.aliased[1:]), level
 
 
 def _blurs_a_row(problem: Problem, theta: Array, cost: Array) -> Array | bool:

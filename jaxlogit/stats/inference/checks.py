@@ -14,7 +14,6 @@ from jaxlogit.model import Params
 from jaxlogit.preparation.answers import Answer
 from jaxlogit.selection.leave_one_out import LeaveOneOut
 from jaxlogit.selection.scoring import METRICS
-from jaxlogit.status import Status
 
 _RESIDUALS = "deviance", "pearson", "response"
 _N_BINS = 10
@@ -66,7 +65,7 @@ def influence(likelihood: Likelihood, phi: np.ndarray, weight_kind: str | None) 
     X = read_features(likelihood.terms.matrix[:])
     data = replace(likelihood.data, X=X, penalty=read_regularization(X), fit_intercept=False, recoding=None)
     coef = phi[0] if len(phi) == 1 else np.insert(phi, likelihood.reference, 0, axis=0).T
-    approximation = LeaveOneOut(data, Answer(Params(coef, 0 * coef[0]), 0.0, 0, Status.CONVERGED, None))
+    approximation = LeaveOneOut(data, Answer(Params(coef, 0 * coef[0])))
     omitted = observation_weights(data, None if weight_kind == "trials" else weight_kind)
     parts = [(own.leverage, own.distance) for own in approximation.omissions(omitted, with_steps=True)]
     leverage, distance = np.concatenate(parts, axis=1)
