@@ -1,4 +1,4 @@
-"""Cholesky factors, by NumPy on the host and by JAX on a device or under a trace."""
+"""Triangular factors and the aliased columns that they show, by NumPy on the host and otherwise by JAX."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -151,6 +151,25 @@ def inverse_factor(gram: np.ndarray) -> tuple[np.ndarray, float]:
         return gram, 1.0
     scale, factor = scaled_cholesky(gram)
     return scale * factor.inverse, float(np.nan_to_num(factor.pivots.min()) ** 2)
+
+
+def damped_inverse(roots: Buffer, floor: Buffer) -> Buffer:
+    """Return R⁻¹, with RᵀR = rootsᵀ roots + floor² I. A QR factorisation keeps the digits that a Gram matrix loses."""
+    xp = namespace(roots, floor)
+    upper = xp.linalg.qr(xp.concatenate([xp.diag(floor.astype(roots.dtype)), roots]), mode="r")
+    if xp is jnp:
+        return triangular_solve(upper, jnp.eye(len(upper), dtype=upper.dtype), lower=False)
+    _invert_in_place(upper)
+    return upper
+
+
+def is_aliased(inverse: Buffer, floor: Buffer) -> Buffer:
+    """Mark the columns that earlier ones explain to within the floors of their noise, from the `damped_inverse`.
+
+    Its column j is (−combination, 1) over the size of column j's residual. The floors of the columns in that
+    combination are part of the residual, and the column is aliased if they are most of it.
+    """
+    return ((floor[:, None] * inverse) ** 2).sum(axis=0) > 0.5
 
 
 def _invert_in_place(upper: np.ndarray) -> None:
