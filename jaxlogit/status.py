@@ -47,11 +47,11 @@ _MESSAGES = {
 }
 
 
-def first_that_holds(*outcomes: tuple[Any, int]) -> Any:
+def first_that_holds(*outcomes: tuple[Any, Any]) -> Any:
     """Return the status of the first condition that is true, or `RUNNING`."""
     status = np.int32(RUNNING)
     for holds, outcome in reversed(outcomes):
-        status = select(holds, np.int32(outcome), status)
+        status = select(holds, np.int32(outcome) if isinstance(outcome, int) else outcome, status)
     return status
 
 

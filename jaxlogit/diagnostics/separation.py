@@ -11,8 +11,8 @@ from jaxlogit.inputs.data import Data
 from jaxlogit.inputs.features import SparseFeatures
 from jaxlogit.preparation.answers import Answer
 from jaxlogit.preparation.evaluation import class_logs, host_scores
-from jaxlogit.solver.convergence import PERFECT_FIT, Solution
 from jaxlogit.solver.problem import centred
+from jaxlogit.solver.solution import PERFECT_FIT, Solution
 from jaxlogit.status import Status
 
 

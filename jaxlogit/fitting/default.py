@@ -18,11 +18,12 @@ from jaxlogit.preparation.evaluation import null_model
 from jaxlogit.preparation.placement import DesignCache, float32_suffices, is_small, planned_shape
 from jaxlogit.preparation.scaling import converged_or_rounded
 from jaxlogit.solver import plan
-from jaxlogit.solver.convergence import HIDDEN, Goal, Solution
+from jaxlogit.solver.convergence import HIDDEN, Goal
 from jaxlogit.solver.driver import Attempt, Driver
 from jaxlogit.solver.orthogonal import orthogonal_basis
 from jaxlogit.solver.plan import Form, Shape, Stage
 from jaxlogit.solver.problem import Problem
+from jaxlogit.solver.solution import Solution
 from jaxlogit.status import Status
 
 MAX_STEPS = 5000

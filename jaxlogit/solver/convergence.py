@@ -1,4 +1,9 @@
-"""The verdict on a smooth fit: converged, separated, stuck, or none of these yet."""
+"""The verdict on a smooth fit: converged, separated, stuck, or none of these yet.
+
+All of it rests on the Newton step. Its gain is the distance to the least cost. If it also moves no row's score, an
+optimum exists; if scores still move when nothing is left to gain, the classes are separated. The functions differ in
+how well they know that step: from a curvature that may be dated, from conjugate gradients, or from an exact Hessian.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,19 +14,23 @@ from jax import Array
 
 from jaxlogit.design import Buffer
 from jaxlogit.model import Params, scores
-from jaxlogit.optim.loop import History, Iterate, blank_history
-from jaxlogit.solver.leverage import UnstableLeverage, white_noise
+from jaxlogit.optim.loop import Iterate
+from jaxlogit.solver.curvature import Curvature
+from jaxlogit.solver.leverage import UnstableLeverage, gaussian_noise
 from jaxlogit.solver.passes import summed
 from jaxlogit.solver.problem import Problem, Rows
-from jaxlogit.status import Status, first_that_holds
+from jaxlogit.solver.solution import PERFECT_FIT, Solution
+from jaxlogit.status import RUNNING, Status, first_that_holds
 from jaxlogit.tracing import cond, namespace, select
 
-PERFECT_FIT = 1e-11  # a cost this low, with weights of about 1, means that a hyperplane separates the classes
 HIDDEN = 0.3  # where damping is this much of a direction's curvature, rounding could be all the rest
 _DOUBTFUL = 0.1  # of the leverage of 1 that a direction takes, allowing for the noise in its estimate
 _IDLE_ROUNDS = 3  # one can come from an unlucky sample
 _FADING_ROUNDS = 45  # an outlier's curvature can take dozens of rounds to fade, with no sign of progress meanwhile
 _STEPS_BEFORE_HIDDEN = 15  # a hidden direction is harmless while others dominate, and an early sample may just miss it
+_MOST_NEWTON_STEPS = 60  # an outlier's score gains about 1 in each
+_MOST_UNSOLVED = 3  # Newton steps whose equations were not solved
+_LONGEST_MOVE = 0.1  # of a score; a Newton step leaves half its square
 _SCORE_TOLERANCE = 0.01  # the promised distance of each score from the optimum's,
 _RELATIVE_TOLERANCE = 1e-3  # or this much of its size
 
@@ -145,6 +154,70 @@ def judge(last: Verdict, this_round: Round, goal: Goal, evidence: Evidence) -> V
     return Verdict(status, distance, start_distance, hidden, unsettled | is_moving, stalls, last.is_proven)
 
 
+class NewtonVerdict(NamedTuple):
+    """A NewtonVerdict holds the status after a true Newton step, and what the next verdict needs to know of it."""
+
+    status: Buffer
+    gain: Buffer
+    n_unsolved: Buffer
+    n_steps: Buffer
+
+    @property
+    def going(self) -> Buffer:
+        return self.status == RUNNING
+
+
+def judge_newton_step(
+    last: NewtonVerdict, end: Iterate, goal: Goal, gain: Buffer, is_solved: Buffer, is_settled: Buffer, is_finest: bool
+) -> NewtonVerdict:
+    """Decide after a step on the whole Hessian. It `is_settled` if what it leaves moves no score."""
+    cost, is_stuck = end.value, end.state.step_size == 0
+    is_rounding = is_finest & (is_stuck | (gain > last.gain / 1.5)) & (gain <= 1e-13 * cost)
+    at_limit = goal.can_separate & is_solved & (gain <= goal.limit * cost)
+    # The first step may have been all about other directions than one that separates.
+    is_near = is_solved & (gain <= goal.accept * cost) & (~goal.can_separate | (last.gain < np.inf) | is_stuck)
+    n_unsolved, n_steps = last.n_unsolved + (~is_solved).astype(np.int32), last.n_steps + 1
+    status = first_that_holds(
+        (goal.is_perfect(end) | (at_limit & ~is_settled), Status.SEPARATED),
+        (is_near & (is_settled | is_rounding | ~(goal.settles_scores | goal.can_separate)), Status.CONVERGED),
+        (end.step >= goal.max_steps, Status.MAX_STEPS),
+        (is_stuck | (n_unsolved >= _MOST_UNSOLVED) | (n_steps >= _MOST_NEWTON_STEPS), Status.STALLED),
+    )
+    return NewtonVerdict(status, gain, n_unsolved, n_steps)
+
+
+def proves_optimum(problem: Problem, goal: Goal, curvature: Curvature, step: Array, gain: Array, cost: Array) -> Array:
+    """Tell whether a Newton step, on the Hessian of some or all rows, proves that the optimum exists and is near.
+
+    Changing those rows' probabilities to first order along the step cancels the gradient exactly. If they are still
+    probabilities, they are a feasible point of the dual problem: an optimum exists, and `gain` is about the gap.
+    """
+
+    def widen(widest: Array, rows: Rows, _: Array) -> Array:
+        moves = scores(problem.params(step), rows.X)
+        spans = jnp.abs(moves) if moves.ndim == 1 else jnp.ptp(moves, axis=1)
+        return jnp.maximum(widest, jnp.max(jnp.where(rows.weights(spans.dtype) > 0, spans, 0)))
+
+    is_short = problem.fold(widen, jnp.zeros((), problem.dtype)) <= _LONGEST_MOVE
+    return is_short & (curvature.hidden(gaussian_noise(step)) <= HIDDEN) & (1.5 * gain <= goal.accept * cost)
+
+
+def final_status(found: Solution, goal: Goal, is_doubtful: Buffer, is_orthogonal: Buffer) -> Buffer:
+    """Give the status that a method ends with. An answer that more care could change is `STALLED`."""
+    has_stopped = found.status != Status.MAX_STEPS
+    # Rounding in the gradient alone could leave that much to gain, or pass for separation.
+    is_claimed = (found.status == Status.CONVERGED) | (found.has_ended & (found.value > 1))  # some row is in doubt
+    is_lossy = select(is_claimed, 10 * found.blur**2 > goal.accept * found.value, found.blur > 1)
+    # Among orthogonal columns, a direction is hidden only because its curvature has vanished.
+    has_vanished = is_orthogonal & (found.hidden > HIDDEN) & goal.can_separate
+    return first_that_holds(
+        (~(abs(found.value) < np.inf), Status.INVALID_INPUT),
+        (has_stopped & (is_doubtful | is_lossy), Status.STALLED),
+        (has_stopped & has_vanished, Status.SEPARATED),
+        (np.True_, found.status),
+    )
+
+
 def score_allowance(s: Array) -> Array:
     """Return how far each of those scores may be from the optimum's."""
     return jnp.maximum(_SCORE_TOLERANCE, _RELATIVE_TOLERANCE * jnp.abs(s))
@@ -167,52 +240,3 @@ def _count_moves(problem: Problem, both: Params) -> Array:
         return jnp.sum(jnp.where(is_far, rows.weights(s.dtype)[None], 0))
 
     return problem.total(count, jnp.zeros((), problem.dtype))
-
-
-class Solution(NamedTuple):
-    """A Solution holds where a solver stopped and why, in the solver's units."""
-
-    theta: Buffer
-    value: Buffer
-    steps: Buffer
-    status: Buffer
-    history: History | None
-    aliased: Buffer  # (1 + p,): the terms that were left out
-    blur: Buffer  # as in `Independent`, if a trace has examined the terms
-    probes: Buffer  # random steps with covariance H⁻¹, which tell the rows that H rests on
-    probed_distance: Buffer  # estimated cost above the optimum, at the point where the probes were made
-    hidden: Buffer  # near 1 if some direction has too little curvature to be seen in this precision
-    is_proven: Buffer  # if not, a richer form of curvature could find separation, or a flat way to a lower cost
-    sees_aliasing: Buffer  # whether aliased columns would have shown as hidden
-
-    @staticmethod
-    def unstarted(theta: Buffer, history_length: int = 0, is_valid: Buffer = np.True_) -> "Solution":
-        status = select(is_valid, np.int32(Status.MAX_STEPS), np.int32(Status.INVALID_INPUT))
-        zero, none = theta.dtype.type(0), namespace(theta).zeros(len(theta), bool)
-        return Solution(
-            theta=theta,
-            value=zero + np.inf,
-            steps=np.int32(0),
-            status=status,
-            history=blank_history(history_length, theta),
-            aliased=none,
-            blur=zero,
-            probes=white_noise(theta),
-            probed_distance=zero + np.inf,
-            hidden=zero,
-            is_proven=np.True_,
-            sees_aliasing=np.False_,
-        )
-
-    @property
-    def is_unfinished(self) -> Buffer:
-        return (self.status == Status.MAX_STEPS) | (self.status == Status.STALLED)
-
-    @property
-    def has_ended(self) -> Buffer:
-        """A solution has ended if it claims the least cost, at an optimum or at a limit."""
-        return (self.status == Status.CONVERGED) | (self.status == Status.SEPARATED)
-
-    @property
-    def is_perfect(self) -> Buffer:
-        return self.value <= PERFECT_FIT

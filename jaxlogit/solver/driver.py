@@ -4,6 +4,7 @@ Python runs it in a plain call and on a stream, so an attempt compiles nothing u
 same functions become `lax.cond` and `lax.while_loop`.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import groupby
@@ -16,13 +17,14 @@ import numpy as np
 
 from jaxlogit.design import Buffer
 from jaxlogit.solver import plan
-from jaxlogit.solver.convergence import HIDDEN, Goal, Solution
+from jaxlogit.solver.convergence import HIDDEN, Goal, final_status
 from jaxlogit.solver.newton_cg import confirm
 from jaxlogit.solver.pilot import pilot
 from jaxlogit.solver.plan import Form, Shape, Stage
 from jaxlogit.solver.problem import Problem
+from jaxlogit.solver.solution import Solution
 from jaxlogit.solver.solve import Report, Solver
-from jaxlogit.status import RUNNING, Status, first_that_holds
+from jaxlogit.status import Status
 from jaxlogit.tracing import cond, is_traced, namespace, select, while_loop
 
 _MOST_NARROW_WEIGHT = 1e3  # larger weights on standardised columns cancel each other, and float32 blurs what is left
@@ -165,43 +167,41 @@ class Driver:
         own_goal = goal._replace(max_steps=left, stop_if_hidden=goal.stop_if_hidden | ~is_last)
         solver = Solver(problem, own_goal, basis, method, report=self.report, may_separate=self.may_separate)
         new = self._from_sensible_start(solver, last, probes)
-
-        if not problem.loss.has_exact_curvature:
-            is_due = (new.status == Status.CONVERGED) | (new.status == Status.STALLED)
-            is_due &= ~new.is_perfect & (is_last | (new.hidden <= HIDDEN))
-            exact = solver if method.is_full else replace(solver, problem=pose(None))
-            new = cond(is_due, lambda: confirm(exact, new), lambda: new)
-        elif method.form is Form.DIAGONAL or (method.form is not Form.JOINT and self.may_separate):
-            # In float32, a direction that is hidden or a fit that has stalled gets another try in float64 first.
-            has_no_other_try = is_last & ~goal.stop_if_hidden
-            is_due = is_last & ~new.is_proven & (has_no_other_try | (new.hidden <= HIDDEN))
-            is_due |= has_no_other_try & (new.status == Status.STALLED)
-            new = cond(is_due & ~new.is_perfect, lambda: confirm(replace(solver, problem=pose(None)), new), lambda: new)
-        has_stopped, is_hidden = new.status != Status.MAX_STEPS, new.hidden > HIDDEN
-        # If the columns are orthogonal, it is the curvature that vanished.
-        has_vanished = is_last & (self.is_well_conditioned or basis is not None) & is_hidden & goal.can_separate
+        new = self._confirmed(solver, new, is_last, partial(pose, None))._replace(blur=last.blur)
+        is_hidden = new.hidden > HIDDEN
         needs_float64 = is_hidden & (method.form is Form.DIAGONAL and problem.dtype == np.float32)
         is_unproven = (((is_hidden | ~new.is_proven) & ~is_last) | needs_float64) & ~new.is_perfect
         is_from_sample = problem.for_curvature is not problem and new.status == Status.SEPARATED
-        # Rounding in the gradient alone could leave that much to gain, or pass for separation.
-        is_claimed = (new.status == Status.CONVERGED) | (new.has_ended & (new.value > 1))  # some row is in doubt
-        is_lossy = select(is_claimed, 10 * last.blur**2 > goal.accept * new.value, last.blur > 1)
-        status = first_that_holds(
-            (~xp.isfinite(new.value), Status.INVALID_INPUT),
-            (has_stopped & (is_unproven | is_from_sample | is_lossy), Status.STALLED),
-            (has_stopped & has_vanished, Status.SEPARATED),
-        )
+        is_orthogonal = is_last & (self.is_well_conditioned or basis is not None)
 
         def join(old: Buffer, added: Buffer) -> Buffer:
             return xp.where(xp.arange(len(old)) >= last.steps, xp.roll(added, last.steps), old)
 
         return new._replace(
             steps=last.steps + new.steps,
-            status=select(status == RUNNING, new.status, status),
+            status=final_status(new, goal, is_unproven | is_from_sample, is_orthogonal),
             history=jax.tree.map(join, last.history, new.history),
             aliased=last.aliased,
-            blur=last.blur,
         )
+
+    def _confirmed(self, solver: Solver, new: Solution, is_last: Buffer, finest: Callable[[], Problem]) -> Solution:
+        """Check a solution by true Newton steps, if the solver's curvature left out part of the Hessian."""
+        method, is_clear = solver.method, new.hidden <= HIDDEN
+        if not solver.problem.loss.has_exact_curvature:
+            is_due = ((new.status == Status.CONVERGED) | (new.status == Status.STALLED)) & (is_last | is_clear)
+        elif method.form is Form.DIAGONAL or (method.form is not Form.JOINT and self.may_separate):
+            # In float32, a direction that is hidden or a fit that has stalled gets another try in float64 first.
+            has_no_other_try = is_last & ~solver.goal.stop_if_hidden
+            is_due = is_last & ~new.is_proven & (has_no_other_try | is_clear)
+            is_due |= has_no_other_try & (new.status == Status.STALLED)
+        else:
+            return new
+
+        def check() -> Solution:
+            keeps_precision = method.is_full and not solver.problem.loss.has_exact_curvature
+            return confirm(solver if keeps_precision else replace(solver, problem=finest()), new)
+
+        return cond(is_due & ~new.is_perfect, check, lambda: new)
 
     def _from_sensible_start(self, solver: Solver, last: Solution, probes: Buffer | None) -> Solution:
         """Solve from the last theta, or from no weights if that costs more than the goal's ceiling or overflows."""

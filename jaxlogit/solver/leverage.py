@@ -67,18 +67,16 @@ class Survey(NamedTuple):
 
 @RowStatistics
 def _statistics(
-    problem: Problem, rows: Rows, theta: Array, other: Array, probes: Array, audited: Buffer, *, per_class: bool
+    problem: Problem, rows: Rows, theta: Array, other: Array, probes: Array, telling: Buffer, *, per_class: bool
 ) -> Array:
-    """Stack the curvatures at theta and at another point, the scores' variance and, if `audited`, the largest x².
+    """Stack the curvatures at theta and at another point, the scores' variance and the largest x².
 
-    The shape is (4, scores, rows).
+    The shape is (4, scores, rows). The last is dear, so it is 0 in blocks where no variance is over `telling`.
     """
     (curvatures, p), (others, _) = problem.curvature(theta, rows), problem.curvature(other, rows)
     counts = rows.weights(curvatures.dtype)[:, None] > 0
     variance = jnp.where(counts, _score_variances(problem, probes, rows, p, per_class), 0)
-    largest = cond(
-        audited, rows.X.largest_squares, lambda: jnp.zeros(len(rows.y), curvatures.dtype)
-    )  # it takes as long as the rest
+    largest = cond((variance > telling).any(), rows.X.largest_squares, lambda: jnp.zeros(len(rows.y), curvatures.dtype))
     largest = jnp.broadcast_to(jnp.where(counts, largest[:, None], 0), curvatures.shape)
     return jnp.stack([part.T.astype(curvatures.dtype) for part in (curvatures, others, variance, largest)])
 
@@ -90,7 +88,9 @@ def sample_rows(problem: Problem, theta: Buffer, survey: Survey, *, size: int) -
     def importance(statistics: Buffer) -> Buffer:
         return _importance(statistics, survey).sum(axis=0)
 
-    table = _statistics.tabulate(importance, problem, theta, survey.theta, survey.probes, np.False_, per_class=False)
+    table = _statistics.tabulate(
+        importance, problem, theta, survey.theta, survey.probes, _never(problem), per_class=False
+    )
     return draw(table, problem.share(size))
 
 
@@ -113,7 +113,7 @@ def sample_for_each_class(
 
     def by_leverage() -> Sample:
         tables = _statistics.tabulate(
-            with_curvatures, problem, theta, survey.theta, survey.probes, np.False_, per_class=True
+            with_curvatures, problem, theta, survey.theta, survey.probes, _never(problem), per_class=True
         )
         return map_stacked(draw_weighted, tables)
 
@@ -122,6 +122,10 @@ def sample_for_each_class(
         return Sample(*(xp.broadcast_to(array, (n_classes, size)) for array in draw_weighted((curvatures, curvatures))))
 
     return cond(blind, by_weight, by_leverage)
+
+
+def _never(problem: Problem) -> Buffer:
+    return problem.dtype.type(np.inf)
 
 
 def _importance(statistics: Buffer, survey: Survey) -> Buffer:
@@ -179,7 +183,7 @@ def audit(
         measured_at,
         theta,
         probes,
-        np.True_,
+        xp.minimum(_UNSETTLED / (4 * distance), _BELOW_ROUNDING).astype(problem.dtype),
         per_class=per_class,
     )
 

@@ -17,16 +17,15 @@ from jaxlogit.optim.conjugate import newton_step
 from jaxlogit.optim.line_search import WithGradient
 from jaxlogit.optim.loop import Iterate, Loop
 from jaxlogit.solver import leverage
-from jaxlogit.solver.convergence import Solution, moves_a_score
+from jaxlogit.solver.convergence import NewtonVerdict, judge_newton_step, moves_a_score
 from jaxlogit.solver.curvature.hessian import hessian_times, random_gradient
 from jaxlogit.solver.passes import cost_and_gradient
 from jaxlogit.solver.problem import Problem, centred
+from jaxlogit.solver.solution import Solution
 from jaxlogit.solver.solve import Solver, survey_curvature
-from jaxlogit.status import RUNNING, Status, first_that_holds
+from jaxlogit.status import RUNNING, Status
 from jaxlogit.tracing import cond, namespace, select
 
-_MOST_STEPS = 60  # an outlier's score gains about 1 in each
-_MOST_UNSOLVED = 3  # steps whose equations were not solved
 _VANISHED = 1e12  # a row whose score a unit residual moves by 1e10 has no curvature to speak of
 _OVERSTATED = 8  # times: a step of 0.08 in a score leaves under 0.01
 
@@ -57,16 +56,6 @@ def scale_by_newton_cg(
     return optax.GradientTransformation(init, update)
 
 
-class _Watch(NamedTuple):
-    status: Buffer
-    gain: Buffer
-    n_unsolved: Buffer
-
-    @property
-    def going(self) -> Buffer:
-        return self.status == RUNNING
-
-
 def confirm(solver: Solver, found: Solution) -> Solution:
     """Check a solution by true Newton steps from where that solver stopped.
 
@@ -84,25 +73,13 @@ def confirm(solver: Solver, found: Solution) -> Solution:
         curvature = survey_curvature(problem, theta, found.value, solver.method, survey, solver.basis)[0]
         return lambda vector: centred(curvature.solve(vector))
 
-    def observe(last: _Watch, iterate: Iterate) -> _Watch:
-        (uphill, gain, is_solved), cost = iterate.state.inner, iterate.value
-        latest[:] = iterate.params, cost
+    def observe(last: NewtonVerdict, iterate: Iterate) -> NewtonVerdict:
+        uphill, gain, is_solved = iterate.state.inner
+        latest[:] = iterate.params, iterate.value
         solver.report(np.int32(1), *latest)
-        is_near, is_stuck = is_solved & (gain <= goal.accept * cost), iterate.state.step_size == 0
         # The step has been taken, and leaves far less than itself.
         is_settled = ~moves_a_score(problem, iterate.params, uphill / _OVERSTATED)
-        is_rounding = is_finest & (is_stuck | (gain > last.gain / 1.5)) & (gain <= 1e-13 * cost)
-        at_limit = goal.can_separate & is_solved & (gain <= goal.limit * cost)
-        # The first step may have been all about other directions than one that separates.
-        is_near &= ~goal.can_separate | (last.gain < np.inf) | is_stuck
-        n_unsolved = last.n_unsolved + (~is_solved).astype(np.int32)
-        status = first_that_holds(
-            (goal.is_perfect(iterate) | (at_limit & ~is_settled), Status.SEPARATED),
-            (is_near & (is_settled | is_rounding | ~(goal.settles_scores | goal.can_separate)), Status.CONVERGED),
-            (iterate.step >= goal.max_steps, Status.MAX_STEPS),
-            (is_stuck | (n_unsolved >= _MOST_UNSOLVED) | (iterate.step >= found.steps + _MOST_STEPS), Status.STALLED),
-        )
-        return _Watch(status, gain, n_unsolved)
+        return judge_newton_step(last, iterate, goal, gain, is_solved, is_settled, is_finest)
 
     may_be_concave = not (problem.loss.has_exact_curvature or problem.loss.couples_rows)
     direction = scale_by_newton_cg(times, preconditioner, 1e-5 if is_finest else 1e-3, may_be_concave)
@@ -111,8 +88,8 @@ def confirm(solver: Solver, found: Solution) -> Solution:
     )
     start = loop.start(found.theta)._replace(step=found.steps, history=found.history)
     first = select(found.steps < goal.max_steps, np.int32(RUNNING), np.int32(Status.MAX_STEPS))
-    end, watch = loop.run(start, _Watch(first, found.value + np.inf, np.int32(0)), observe)
-    status, step = watch.status, end.state.inner.uphill
+    end, verdict = loop.run(start, NewtonVerdict(first, found.value + np.inf, np.int32(0), np.int32(0)), observe)
+    status, step = verdict.status, end.state.inner.uphill
     if is_finest or may_be_concave:
         is_open = (goal.can_separate | may_be_concave) & ((status == Status.CONVERGED) | (status == Status.STALLED))
         probe, _, is_solved = cond(is_open, lambda: _probe(problem, end, direction), lambda: end.state.inner)

@@ -16,17 +16,7 @@ from jaxlogit.optim.lbfgs import scale_by_lbfgs
 from jaxlogit.optim.line_search import WithGradient
 from jaxlogit.optim.loop import History, Iterate, Loop
 from jaxlogit.solver import leverage
-from jaxlogit.solver.convergence import (
-    Evidence,
-    Goal,
-    Round,
-    Solution,
-    Verdict,
-    first_verdict,
-    is_routine,
-    judge,
-    moves_a_score,
-)
+from jaxlogit.solver.convergence import Evidence, Goal, Round, Verdict, first_verdict, is_routine, judge, moves_a_score
 from jaxlogit.solver.curvature import Curvature, diagonal, measure
 from jaxlogit.solver.curvature.factors import factorize, from_factors
 from jaxlogit.solver.curvature.hessian import hessian_times, random_gradient
@@ -34,6 +24,7 @@ from jaxlogit.solver.expansions import Expansions, ShortTable
 from jaxlogit.solver.passes import cost_and_gradient, to_host
 from jaxlogit.solver.plan import Form, Method, Shape, is_short
 from jaxlogit.solver.problem import Problem, Streamed, centred
+from jaxlogit.solver.solution import Solution
 from jaxlogit.status import RUNNING, Status
 from jaxlogit.tracing import cond, namespace, select, while_loop
 

@@ -21,13 +21,14 @@ from jaxlogit.preparation.answers import Answer
 from jaxlogit.preparation.evaluation import exact_cost, null_model
 from jaxlogit.preparation.placement import DesignCache
 from jaxlogit.preparation.scaling import Scaling, power_of_two, robust_scaling
-from jaxlogit.solver.convergence import Goal, Solution
+from jaxlogit.solver.convergence import Goal
 from jaxlogit.solver.curvature.hessian import joint_hessian, weighted_gram
 from jaxlogit.solver.driver import Attempt, Driver
 from jaxlogit.solver.passes import to_host
 from jaxlogit.solver.plan import BY_DIAGONAL, NEWTON, Form, Method, Stage
 from jaxlogit.solver.problem import Problem
 from jaxlogit.solver.proximal import plan as proximal_plan
+from jaxlogit.solver.solution import Solution
 from jaxlogit.status import Status
 from jaxlogit.streaming.passes import Stream
 

@@ -21,8 +21,9 @@ from jaxlogit.model import Params, scores
 from jaxlogit.preparation.answers import Answer
 from jaxlogit.preparation.scaling import Scaling, power_of_two
 from jaxlogit.row_loss import LOGISTIC
-from jaxlogit.solver.convergence import Solution, score_allowance
+from jaxlogit.solver.convergence import score_allowance
 from jaxlogit.solver.problem import Problem, Rows, centred
+from jaxlogit.solver.solution import Solution
 from jaxlogit.solver.traced.implicit import attach_derivatives
 from jaxlogit.solver.traced.optimum import find_optimum
 from jaxlogit.solver.traced.task import Task

@@ -14,10 +14,11 @@ from jaxlogit.optim.proximal.groups import AnyPenalty, GroupPenalty
 from jaxlogit.optim.proximal.newton import newton_method, relative_damping
 from jaxlogit.optim.proximal.orthant import group_method, orthant_method
 from jaxlogit.optim.proximal.stepping import Proposal, ProximalState, proximal_steps
-from jaxlogit.solver.convergence import PERFECT_FIT, Goal
+from jaxlogit.solver.convergence import Goal
 from jaxlogit.solver.problem import Problem
 from jaxlogit.solver.proximal.plan import FULL, Method
 from jaxlogit.solver.proximal.working_set import WorkingSet
+from jaxlogit.solver.solution import PERFECT_FIT
 from jaxlogit.solver.solve import cautious
 from jaxlogit.status import RUNNING, first_that_holds
 from jaxlogit.tracing import clip, cond, namespace, put, select, while_loop

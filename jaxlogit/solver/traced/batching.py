@@ -14,26 +14,25 @@ from jax import Array
 
 from jaxlogit.design import Dense, Shared, lane_matmul, matmul
 from jaxlogit.linalg import Triangle, cholesky, inverse_root
-from jaxlogit.model import scores
 from jaxlogit.optim import with_line_search
 from jaxlogit.optim.backtracking import BacktrackingState, NewtonStep, is_near, newton_steps
 from jaxlogit.optim.lbfgs import scale_by_lbfgs
 from jaxlogit.optim.line_search import ROUNDING
 from jaxlogit.optim.loop import Iterate, Loop
 from jaxlogit.solver import leverage, plan
-from jaxlogit.solver.convergence import HIDDEN, Solution, moves_a_score
+from jaxlogit.solver.convergence import moves_a_score, proves_optimum
 from jaxlogit.solver.curvature import Curvature, measure
 from jaxlogit.solver.curvature.factors import Factors, factorize_once, from_factors, least_damping
 from jaxlogit.solver.curvature.hessian import MOST_PAIRED_TERMS, joint_hessian
 from jaxlogit.solver.plan import Form
 from jaxlogit.solver.problem import Problem, Rows, Sample
+from jaxlogit.solver.solution import Solution
 from jaxlogit.solver.solve import caution
 from jaxlogit.solver.traced.lanes import Lanes, any_batched, with_batch_rule
 from jaxlogit.solver.traced.task import Layout, Task
 from jaxlogit.status import Status
 
 _MOST_UNROLLED_WIDTH = 20  # past this, LAPACK's work outweighs the price of calling it for each lane
-_LONGEST_MOVE = 0.1  # of a score; a Newton step leaves half its square
 _MOST_NEWTON_STEPS, _MOST_LBFGS_STEPS = 12, 60  # a lane that needs more does not hold up the others
 _MOST_WIDE_STEPS = 40  # wide rows separate, and each step adds only about 1 to their margins
 _MARGIN = 3  # by which its next step may fall short of the optimum
@@ -114,7 +113,8 @@ def by_newton(task: Task, most_steps: int = _MOST_NEWTON_STEPS) -> Solution:
     unfactorized = jax.tree.map(jnp.zeros_like, jax.eval_shape(factorized, blank.theta))
     budget = jnp.minimum(goal.max_steps, most_steps) - 1  # the last is taken without an evaluation
     end = newton_steps(evaluate, blank.theta, is_done, budget, unfactorized).run().best
-    proven = is_proven(task, from_factors(end.kept), end.step, end.gain, end.value) & (end.count < goal.max_steps)
+    proven = task.valid & (end.count < goal.max_steps)
+    proven &= proves_optimum(problem, goal, from_factors(end.kept), end.step, end.gain, end.value)
     found = blank._replace(
         theta=end.params + end.step, value=end.value - end.gain, steps=end.count + 1, status=jnp.int32(Status.CONVERGED)
     )
@@ -245,7 +245,8 @@ def _is_witnessed(few: Task, end: Iterate) -> Array:
     The task has those rows, and the iterate's gradient is that of all.
     """
     floor = measure(few.problem, end.params, end.value, Form.JOINT)
-    return is_proven(few, floor, floor.solve(end.grad), floor.decrement(end.grad), end.value)
+    step, gain = floor.solve(end.grad), floor.decrement(end.grad)
+    return few.valid & proves_optimum(few.problem, few.goal, floor, step, gain, end.value)
 
 
 def _unless_proven(lane: tuple[Task, Iterate, Array]) -> Array:
@@ -255,23 +256,6 @@ def _unless_proven(lane: tuple[Task, Iterate, Array]) -> Array:
 
 def may_go_on(task: Task, steps: Array, most_steps: int) -> Array:
     return task.valid & (steps < jnp.minimum(task.goal.max_steps, most_steps))
-
-
-def is_proven(task: Task, curvature: Curvature, step: Array, distance: Array, cost: Array) -> Array:
-    """Tell whether a Newton step, on the Hessian of some or all rows, proves that the optimum exists and is near.
-
-    Changing those rows' probabilities to first order along the step cancels the gradient exactly. If they are still
-    probabilities, they are a feasible point of the dual problem: an optimum exists, and `distance` is about the gap.
-    """
-
-    def widen(widest: Array, rows: Rows, _: Array) -> Array:
-        moves = scores(task.problem.params(step), rows.X)
-        spans = jnp.abs(moves) if moves.ndim == 1 else jnp.ptp(moves, axis=1)
-        return jnp.maximum(widest, jnp.max(jnp.where(rows.weights(spans.dtype) > 0, spans, 0)))
-
-    is_short = task.problem.fold(widen, jnp.zeros((), task.problem.rows.X.scale.dtype)) <= _LONGEST_MOVE
-    is_exact = curvature.hidden(leverage.gaussian_noise(step)) <= HIDDEN
-    return task.valid & is_short & is_exact & (1.5 * distance <= task.goal.accept * cost)
 
 
 def small_cholesky(matrix: Array) -> Triangle:

@@ -19,7 +19,7 @@ from jaxlogit.design import Buffer, Dense, Shared
 from jaxlogit.optim.conjugate import Progress, conjugate_gradients
 from jaxlogit.optim.proximal.groups import AnyPenalty, GroupPenalty
 from jaxlogit.solver import plan
-from jaxlogit.solver.convergence import HIDDEN, Solution
+from jaxlogit.solver.convergence import HIDDEN
 from jaxlogit.solver.curvature.diagonal import column_sums
 from jaxlogit.solver.curvature.factors import Factors, factorize, from_factors, least_damping
 from jaxlogit.solver.curvature.hessian import hessian_product
@@ -29,6 +29,7 @@ from jaxlogit.solver.plan import Form, Method, Stage
 from jaxlogit.solver.problem import Problem, centred
 from jaxlogit.solver.proximal import plan as proximal_plan
 from jaxlogit.solver.proximal.working_set import WorkingSet
+from jaxlogit.solver.solution import Solution
 from jaxlogit.solver.solve import survey_curvature
 from jaxlogit.solver.traced.batching import batch_plan, in_step, row_space_plan
 from jaxlogit.solver.traced.lanes import Lanes, any_batched, with_batch_rule

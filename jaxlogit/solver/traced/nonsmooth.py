@@ -10,7 +10,6 @@ from jax import Array
 
 from jaxlogit.optim.conjugate import newton_step
 from jaxlogit.optim.proximal.groups import AnyPenalty
-from jaxlogit.solver.convergence import Solution
 from jaxlogit.solver.curvature.hessian import hessian_product
 from jaxlogit.solver.orthogonal import MOST_EXAMINED, independent_basis
 from jaxlogit.solver.problem import Problem
@@ -19,6 +18,7 @@ from jaxlogit.solver.proximal.driver import Attempt, ProximalDriver, Run
 from jaxlogit.solver.proximal.follow import Position
 from jaxlogit.solver.proximal.plan import Plan
 from jaxlogit.solver.proximal.working_set import WorkingSet, flat_misfit_and_gradient
+from jaxlogit.solver.solution import Solution
 from jaxlogit.solver.traced.smooth import fit_smooth
 from jaxlogit.solver.traced.task import Layout, Task
 from jaxlogit.status import Status

@@ -6,7 +6,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 
-from jaxlogit.solver.convergence import Solution
+from jaxlogit.solver.solution import Solution
 from jaxlogit.solver.traced.batching import batch_plan, fit_batch, in_row_space, lanes_of_whole_solver, row_space_plan
 from jaxlogit.solver.traced.lanes import Lanes, any_batched, with_batch_rule
 from jaxlogit.solver.traced.nonsmooth import fit_nonsmooth

@@ -8,11 +8,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxlogit.design import matmul
-from jaxlogit.solver.convergence import Goal, Solution
+from jaxlogit.solver.convergence import Goal
 from jaxlogit.solver.driver import Attempt, Driver
 from jaxlogit.solver.orthogonal import independent_basis
 from jaxlogit.solver.plan import Form, Stage, most_exact, stages
 from jaxlogit.solver.problem import Problem
+from jaxlogit.solver.solution import Solution
 from jaxlogit.solver.traced.task import Layout, Task
 from jaxlogit.tracing import cond, select
 

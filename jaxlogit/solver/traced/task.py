@@ -4,10 +4,11 @@ from typing import NamedTuple
 
 from jaxlogit.design import Buffer
 from jaxlogit.optim.proximal.groups import AnyPenalty
-from jaxlogit.solver.convergence import Goal, Solution
+from jaxlogit.solver.convergence import Goal
 from jaxlogit.solver.plan import Shape
 from jaxlogit.solver.problem import Problem
 from jaxlogit.solver.proximal.plan import Plan
+from jaxlogit.solver.solution import Solution
 
 
 class Task(NamedTuple):
