@@ -14,7 +14,9 @@ from jaxlogit.fitting.traced import posing
 from jaxlogit.inputs import arrays
 from jaxlogit.inputs.features import read_features, reading
 from jaxlogit.optim.proximal import quadratic
+from jaxlogit.preparation import placement
 from jaxlogit.sklearn import LogisticRegressionCV
+from jaxlogit.solver import passes
 from jaxlogit.streaming import reservoir
 
 
@@ -28,6 +30,7 @@ def card(request):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(reading, "_stays_in_place", lambda X: True)
         patch.setattr(posing, "platform", lambda data: "gpu")
+        patch.setattr(placement, "_is_accelerated", lambda data: bool(data.X.spread))
         patch.setattr(quadratic, "_in_turn", quadratic._at_once)
         patch.setitem(arrays._DLPACK_PLATFORMS, 1, "cpu")
         jax.clear_caches()
@@ -55,6 +58,30 @@ def test_a_fit_stays_on_the_card_and_matches_the_cpu(shape, dtype):
         assert_allclose(
             [result.cost, objective(result, X, y, alpha=1.0)], best.cost, rtol=1e-8 if dtype is np.float64 else 1e-6
         )
+
+
+@pytest.mark.parametrize(
+    ("shape", "most_launches", "most_downloads"),
+    [((300, 4, 2), 15, 33), ((300_001, 30, 2), 13, 33), ((9000, 120, 10), 23, 170)],
+)
+def test_a_fit_seldom_waits_for_the_card(shape, most_launches, most_downloads, monkeypatch):
+    X, y = simulate(*shape)
+    X, y = jnp.asarray(X * np.geomspace(0.1, 100, X.shape[1]) + 30, np.float32), jnp.asarray(y)
+    launches, downloads, compiled, asarray = [], [], passes.compiled, np.asarray
+
+    def counted_launch(function, *options):
+        return lambda *arrays, **static: launches.append(function) or compiled(function, *options)(*arrays, **static)
+
+    def counted_download(array, *others, **options):
+        downloads.extend([array.nbytes] if isinstance(array, jax.Array) else [])
+        return asarray(array, *others, **options)
+
+    monkeypatch.setattr(passes, "compiled", counted_launch)
+    monkeypatch.setattr(np, "asarray", counted_download)
+    with jax.enable_x64(True):
+        assert jl.fit(X, y, alpha=1.0).converged
+    assert 0 < len(launches) <= most_launches and 0 < len(downloads) <= most_downloads
+    assert sum(downloads) <= y.nbytes + 1000 * shape[1] * shape[2]  # the labels, and nothing else for each row
 
 
 @pytest.mark.parametrize("form", [jnp.asarray, scipy.sparse.csr_array])

@@ -27,6 +27,14 @@ _COMMON_WIDTHS = 16, 40  # of short tables, whose padding takes less time than P
 
 def padded_shape(data: Data) -> Shape:
     """Give the shape of the solver's arrays. Rows of padding are never read, so they can be generous."""
+    return _padded_shape(data)._replace(is_accelerated=_is_accelerated(data))
+
+
+def _is_accelerated(data: Data) -> bool:
+    return platform(data) != "cpu"
+
+
+def _padded_shape(data: Data) -> Shape:
     (n, p), scores = data.X.shape, math.prod(data.labels.score_shape)
     if data.X.spread:
         return Shape(data.n_rows, p + 1, scores, is_sharded=bool(data.axes))

@@ -31,6 +31,8 @@ _STEPS_BEFORE_HIDDEN = 15  # a hidden direction is harmless while others dominat
 _MOST_NEWTON_STEPS = 60  # an outlier's score gains about 1 in each
 _MOST_UNSOLVED = 3  # Newton steps whose equations were not solved
 _LONGEST_MOVE = 0.1  # of a score; a Newton step leaves half its square
+# Of the cost. Along one direction, five times this moves the score of a row that is seven deviations out by 0.01.
+_SETTLING = 7e-8
 _SCORE_TOLERANCE = 0.01  # the promised distance of each score from the optimum's,
 _RELATIVE_TOLERANCE = 1e-3  # or this much of its size
 
@@ -207,7 +209,8 @@ def final_status(found: Solution, goal: Goal, is_doubtful: Buffer, is_orthogonal
     has_stopped = found.status != Status.MAX_STEPS
     # Rounding in the gradient alone could leave that much to gain, or pass for separation.
     is_claimed = (found.status == Status.CONVERGED) | (found.has_ended & (found.value > 1))  # some row is in doubt
-    is_lossy = select(is_claimed, 10 * found.blur**2 > goal.accept * found.value, found.blur > 1)
+    allowed = select(goal.settles_scores & (goal.accept > _SETTLING), goal.accept.dtype.type(_SETTLING), goal.accept)
+    is_lossy = select(is_claimed, 10 * found.blur**2 > allowed * found.value, found.blur > 1)
     # Among orthogonal columns, a direction is hidden only because its curvature has vanished.
     has_vanished = is_orthogonal & (found.hidden > HIDDEN) & goal.can_separate
     return first_that_holds(

@@ -81,7 +81,9 @@ class Driver:
         if not (size := plan.pilot_rows(shape)):
             return self.solve(blank)
         first = self.attempts[0]
-        theta, probes = pilot(self.source.problem(first, Form.JOINT), self.null, class_totals, size)
+        theta, probes = pilot(
+            self.source.problem(first, Form.JOINT), self.null, class_totals, shape._replace(rows=size)
+        )
         is_fresh = (blank.steps == 0) & (self._first_goal.max_steps > 0)
         return self.solve(blank._replace(theta=select(is_fresh, theta, blank.theta)), probes)
 

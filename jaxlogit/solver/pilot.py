@@ -17,8 +17,9 @@ from jaxlogit.tracing import namespace
 _MOST_PILOT_STEPS = 30  # a sample that needs more is no guide to the whole
 
 
-def pilot(problem: Problem, theta: Buffer, class_totals: Buffer, size: int) -> tuple[Buffer, Buffer]:
-    """Find where the full fit should start, and the probes that guide its first sample."""
+def pilot(problem: Problem, theta: Buffer, class_totals: Buffer, shape: plan.Shape) -> tuple[Buffer, Buffer]:
+    """Find where the full fit should start, from a sample of that shape, and the probes that guide its first sample."""
+    size = shape.rows
     drawn, ridge = _draw_rows(problem, class_totals, size=size)
     X: Any = problem.rows.X
     values, *columns = drawn.arrays
@@ -26,7 +27,7 @@ def pilot(problem: Problem, theta: Buffer, class_totals: Buffer, size: int) -> t
     part = part.with_row_count(min(size, part.capacity))
     # Its optimum is itself off by about (parameters / rows) of the cost, so there is no use in getting much nearer.
     rough, no = theta.dtype.type(theta.size / size), np.False_
-    method = plan.stages(plan.Shape(size, len(theta), theta.size // len(theta)))[0].method
+    method = plan.stages(shape)[0].method
     goal = Goal(rough, rough, rough, np.int32(_MOST_PILOT_STEPS), no, no, no)
     solution = Solver(part, goal, None, method, certify=False).solve(theta)
     return solution.theta, solution.probes

@@ -7,6 +7,9 @@ SMALL = 2**20  # entries of X times classes, up to which a fit runs in float64 u
 MOST_PATIENCE = 1500  # steps for a cheap method, so that most of the usual budget is left for the next
 JOINT_STEPS = 200  # with the whole Hessian, more steps than this mean that rounding is in the way
 _SHORT_STEP_TIME = 1e6  # nanoseconds
+# A GPU's passes are about this much quicker than two cores', by the makers' figures. But each costs a launch and a wait
+# for its result, so there a fit of brief passes should take few steps, and compile no program that only saves work.
+_ACCELERATION, _LAUNCH_TIME = 100, 3e5
 _MOST_JOINT_WIDTH = 4100  # its float32 factor takes 67 MB, and half a second
 _MOST_FACTOR_ENTRIES = 2**24  # in all the classes' blocks together
 _MOST_ROW_SPACE_ENTRIES = 2**24  # that form holds a float64 copy of X
@@ -32,6 +35,7 @@ class Shape(NamedTuple):
     entries: int | None = None  # of a sparse X
     is_sharded: bool = False
     is_coupled: bool = False  # whether the loss needs all rows at once, so that none can be sampled
+    is_accelerated: bool = False  # whether the passes run on a GPU
 
     @property
     def size(self) -> int:
@@ -113,7 +117,8 @@ def pilot_rows(shape: Shape) -> int | None:
     """Choose how many rows a first, rough fit should use, or None where it would not save passes over them all."""
     rows = _next_power_of_two(max(100 * shape.size, 8192))
     rows = max(rows, min(_next_power_of_two(shape.rows / 64), 4 * rows))
-    return rows if shape.rows >= 8 * rows and shape.entries is None and not shape.is_coupled else None
+    is_brief = shape.is_accelerated and shape.pass_time / _ACCELERATION < 3 * _LAUNCH_TIME
+    return rows if shape.rows >= 8 * rows and shape.entries is None and not (shape.is_coupled or is_brief) else None
 
 
 _RANK = {Form.JOINT: 0, Form.PER_CLASS: 1, Form.ROW_SPACE: 1, Form.SHARED: 2, Form.DIAGONAL: 3}
@@ -131,7 +136,7 @@ def _expected_passes(method: Method, shape: Shape) -> float:
 
 def _method(form: Form, shape: Shape) -> Method | None:
     """Return the method of that form, or None if it does not suit the shape or fit in memory."""
-    n, terms, scores, entries, is_sharded, is_coupled = shape
+    n, terms, scores, entries, is_sharded, is_coupled, is_accelerated = shape
     if form is Form.DIAGONAL:
         return BY_DIAGONAL
     if form is Form.ROW_SPACE:
@@ -149,6 +154,8 @@ def _method(form: Form, shape: Shape) -> Method | None:
     factor_time = 0.005 * blocks * width**3
     if form is Form.JOINT and entries is not None and has_short_rows(shape):
         return Method(form, None, _price(2 * n * (entries / n + 4) ** 2 + 10 * width**2 + factor_time, shape))
+    if form is Form.JOINT and is_accelerated and row_time * n / _ACCELERATION + factor_time < 3 * _LAUNCH_TIME:
+        return NEWTON
     # A sample of m rows lets each step cut the excess cost by about width / m. Spend two passes' time on it.
     sample = int(min(max(6 * width, 2 * shape.pass_time / row_time), 512 * width, 2**25 / width))
     if form is Form.SHARED:
