@@ -24,15 +24,16 @@ def pytest_addoption(parser):
     parser.addoption("--rehearse", action="store_true", help="run test_gpu.py on a CPU, by the routes that a GPU takes")
 
 
-# These compile many programs and run each on a few rows, so LLVM's optimiser would take far longer than it saves.
-UNOPTIMISED = """check_gradient check_networks contracts derivatives docs family groups losses mathematics optimizers
-    planted_bugs reporting research storage transforms"""
+# LLVM's optimiser doubles the time to compile, which is most of the suite's. These keep it, as they test the accuracy
+# of the code that users run, or read many rows.
+OPTIMISED = """columns convergence firth fit glmnet hard_cases large_fits limits paths perceptron progress
+    random_problems separation sparse stream"""
 
 
 @pytest.fixture(autouse=True, scope="module")
 def _optimisation(request):
-    name = request.module.__name__.removeprefix("test_")
-    jax.config.update("jax_disable_most_optimizations", name in UNOPTIMISED.split())
+    is_optimised = request.module.__name__.removeprefix("test_") in OPTIMISED.split() or jax.default_backend() != "cpu"
+    jax.config.update("jax_disable_most_optimizations", not is_optimised)
 
 
 @pytest.fixture

@@ -182,7 +182,6 @@ def models():
 def lanes():
     """Many fits across the devices, by a sharded batch axis and by shard_map."""
     (X, y), alphas, by_lane = simulate(203, 4), np.float32([1, 2, 3, 4]), PartitionSpec("lanes")
-    jax.config.update("jax_disable_most_optimizations", True)
     expected, fits = (
         [jl.fit(X, y, alpha=alpha).coef for alpha in alphas],
         jax.vmap(lambda alpha: jl.fit(X, y, alpha=alpha).coef),
@@ -220,6 +219,7 @@ if __name__ == "__main__":
     options = parser.parse_args()
     warnings.simplefilter("error")
     jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_disable_most_optimizations", True)
     jax.config.update("jax_num_cpu_devices", 2 if options.process else 4)
     if options.process:
         join(*options.process, 6 if "death" in options.checks else 60)
