@@ -1,4 +1,4 @@
-"""Time jaxlogit on a GPU beside PyTorch, scikit-learn's array API and cuML, with X already on the card.
+"""Run the GPU's tests, and time jaxlogit beside PyTorch, scikit-learn's array API and cuML, with X on the card.
 
 Without a card it runs the same steps on small problems on the CPU, which only shows that they work.
 """
@@ -6,9 +6,11 @@ Without a card it runs the same steps on small problems on the CPU, which only s
 import argparse
 import importlib.util
 import os
+import subprocess
+import sys
 import warnings
-from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 os.environ["SCIPY_ARRAY_API"] = "1"  # scikit-learn needs it before SciPy is imported
@@ -34,7 +36,14 @@ from jaxlogit.solver.passes import misfit_and_gradient
 HAS_CARD = jax.default_backend() == "gpu"
 DEVICE = "cuda" if HAS_CARD else "cpu"
 MOST_STEPS = 1000  # for a peer
-STAND_INS = {"taller": partial(simulated, 100_000, 100, dtype=np.float32), "million": partial(clusters, 4000, 64, 20)}
+STAND_INS = {"taller": partial(simulated, 100_000, 100, dtype=np.float32), "hundred": partial(clusters, 4000, 64, 20)}
+TESTS = Path(__file__).parents[2] / "tests" / "test_gpu.py"
+_ON_TWO_CORES = """
+import os, sys
+os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+from experiments.benchmark.gpu import fit_many
+print(fit_many(int(sys.argv[1]))[0])
+"""
 
 
 def cost(X: Any, y: Any, coef: Any, intercept: Any, alpha: float) -> Any:
@@ -96,18 +105,27 @@ def by_cuml(problem: Problem, X: Any, tol: float) -> Result:
     return Result([(model.coef_.T.squeeze(), model.intercept_.squeeze())])
 
 
-def many_fits(count: int) -> Iterator[str]:
-    """Each of 500 x 10 rows of its own. The peers loop over twenty, and PyTorch also takes all as one problem."""
+def fit_many(count: int) -> tuple[float, float, jl.Fit, Any, np.ndarray]:
+    """Fit tables of 500 x 10 in one batch. Give the best time, the first call's, the fits, and the tables."""
     whole = simulated(count * 500, 10, dtype=np.float32)
-    X, y = torch.as_tensor(whole.X.reshape(count, 500, 10), device=DEVICE), whole.y.reshape(count, 500)
-    on_card, fit_all = jnp.from_dlpack(X), jax.jit(jax.vmap(lambda X, y: jl.fit(X, y, alpha=1.0)))
-    ours, first, fits = timed(lambda: jax.device_get(fit_all(on_card, y)), 3)
+    X, y = jnp.asarray(whole.X.reshape(count, 500, 10)), whole.y.reshape(count, 500)
+    fit_all = jax.jit(jax.vmap(lambda X, y: jl.fit(X, y, alpha=1.0)))
+    return *timed(lambda: jax.device_get(fit_all(X, y)), 3), X, y
+
+
+def many_fits(count: int) -> str:
+    """The peers loop over twenty of the tables, and PyTorch also takes all as one problem."""
+    ours, first, fits, on_card, y = fit_many(count)
+    X = torch.from_dlpack(on_card)
+    command = [sys.executable, "-c", _ON_TWO_CORES, str(count)]
+    on_cpu = float(subprocess.check_output(command, env=os.environ | {"JAX_PLATFORMS": "cpu"}))
     lanes = [OnCard(X[lane], y[lane]) for lane in range(20)]
 
     def costs(answers: Any) -> np.ndarray:
         return np.concatenate([lane.objectives([answer]) for lane, answer in zip(lanes, answers, strict=False)])
 
-    yield f"{count:,} fits of 500 x 10: {ours:.3g} s, first call {first:.2g} s, {fits.converged.sum():,} converged"
+    cells = [f"{count:,} fits", f"500 x 10, {fits.converged.sum():,} converged", f"{ours:.3g} s", f"{first:.3g} s"]
+    cells.append(f"jaxlogit on two cores {on_cpu:.3g} s, {on_cpu / ours:.1f}x")
     peers = {
         "torch, as one problem": (1, lambda tol: list(zip(*minimize(X, y, 1.0, tol), strict=True))),
         "torch, in a loop": (count / 20, lambda tol: [by_torch(lane, lane.X, tol).answers[0] for lane in lanes]),
@@ -121,7 +139,8 @@ def many_fits(count: int) -> Iterator[str]:
             seconds, _, answers = timed(partial(solve, tol), 1)
             if (excess := np.max(costs(answers) / costs(zip(*fits.params, strict=True)) - 1)) <= ACCURACY:
                 break
-        yield f"  {name}: {factor * seconds:.3g} s, {factor * seconds / ours:.1f}x, excess {excess:.0e}"
+        cells.append(f"{name} {factor * seconds:.3g} s, {factor * seconds / ours:.1f}x, excess {excess:.0e}")
+    return f"| {' | '.join(cells)} |"
 
 
 def bandwidth(problem: Problem) -> str:
@@ -129,7 +148,7 @@ def bandwidth(problem: Problem) -> str:
     with jax.enable_x64(True):
         X = jnp.from_dlpack(problem.X)
         data, size = read_data(X, problem.y), X.nbytes / 1e9
-        posed, theta = DesignCache(data).problem(data, np.float32), np.zeros(data.theta_shape)
+        theta = np.zeros(len((posed := DesignCache(data).problem(data, np.float32)).ridge))
         one_pass = timed(lambda: misfit_and_gradient(posed, theta, centre=False), 20)[0]
         best = max(2 * size / timed(lambda: -X, 20)[0], size / timed(lambda: jnp.sum(X), 20)[0])
     rate = 2 * size / one_pass
@@ -141,8 +160,13 @@ def bandwidth(problem: Problem) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m experiments.benchmark.gpu", description=__doc__)
     parser.add_argument("problems", nargs="*", default=list(STAND_INS), help="dense ones of experiments.benchmark")
-    parser.add_argument("--patience", type=float, default=8, help="seconds after which a peer gets no tighter try")
+    parser.add_argument("--patience", type=float, default=4, help="seconds after which a peer gets no tighter try")
+    parser.add_argument("--tests", action=argparse.BooleanOptionalAction, default=True, help="run them first")
     options = parser.parse_args()
+    if options.tests:
+        subprocess.run(
+            [sys.executable, "-m", "pytest", "-q", "--rehearse", "-n", "auto", "--dist", "load", TESTS], check=True
+        )
     warnings.simplefilter("ignore")
     peers = {"torch": by_torch, "array API": by_array_api} | (
         {"cuML": by_cuml} if importlib.util.find_spec("cuml") else {}
@@ -152,14 +176,14 @@ def main() -> None:
     tiny = simulated(500, 10, dtype=np.float32)
     for solve in peers.values():  # the seconds that CUDA takes to start would use up a peer's patience
         solve(tiny, torch.as_tensor(tiny.X, device=DEVICE), 1e-2)
+    print("\n| Problem | Shape | Later call | First call | Peers | | | |\n" + "|---" * 8 + "|")
+    notes = []
     for name in options.problems:
         given = (PROBLEMS if HAS_CARD else PROBLEMS | STAND_INS)[name]()
         problem = OnCard(torch.as_tensor(given.X, device=DEVICE), given.y)
         print(race(name, problem, list(peers), options.patience), flush=True)
-        if name == "taller":
-            print(bandwidth(problem), flush=True)
-    for line in many_fits(10_000 if HAS_CARD else 200):
-        print(line, flush=True)
+        notes += [bandwidth(problem)] if name == "taller" else []
+    print(many_fits(10_000 if HAS_CARD else 200), "", *notes, sep="\n")
 
 
 if __name__ == "__main__":
