@@ -174,6 +174,13 @@ def test_more_columns_than_rows():
     assert_allclose(jl.fit(X, fractions).predict_proba(X), fractions, atol=1e-8)
 
 
+def test_float32_sums_of_many_columns_are_aliased():
+    X, y = simulate(600, 40)
+    X = np.exp(X).astype(np.float32)
+    totals = X @ np.random.default_rng(0).normal(size=(40, 20)).astype(np.float32)
+    assert jl.fit(np.c_[X, totals], y).aliased == tuple(range(40, 60))
+
+
 def test_a_separating_level_is_named_although_it_is_also_the_aliased_one():
     X, y = simulate(3000)
     level = np.where(np.arange(3000) < 9, 4, np.arange(3000) % 4)

@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxlogit.estimation.terms import MOST_COEFFICIENTS, read_terms
 from jaxlogit.inputs.data import Data
-from jaxlogit.linalg import damped_inverse, inverse_factor, is_aliased
+from jaxlogit.linalg import damped_inverse, inverse_factor, is_aliased, qr
 from jaxlogit.preparation.scaling import Scaling, spread_rows
 
 _ALIASED = 1e-10  # the part of a column that earlier ones do not explain; below this, float64 cannot fit it
@@ -16,7 +16,6 @@ _COARSE = 0.01  # of its spread: a column that its dtype rounds by more than thi
 _ROW_MARGIN = 30  # times its entries' rounding, which is what a few operations in float32 can leave in a row
 _LARGEST_EXACT = 2**23  # from here on, every float32 is whole
 _MOST_EXAMINED = 1000  # columns, before a fit that has not yet given cause
-_NOISE_MARGIN = 1.5  # the floors of a sum's columns add up as squares, and their errors may add up in full
 
 
 class Aliasing(NamedTuple):
@@ -134,7 +133,7 @@ def _exceeds_rounding(terms: np.ndarray, rounding: np.ndarray, combination: np.n
     """
     residual, floor = terms[:, -1] - terms[:, :-1] @ combination, _ALIASED * np.sqrt(np.mean(terms[:, -1] ** 2))
     # A coefficient that only fits noise brings no allowance: on two timestamps, it would cover any residual.
-    std_errors = _norms(np.linalg.inv(np.linalg.qr(terms[:, :-1], "r")).T)
+    std_errors = _norms(np.linalg.inv(qr(terms[:, :-1])).T)
     is_needed = np.abs(combination) > np.linalg.norm(residual) * std_errors
     allowed = rounding @ np.abs(np.append(combination * is_needed, 1)) + floor / _ROW_MARGIN
     if np.mean((residual / allowed) ** 2) <= _ROW_MARGIN**2:
@@ -172,15 +171,16 @@ def _independent_columns(
     `errors` bounds each column's rounding, and `by_entry` each entry's.
     """
     norms, (n, p) = _norms(terms), terms.shape
-    triangle = np.linalg.qr(terms, "r") if n > p else terms
-    floor = np.where(norms > 0, _ALIASED * norms + _NOISE_MARGIN * errors, 1)
+    triangle = qr(terms) if n > p else terms
+    floor = np.where(norms > 0, _ALIASED * norms + errors, 1)
     is_kept, waiting = np.zeros(p, bool), np.arange(p)
     while len(waiting):  # a wide table goes n columns at a time, until the rest add nothing
         panel, waiting = np.split(waiting, [n])
         used = np.append(np.flatnonzero(is_kept), panel)
         is_kept[panel] = ~is_aliased(damped_inverse(triangle[:, used], floor[used]), floor[used])[-len(panel) :]
-        if len(waiting):
-            waiting = waiting[_regress(triangle, is_kept, waiting)[1] > floor[waiting]]
+        if not len(waiting) or is_kept.sum() == n:
+            break
+        waiting = waiting[_regress(triangle, is_kept, waiting)[1] > floor[waiting]]
     while len(others := np.flatnonzero(~is_kept)):
         combinations, rests = _regress(triangle, is_kept, others)
         for at in np.flatnonzero(rests > _ALIASED * norms[others]) if by_entry is not None and is_kept.any() else ():
@@ -195,9 +195,9 @@ def _independent_columns(
 
 def _regress(terms: np.ndarray, is_kept: np.ndarray, others: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return the combinations of the kept columns that are nearest to the others, and the sizes of the residuals."""
-    rank = np.count_nonzero(is_kept)
-    upper = np.linalg.qr(terms[:, np.append(np.flatnonzero(is_kept), others)], "r")
-    return np.linalg.solve(upper[:rank, :rank], upper[:rank, rank:]), _norms(upper[rank:, rank:])
+    (basis, upper), columns = qr(terms[:, is_kept], "reduced"), terms[:, others]
+    along = basis.T @ columns
+    return np.linalg.solve(upper, along), _norms(columns - basis @ along)
 
 
 def _violating_rows(data: Data, scaling: Scaling, found: Aliasing, noise: np.ndarray) -> np.ndarray:

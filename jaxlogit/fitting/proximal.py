@@ -313,7 +313,7 @@ def _head_start(data: Data, cache: DesignCache) -> Params | None:
 def follow_path(
     data: Data, cache: DesignCache, alphas: np.ndarray, init: Params | None, tol: float | None, max_steps: int
 ) -> Iterator[Answer]:
-    """Yield the fits for descending alphas, either all positive or all 0. Each `next` needs 64-bit types enabled."""
+    """Yield the fits for descending, positive alphas. Each `next` needs 64-bit types enabled."""
     data = data.at(alphas[0])
     diagnosis, polish = diagnose(data), data.n_rows * np.prod(data.theta_shape) <= _MOST_POLISHED_PATH
     source = ProximalSource(without_aliased(data, diagnosis), cache, init, tol, max_steps, bool(polish))

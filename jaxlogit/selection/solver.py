@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from jaxlogit.execution.jobs import Count
 from jaxlogit.fitting import default
 from jaxlogit.fitting.dispatch import checked, logistic_start
-from jaxlogit.fitting.proximal import follow_path
+from jaxlogit.fitting.proximal import fit_proximal, follow_path
 from jaxlogit.fitting.result import to_fit
 from jaxlogit.inputs.data import Data
 from jaxlogit.model import Params
@@ -105,7 +106,7 @@ def walk(
             with in_float64():
                 init = logistic_start(data.at(part[0]), cache)
         penalty = data.at(part[0]).penalty
-        one_by_one = penalty.is_smooth and (part[0] == 0 or math.prod(data.theta_shape) > _MOST_RIDGE_TERMS)
+        one_by_one = part[0] == 0 or (penalty.is_smooth and math.prod(data.theta_shape) > _MOST_RIDGE_TERMS)
         segments = (_one_by_one if one_by_one else follow_path)(data, cache, part, init, tol, max_steps)
         while segment := _next_in_float64(segments):
             yield segment
@@ -129,7 +130,7 @@ def _one_by_one(
 ) -> Iterator[Answer]:
     spent = 0
     for alpha in alphas:
-        answer = default.fit_default(data.at(alpha), cache, init, tol, max_steps, history=False, spent=spent)
-        answer = checked(data.at(alpha), answer, tol, max_steps)
+        fit = partial(default.fit_default, spent=spent) if data.at(alpha).penalty.is_smooth else fit_proximal
+        answer = checked(data.at(alpha), fit(data.at(alpha), cache, init, tol, max_steps, False), tol, max_steps)
         init, spent = answer.params, max(spent, answer.steps)
         yield Answer.stack(answer)
