@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cache, partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -153,31 +153,13 @@ def inverse_factor(gram: np.ndarray) -> tuple[np.ndarray, float]:
     return scale * factor.inverse, float(np.nan_to_num(factor.pivots.min()) ** 2)
 
 
-def qr(matrix: Buffer, mode: Literal["r", "reduced"] = "r") -> Any:
-    """Return R of the QR factorisation, or both factors."""
-    if not isinstance(matrix, np.ndarray):
-        return jnp.linalg.qr(matrix, mode=mode)
-    with _one_blas_thread() if min(matrix.shape) <= LARGEST_ON_HOST else nullcontext():
-        return np.linalg.qr(matrix, mode=mode)
-
-
-def damped_inverse(roots: Buffer, floor: Buffer) -> Buffer:
-    """Return R⁻¹, with RᵀR = rootsᵀ roots + floor² I. A QR factorisation keeps the digits that a Gram matrix loses."""
-    xp = namespace(roots, floor)
-    upper = qr(xp.concatenate([xp.diag(floor.astype(roots.dtype)), roots]))
-    if xp is jnp:
-        return triangular_solve(upper, jnp.eye(len(upper), dtype=upper.dtype), lower=False)
-    _invert_in_place(upper)
-    return upper
-
-
 def is_aliased(inverse: Buffer, floor: Buffer) -> Buffer:
-    """Mark the columns that earlier ones explain to within the floors of their noise, from the `damped_inverse`.
+    """Mark the columns of A that earlier ones explain to within their floors, from R⁻¹ with RᵀR = AᵀA + floor² I.
 
-    Its column j is (−combination, 1) over the size of column j's residual, floors included. A sum inherits the noise
-    of all its terms, so the column is aliased if their floors add up to about the residual.
+    Column j of R⁻¹ is (−combination, 1) over the size of column j's residual. The floors of the columns in that
+    combination are part of the residual, and the column is aliased if they are most of it.
     """
-    return abs(floor[:, None] * inverse).sum(axis=0) > 0.85
+    return ((floor[:, None] * inverse) ** 2).sum(axis=0) > 0.5
 
 
 def _invert_in_place(upper: np.ndarray) -> None:

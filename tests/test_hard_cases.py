@@ -174,6 +174,14 @@ def test_more_columns_than_rows():
     assert_allclose(jl.fit(X, fractions).predict_proba(X), fractions, atol=1e-8)
 
 
+@pytest.mark.parametrize("trace", [5e-11, 1e-10, 1.4e-10, 1.8e-10])
+def test_an_aliased_column_does_not_explain_a_later_one(trace):
+    X, y = simulate(500, 2)
+    fit = jl.fit(np.c_[X[:, 0], X[:, 0] + trace * X[:, 1], X[:, 1]], y)
+    assert fit.aliased == (1,)
+    assert_allclose(fit.coef[[0, 2]], jl.fit(X, y).coef, 1e-6)
+
+
 def test_float32_sums_of_many_columns_are_aliased():
     X, y = simulate(600, 40)
     X = np.exp(X).astype(np.float32)

@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxlogit.estimation.terms import MOST_COEFFICIENTS, read_terms
 from jaxlogit.inputs.data import Data
-from jaxlogit.linalg import damped_inverse, inverse_factor, is_aliased, qr
+from jaxlogit.linalg import inverse_factor, is_aliased
 from jaxlogit.preparation.scaling import Scaling, spread_rows
 
 _ALIASED = 1e-10  # the part of a column that earlier ones do not explain; below this, float64 cannot fit it
@@ -16,6 +16,7 @@ _COARSE = 0.01  # of its spread: a column that its dtype rounds by more than thi
 _ROW_MARGIN = 30  # times its entries' rounding, which is what a few operations in float32 can leave in a row
 _LARGEST_EXACT = 2**23  # from here on, every float32 is whole
 _MOST_EXAMINED = 1000  # columns, before a fit that has not yet given cause
+_PANEL = 64  # columns at a time, so that most of the work is matrix products
 
 
 class Aliasing(NamedTuple):
@@ -132,8 +133,10 @@ def _exceeds_rounding(terms: np.ndarray, rounding: np.ndarray, combination: np.n
     A missing-value code makes a column's rounding huge as a whole, but not in the rows that hold its values.
     """
     residual, floor = terms[:, -1] - terms[:, :-1] @ combination, _ALIASED * np.sqrt(np.mean(terms[:, -1] ** 2))
+    if np.mean(residual**2) <= floor**2:
+        return False
     # A coefficient that only fits noise brings no allowance: on two timestamps, it would cover any residual.
-    std_errors = _norms(np.linalg.inv(qr(terms[:, :-1])).T)
+    std_errors = _norms(np.linalg.inv(np.linalg.qr(terms[:, :-1], "r")).T)
     is_needed = np.abs(combination) > np.linalg.norm(residual) * std_errors
     allowed = rounding @ np.abs(np.append(combination * is_needed, 1)) + floor / _ROW_MARGIN
     if np.mean((residual / allowed) ** 2) <= _ROW_MARGIN**2:
@@ -168,36 +171,44 @@ def _independent_columns(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Mark the columns that earlier ones do not explain, and express the others as combinations of them.
 
-    `errors` bounds each column's rounding, and `by_entry` each entry's.
+    It uses Gram–Schmidt in the given order, so that a column which is left out explains no later one. Unlike
+    `linalg.is_aliased` it can then add up the errors of a long sum in full. `errors` bounds each column's rounding,
+    and `by_entry` each entry's.
     """
-    norms, (n, p) = _norms(terms), terms.shape
-    triangle = qr(terms) if n > p else terms
-    floor = np.where(norms > 0, _ALIASED * norms + errors, 1)
-    is_kept, waiting = np.zeros(p, bool), np.arange(p)
-    while len(waiting):  # a wide table goes n columns at a time, until the rest add nothing
-        panel, waiting = np.split(waiting, [n])
-        used = np.append(np.flatnonzero(is_kept), panel)
-        is_kept[panel] = ~is_aliased(damped_inverse(triangle[:, used], floor[used]), floor[used])[-len(panel) :]
-        if not len(waiting) or is_kept.sum() == n:
+    is_kept, basis, rank = np.zeros(terms.shape[1], bool), np.empty((min(terms.shape), len(terms))), 0
+
+    noise = (floor := _ALIASED * _norms(terms)) + errors
+    least = noise if by_entry is None else floor
+
+    def combine(columns: np.ndarray) -> np.ndarray:
+        from scipy.linalg import solve_triangular
+
+        return solve_triangular(basis[:rank] @ terms[:, is_kept], basis[:rank] @ columns)
+
+    def is_new(column: int, rest: float) -> bool:
+        # A sum of columns inherits their rounding. Working out how much is dear, so it is done only in close cases.
+        close = rank > 0 and rest < 100 * errors[is_kept].sum()
+        combination = combine(terms[:, column]) if close or (rank > 0 and rest <= noise[column]) else np.zeros(rank)
+        if rest > noise[column] + errors[is_kept] @ np.abs(combination):
+            return True
+        used = np.append(np.flatnonzero(is_kept), column)
+        return by_entry is not None and rank > 0 and _exceeds_rounding(terms[:, used], by_entry[:, used], combination)
+
+    def without(columns: np.ndarray, directions: np.ndarray) -> np.ndarray:
+        for _ in range(2):  # once is not enough in floating point
+            columns = columns - directions.T @ (directions @ columns)
+        return columns
+
+    for start in range(0, terms.shape[1], _PANEL):
+        if rank == len(basis):
             break
-        waiting = waiting[_regress(triangle, is_kept, waiting)[1] > floor[waiting]]
-    while len(others := np.flatnonzero(~is_kept)):
-        combinations, rests = _regress(triangle, is_kept, others)
-        for at in np.flatnonzero(rests > _ALIASED * norms[others]) if by_entry is not None and is_kept.any() else ():
-            used = np.append(np.flatnonzero(is_kept), others[at])
-            if _exceeds_rounding(terms[:, used], by_entry[:, used], combinations[:, at]):  # type: ignore[index]
-                is_kept[others[at]] = True
-                break
-        else:
-            return is_kept, combinations
-    return is_kept, np.zeros((p, 0))
-
-
-def _regress(terms: np.ndarray, is_kept: np.ndarray, others: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the combinations of the kept columns that are nearest to the others, and the sizes of the residuals."""
-    (basis, upper), columns = qr(terms[:, is_kept], "reduced"), terms[:, others]
-    along = basis.T @ columns
-    return np.linalg.solve(upper, along), _norms(columns - basis @ along)
+        panel, rank_before = without(terms[:, start : start + _PANEL], basis[:rank]), rank
+        for at in np.flatnonzero(_norms(panel) > least[start : start + _PANEL]):
+            rest = without(panel[:, at], basis[rank_before:rank])
+            size = float(np.linalg.norm(rest))
+            if rank < len(basis) and size > least[start + at] and is_new(int(start + at), size):
+                is_kept[start + at], basis[rank], rank = True, rest / size, rank + 1
+    return is_kept, np.zeros((rank, 0)) if is_kept.all() else combine(terms[:, ~is_kept])
 
 
 def _violating_rows(data: Data, scaling: Scaling, found: Aliasing, noise: np.ndarray) -> np.ndarray:

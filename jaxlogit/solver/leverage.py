@@ -67,16 +67,17 @@ class Survey(NamedTuple):
 
 @RowStatistics
 def _statistics(
-    problem: Problem, rows: Rows, theta: Array, other: Array, probes: Array, telling: Buffer, *, per_class: bool
+    problem: Problem, rows: Rows, theta: Array, other: Array, probes: Array, least_variance: Buffer, *, per_class: bool
 ) -> Array:
     """Stack the curvatures at theta and at another point, the scores' variance and the largest x².
 
-    The shape is (4, scores, rows). The last is dear, so it is 0 in blocks where no variance is over `telling`.
+    The shape is (4, scores, rows). The last is dear, so it is 0 in blocks that stay under `least_variance`.
     """
     (curvatures, p), (others, _) = problem.curvature(theta, rows), problem.curvature(other, rows)
     counts = rows.weights(curvatures.dtype)[:, None] > 0
     variance = jnp.where(counts, _score_variances(problem, probes, rows, p, per_class), 0)
-    largest = cond((variance > telling).any(), rows.X.largest_squares, lambda: jnp.zeros(len(rows.y), curvatures.dtype))
+    is_wanted = (isinstance(least_variance, Array) or least_variance < np.inf) and (variance > least_variance).any()
+    largest = cond(is_wanted, rows.X.largest_squares, lambda: jnp.zeros(len(rows.y), curvatures.dtype))
     largest = jnp.broadcast_to(jnp.where(counts, largest[:, None], 0), curvatures.shape)
     return jnp.stack([part.T.astype(curvatures.dtype) for part in (curvatures, others, variance, largest)])
 
@@ -89,7 +90,7 @@ def sample_rows(problem: Problem, theta: Buffer, survey: Survey, *, size: int) -
         return _importance(statistics, survey).sum(axis=0)
 
     table = _statistics.tabulate(
-        importance, problem, theta, survey.theta, survey.probes, _never(problem), per_class=False
+        importance, problem, theta, survey.theta, survey.probes, problem.dtype.type(np.inf), per_class=False
     )
     return draw(table, problem.share(size))
 
@@ -113,7 +114,7 @@ def sample_for_each_class(
 
     def by_leverage() -> Sample:
         tables = _statistics.tabulate(
-            with_curvatures, problem, theta, survey.theta, survey.probes, _never(problem), per_class=True
+            with_curvatures, problem, theta, survey.theta, survey.probes, problem.dtype.type(np.inf), per_class=True
         )
         return map_stacked(draw_weighted, tables)
 
@@ -122,10 +123,6 @@ def sample_for_each_class(
         return Sample(*(xp.broadcast_to(array, (n_classes, size)) for array in draw_weighted((curvatures, curvatures))))
 
     return cond(blind, by_weight, by_leverage)
-
-
-def _never(problem: Problem) -> Buffer:
-    return problem.dtype.type(np.inf)
 
 
 def _importance(statistics: Buffer, survey: Survey) -> Buffer:

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxlogit.design import matmul
-from jaxlogit.linalg import damped_inverse, is_aliased
+from jaxlogit.linalg import is_aliased, triangular_solve
 from jaxlogit.solver.problem import Problem, Rows
 from jaxlogit.tracing import cond
 
@@ -27,7 +27,7 @@ def orthogonal_basis(problem: Problem, cost: Array) -> Array:
     It is R⁻¹ from the QR factorisation of the terms, with the curvature that suits that cost, and of the penalty.
     """
     triangle = _triangle(problem, cost)
-    return damped_inverse(triangle, ~triangle.any(axis=0))
+    return _inverse(triangle, ~triangle.any(axis=0))
 
 
 class Independent(NamedTuple):
@@ -47,8 +47,8 @@ def independent_basis(problem: Problem, cost: Array) -> Independent:
     triangle = _triangle(problem, cost)
     norms = jnp.linalg.norm(triangle, axis=0)
     floor = jnp.where(norms > 0, (2e-6 if triangle.dtype == jnp.float32 else 1e-11) * norms, 1)
-    aliased = is_aliased(damped_inverse(triangle, floor), floor)
-    basis = damped_inverse(jnp.where(aliased[None], 0, triangle), aliased)
+    aliased = is_aliased(_inverse(triangle, floor), floor)
+    basis = _inverse(jnp.where(aliased[None], 0, triangle), aliased)
     condition = jnp.max(jnp.where(aliased, 0, norms)[:, None] * jnp.abs(basis))
     kept = jnp.where(aliased[None], 0, basis)
     fold = matmul(kept, matmul(matmul(triangle, kept).T, triangle))
@@ -108,3 +108,9 @@ def _triangle(problem: Problem, cost: Array) -> Array:
     blocks = problem.in_blocks_of(max(problem.block, 4 * len(problem.ridge)))
     own = blocks.fold(add, jnp.diag(jnp.sqrt(problem.ridge / problem.across(1)).astype(dtype)))
     return jnp.linalg.qr(jax.lax.all_gather(own, problem.axes, tiled=True), mode="r") if problem.axes else own
+
+
+def _inverse(triangle: Array, diagonal: Array) -> Array:
+    """Return R⁻¹ with RᵀR = triangleᵀ triangle + diagonal²."""
+    upper = jnp.linalg.qr(jnp.concatenate([jnp.diag(diagonal.astype(triangle.dtype)), triangle]), mode="r")
+    return triangular_solve(upper, jnp.eye(len(upper), dtype=upper.dtype), lower=False)
