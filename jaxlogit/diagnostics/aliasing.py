@@ -176,18 +176,23 @@ def _independent_columns(
     and `by_entry` each entry's.
     """
     is_kept, basis, rank = np.zeros(terms.shape[1], bool), np.empty((min(terms.shape), len(terms))), 0
+    upper, n_known, least_rest = np.zeros((len(basis),) * 2), 0, np.inf  # R of the kept columns, as far as it is known
 
-    noise = (floor := _ALIASED * _norms(terms)) + errors
+    noise = (floor := _ALIASED * (norms := _norms(terms))) + errors
     least = noise if by_entry is None else floor
 
     def combine(columns: np.ndarray) -> np.ndarray:
         from scipy.linalg import solve_triangular
 
-        return solve_triangular(basis[:rank] @ terms[:, is_kept], basis[:rank] @ columns)
+        nonlocal n_known
+        upper[:rank, n_known:rank] = basis[:rank] @ terms[:, np.flatnonzero(is_kept)[n_known:]]
+        n_known = rank
+        return solve_triangular(upper[:rank, :rank], basis[:rank] @ columns)
 
     def is_new(column: int, rest: float) -> bool:
-        # A sum of columns inherits their rounding. Working out how much is dear, so it is done only in close cases.
-        close = rank > 0 and rest < 100 * errors[is_kept].sum()
+        # A sum of columns inherits their rounding, and a difference of two timestamps magnifies it. Working out how
+        # much is dear, so it is done only in close cases.
+        close = rank > 0 and rest < 100 * errors[is_kept].sum() * max(norms[column] / least_rest, 1)
         combination = combine(terms[:, column]) if close or (rank > 0 and rest <= noise[column]) else np.zeros(rank)
         if rest > noise[column] + errors[is_kept] @ np.abs(combination):
             return True
@@ -208,6 +213,7 @@ def _independent_columns(
             size = float(np.linalg.norm(rest))
             if rank < len(basis) and size > least[start + at] and is_new(int(start + at), size):
                 is_kept[start + at], basis[rank], rank = True, rest / size, rank + 1
+                least_rest = min(least_rest, size)
     return is_kept, np.zeros((rank, 0)) if is_kept.all() else combine(terms[:, ~is_kept])
 
 
