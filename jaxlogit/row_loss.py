@@ -36,6 +36,10 @@ class RowLoss:
     def is_logistic(self) -> bool:
         return self.function is cross_entropy
 
+    @property
+    def may_be_concave(self) -> bool:
+        return not (self.has_exact_curvature or self.couples_rows)
+
     def slopes(self, targets: Array) -> Callable[[Array], Array]:
         """Return the gradient with respect to the scores, as a function of them."""
         return jax.grad(lambda scores: jnp.sum(self(scores, targets)))

@@ -10,7 +10,6 @@ from numpy.testing import assert_allclose
 from oracle import objective, simulate
 
 import jaxlogit as jl
-from jaxlogit.fitting.traced import posing
 from jaxlogit.inputs import arrays
 from jaxlogit.inputs.features import read_features, reading
 from jaxlogit.optim.proximal import quadratic
@@ -18,6 +17,7 @@ from jaxlogit.preparation import placement
 from jaxlogit.sklearn import LogisticRegressionCV
 from jaxlogit.solver import passes
 from jaxlogit.streaming import reservoir
+from jaxlogit.tracing import is_tracing
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -29,8 +29,7 @@ def card(request):
         pytest.skip("needs a GPU")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(reading, "_stays_in_place", lambda X: True)
-        patch.setattr(posing, "platform", lambda data: "gpu")
-        patch.setattr(placement, "_is_accelerated", lambda data: bool(data.X.spread))
+        patch.setattr(placement, "_is_accelerated", lambda data: bool(data.X.spread) or is_tracing())
         patch.setattr(quadratic, "_in_turn", quadratic._at_once)
         patch.setitem(arrays._DLPACK_PLATFORMS, 1, "cpu")
         jax.clear_caches()

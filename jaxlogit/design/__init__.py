@@ -1,4 +1,4 @@
-"""X as a linear map. Every product with X is made here, so this package owns matmul precision."""
+"""X as a linear map. Every compiled product with X is made here, so this package owns matmul precision."""
 
 from jaxlogit.design.dense import Dense, Shared
 from jaxlogit.design.gram import class_strips, from_pairs, gram_strips, pair_products, pairs, summed_gram, symmetric

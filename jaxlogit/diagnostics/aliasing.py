@@ -120,11 +120,11 @@ def _rounding(
 ) -> tuple[np.ndarray, np.ndarray | None]:
     """Bound what X's dtype has rounded away in each of those terms and, if it is float32, in each entry."""
     scale, centre = np.concatenate([[1], scaling.scale])[which], np.concatenate([[0], scaling.centre])[which]
-    sizes, is_narrow = np.abs(terms + centre * scale), data.X.dtype == np.float32 and not data.has_exact_values
+    sizes, in_float32 = np.abs(terms + centre * scale), data.X.dtype == np.float32 and not data.has_exact_values
     raw = sizes / np.where(scale > 0, scale, 1)
     is_whole = np.all((raw < _LARGEST_EXACT) & (raw == np.rint(raw)), axis=0)  # dummies, counts and years
-    by_entry = (6e-8 * ~is_whole if is_narrow else 2.3e-16) * sizes
-    return np.minimum(_norms(by_entry), _COARSE * _norms(terms)), by_entry if is_narrow else None
+    by_entry = (6e-8 * ~is_whole if in_float32 else 2.3e-16) * sizes
+    return np.minimum(_norms(by_entry), _COARSE * _norms(terms)), by_entry if in_float32 else None
 
 
 def _exceeds_rounding(terms: np.ndarray, rounding: np.ndarray, combination: np.ndarray) -> bool:

@@ -69,7 +69,7 @@ def find_cone(likelihood: Likelihood, phi: np.ndarray, logs: np.ndarray) -> Cone
 
     weight, shares = likelihood.data.weights(), likelihood.data.labels.shares(slice(None)).T
     unseen = shares < 0.5 if likelihood.data.loss.function is ordinal_parts else shares == 0  # a gap can only gain
-    limit = min(suspect_below(likelihood, logs), MOST_SUSPECT) * _mean_weight(likelihood)
+    limit = min(suspect_below(likelihood, logs), MOST_SUSPECT) * likelihood.data.mean_weight
     impossible = unseen & (np.exp(logs) * weight < limit)
     while likelihood.data.peers.max(impossible.any()):
         span = _null_space(likelihood, impossible)
@@ -93,11 +93,7 @@ def find_cone(likelihood: Likelihood, phi: np.ndarray, logs: np.ndarray) -> Cone
 
 def suspect_below(likelihood: Likelihood, logs: np.ndarray) -> float:
     """Return a bound on the probability that a fit leaves to a ruled-out class, given its tolerance on the cost."""
-    return max(1e-4, 4 * likelihood.data.tolerance * likelihood.cross_entropy(logs) / _mean_weight(likelihood))
-
-
-def _mean_weight(likelihood: Likelihood) -> float:
-    return float(likelihood.data.labels.totals.sum() / likelihood.data.n_counted_rows)
+    return max(1e-4, 4 * likelihood.data.tolerance * likelihood.cross_entropy(logs) / likelihood.data.mean_weight)
 
 
 def _null_space(likelihood: Likelihood, impossible: np.ndarray) -> np.ndarray:

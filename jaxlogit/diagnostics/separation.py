@@ -29,7 +29,7 @@ def confirm_separation(data: Data, answer: Answer) -> Answer:
         return answer._replace(unconfirmed=True)
     free = data.penalty.is_unpenalised
     if cone is None:  # the cost is at its limit, so that is an optimum, unless it is all penalty too weak to be felt
-        is_perfect = answer.cost <= 2 * PERFECT_FIT * data.labels.totals.sum() / data.n_counted_rows
+        is_perfect = answer.cost <= 2 * PERFECT_FIT * data.mean_weight
         is_optimum = free.all() or (data.penalty.is_smooth and not is_perfect)
         return answer._replace(status=Status.CONVERGED, separating=None) if is_optimum else answer
     prominent = np.zeros(0, np.intp) if answer.separating is None else answer.separating

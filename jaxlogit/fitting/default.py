@@ -43,17 +43,17 @@ def fit_default(
 
     `spent` is how many steps an easier fit took, as along a path. Methods with a smaller budget than that are skipped.
     """
-    shape, is_narrow, unit = planned_shape(data), float32_suffices(data, tol), cache.scaling.unit
+    shape, in_float32, unit = planned_shape(data), float32_suffices(data, tol), cache.scaling.unit
     planned = tuple(stage for stage in plan.stages(shape) if (stage.most_steps or np.inf) > spent)
     if is_small(data) and plan.is_short(shape):
         planned = (Stage(plan.NEWTON),)
-    source = HostSource(data, cache, is_narrow, data.tolerance if tol is None else tol, max_steps, *null_model(data))
+    source = HostSource(data, cache, in_float32, data.tolerance if tol is None else tol, max_steps, *null_model(data))
     driver = Driver(
         source,
-        _attempts(shape, planned, is_narrow),
+        _attempts(shape, planned, in_float32),
         cache.pad(source.null),
         lambda steps, _, cost: announce(int(steps), unit * cost),
-        is_narrow,
+        in_float32,
         names_aliased=True,
     )
     start = driver.null if init is None else cache.pad(cache.scaling.to_theta(init))
@@ -63,7 +63,7 @@ def fit_default(
     return source.answer(driver.solve(blank))
 
 
-def _attempts(shape: Shape, planned: tuple[Stage, ...], is_narrow: bool) -> list[Attempt]:
+def _attempts(shape: Shape, planned: tuple[Stage, ...], in_float32: bool) -> list[Attempt]:
     """List the driver's attempts: the planned methods, and then the fallbacks.
 
     Those leave out aliased columns; then go on in float64; and last use a basis that makes the columns orthogonal.
@@ -75,7 +75,7 @@ def _attempts(shape: Shape, planned: tuple[Stage, ...], is_narrow: bool) -> list
     return [
         Attempt(planned, is_fallback=False, is_last=is_last),
         Attempt(planned, drops_aliased=True, is_last=is_last),
-        *[Attempt((Stage(exact),), in_float64=True, is_last=is_last)] * is_narrow,
+        *[Attempt((Stage(exact),), in_float64=True, is_last=is_last)] * in_float32,
         Attempt((Stage(last),), in_float64=True, is_orthogonal=exact.is_full, is_last=True),
     ]
 
@@ -86,7 +86,7 @@ class HostSource:
 
     data: Data
     cache: DesignCache
-    is_narrow: bool  # whether the products are in float32, unless an attempt asks for more
+    in_float32: bool  # whether the products are in float32, unless an attempt asks for more
     tol: float
     max_steps: int
     null: Buffer  # theta with no weights,
@@ -98,7 +98,7 @@ class HostSource:
         return self.data.n_counted_rows
 
     def dtype(self, attempt: Attempt) -> type:
-        return np.float32 if self.is_narrow and not attempt.in_float64 else np.float64
+        return np.float32 if self.in_float32 and not attempt.in_float64 else np.float64
 
     def problem(self, attempt: Attempt, form: Form | None) -> Problem:
         # The row space magnifies rounding in the gradient.

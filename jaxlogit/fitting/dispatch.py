@@ -53,7 +53,7 @@ def fit_cached(
 
 def logistic_start(data: Data, cache: DesignCache) -> Params | None:
     """Fit the cross-entropy roughly if the loss may not be convex, so that its own fit finds the minimum near that."""
-    if data.loss.has_exact_curvature or data.loss.couples_rows:
+    if not data.loss.may_be_concave:
         return None
     return fit_cached(replace(data, loss=LOGISTIC, link=None), cache, None, START_TOLERANCE, _START_STEPS).params
 

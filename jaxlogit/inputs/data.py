@@ -98,6 +98,11 @@ class Data:
         return self.peers.sum(self.X.shape[0] if self.weight is None else int(np.count_nonzero(self.weight)))
 
     @property
+    def mean_weight(self) -> float:
+        """The mean is over the counted rows."""
+        return float(self.labels.totals.sum() / self.n_counted_rows)
+
+    @property
     def n_rows(self) -> int:
         """This count includes the rows of all processes."""
         return self.X.shape[0] if self.X.spread is None else self.X.spread.n_rows

@@ -55,7 +55,7 @@ class Answer(NamedTuple):
 
     @property
     def used(self) -> np.ndarray | slice:
-        """This is the index of the columns that the weights are of."""
+        """The used columns are those that `params.coef` holds."""
         return slice(None) if self.columns is None else self.columns
 
     def renumbered(self, columns: np.ndarray) -> "Answer":

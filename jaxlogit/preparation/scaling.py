@@ -109,7 +109,7 @@ def robust_scaling(data: Data) -> Scaling:
         sample = data.peers.concatenate(data.X.rows(rows))
         picks = np.arange(SAMPLE_ROWS) * max(len(sample) // SAMPLE_ROWS, 1) % len(sample)
         centre, spread = _units(data.X, sample[picks], data.fit_intercept)
-    unit = 1.0 if data.weight is None else float(power_of_two(data.labels.totals.sum() / data.n_counted_rows))
+    unit = 1.0 if data.weight is None else float(power_of_two(data.mean_weight))
     # Stretching a penalised column multiplies its penalty, which has to stay within the range of float32.
     least = 1e-8 * (data.penalty.ridge / unit) ** 0.5 + 1e-300
     spread = np.maximum(spread, least)

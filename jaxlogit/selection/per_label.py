@@ -14,7 +14,7 @@ from jaxlogit.fitting.result import Fit
 from jaxlogit.inputs.data import Data
 from jaxlogit.inputs.features import listing
 from jaxlogit.preparation.answers import Answer
-from jaxlogit.preparation.placement import padded_shape, platform
+from jaxlogit.preparation.placement import padded_shape
 from jaxlogit.selection.results import Path
 from jaxlogit.solver.traced.batching import batch_plan
 from jaxlogit.solver.traced.task import Layout
@@ -74,7 +74,7 @@ def can_walk_together(labels: list[Data]) -> bool:
     first = labels[0].at(1.0)
     if len(labels) < LEAST_LANES or not first.penalty.is_smooth or first.X.shape[1] > first.n_rows:
         return False
-    layout = Layout(padded_shape(first), platform(first) == "cpu", has_exact_curvature=first.loss.has_exact_curvature)
+    layout = Layout(padded_shape(first), has_exact_curvature=first.loss.has_exact_curvature)
     return batch_plan(layout, shares_X=True) is not None
 
 

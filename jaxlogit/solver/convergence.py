@@ -31,7 +31,8 @@ _STEPS_BEFORE_HIDDEN = 15  # a hidden direction is harmless while others dominat
 _MOST_NEWTON_STEPS = 60  # an outlier's score gains about 1 in each
 _MOST_UNSOLVED = 3  # Newton steps whose equations were not solved
 _LONGEST_MOVE = 0.1  # of a score; a Newton step leaves half its square
-# Of the cost. Along one direction, five times this moves the score of a row that is seven deviations out by 0.01.
+# A relative distance from the least cost that leaves all scores within their tolerance, with a margin of five, even
+# if it lies along one direction in which a row is seven standard deviations out.
 _SETTLING = 7e-8
 _SCORE_TOLERANCE = 0.01  # the promised distance of each score from the optimum's,
 _RELATIVE_TOLERANCE = 1e-3  # or this much of its size
@@ -92,7 +93,7 @@ class Evidence(NamedTuple):
 
     hidden: Buffer
     audit: Callable[[], UnstableLeverage] | None  # without one, a small distance is taken on trust
-    is_rough: Buffer | bool  # one block stood in for all classes, so that no distance is trusted
+    has_one_block: Buffer | bool  # one block stood in for all classes, so that no distance is trusted
     is_sure: Buffer | bool  # the curvature cannot fade, and needs no audit
     moves_a_score: Callable[[Buffer], Buffer] | None  # whether the next step would; or, given true, far more than that
     is_finest: bool  # whether the products are in float64
@@ -117,10 +118,10 @@ def is_routine(this_round: Round, goal: Goal) -> Buffer:
 def judge(last: Verdict, this_round: Round, goal: Goal, evidence: Evidence) -> Verdict:
     """Decide after a round whether the fit has converged, is separated, has stalled or should go on."""
     start, end, start_distance, distance, _ = this_round
-    hidden, audit, is_rough, is_sure, moves_a_score, is_finest, mixes_classes, keeps_tails = evidence
+    hidden, audit, has_one_block, is_sure, moves_a_score, is_finest, mixes_classes, keeps_tails = evidence
     idle = (start.value - end.value <= goal.accept * end.value) & ~(distance < last.distance / 2)
     spent = end.step >= goal.max_steps
-    near = (distance <= goal.accept * end.value) & (np.True_ ^ is_rough)
+    near = (distance <= goal.accept * end.value) & (np.True_ ^ has_one_block)
     finished = (distance <= goal.aim * end.value) | idle | spent
     no_doubt = UnstableLeverage(*[distance.dtype.type(0)] * len(UnstableLeverage._fields))
     is_due = (near | idle) & (np.True_ ^ is_sure)
@@ -135,7 +136,7 @@ def judge(last: Verdict, this_round: Round, goal: Goal, evidence: Evidence) -> V
     at_limit = goal.can_separate & unsettled & (doubt.extreme <= _DOUBTFUL) & (start_distance <= limit * end.value)
     stalled = last.stalls + select(doubt.faded > _DOUBTFUL, np.int32(1), np.int32(_FADING_ROUNDS // _IDLE_ROUNDS))
     stalls = select(idle, stalled, np.int32(0))
-    blind = goal.stop_if_hidden & (hidden > HIDDEN) & (last.hidden > HIDDEN) & (end.step >= _STEPS_BEFORE_HIDDEN)
+    stays_hidden = goal.stop_if_hidden & (hidden > HIDDEN) & (last.hidden > HIDDEN) & (end.step >= _STEPS_BEFORE_HIDDEN)
     # What a further round in float64 has failed to reduce is rounding.
     is_checked = proven & finished & goal.settles_scores & ~(last.unsettled & idle & is_finest)
     # Rounding in float32 leaves a distance that can unsettle a light row. Under separation a step also moves it far.
@@ -144,14 +145,14 @@ def judge(last: Verdict, this_round: Round, goal: Goal, evidence: Evidence) -> V
     if moves_a_score is not None:
         is_moving = cond(is_checked | is_suspect, lambda: moves_a_score(is_suspect), lambda: np.False_)
     at_limit &= is_moving | (np.True_ ^ is_suspect)
-    is_swamped = mixes_classes and not is_finest and proven & finished & (doubt.faint > _DOUBTFUL)
+    loses_a_class = mixes_classes and not is_finest and proven & finished & (doubt.faint > _DOUBTFUL)
     status = first_that_holds(
         (~(abs(end.value) < np.inf), Status.INVALID_INPUT),
         (at_limit | goal.is_perfect(end), Status.SEPARATED),
-        (is_swamped & goal.settles_scores, Status.STALLED),
+        (loses_a_class & goal.settles_scores, Status.STALLED),
         (proven & finished & ~is_moving, Status.CONVERGED),
         (spent, Status.MAX_STEPS),
-        ((stalls >= _FADING_ROUNDS) | blind, Status.STALLED),
+        ((stalls >= _FADING_ROUNDS) | stays_hidden, Status.STALLED),
     )
     return Verdict(status, distance, start_distance, hidden, unsettled | is_moving, stalls, last.is_proven)
 

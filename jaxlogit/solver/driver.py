@@ -62,7 +62,7 @@ class Driver:
     attempts: list[Attempt]
     null: Buffer  # theta with no weights
     report: Report = lambda steps, theta, cost: None
-    is_narrow: bool = False  # whether the products are in float32 until an attempt is `in_float64`
+    in_float32: bool = False  # whether the products are in float32 until an attempt is `in_float64`
     names_aliased: bool = False  # whether to look for aliased columns even where they would do no harm
     is_well_conditioned: bool = False  # whether the columns are far from collinear even without a basis
     may_separate: bool = True  # as in `Solver`
@@ -121,7 +121,7 @@ class Driver:
     def _is_due(self, attempt: Attempt, last: Solution) -> Buffer:
         """Tell whether that attempt could end differently."""
         goal, status = self._first_goal, last.status
-        is_blurred = (last.hidden > HIDDEN) | (self.is_narrow and abs(last.theta).max() > _MOST_NARROW_WEIGHT)
+        is_blurred = (last.hidden > HIDDEN) | (self.in_float32 and abs(last.theta).max() > _MOST_NARROW_WEIGHT)
         is_doubtful = select(
             status == Status.INVALID_INPUT,
             np.bool_(self.attempts[-1].in_float64),

@@ -97,11 +97,12 @@ def sample_rows(problem: Problem, theta: Buffer, survey: Survey, *, size: int) -
 
 @compiled_on_device
 def sample_for_each_class(
-    problem: Problem, theta: Buffer, survey: Survey, blind: Buffer | bool, *, size: int
+    problem: Problem, theta: Buffer, survey: Survey, one_block: Buffer | bool, *, size: int
 ) -> Sample:
     """Draw the rows that matter most to each class's block, (K, size), with their curvatures in the factors.
 
-    If `blind`, rows go by their weight alone and have the curvature of equal odds, which saves reading X.
+    If `one_block` stands for all classes, rows go by their weight alone and have the curvature of equal odds, which
+    saves reading X.
     """
     n_classes, size, xp = theta.shape[1], problem.share(size), namespace(theta)
 
@@ -122,7 +123,7 @@ def sample_for_each_class(
         curvatures = problem.weights(problem.dtype) * ((1 - 1 / n_classes) / n_classes)
         return Sample(*(xp.broadcast_to(array, (n_classes, size)) for array in draw_weighted((curvatures, curvatures))))
 
-    return cond(blind, by_weight, by_leverage)
+    return cond(one_block, by_weight, by_leverage)
 
 
 def _importance(statistics: Buffer, survey: Survey) -> Buffer:

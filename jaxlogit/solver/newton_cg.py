@@ -81,7 +81,7 @@ def confirm(solver: Solver, found: Solution) -> Solution:
         is_settled = ~moves_a_score(problem, iterate.params, uphill / _OVERSTATED)
         return judge_newton_step(last, iterate, goal, gain, is_solved, is_settled, is_finest)
 
-    may_be_concave = not (problem.loss.has_exact_curvature or problem.loss.couples_rows)
+    may_be_concave = problem.loss.may_be_concave
     direction = scale_by_newton_cg(times, preconditioner, 1e-5 if is_finest else 1e-3, may_be_concave)
     loop = Loop(
         WithGradient(partial(cost_and_gradient, problem, centre=True)), with_line_search(direction), solver.summarize

@@ -34,7 +34,7 @@ _MOST_UNSEEN = 1e5  # times the decrement; float32 products could not bring it d
 _MOST_OVERSTATED = 1e3  # times the Hessian, along some direction: more is a sign of separation
 _MOST_PROBING = 300  # passes that the search for such a direction may take
 _POLISH = 1e-9  # an aim under this is for the coefficients' sake, and the cost needs no proof so far
-_BRISK = 5.0  # the factor by which such a step cuts the distance
+_BRISK = 5.0  # the factor by which a step on good curvature cuts the distance
 _PATIENCE = 20  # steps without a new least distance, after which L-BFGS is only following rounding errors
 
 
@@ -92,7 +92,7 @@ class Solver:
             ._replace(state=None, step=steps)
         )
         # While their weights are 0 the classes are alike, so the first round gives them all one block.
-        if probes is None and (self._may_start_rough or not self.method.sample):
+        if probes is None and (self._may_start_with_one_block or not self.method.sample):
             probes = 0 * leverage.white_noise(theta)
         elif probes is None:
             probes = leverage.make_probes(diagonal(self.problem, theta), theta)
@@ -101,7 +101,7 @@ class Solver:
     def step(self, expansions: Expansions | None, state: SolverState) -> SolverState:
         """Measure the curvature, descend for as long as it serves, and judge where that led."""
         (start, last, survey), theta, goal = state, state.iterate.params, self.goal
-        rough = self._may_start_rough and (last.distance == np.inf) & ~(survey.probes != 0).any()
+        one_block = self._may_start_with_one_block and (last.distance == np.inf) & ~(survey.probes != 0).any()
         if expansions:
             curvature, measured = (
                 from_factors(factorize(expansions.at(theta).hessian, start.value)).via(self.basis),
@@ -109,7 +109,7 @@ class Solver:
             )
         else:
             curvature, measured = survey_curvature(
-                self.problem, theta, start.value, self.method, survey, self.basis, rough
+                self.problem, theta, start.value, self.method, survey, self.basis, one_block
             )
         loop = self._loop(expansions, with_line_search(self._direction(curvature, theta)), theta)
         most_gain = partial(self._most_gain, curvature)
@@ -118,14 +118,14 @@ class Solver:
         return cond(
             self.method.is_newton and is_routine(this_round, goal),
             lambda: SolverState(this_round.end, routine, survey),
-            lambda: self._conclude(last, this_round, curvature, measured, rough),
+            lambda: self._conclude(last, this_round, curvature, measured, one_block),
         )
 
     def summarize(self, iterate: Iterate) -> History:
         return History(iterate.value, self.problem.raw_gradient_norm(iterate.grad))
 
     def _conclude(
-        self, last: Verdict, this_round: Round, curvature: Curvature, measured: Problem, rough: Buffer | bool
+        self, last: Verdict, this_round: Round, curvature: Curvature, measured: Problem, one_block: Buffer | bool
     ) -> SolverState:
         theta, goal = this_round.start.params, self.goal
         probes = leverage.make_probes(curvature, theta)
@@ -133,7 +133,7 @@ class Solver:
         evidence = Evidence(
             hidden=curvature.hidden(leverage.gaussian_noise(theta)) if self.certify else last.hidden,
             audit=partial(self._audit, this_round, measured, probes) if self.certify else None,
-            is_rough=rough,
+            has_one_block=one_block,
             is_sure=curvature.is_lower_bound | is_at_rest,
             moves_a_score=partial(self._moves_a_score, this_round, curvature, is_at_rest) if self.certify else None,
             is_finest=self.problem.dtype == np.float64,
@@ -225,7 +225,7 @@ class Solver:
         return ShortTable(problem, None) if is_plain and is_short(shape) else None
 
     @property
-    def _may_start_rough(self) -> bool:
+    def _may_start_with_one_block(self) -> bool:
         return self.method.form is Form.PER_CLASS and bool(self.method.sample)
 
     def _is_centred(self, theta: Buffer) -> bool:
@@ -256,15 +256,15 @@ def survey_curvature(
     method: Method,
     survey: leverage.Survey,
     basis: Buffer | None = None,
-    rough: Buffer | bool = False,
+    one_block: Buffer | bool = False,
 ) -> tuple[Curvature, Problem]:
     """Measure the method's curvature at theta. Also give the problem on the rows that it rests on."""
     samples, problem = None, problem.for_curvature
     if method.sample and method.form is Form.PER_CLASS:
-        samples = leverage.sample_for_each_class(problem, theta, survey, rough, size=method.sample)
+        samples = leverage.sample_for_each_class(problem, theta, survey, one_block, size=method.sample)
     elif method.sample:
         problem = problem.on(leverage.sample_rows(problem, theta, survey, size=method.sample))
-    return measure(problem, theta, cost, method.form, samples, basis, rough), problem
+    return measure(problem, theta, cost, method.form, samples, basis, one_block), problem
 
 
 class _Progress(NamedTuple):

@@ -41,7 +41,7 @@ def _is_uncertain(data: Data, answer: Answer) -> np.ndarray:
     """Mark the rows whose probabilities have not been driven to 0. Only they pin anything down."""
     scores = host_scores(data, answer.params)
     least = class_logs(data, scores.reshape(len(scores), -1).T).min(axis=0)
-    return least > np.log(1e-6 + data.tolerance * answer.cost * data.n_counted_rows / data.labels.totals.sum())
+    return least > np.log(1e-6 + data.tolerance * answer.cost / data.mean_weight)
 
 
 def _undetermined(data: Data, weight: np.ndarray) -> np.ndarray:

@@ -123,12 +123,12 @@ class StreamSolver:
             taken += int(steps)
             keep(Answer(scaling.to_params(theta), scaling.unit * float(cost), taken, Status.MAX_STEPS))
 
-        stage, is_narrow = Stage(BY_DIAGONAL if self.is_large else NEWTON), self.dtype is np.float32
+        stage, in_float32 = Stage(BY_DIAGONAL if self.is_large else NEWTON), self.dtype is np.float32
         last = Attempt((stage,), not self.is_large, is_last=True, drops_aliased=may_be_aliased, is_orthogonal=True)
         attempts = [Attempt((_ON_SAMPLE,), is_fallback=False), last] if is_steady else [last]
-        source = _StreamSource(data, cache, is_narrow, self.tol, max_steps, *null_model(data))
+        source = _StreamSource(data, cache, in_float32, self.tol, max_steps, *null_model(data))
         is_dense = not isinstance(data.X, SparseFeatures)
-        driver = Driver(source, attempts, source.null, report, is_narrow, is_well_conditioned=is_dense)
+        driver = Driver(source, attempts, source.null, report, in_float32, is_well_conditioned=is_dense)
         return source.answer(driver.solve(Solution.unstarted(scaling.to_theta(start))))
 
     def _fit_columns(self, data: Data, columns: np.ndarray, max_steps: int) -> Answer:

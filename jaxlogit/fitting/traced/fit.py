@@ -101,7 +101,7 @@ def _on_any_mesh(solve: Callable[[Inputs], AnswerAndLevel], given: Inputs) -> An
 def fit_arrays(given: Inputs, setting: Setting) -> AnswerAndLevel:
     """Fit with the default solver, as a compiled and differentiable function of the arrays."""
     task, data, scaling = pose(given, setting)
-    if task.start is None and not (given.loss.has_exact_curvature or given.loss.couples_rows):  # it may not be convex
+    if task.start is None and given.loss.may_be_concave:
         rough = pose(
             given._replace(loss=LOGISTIC, tol=START_TOLERANCE + 0 * given.tol), setting._replace(polish=False)
         )[0]

@@ -23,7 +23,7 @@ from jaxlogit.inputs.reading import read_data, read_init
 from jaxlogit.inputs.recoding import read_prior
 from jaxlogit.model import Params
 from jaxlogit.preparation.evaluation import null_model
-from jaxlogit.preparation.placement import block_rows, design, padded_shape, platform
+from jaxlogit.preparation.placement import block_rows, design, padded_shape
 from jaxlogit.preparation.scaling import SAMPLE_ROWS, Scaling, evenly_spread, power_of_two, robust_scaling, rough_units
 from jaxlogit.row_loss import LOGISTIC, RowLoss
 from jaxlogit.solver.convergence import Goal
@@ -168,7 +168,6 @@ def prepare(
     may_be_free = "alpha" in traced or "penalty_factor" in traced or bool(data.penalty.is_unpenalised.any())
     layout = Layout(
         shape,
-        platform(data) == "cpu",
         plans,
         may_be_free,
         bool(data.penalty.is_bounded.any()),

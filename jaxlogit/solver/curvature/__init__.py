@@ -20,21 +20,21 @@ def measure(
     form: Form,
     sample: Sample | None = None,
     basis: Array | None = None,
-    alike: Array | bool = False,
+    one_block: Array | bool = False,
 ) -> Curvature:
     """Measure the curvature at theta, where the cost is `cost`, from all rows of the problem.
 
     PER_CLASS may have a `sample` of them for each class instead.
 
     A `basis` (1 + p, 1 + p) that makes the columns orthogonal lets JOINT and PER_CLASS resolve nearly collinear ones.
-    If `alike`, the first class's block stands for all of them.
+    With `one_block`, the first class's block stands for all of them.
     """
     if form is Form.DIAGONAL:
         return diagonal(problem, theta, with_block=True)
     if form is Form.ROW_SPACE:
         return row_space(problem, theta)
     if form is Form.PER_CLASS:
-        return from_factors(_class_factors(problem, theta, cost, sample, basis, alike)).via(basis)
+        return from_factors(_class_factors(problem, theta, cost, sample, basis, one_block)).via(basis)
     if form is Form.SHARED:
         return shared_axes(problem, theta)
     return from_factors(factorize(joint_hessian(problem, theta, basis), cost)).via(basis)
@@ -42,6 +42,6 @@ def measure(
 
 @compiled_on_device
 def _class_factors(
-    problem: Problem, theta: Array, cost: Array, sample: Sample | None, basis: Array | None, alike: Array | bool
+    problem: Problem, theta: Array, cost: Array, sample: Sample | None, basis: Array | None, one_block: Array | bool
 ) -> Factors:
-    return factorize_blocks(class_blocks(problem, theta, sample, basis, alike), theta.shape[1], cost, alike)
+    return factorize_blocks(class_blocks(problem, theta, sample, basis, one_block), theta.shape[1], cost, one_block)

@@ -101,15 +101,15 @@ def factorize_once(
     return Factors(scale, damping, triangle)
 
 
-def factorize_blocks(block: Callable[[Buffer], Buffer], count: int, cost: Buffer, alike: Buffer | bool) -> Factors:
-    """Factorise `block(i)`, the Hessian's block for class i, for each class. If `alike`, the first stands for all."""
+def factorize_blocks(block: Callable[[Buffer], Buffer], count: int, cost: Buffer, one_block: Buffer | bool) -> Factors:
+    """Factorise `block(i)`, the Hessian's block for each class i. With `one_block`, the first stands for all."""
     if not is_tracing():
-        blocks = [block(at) for at in range(1 if alike else count)]  # first, while no thread of BLAS is spinning
+        blocks = [block(at) for at in range(1 if one_block else count)]  # first, while no thread of BLAS is spinning
         each = [factorize(blocks.pop(0), cost) for _ in range(len(blocks))]
-        return jax.tree.map(lambda *parts: np.stack(parts), *(each * count if alike else each))
+        return jax.tree.map(lambda *parts: np.stack(parts), *(each * count if one_block else each))
 
     def step(last: Factors, index: Buffer) -> tuple[Factors, Factors]:
-        return (factors := jax.lax.cond(alike & (index > 0), lambda: last, lambda: factorize_block(index))), factors
+        return (factors := jax.lax.cond(one_block & (index > 0), lambda: last, lambda: factorize_block(index))), factors
 
     factorize_block = jax.jit(lambda index: factorize(block(index), cost).inverted())
     blank = jax.tree.map(jax.numpy.zeros_like, jax.eval_shape(factorize_block, np.int32(0)))

@@ -75,7 +75,7 @@ def _from_pairs(problem: Problem, theta: Array) -> Array:
 
 
 def class_blocks(
-    problem: Problem, theta: Array, samples: Sample | None, basis: Array | None, blind: Array | bool
+    problem: Problem, theta: Array, samples: Sample | None, basis: Array | None, one_block: Array | bool
 ) -> Callable[[Array], Array]:
     """Return a function that gives each class's block of the Hessian, by its index.
 
@@ -89,7 +89,9 @@ def class_blocks(
         part = problem.unweighted().on(Sample(samples.rows[index], samples.factor[index]))
         # A sample drawn without leverages misses rare columns. Give each a little of a row's curvature instead.
         heaviest = problem.across(samples.factor[index].max(), jax.lax.pmax)
-        prior = (blind * 0.1 * heaviest).astype(problem.dtype) * namespace(theta).eye(len(theta), dtype=problem.dtype)
+        prior = (one_block * 0.1 * heaviest).astype(problem.dtype) * namespace(theta).eye(
+            len(theta), dtype=problem.dtype
+        )
         return weighted_gram(part, basis) + prior
 
     return sampled

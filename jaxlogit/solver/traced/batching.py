@@ -59,7 +59,7 @@ def batch_plan(layout: Layout, shares_X: bool) -> BatchPlan | None:
         return None
     if not ((use_newton or use_lbfgs) if shares_X else is_cheap):
         return None
-    entries = 2**17 if layout.on_cpu else 2**26  # in a block of all lanes: what the cache holds, or ample work
+    entries = 2**26 if shape.is_accelerated else 2**17  # in a block of all lanes: ample work, or a CPU's cache
     width = shape.scores**2 if shares_X else shape.size
     by_hessians = 64 * entries // shape.size**2
     if shares_X and not use_newton and shape.terms > MOST_PAIRED_TERMS:  # such lanes form theirs one at a time
@@ -74,7 +74,7 @@ def lanes_of_whole_solver(layout: Layout) -> int:
     On a CPU that never pays. An accelerator would spend a small fit waiting for its kernels to be launched.
     """
     shape = layout.shape
-    if layout.on_cpu or shape.entries is not None or shape.size > _MOST_NEWTON_SIZE:
+    if not shape.is_accelerated or shape.entries is not None or shape.size > _MOST_NEWTON_SIZE:
         return 1
     return max(2**24 // (shape.size * max(shape.rows, shape.size)), 1)
 

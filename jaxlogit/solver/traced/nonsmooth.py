@@ -98,7 +98,7 @@ def _diagnose(task: Task, layout: Layout, free: Array) -> Solution:
     """Fit the free terms alone with the smooth solver, as only they can be aliased or can separate the classes."""
     problem = replace(task.problem, ridge=jnp.zeros_like(task.problem.ridge).at[0].set(1 - task.problem.constant))
     part = task._replace(problem=problem.without(~free.at[0].set(True)), nonsmooth_penalty=None, start=None)
-    blank, smooth = part.unstarted(), Layout(layout.shape, layout.on_cpu)
+    blank, smooth = part.unstarted(), Layout(layout.shape)
     return jax.lax.cond(free[1:].any(), lambda: fit_smooth(part, blank, smooth), lambda: blank)
 
 

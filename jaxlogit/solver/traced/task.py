@@ -31,7 +31,6 @@ class Layout(NamedTuple):
     """A Layout holds what is known of a fit when it is compiled."""
 
     shape: Shape
-    on_cpu: bool
     plans: tuple[Plan, ...] = ()  # of the proximal solver, to be tried in turn
     may_be_free: bool = True  # whether a column could be unpenalised,
     may_be_bounded: bool = False  # or bounded
