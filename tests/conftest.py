@@ -26,8 +26,8 @@ def pytest_addoption(parser):
 
 # LLVM's optimiser doubles the time to compile, which is most of the suite's. These keep it, as they test the accuracy
 # of the code that users run, or read many rows.
-OPTIMISED = """columns convergence firth fit glmnet hard_cases large_fits limits paths perceptron progress
-    random_problems separation sparse stream"""
+OPTIMISED = """columns convergence experiments firth fit glmnet hard_cases large_fits leave_one_out limits paths
+    perceptron progress random_problems separation sparse stream"""
 
 
 @pytest.fixture(autouse=True, scope="module")

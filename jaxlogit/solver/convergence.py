@@ -210,8 +210,8 @@ def final_status(found: Solution, goal: Goal, is_doubtful: Buffer, is_orthogonal
     has_stopped = found.status != Status.MAX_STEPS
     # Rounding in the gradient alone could leave that much to gain, or pass for separation.
     is_claimed = (found.status == Status.CONVERGED) | (found.has_ended & (found.value > 1))  # some row is in doubt
-    allowed = select(goal.settles_scores & (goal.accept > _SETTLING), goal.accept.dtype.type(_SETTLING), goal.accept)
-    is_lossy = select(is_claimed, 10 * found.blur**2 > allowed * found.value, found.blur > 1)
+    excess = 10 * found.blur**2 / found.value
+    is_lossy = select(is_claimed, (excess > goal.accept) | (goal.settles_scores & (excess > _SETTLING)), found.blur > 1)
     # Among orthogonal columns, a direction is hidden only because its curvature has vanished.
     has_vanished = is_orthogonal & (found.hidden > HIDDEN) & goal.can_separate
     return first_that_holds(

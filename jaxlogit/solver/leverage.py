@@ -19,7 +19,7 @@ from jaxlogit.model import scores
 from jaxlogit.solver.curvature import Curvature
 from jaxlogit.solver.passes import RowStatistics, compiled_on_device
 from jaxlogit.solver.problem import Problem, Rows, Sample, draw
-from jaxlogit.tracing import clip, cond, map_stacked, namespace, select
+from jaxlogit.tracing import clip, cond, is_tracing, map_stacked, namespace, select
 
 _FADED = 0.4  # of a row's curvature; one Newton step along a separating direction leaves 1 / e
 _REMEMBERED = 0.2  # of a row's earlier curvature: the least that counts towards its chance of being drawn
@@ -76,7 +76,7 @@ def _statistics(
     (curvatures, p), (others, _) = problem.curvature(theta, rows), problem.curvature(other, rows)
     counts = rows.weights(curvatures.dtype)[:, None] > 0
     variance = jnp.where(counts, _score_variances(problem, probes, rows, p, per_class), 0)
-    is_wanted = (isinstance(least_variance, Array) or least_variance < np.inf) and (variance > least_variance).any()
+    is_wanted = (variance > least_variance).any() if isinstance(least_variance, Array) else least_variance < np.inf
     largest = cond(is_wanted, rows.X.largest_squares, lambda: jnp.zeros(len(rows.y), curvatures.dtype))
     largest = jnp.broadcast_to(jnp.where(counts, largest[:, None], 0), curvatures.shape)
     return jnp.stack([part.T.astype(curvatures.dtype) for part in (curvatures, others, variance, largest)])
@@ -174,6 +174,8 @@ def audit(
         kinds = now < _FADED * then, unsettled, outlying, unproven, extreme, faint
         return UnstableLeverage(*(xp.where(kind, leverage, 0).sum().astype(distance.dtype) for kind in kinds))
 
+    # A trace would spend longer on compiling this test than it saves.
+    least_variance = 0 if is_tracing() else min(_UNSETTLED / (4 * distance), _BELOW_ROUNDING)
     return _statistics.total(
         doubt,
         UnstableLeverage(*[distance] * len(UnstableLeverage._fields)),
@@ -181,7 +183,7 @@ def audit(
         measured_at,
         theta,
         probes,
-        xp.minimum(_UNSETTLED / (4 * distance), _BELOW_ROUNDING).astype(problem.dtype),
+        problem.dtype.type(least_variance),
         per_class=per_class,
     )
 
