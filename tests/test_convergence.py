@@ -138,3 +138,26 @@ def test_a_step_that_is_taken_back_spends_none_of_the_budget():
     X, y = (np.arange(2000) < 20)[:, None], (np.arange(2000) >= 10) & (np.arange(2000) < 30)
     with pytest.warns(jl.ConvergenceWarning):
         assert 2 < jl.fit(X, y, max_steps=2).coef[0] < 8  # the optimum is log 197, and the first full step is 49
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_dummy_that_separates_its_rows_goes_all_the_way_to_its_bound(sign):
+    X, y = simulate(2000, 2)
+    X[:, 0], y[:3] = sign * (np.arange(2000) < 3), 1
+    fit, without = jl.fit(X, y, bounds=(-100, 100)), jl.fit(X[3:, 1:], y[3:])
+    assert fit.converged
+    assert_allclose(fit.coef, [100 * sign, *without.coef], 1e-7)
+
+
+def test_a_trace_drops_a_float32_total_but_not_the_cube_of_a_year():
+    random, fit = np.random.default_rng(0), jax.jit(jl.fit)
+    for first in 2000, 2005, 2010:
+        year = random.integers(first, 2025, 2000).astype(float)
+        curve = ((year - year.mean()) / year.std()) ** 3 / 2 - (year - year.mean()) / year.std()
+        y = 1.0 * (curve + random.logistic(size=2000) > 0)
+        assert not fit(np.c_[year, year**2, year**3], y).converged
+    for mean in 0, 5:
+        X, y = simulate(2000, 2)
+        found = fit(np.c_[X + mean, (X + mean).sum(axis=1)], 1.0 * y)
+        assert found.converged
+        assert_allclose(found.cost, jl.fit(X, y).cost, 1e-6)

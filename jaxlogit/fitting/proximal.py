@@ -30,6 +30,7 @@ from jaxlogit.solver.proximal.follow import Halt, Points, Position
 from jaxlogit.status import Status
 
 _LEAST_TURN = 40  # steps: a working set is chosen afresh after each turn
+_LARGE_WEIGHT = 10  # on a standardised column
 _MOST_REFITS = 5  # of the free columns, at one alpha
 # Times the root of the rows. Where classes all but separate, a weaker penalty's pull is lost in float32's rounding.
 _LEAST_NARROW_PENALTY = 1e-4
@@ -271,23 +272,28 @@ def fit_proximal(
     answer = segment.at(0, data.X.shape[1])
     record = trimmed(jax.device_get(source.position.history), answer.steps)
     answer = answer._replace(history=jax.tree.map(lambda series: cache.scaling.unit * series, record))
-    if answer.status is Status.SEPARATED and (start := _back_at_a_bound(data, answer)) is not None:
+    if (start := _at_a_bound(data, answer, cache.scaling.scale)) is not None:
         return answer.continued(fit_proximal(data, cache, start, tol, max_steps - answer.steps, history))
     return answer
 
 
-def _back_at_a_bound(data: Data, answer: Answer) -> Params | None:
-    """Put a separating column's weight at its bound if that costs nothing, as the classes then part on the way there.
+def _at_a_bound(data: Data, answer: Answer, scale: np.ndarray) -> Params | None:
+    """Move a large unpenalised weight to a bound if that costs nothing, as the classes then part on the way there.
 
-    A missing-value flag can be far from its bound just to cancel the code.
+    The steps stop once such rows no longer show in the cost. And a missing-value flag can be far from its bound just
+    to cancel the code.
     """
     (coef, intercept), penalty = answer.params, data.penalty
-    if coef.ndim == 2 or answer.separating is None:
+    if coef.ndim == 2 or answer.status not in (Status.CONVERGED, Status.SEPARATED):
         return None
-    bound = np.where(np.isfinite(penalty.lower), penalty.lower, penalty.upper)
-    for column in answer.separating[np.isfinite(bound[answer.separating])]:
+    ahead, behind = np.where(coef > 0, (penalty.upper, penalty.lower), (penalty.lower, penalty.upper))
+    bound = np.where(np.isfinite(ahead) | (answer.status is Status.CONVERGED), ahead, behind)
+    is_large = np.abs(coef) > _LARGE_WEIGHT * scale
+    is_large[[] if answer.separating is None else answer.separating] = True
+    is_inside = (penalty.lower < coef) & (coef < penalty.upper)
+    for column in np.flatnonzero(penalty.is_unpenalised & is_large & is_inside & np.isfinite(bound)):
         trial = Params(np.where(np.arange(len(coef)) == column, bound, coef), intercept)
-        if exact_cost(data, trial) <= exact_cost(data, answer.params):
+        if exact_cost(data, trial) <= exact_cost(data, answer.params) * (1 + 1e-15):
             return trial
     return None
 

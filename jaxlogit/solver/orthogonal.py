@@ -16,6 +16,7 @@ from jaxlogit.tracing import cond
 MOST_EXAMINED = 2000  # columns, for a QR factorisation that only checks an answer
 _ROW_MARGIN = 100  # times the rounding of a row's values, which may be exceeded
 _RARELY = 0.01  # in this share of the rows
+_CENTRED_MARGIN = 3  # the same, for its centred values
 _LEAST_PART = 1e-4  # of a combination of columns; less is an error in finding it
 _SMALL_COUNT = 1024
 _REFINEMENTS = 4  # of a projection, each of which gains a few digits
@@ -60,7 +61,8 @@ def independent_basis(problem: Problem, cost: Array) -> Independent:
 def _aliased_terms_matter(problem: Problem, cost: Array, basis: Array, aliased: Array) -> Array:
     """Tell whether an aliased term is more than a sum of the others, to within the rounding of each row's own values.
 
-    In float32 a missing-value code beside its flag looks aliased, although the rest of it is a whole predictor.
+    In float32 a missing-value code beside its flag looks aliased, although the rest of it is a whole predictor. So
+    does the cube of a year, whose rest is about as large as its rounding, but shows once the columns are centred.
     """
     dtype, curvature, eps = problem.dtype, _typical_curvature(problem, cost), float(jnp.finfo(problem.dtype).eps)
 
@@ -76,9 +78,11 @@ def _aliased_terms_matter(problem: Problem, cost: Array, basis: Array, aliased: 
 
     def count(rows: Rows) -> Array:
         terms, is_live = problem.terms(rows), rows.weights(dtype)[:, None] > 0
-        error = jnp.abs(matmul(terms, null)) + eps * matmul(jnp.abs(terms), jnp.abs(null))
+        rest, unseen = jnp.abs(matmul(terms, null)), eps * matmul(jnp.abs(terms), jnp.abs(null))
         allowed = _ROW_MARGIN * eps * matmul(_inexact_sizes(problem, rows), jnp.abs(null[1:]))
-        return jnp.sum(jnp.where(is_live, ((allowed > 0) & (error > allowed)).astype(dtype) - _RARELY, 0), axis=0)
+        is_seen = rest > _CENTRED_MARGIN * (unseen + 2 * eps)  # a row at the centre has the rounding of any other
+        matters = (allowed > 0) & ((rest + unseen > allowed) | is_seen)
+        return jnp.sum(jnp.where(is_live, matters.astype(dtype) - _RARELY, 0), axis=0)
 
     null = jax.lax.fori_loop(0, _REFINEMENTS, refine, jnp.diag(aliased.astype(dtype)))
     return jnp.any(problem.total(count, basis[0]) > 0)
