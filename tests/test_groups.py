@@ -121,3 +121,16 @@ def test_a_prior_mean_is_matched_to_the_classes_and_needs_the_same_knots():
     assert_allclose(logit("y ~ bs(x, df=4)", frame, alpha=5.0, prior_mean=prior).coef, prior.coef, atol=1e-6)
     with pytest.raises(ValueError, match="other knots"):
         logit("y ~ bs(x, df=4)", frame[:150], alpha=5.0, prior_mean=prior)
+
+
+def test_wide_correlated_groups_are_fitted_from_a_few(monkeypatch):
+    random, products = np.random.default_rng(0), []
+    X = random.normal(size=(1000, 3000)) + 2 * random.normal(size=(1000, 3)) @ random.normal(size=(3, 3000))
+    y, groups = X[:, :300].sum(axis=1) / 50 + random.logistic(size=1000) > 0, np.arange(3000) // 5
+    top = np.linalg.norm((X.T @ (y - y.mean())).reshape(-1, 5), axis=1).max() / 5**0.5
+    monkeypatch.setattr("jaxlogit.solver.proximal.working_set.misfit_hessian_times", products.append)
+    fit = jl.fit(X, y, alpha=0.3 * top, l1_ratio=1.0, penalty_groups=groups)
+    pulls = np.linalg.norm((X.T @ (y - fit.predict_proba(X))).reshape(-1, 5), axis=1) / (0.3 * top * 5**0.5)
+    is_used = fit.coef.reshape(-1, 5).any(axis=1)
+    assert fit.converged and not products  # conjugate gradients on all the columns would take thousands
+    assert is_used.any() and np.allclose(pulls[is_used], 1, atol=1e-3) and np.all(pulls[~is_used] <= 1 + 1e-3)

@@ -31,6 +31,7 @@ from jaxlogit.status import Status
 
 _LEAST_TURN = 40  # steps: a working set is chosen afresh after each turn
 _LARGE_WEIGHT = 10  # on a standardised column
+_FIRST_WIDE_GROUP_TERMS = 300
 _MOST_REFITS = 5  # of the free columns, at one alpha
 # Times the root of the rows. Where classes all but separate, a weaker penalty's pull is lost in float32's rounding.
 _LEAST_NARROW_PENALTY = 1e-4
@@ -184,6 +185,9 @@ class ProximalSource:
         sizes = self.data.penalty.group_sizes
         most = int(self.data.n_counted_rows / 2 * (1 if sizes is None else np.median(sizes)))
         most = most if self.data.penalty.l1_ratio == 1 else shape.size
+        if sizes is not None and shape.size > shape.rows:
+            # Conjugate gradients crawl on more weights than rows, so a set of groups grows only as it must.
+            most = min(most, max(2 * n_active, _FIRST_WIDE_GROUP_TERMS))
         self.wanted = max(self.wanted, n_active + 1, min(n_active + entering // 2, most))
         if self.data.penalty.l1_ratio == 0 or alpha == 0:
             self.wanted = shape.size
