@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.sparse
 
+from experiments.benchmark.families import FAMILIES
 from experiments.benchmark.problems import Problem
 
 WAYS = "fit", "jit", "dataframe", "formula", "estimator", "path", "search", "bootstrap", "infer", "stream", "predict"
@@ -43,7 +44,9 @@ class Case(NamedTuple):
     def is_sensible(self) -> bool:
         """Whether the way suits the problem, and the peers stand a chance within seconds."""
         size, is_table = self.columns * (self.classes if self.classes > 2 else 1), self.way in ("formula", "infer")
-        fits = {"path": 10, "search": 40, "bootstrap": 60, "formula": 10, "infer": 4}.get(self.way, 1)
+        fits = (
+            {"path": 10, "search": 40, "bootstrap": 60, "formula": 10, "infer": 4} | dict.fromkeys(FAMILIES, 10)
+        ).get(self.way, 1)
         width = 5 * min(_ROW_ENTRIES, self.columns) if self.is_sparse else self.columns
         work = (self.rows * (width + 10) + 40 * self.columns) * (1 + self.classes // 10) * fits
         return (
@@ -57,7 +60,17 @@ class Case(NamedTuple):
             and not (self.way in ("dataframe", "formula") and (self.is_sparse or self.columns > 3000))
             and not (self.way == "jit" and self.is_sparse)
             and (self.rows >= 1e6 or self.way != "stream")
+            and (self.way not in FAMILIES or self._suits_family)
         )
+
+    @property
+    def _suits_family(self) -> bool:
+        """Each of the other models is drawn where its peer applies."""
+        if self.way == "multilabel":
+            return self.penalty == "L2" and self.classes > 2
+        penalty = "L1" if self.way == "groups" and self.columns >= 30 else "none"
+        is_plain = self.classes == 2 and not self.is_sparse and self.kind != "rare event"
+        return is_plain and self.penalty == penalty and (penalty == "L1") == (self.way == "groups")
 
     def problem(self) -> Problem:
         rng, n, p, K = np.random.default_rng(self.seed), self.rows, self.columns, self.classes
@@ -66,12 +79,16 @@ class Case(NamedTuple):
         scores -= np.median(scores[:1000], axis=0)
         scores *= (12 if self.kind == "nearly separable" else 1) / (np.median(np.abs(scores[:1000])) or 1)
         scores[:, 0] += (self.kind == "rare event") * (2 + np.log(min(n / 10, 1000)))
-        y = (scores + rng.gumbel(size=scores.shape)).argmax(axis=1)
+        y = (latent := scores + rng.gumbel(size=scores.shape)).argmax(axis=1)
         y[: 5 * K] = np.repeat(np.arange(K), 5)  # so that each fold has each class
         if self.kind == "raw units":
             units = 10 ** rng.uniform(-2, 4, p)
             X = X @ scipy.sparse.diags_array(units) if self.is_sparse else (X + rng.uniform(0, 10, p)) * units
         problem = Problem(X.astype(self.dtype, **{} if self.is_sparse else {"order": self.storage[0]}), y)
+        if self.way in FAMILIES:
+            return FAMILIES[self.way](
+                problem.X, latent, np.array([self.strength * (self.penalty != "none")])
+            ).labelled()
         if self.penalty == "L1":
             problem = problem.lasso_path(0.01)
             alphas = problem.alphas[::2] if self.way in ("path", "search") else self.strength * problem.alphas[:1]
@@ -106,7 +123,7 @@ class Case(NamedTuple):
 
 def draw(seed: int, count: int) -> list[Case]:
     """The ways take turns, with twice as many turns for `jl.fit`. All else is drawn evenly among what is sensible."""
-    rng, cases, ways = np.random.default_rng(seed), [], ("fit", *WAYS)
+    rng, cases, ways = np.random.default_rng(seed), [], ("fit", *WAYS, *FAMILIES)
 
     def pick(*values: Any) -> Any:
         return values[rng.integers(len(values))]

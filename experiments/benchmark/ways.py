@@ -1,6 +1,7 @@
 """Each way into jaxlogit, and its peers, as functions from a tolerance to a result."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,7 @@ from sklearn import linear_model
 
 import jaxlogit as jl
 from experiments.benchmark.cases import Case
+from experiments.benchmark.families import Family
 from experiments.benchmark.problems import Problem
 from experiments.benchmark.solvers import SOLVERS, Result
 from jaxlogit.formula import logit
@@ -25,6 +27,8 @@ def ours(case: Case, problem: Problem) -> Callable[[], tuple[list[tuple[Any, Any
     """It gives the answers and their statuses."""
     X, y, options = given(case, problem), problem.y, {"alpha": problem.alphas[0], "l1_ratio": problem.l1_ratio}
     by_alpha = {"alphas": problem.alphas, "l1_ratio": problem.l1_ratio}
+    if isinstance(problem, Family):
+        return lambda: ([(found := problem.ours())[:2]], found[2])
     if case.way == "predict":
         fit = jl.fit(X[:2000], y[:2000], alpha=1.0)
         return lambda: (_no_answers(fit.predict_proba(X)), 0)
@@ -65,6 +69,10 @@ def given(case: Case, problem: Problem) -> Any:
 def peers(case: Case, problem: Problem) -> dict[str, Attempt]:
     """The likely fastest come first."""
     X, size = given(case, problem), case.columns * (case.classes if case.classes > 2 else 1)
+    if isinstance(problem, Family):
+        if problem.peer == "skglm":  # which compiles for a minute, and so does that before its process is forked
+            replace(problem, X=X[:100, :30], y=np.arange(100) % 2, alphas=np.ones(1)).theirs(1e-2)
+        return {problem.peer: problem.theirs}
     if case.way in ("formula", "infer"):
         return {"statsmodels": partial(_statsmodels, case, problem, X)}
     if case.way == "predict":
