@@ -164,9 +164,8 @@ def main() -> None:
     parser.add_argument("--tests", action=argparse.BooleanOptionalAction, default=True, help="run them first")
     options = parser.parse_args()
     if options.tests:
-        subprocess.run(
-            [sys.executable, "-m", "pytest", "-q", "--rehearse", "-n", "auto", "--dist", "load", TESTS], check=True
-        )
+        command = [sys.executable, "-m", "pytest", "-q", "--rehearse", "-n", "auto", "--dist", "load", TESTS]
+        subprocess.run(command, check=True, env={k: v for k, v in os.environ.items() if k != "SCIPY_ARRAY_API"})
     warnings.simplefilter("ignore")
     peers = {"torch": by_torch, "array API": by_array_api} | (
         {"cuML": by_cuml} if importlib.util.find_spec("cuml") else {}

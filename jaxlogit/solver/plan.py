@@ -7,8 +7,8 @@ SMALL = 2**20  # entries of X times classes, up to which a fit runs in float64 u
 MOST_PATIENCE = 1500  # steps for a cheap method, so that most of the usual budget is left for the next
 JOINT_STEPS = 200  # with the whole Hessian, more steps than this mean that rounding is in the way
 _SHORT_STEP_TIME = 1e6  # nanoseconds
-# A GPU's passes are about this much quicker than two cores', by the makers' figures. But each costs a launch and a wait
-# for its result, so there a fit of brief passes should take few steps, and compile no program that only saves work.
+# Both are assumed, not measured: how much quicker a GPU's pass is than two cores', and the nanoseconds to launch one
+# and wait for it. A fit of brief passes should take few steps, and compile no program that only saves work.
 _ACCELERATION, _LAUNCH_TIME = 100, 3e5
 _MOST_JOINT_WIDTH = 4100  # its float32 factor takes 67 MB, and half a second
 _MOST_FACTOR_ENTRIES = 2**24  # in all the classes' blocks together
