@@ -30,8 +30,8 @@ from jaxlogit.solver.proximal.follow import Halt, Points, Position
 from jaxlogit.status import Status
 
 _LEAST_TURN = 40  # steps: a working set is chosen afresh after each turn
-_LARGE_WEIGHT = 10  # on a standardised column
-_FIRST_WIDE_GROUP_TERMS = 300
+_LARGE_WEIGHT = 10  # on a standardised column; under it, the rows that it moves still show in the cost
+_FIRST_WIDE_GROUP_TERMS = 300  # few enough for a dense Hessian to be cheap
 _MOST_REFITS = 5  # of the free columns, at one alpha
 # Times the root of the rows. Where classes all but separate, a weaker penalty's pull is lost in float32's rounding.
 _LEAST_NARROW_PENALTY = 1e-4
@@ -288,16 +288,20 @@ def _at_a_bound(data: Data, answer: Answer, scale: np.ndarray) -> Params | None:
     to cancel the code.
     """
     (coef, intercept), penalty = answer.params, data.penalty
-    if coef.ndim == 2 or answer.status not in (Status.CONVERGED, Status.SEPARATED):
+    is_free = penalty.is_unpenalised & penalty.is_bounded
+    if coef.ndim == 2 or not is_free.any() or answer.status not in (Status.CONVERGED, Status.SEPARATED):
         return None
     ahead, behind = np.where(coef > 0, (penalty.upper, penalty.lower), (penalty.lower, penalty.upper))
     bound = np.where(np.isfinite(ahead) | (answer.status is Status.CONVERGED), ahead, behind)
     is_large = np.abs(coef) > _LARGE_WEIGHT * scale
     is_large[[] if answer.separating is None else answer.separating] = True
     is_inside = (penalty.lower < coef) & (coef < penalty.upper)
-    for column in np.flatnonzero(penalty.is_unpenalised & is_large & is_inside & np.isfinite(bound)):
+    if not len(columns := np.flatnonzero(is_free & is_large & is_inside & np.isfinite(bound))):
+        return None
+    most_cost = exact_cost(data, answer.params) * (1 + 1e-15)
+    for column in columns:
         trial = Params(np.where(np.arange(len(coef)) == column, bound, coef), intercept)
-        if exact_cost(data, trial) <= exact_cost(data, answer.params) * (1 + 1e-15):
+        if exact_cost(data, trial) <= most_cost:
             return trial
     return None
 

@@ -16,7 +16,7 @@ from jaxlogit.tracing import cond
 MOST_EXAMINED = 2000  # columns, for a QR factorisation that only checks an answer
 _ROW_MARGIN = 100  # times the rounding of a row's values, which may be exceeded
 _RARELY = 0.01  # in this share of the rows
-_CENTRED_MARGIN = 3  # the same, for its centred values
+_CENTRED_MARGIN = 3  # like `_ROW_MARGIN`, for the rounding of a row's centred values
 _LEAST_PART = 1e-4  # of a combination of columns; less is an error in finding it
 _SMALL_COUNT = 1024
 _REFINEMENTS = 4  # of a projection, each of which gains a few digits
