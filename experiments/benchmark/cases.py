@@ -68,9 +68,8 @@ class Case(NamedTuple):
         """Each of the other models is drawn where its peer applies."""
         if self.way == "multilabel":
             return self.penalty == "L2" and self.classes > 2
-        penalty = "L1" if self.way == "groups" and self.columns >= 30 else "none"
-        is_plain = self.classes == 2 and not self.is_sparse and self.kind != "rare event"
-        return is_plain and self.penalty == penalty and (penalty == "L1") == (self.way == "groups")
+        has_peer = self.penalty == "L1" and self.columns >= 30 if self.way == "groups" else self.penalty == "none"
+        return has_peer and self.classes == 2 and not self.is_sparse and self.kind != "rare event"
 
     def problem(self) -> Problem:
         rng, n, p, K = np.random.default_rng(self.seed), self.rows, self.columns, self.classes
